@@ -1,0 +1,49 @@
+"""Graphcore's IPUs.
+
+Sources: JIA is Jia et al., arXiv:1912.03413, GUIDE Graphcore's IPU Programmer's Guide, POPLIBS
+graphcore/poplibs, TESSELLATE graphcore-research/tessellate-ipu and STACK osmarks/ipu-stack.
+"""
+
+from tessella.chips._description import Device, IpuCosts
+
+_KIB = 1024
+
+# No sync or exchange latency is published for Mk2, so every generation has Mk1's.
+_COSTS = IpuCosts(
+    launch=82,  # fitted: TESSELLATE's add on Bow, less POPLIBS' estimate and the counter read
+    launch_gap=0,  # the tiles run one stored program; no host stands between two launches
+    counter_read=45,  # TESSELLATE tile_interpreter_hw_primitives.py
+    sync=90,  # middle of 60 to 120, derived from JIA tables 4.11 to 4.15
+    workers=6,  # GUIDE
+    vertex_start=185,  # POPLIBS popopsCycleEstimators.cpp, a float32 binary vertex
+    datapath_bytes=8,  # POPLIBS popopsCycleEstimators.hpp
+    accumulator_bytes=16,  # POPLIBS reduction/CycleEstimationFunctions.cpp
+    rsqrt_steps=8,  # POPLIBS popopsCycleEstimators.cpp
+    combine_workers=400,  # fitted: a float16 LayerNorm row has a fixed cost of 1548 (STACK)
+    exchange_rate=4,  # JIA 4.1.6
+    exchange_latency=122,  # derived: one word between two tiles takes 213 with its sync (JIA 4.1)
+)
+
+
+def _ipu(
+    name: str, architecture: str, tiles: int, clock_hz: float, memory: int, reserved: int = 0
+) -> Device:
+    return Device(
+        name=name,
+        family="ipu",
+        architecture=architecture,
+        num_tiles=tiles,
+        clock_hz=clock_hz,
+        tile_memory=memory,
+        dtypes=("float32", "float16"),
+        _reserved_memory=reserved,
+        _costs=_COSTS,
+    )
+
+
+CARDS = (
+    _ipu("gc2", "IPU Mk1", 1216, 1.6e9, 256 * _KIB, reserved=8 * _KIB),  # JIA
+    _ipu("gc200", "IPU Mk2", 1472, 1.33e9, 624 * _KIB),  # GUIDE
+    _ipu("bow", "IPU Mk2", 1472, 1.85e9, 624 * _KIB),  # Bow-2000 datasheet
+    _ipu("c600", "IPU21", 1472, 1.5e9, 624 * _KIB),  # STACK
+)

@@ -1,0 +1,105 @@
+"""Wormhole and Blackhole cards, one chip each.
+
+Sources: ISA is tenstorrent/tt-isa-documentation, METAL tenstorrent/tt-metal, LLK
+tenstorrent/tt-llk, NPE tenstorrent/tt-npe, and EXAMPLES is METAL's
+ttnn/ttnn/operations/examples. "Derived" is a slope or difference of published timings.
+"""
+
+from tessella.chips._description import Device, TensixCosts
+
+_GIB = 2**30
+
+_WORMHOLE = TensixCosts(
+    launch=120,  # fitted: a one-page program costs 500 ns over its math (EXAMPLES sfpu_tile_scope)
+    launch_gap=625,  # middle of 0.55 to 0.7 us, the op-to-op column of METAL's perf reports
+    counter_read=26,  # assumed: no measurement is published
+    sync=270,  # NPE: a round trip over both axes
+    pass_init=320,  # derived: EXAMPLES master.md, 1.6 us over five phases
+    unpack_rate=64,  # ISA UNPACR_Regular.md
+    pack_rate=64,  # ISA L1.md: four packers at 16 bytes
+    sfpu_binary=189,  # derived: 253 less a copy of 64 (EXAMPLES tensix_all_reduce_compute)
+    sfpu_rsqrt=1139,  # EXAMPLES sfpu_tile_scope
+    sfpu_row_sum=240,  # LLK ckernel_sfpu_reduce.h: 176 instructions, 64 of them two cycles long
+    scalar_store=5,  # ISA L1.md
+    transfer_issue=47,  # mesham/tt-sim card sessions
+    dram_page_issue=123,  # fitted: one reader takes 220 to 250 a page (EXAMPLES double_buffer)
+    dram_latency=358,  # METAL data_movement/common/common.cpp
+    dram_bank_rate=15.25,  # derived: 183 GB/s over 12 banks (EXAMPLES double_buffer)
+    noc_rate=30,  # NPE
+    noc_latency=40,  # NPE
+    noc_hop=10,  # NPE
+    loopback_latency=70,  # NPE
+    noc_size=(10, 12),  # METAL soc_descriptors, as are the coordinates
+    worker_x=(1, 2, 3, 4, 6, 7, 8, 9),
+    worker_y=(1, 2, 3, 4, 5, 7, 8, 9, 10, 11),
+)
+
+_BLACKHOLE = TensixCosts(
+    launch=260,  # fitted: a one-page program costs 250 to 400 ns over its math (as above)
+    launch_gap=710,  # middle of 0.45 to 0.6 us, as above
+    counter_read=26,  # assumed
+    sync=329,  # NPE
+    pass_init=160,  # derived: EXAMPLES compute_fusion
+    unpack_rate=64,  # assumed equal to Wormhole's
+    pack_rate=64,  # assumed equal to Wormhole's
+    sfpu_binary=189,  # assumed equal to Wormhole's: LLK has the same four instructions a vector
+    sfpu_rsqrt=1042,  # middle of 1010 to 1074, EXAMPLES sfpu_tile_scope
+    sfpu_row_sum=240,  # LLK, as above
+    scalar_store=5,  # assumed equal to Wormhole's
+    transfer_issue=47,  # mesham/tt-sim card sessions
+    dram_page_issue=47,  # assumed equal to a plain transfer's
+    dram_latency=419,  # fitted: one 4 KiB read takes 653 (mesham/tt-sim card sessions)
+    dram_bank_rate=34.7,  # derived: interleaved streams reach 340 to 410 GB/s over 8 banks
+    noc_rate=60.9,  # NPE
+    noc_latency=40,  # NPE
+    noc_hop=11,  # NPE
+    loopback_latency=65,  # NPE
+    noc_size=(17, 12),  # METAL soc_descriptors, as are the coordinates
+    worker_x=(*range(1, 8), *range(10, 17)),
+    worker_y=tuple(range(2, 12)),
+)
+
+
+# Memory sizes are from METAL's soc_descriptors. What firmware leaves free, and the grids that an
+# op sees, are from moritztng/tt-bio, docs/part-l1-budgets.md.
+def _wormhole(name: str, grid: tuple[int, int]) -> Device:
+    return Device(
+        name=name,
+        family="tensix",
+        architecture="Wormhole",
+        num_tiles=grid[0] * grid[1],
+        grid=grid,
+        clock_hz=1.0e9,
+        tile_memory=1_499_136,
+        dtypes=("float32", "bfloat16"),
+        _reserved_memory=1_499_136 - 1_466_080,
+        _dram_banks=12,
+        _dram_bytes=12 * _GIB,
+        _costs=_WORMHOLE,
+    )
+
+
+def _blackhole(name: str, dram_banks: int) -> Device:
+    return Device(
+        name=name,
+        family="tensix",
+        architecture="Blackhole",
+        num_tiles=110,
+        grid=(11, 10),
+        clock_hz=1.35e9,
+        tile_memory=1_572_864,
+        dtypes=("float32", "bfloat16"),
+        _reserved_memory=1_572_864 - 1_532_416,
+        _dram_banks=dram_banks,
+        _dram_bytes=dram_banks * 4 * _GIB,
+        _costs=_BLACKHOLE,
+    )
+
+
+CARDS = (
+    _wormhole("n150", (8, 8)),
+    _wormhole("n300", (8, 8)),
+    _wormhole("galaxy", (8, 9)),
+    _blackhole("p100", dram_banks=7),
+    _blackhole("p150", dram_banks=8),
+)
