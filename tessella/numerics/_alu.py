@@ -1,0 +1,113 @@
+"""Float32 operations that round one at a time and flush denormals, in NumPy and in XLA."""
+
+import abc
+from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Values = Any
+"""A NumPy array for `NumpyAlu`, a JAX array for `XlaAlu`."""
+
+_SMALLEST_NORMAL = np.float32(2.0**-126)
+_SIGN_BIT = np.int32(-(2**31))
+
+
+class Alu(abc.ABC):
+    xp: ModuleType
+    on_cpu = True
+
+    @abc.abstractmethod
+    def bitcast(self, values: Values, dtype: type) -> Values: ...
+
+    @abc.abstractmethod
+    def add(self, a: Values, b: Values) -> Values: ...
+
+    @abc.abstractmethod
+    def sub(self, a: Values, b: Values) -> Values: ...
+
+    @abc.abstractmethod
+    def mul(self, a: Values, b: Values) -> Values: ...
+
+    @abc.abstractmethod
+    def widen(self, values: Values) -> Values:
+        """An operand, as float32."""
+
+    def flush(self, values: Values) -> Values:
+        signed_zero = self.bitcast(self.bitcast(values, np.int32) & _SIGN_BIT, np.float32)
+        return self.xp.where(abs(values) < _SMALLEST_NORMAL, signed_zero, values)
+
+    def seal(self, values: Values) -> Values:
+        """Gives every NaN the same bits.
+
+        In XLA this select also keeps the value from merging with its neighbours: without it a
+        product contracts into an FMA, 1 / sqrt becomes rsqrt and a bfloat16 skips its rounding.
+        """
+        return self.xp.where(values != values, np.asarray(np.nan, values.dtype), values)
+
+
+class NumpyAlu(Alu):
+    """Overflow and NaN are results here, so run it under `np.errstate(all="ignore")`."""
+
+    xp = np
+
+    def bitcast(self, values: Values, dtype: type) -> Values:
+        return np.asarray(values).view(dtype)
+
+    def add(self, a: Values, b: Values) -> Values:
+        return self.flush(a + b)
+
+    def sub(self, a: Values, b: Values) -> Values:
+        return self.flush(a - b)
+
+    def mul(self, a: Values, b: Values) -> Values:
+        # A product is flushed if it is below the smallest normal after rounding to 24 bits.
+        exact = np.multiply(a, b, dtype=np.float64)
+        flushed = np.where(abs(exact) < 2.0**-126 - 2.0**-151, exact * 0, exact)
+        return self.seal(flushed.astype(np.float32))
+
+    def widen(self, values: Values) -> Values:
+        return self.flush(self.seal(values.astype(np.float32)))
+
+    def fold(self, total: Values, terms: Values) -> Values:
+        """Adds `terms[0]`, `terms[1]` and so on to `total`, in that order."""
+        partial = np.add.accumulate(np.concatenate([total[None], terms]))
+        if not np.any((abs(partial) < _SMALLEST_NORMAL) & (partial != 0)):
+            return partial[-1]
+        for term in terms:
+            total = self.add(total, term)
+        return total
+
+
+class XlaAlu(Alu):
+    xp = jnp
+
+    def __init__(self, *, on_cpu: bool) -> None:
+        self.on_cpu = on_cpu
+
+    def _flush_if_needed(self, values: Values) -> Values:
+        return values if self.on_cpu else self.flush(values)  # XLA's CPU backend flushes by itself
+
+    def bitcast(self, values: Values, dtype: type) -> Values:
+        return lax.bitcast_convert_type(values, dtype)
+
+    def add(self, a: Values, b: Values) -> Values:
+        return self._flush_if_needed(a + b)
+
+    def sub(self, a: Values, b: Values) -> Values:
+        return self._flush_if_needed(a - b)
+
+    def mul(self, a: Values, b: Values) -> Values:
+        return self._flush_if_needed(self.seal(a * b))
+
+    def widen(self, values: Values) -> Values:
+        return self._flush_if_needed(self.seal(values).astype(np.float32))
+
+    def pin(self, values: Values) -> Values:
+        """Has XLA compute `values` once, not again at each element that they are broadcast to.
+
+        It never duplicates a division, and dividing by one is exact.
+        """
+        return values / jnp.where(values != values, values, 1) if self.on_cpu else values

@@ -1,0 +1,116 @@
+"""What differs between the chip families: summation order, the root and narrowing."""
+
+import abc
+
+import numpy as np
+
+from tessella.chips._description import Family
+from tessella.numerics._alu import Alu, NumpyAlu, Values
+from tessella.numerics._expression import Node
+from tessella.numerics._mad import multiply_add
+
+_F32 = np.float32
+
+
+class Arithmetic(abc.ABC):
+    """A chip family's arithmetic on some ALU.
+
+    A sum pads its terms with zeros to a multiple of `lanes`, adds term i into lane i % `lanes`
+    from first to last, and then calls `combine_lanes`.
+    """
+
+    lanes: int
+
+    def __init__(self, alu: Alu) -> None:
+        self.alu = alu
+
+    @abc.abstractmethod
+    def combine_lanes(self, lanes: Values) -> Values:
+        """Sums the last axis, and keeps it with size 1."""
+
+    @abc.abstractmethod
+    def rsqrt(self, values: Values) -> Values: ...
+
+    def narrow(self, values: Values, dtype: str) -> Values:
+        return self.alu.seal(values.astype(dtype))
+
+    def result(self, node: Node, values: Values, dtype: str) -> Values:
+        """The value of `node` as it is stored."""
+        if node.stored_as_is and dtype == "float32" and self.alu.on_cpu:
+            return values
+        return self.narrow(values, dtype)
+
+    def mean(self, lanes: Values, width: int) -> Values:
+        return self.alu.mul(self.combine_lanes(lanes), _F32(1 / width))
+
+    def apply(self, node: Node, *arguments: Values) -> Values:
+        """The value of an elementwise node."""
+        match node.operation:
+            case "constant":
+                return NumpyAlu().flush(_F32(node.value))
+            case "copy":
+                return self.alu.flush(*arguments)
+            case "add":
+                return self.alu.add(*arguments)
+            case "sub":
+                return self.alu.sub(*arguments)
+            case "mul":
+                return self.alu.mul(*arguments)
+            case "rsqrt":
+                return self.rsqrt(*arguments)
+            case "round":
+                return self.alu.widen(self.narrow(arguments[0], node.dtype))
+        raise NotImplementedError(f"{node.operation} is not elementwise")
+
+
+class TensixArithmetic(Arithmetic):
+    """The SFPU's float32 arithmetic, as in tenstorrent/tt-llk's reduce and sqrt routines."""
+
+    lanes = 32
+
+    def combine_lanes(self, lanes: Values) -> Values:
+        add = self.alu.add
+        t = [lanes[..., lane : lane + 1] for lane in range(self.lanes)]
+        sums = [add(t[k], add(t[k + 1], add(t[k + 16], t[k + 17]))) for k in range(0, 16, 2)]
+        for half in (4, 2, 1):
+            sums = [add(sums[k], sums[k + half]) for k in range(half)]
+        return sums[0]
+
+    def rsqrt(self, values: Values) -> Values:
+        """Kokosinski, Gepner, Moroz et al. 2024, doi 10.1007/s11075-024-01932-7."""
+        alu, xp = self.alu, self.alu.xp
+        bits = alu.bitcast(values, np.int32)
+        y = alu.bitcast(np.int32(0x5F1110A0) - (bits >> 1), np.float32)
+        v = alu.flush(values)
+        c = alu.mul(-y, alu.mul(v, y))
+        y = alu.mul(y, multiply_add(alu, c, alu.add(_F32(2.2533049), c), _F32(2.2825186)))
+        error = multiply_add(alu, -y, alu.mul(v, y), _F32(1))
+        y = multiply_add(alu, error, alu.mul(y, _F32(0.5)), y)
+        y = xp.where(bits == 0, _F32(np.inf), xp.where(values == np.inf, _F32(0), y))
+        return xp.where((bits < 0) | (values != values), _F32(np.nan), y)
+
+
+class IpuArithmetic(Arithmetic):
+    """Six workers with two lanes each. The order is Tessella's: no source fixes the chip's."""
+
+    lanes = 12
+
+    def combine_lanes(self, lanes: Values) -> Values:
+        workers = self.alu.add(lanes[..., 0::2], lanes[..., 1::2])
+        total = workers[..., :1]
+        for worker in range(1, self.lanes // 2):
+            total = self.alu.add(total, workers[..., worker : worker + 1])
+        return total
+
+    def rsqrt(self, values: Values) -> Values:
+        return self.alu.seal(_F32(1) / self.alu.seal(self.alu.xp.sqrt(values)))
+
+    def narrow(self, values: Values, dtype: str) -> Values:
+        if dtype == "float16":  # Tile Vertex ISA, table 2.41: saturate, and never give infinity
+            xp, largest = self.alu.xp, _F32(np.finfo(np.float16).max)
+            values = xp.where(xp.isfinite(values), xp.clip(values, -largest, largest), _F32(np.nan))
+        return super().narrow(values, dtype)
+
+
+def arithmetic_of(family: Family, alu: Alu) -> Arithmetic:
+    return TensixArithmetic(alu) if family == "tensix" else IpuArithmetic(alu)

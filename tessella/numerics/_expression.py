@@ -1,0 +1,103 @@
+"""Expressions over the rows of a matrix: the one place where a kernel's arithmetic is written.
+
+The interpreter, the XLA lowering and the cost model all read these graphs. Every operation is in
+float32 and rounds on its own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Container, Iterable
+from typing import Literal
+
+Operation = Literal[
+    "input", "constant", "copy", "add", "sub", "mul", "rsqrt", "round", "row_mean", "column_sum"
+]
+
+
+class Extent(enum.Flag):
+    """The axes along which a value varies."""
+
+    SCALAR = 0
+    PER_ROW = 1
+    PER_COLUMN = 2
+    FULL = 3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    operation: Operation
+    extent: Extent
+    arguments: tuple[Node, ...] = ()
+    name: str = ""
+    """What an input is called."""
+    dtype: str = "float32"
+    """The narrowest type that holds the value exactly."""
+    value: float = 0.0
+    stored_as_is: bool = False
+    """A float32 result skips the step that gives every NaN the same bits."""
+
+    def __add__(self, other: Node) -> Node:
+        return Node("add", self.extent | other.extent, (self, other))
+
+    def __sub__(self, other: Node) -> Node:
+        return Node("sub", self.extent | other.extent, (self, other))
+
+    def __mul__(self, other: Node) -> Node:
+        return Node("mul", self.extent | other.extent, (self, other))
+
+
+def operand(name: str, extent: Extent, dtype: str) -> Node:
+    return Node("input", extent, name=name, dtype=dtype)
+
+
+def constant(value: float) -> Node:
+    return Node("constant", Extent.SCALAR, value=value)
+
+
+def copy(node: Node) -> Node:
+    """`node` at every row and column, after one trip through the vector unit."""
+    return Node("copy", Extent.FULL, (node,))
+
+
+def shifted(product: Node, shift: Node) -> Node:
+    """`product + shift`, as a kernel's last step.
+
+    NaNs in products and operands already have the chip's bits, and making sure of it once more
+    would cost the compiled kernel a fifth of its speed. Only inf - inf gives the host's own NaN.
+    """
+    return dataclasses.replace(product + shift, stored_as_is=True)
+
+
+def rsqrt(node: Node) -> Node:
+    return Node("rsqrt", node.extent, (node,))
+
+
+def rounded(node: Node, dtype: str) -> Node:
+    return node if dtype == "float32" else Node("round", node.extent, (node,), dtype=dtype)
+
+
+def row_mean(node: Node) -> Node:
+    return Node("row_mean", Extent.PER_ROW, (node,))
+
+
+def column_sum(node: Node) -> Node:
+    return Node("column_sum", Extent.PER_COLUMN, (node,))
+
+
+def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """`roots` and all that they need, arguments first. Known nodes are listed but not entered."""
+    order: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node in order:
+            return
+        if node not in known:
+            for argument in node.arguments:
+                visit(argument)
+        order[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(order)
