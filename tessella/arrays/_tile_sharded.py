@@ -1,0 +1,161 @@
+"""An array whose first axis is spread over tiles."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tessella.chips import _catalog
+from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import Device
+from tessella.errors import PlacementError
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class TileShardedArray:
+    """An array with `array[i]` in the memory of tile `tiles[i]`.
+
+    It is a pytree with one leaf. The tiles, the device and the rank of a shard are static, so axes
+    that `vmap` or `scan` put in front are batch axes. A tile may be listed more than once.
+
+    Args:
+        array: one shard per tile along axis 0. A `jax.ShapeDtypeStruct` will do for `profile`.
+        tiles: tile ids, from 0 to `device.num_tiles - 1`.
+        device: the chip; the default device if None.
+    """
+
+    __slots__ = ("_array", "_device", "_shard_rank", "_tiles")
+
+    def __init__(self, array: Any, tiles: Iterable[int], device: DeviceLike = None) -> None:
+        if isinstance(array, TileShardedArray):
+            raise PlacementError(
+                f"the array is already on tiles {describe_tiles(array.tiles)}; "
+                "move it with tile_put_sharded, or pass its .array"
+            )
+        self._device = _catalog.device(device)
+        self._tiles = checked_tiles(tiles, self._device)
+        self._array: Any = array if isinstance(array, jax.ShapeDtypeStruct) else jnp.asarray(array)
+        self._shard_rank = len(self._array.shape) - 1
+        if self._array.shape[:1] != (len(self._tiles),):
+            raise PlacementError(
+                f"an array of shape {self._array.shape} cannot be sharded over "
+                f"{len(self._tiles)} tiles; make its first axis {len(self._tiles)} long, "
+                "or use tile_put_replicated"
+            )
+
+    @property
+    def array(self) -> jax.Array:
+        """The values, as a plain array."""
+        self._check_tile_axis()
+        array: jax.Array = self._array
+        return array
+
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        return self._tiles
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.array.ndim
+
+    @property
+    def size(self) -> int:
+        return self.array.size
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.array, dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return (
+            f"TileShardedArray({self._array!r}, tiles={describe_tiles(self._tiles)}, "
+            f"device={self._device!r})"
+        )
+
+    @property
+    def _tile_axis(self) -> int:
+        return self.ndim - self._shard_rank - 1
+
+    def _holding(self, array: Any) -> TileShardedArray:
+        """Other values with the same placement."""
+        return self._unchecked(array, self._tiles, self._device, self._shard_rank)
+
+    def _check_tile_axis(self) -> None:
+        shape = getattr(self._array, "shape", None)
+        if shape is None:  # a leaf that is no array, such as an axis number or a sharding
+            return
+        axis = len(shape) - self._shard_rank - 1
+        if axis < 0 or shape[axis] != len(self._tiles):
+            raise PlacementError(
+                f"an array on {len(self._tiles)} tiles with shards of rank {self._shard_rank} now "
+                f"has shape {tuple(shape)}. vmap and scan cannot map over its tile axis or a "
+                "shard's axes; map over a plain array and place it inside the function"
+            )
+
+    @classmethod
+    def _unchecked(
+        cls, array: Any, tiles: tuple[int, ...], device: Device, shard_rank: int
+    ) -> TileShardedArray:
+        placed = object.__new__(cls)
+        placed._array, placed._tiles, placed._device = array, tiles, device
+        placed._shard_rank = shard_rank
+        return placed
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        key = jax.tree_util.GetAttrKey("array")
+        return [(key, self._array)], (self._tiles, self._device, self._shard_rank)
+
+    @classmethod
+    def tree_unflatten(cls, placement: tuple[Any, ...], leaves: Iterable[Any]) -> TileShardedArray:
+        # `jax.tree.map` may put anything in the leaf, so most checks wait until it is read.
+        (leaf,) = leaves
+        placed = cls._unchecked(leaf, *placement)
+        if _is_mapped_over_tiles(leaf, len(placed._tiles), placed._shard_rank):
+            placed._check_tile_axis()
+        return placed
+
+
+def _is_mapped_over_tiles(leaf: Any, tiles: int, shard_rank: int) -> bool:
+    if not isinstance(leaf, jax.core.Tracer) or getattr(leaf, "batch_dim", None) != 0:
+        return False
+    return 0 < shard_rank == leaf.ndim and leaf.val.shape[0] == tiles
+
+
+def checked_tiles(tiles: Iterable[int], device: Device) -> tuple[int, ...]:
+    try:
+        ids = tuple(operator.index(tile) for tile in tiles)
+    except TypeError:
+        raise PlacementError(
+            f"tiles must be a sequence of fixed integers, such as (0, 1) or range(8); got {tiles!r}"
+        ) from None
+    if not ids:
+        raise PlacementError("tiles is empty; give at least one tile id")
+    for tile in ids:
+        if not 0 <= tile < device.num_tiles:
+            raise PlacementError(
+                f"{device} has no tile {tile}; it has {device.num_tiles} tiles, "
+                f"so use ids from 0 to {device.num_tiles - 1}"
+            )
+    return ids
+
+
+def describe_tiles(tiles: tuple[int, ...]) -> str:
+    if len(tiles) <= 8:
+        return str(tiles)
+    return f"({tiles[0]}, {tiles[1]}, {tiles[2]}, ..., {tiles[-1]}; {len(tiles)} in all)"
