@@ -38,6 +38,10 @@ class Node:
     stored_as_is: bool = False
     """A float32 result skips the step that gives every NaN the same bits."""
 
+    @property
+    def is_sum(self) -> bool:
+        return self.operation in ("row_mean", "column_sum")
+
     def __add__(self, other: Node) -> Node:
         return Node("add", self.extent | other.extent, (self, other))
 

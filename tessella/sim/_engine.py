@@ -1,0 +1,228 @@
+"""The discrete-event engine: runs a program's threads in time order."""
+
+import collections
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Sequence
+
+from tessella.chips._description import Device, TensixCosts
+from tessella.errors import DeadlockError, TileMemoryError
+from tessella.sim import _program as ir
+from tessella.sim._interpreter import Interpreter
+from tessella.sim._ipu import IpuMachine
+from tessella.sim._machine import Machine
+from tessella.sim._memory import Storage
+from tessella.sim._state import Cause, Frame, Repeat, Ring, Step, Thread, Tile
+from tessella.sim._steady_state import SteadyState
+from tessella.sim._tensix import TensixMachine
+
+_MOST_THREADS_NAMED = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    finish: dict[int, int]
+    """The cycle at which each tile is done."""
+    path: tuple[int, ...]
+    """The critical path, as cycles by `Cause`."""
+    events: int
+
+    @property
+    def cycles(self) -> int:
+        return max(self.finish.values())
+
+
+def time_program(program: ir.Program, device: Device, *, shortcuts: bool = True) -> Run:
+    """Runs a program without data. The shortcuts, symmetry and steady state, change no count."""
+    return _Engine(program, device, None, shortcuts).run()
+
+
+def execute_program(program: ir.Program, device: Device, storage: Storage) -> Run:
+    """Runs a program on every tile's own memory, reading and writing the tensors in `storage`."""
+    return _Engine(program, device, storage, shortcuts=False).run()
+
+
+class _Engine:
+    def __init__(
+        self, program: ir.Program, device: Device, storage: Storage | None, shortcuts: bool
+    ) -> None:
+        costs = device._costs
+        self.machine: Machine = (
+            TensixMachine(device, costs, program)
+            if isinstance(costs, TensixCosts)
+            else IpuMachine(device, costs, program)
+        )
+        self.tiles: list[Tile] = []
+        self.threads: list[Thread] = []
+        for cohort in program.cohorts:
+            code = {name: self._flatten(body, []) for name, body in cohort.threads.items()}
+            ids = tuple(cohort.arguments)
+            for together in [ids] if shortcuts else [(tile,) for tile in ids]:
+                self._add_tile(together, cohort, code, costs.launch)
+        self.queue = [(thread.time, thread.number) for thread in self.threads]
+        self.semaphores: dict[str, int] = collections.defaultdict(int)
+        self.at_sync: list[Thread] = []
+        self.loop_entries = itertools.count()
+        self.steady = SteadyState(self.tiles, self.machine, self.semaphores) if shortcuts else None
+        self.data = None if storage is None else Interpreter(program, device, self.tiles, storage)
+
+    def _add_tile(
+        self, ids: tuple[int, ...], cohort: ir.Cohort, code: dict[str, list[Step]], launch: int
+    ) -> None:
+        tile = Tile(ids, cohort, {b.name: Ring(b.pages) for b in cohort.buffers if b.circular})
+        for name, steps in code.items():
+            thread = Thread(len(self.threads), name, tile, steps)
+            thread.spend(launch, Cause.LAUNCH)
+            tile.threads.append(thread)
+            self.threads.append(thread)
+        self.tiles.append(tile)
+
+    def _flatten(self, body: Sequence[ir.Instruction], code: list[Step]) -> list[Step]:
+        for instruction in body:
+            if not isinstance(instruction, ir.Loop):
+                code.append(Step(instruction, *self.machine.price(instruction)))
+            elif instruction.count and instruction.body:
+                code.append(Step(instruction))
+                start = len(code)
+                self._flatten(instruction.body, code)
+                code.append(Step(Repeat(start)))
+        return code
+
+    def run(self) -> Run:
+        events = 0
+        while self.queue:
+            events += 1
+            thread = self.threads[heapq.heappop(self.queue)[1]]
+            now = self._advance(thread)
+            if not self.queue or self.queue[0][0] > now:
+                self.machine.end_cycle(now)
+        if stuck := [thread for thread in self.threads if not thread.finished]:
+            raise DeadlockError(self._describe_deadlock(stuck))
+        if self.data:
+            self.data.finish()
+        finish = {i: max(t.time for t in tile.threads) for tile in self.tiles for i in tile.ids}
+        return Run(finish, tuple(max(self.threads, key=lambda t: t.time).path), events)
+
+    def _advance(self, thread: Thread) -> int:
+        """Runs a thread until it takes time, blocks or ends. Returns the present cycle."""
+        while thread.position < len(thread.code):
+            step, now = thread.code[thread.position], thread.time
+            instruction = step.instruction
+            if isinstance(instruction, Repeat):
+                self._repeat(thread, instruction)
+                continue
+            if not self._is_ready(thread, instruction):
+                thread.blocked = True
+                if isinstance(instruction, ir.Sync):
+                    self._arrive(thread, step)
+                return now
+            if isinstance(instruction, ir.Barrier) and thread.copies_done > now:
+                thread.spend(thread.copies_done - now, thread.copies_cause)
+            else:
+                self._perform(thread, instruction)
+                thread.position += 1
+                thread.spend(step.cycles, step.cause)
+            if thread.time > now:
+                heapq.heappush(self.queue, (thread.time, thread.number))
+                return now
+        thread.finished = True
+        return thread.time
+
+    def _repeat(self, thread: Thread, repeat: Repeat) -> None:
+        frame = thread.frames[-1]
+        frame.counter += 1
+        if frame.counter == frame.loop.count:
+            thread.frames.pop()
+            thread.position += 1
+            return
+        thread.position = repeat.start
+        if self.steady and (skipped := self.steady.skip(thread)):
+            self.queue = [(time + skipped, number) for time, number in self.queue]
+
+    def _is_ready(self, thread: Thread, instruction: ir.Instruction | Repeat) -> bool:
+        match instruction:
+            case ir.Wait():
+                return thread.tile.rings[instruction.buffer.name].filled >= instruction.pages
+            case ir.Reserve():
+                ring = thread.tile.rings[instruction.buffer.name]
+                return ring.capacity - ring.filled >= instruction.pages
+            case ir.Await():
+                return self.semaphores[instruction.semaphore] >= instruction.count
+        return not isinstance(instruction, ir.Sync)
+
+    def _perform(self, thread: Thread, instruction: ir.Instruction) -> None:
+        match instruction:
+            case ir.Loop():
+                thread.frames.append(Frame(instruction, next(self.loop_entries)))
+            case ir.Reserve():
+                thread.tile.rings[instruction.buffer.name].reserved = instruction.pages
+            case ir.Push() | ir.Pop():
+                self._move_pointer(thread, instruction)
+                self._wake(thread.tile.threads, thread)
+            case ir.Signal():
+                self.semaphores[instruction.semaphore] += len(thread.tile.ids)
+                self._wake(self.threads, thread)
+            case ir.Transfer():
+                self.machine.start_transfer(thread, instruction)
+            case ir.Send():
+                self.machine.start_send(thread, instruction)
+        if self.data:
+            self.data.perform(thread, instruction)
+
+    def _move_pointer(self, thread: Thread, instruction: ir.Push | ir.Pop) -> None:
+        name, pages = instruction.buffer.name, instruction.pages
+        ring = thread.tile.rings[name]
+        if isinstance(instruction, ir.Push):
+            if pages > ring.reserved:
+                raise TileMemoryError(
+                    f"{thread} overflows buffer {name!r}: it pushes {pages} pages, having "
+                    f"reserved {ring.reserved} of the buffer's {ring.capacity}"
+                )
+            ring.reserved -= pages
+            ring.filled += pages
+            return
+        if pages > ring.filled:
+            raise TileMemoryError(
+                f"{thread} pops {pages} pages from buffer {name!r}, which holds {ring.filled}"
+            )
+        ring.filled -= pages
+        ring.front = (ring.front + pages) % ring.capacity
+
+    def _wake(self, candidates: Sequence[Thread], waker: Thread) -> None:
+        for thread in candidates:
+            if thread.blocked and self._is_ready(thread, thread.code[thread.position].instruction):
+                self._resume(thread, waker.time, waker.path)
+
+    def _arrive(self, thread: Thread, step: Step) -> None:
+        self.at_sync.append(thread)
+        if len(self.at_sync) < len(self.threads):
+            return
+        thread.spend(step.cycles, step.cause)
+        for waiting in self.at_sync:
+            waiting.position += 1
+            self._resume(waiting, thread.time, thread.path)
+        self.at_sync.clear()
+
+    def _resume(self, thread: Thread, time: int, path: list[int]) -> None:
+        thread.blocked, thread.time, thread.path = False, time, list(path)
+        heapq.heappush(self.queue, (time, thread.number))
+
+    def _describe_deadlock(self, stuck: Sequence[Thread]) -> str:
+        lines = [f"{thread} waits for {self._awaited(thread)}" for thread in stuck]
+        if len(lines) > _MOST_THREADS_NAMED:
+            lines[_MOST_THREADS_NAMED:] = [f"and {len(lines) - _MOST_THREADS_NAMED} more threads"]
+        return f"deadlock at cycle {max(thread.time for thread in stuck)}: " + "; ".join(lines)
+
+    def _awaited(self, thread: Thread) -> str:
+        match thread.code[thread.position].instruction:
+            case ir.Wait(buffer, pages):
+                filled = thread.tile.rings[buffer.name].filled
+                return f"{pages} pages in buffer {buffer.name!r}, which holds {filled}"
+            case ir.Reserve(buffer, pages):
+                free = buffer.pages - thread.tile.rings[buffer.name].filled
+                return f"{pages} free pages in buffer {buffer.name!r}, which has {free}"
+            case ir.Await(semaphore, count):
+                return f"semaphore {semaphore!r} to go from {self.semaphores[semaphore]} to {count}"
+        absent = next(other for other in self.threads if other not in self.at_sync)
+        return f"a sync that {absent} does not reach"

@@ -1,0 +1,247 @@
+"""The program IR: what every tile does for one launch.
+
+Data moves in pages: 32x32 elements on Tensix, one element on an IPU. A band is one row of pages.
+Addresses may depend on loop counters, but sizes and trip counts may not. So neither does timing,
+which lets the engine run alike tiles once and skip a loop's steady state.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from tessella.numerics._expression import Node, ancestry
+from tessella.sim._index import Index
+
+_ALIGNMENT = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class RowOrder:
+    """Lists the rows of an array of leading `shape` shard by shard."""
+
+    shape: tuple[int, ...]
+    axis: int
+    shards: tuple[int, ...]
+
+    def rows(self) -> np.ndarray:
+        numbered = np.arange(math.prod(self.shape)).reshape(self.shape)
+        return np.moveaxis(numbered.take(self.shards, self.axis), self.axis, 0).ravel()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A view of a matrix outside the tile: in DRAM on Tensix, spread over all tiles on an IPU.
+
+    Each group of rows starts a new band. Views with the same name share their storage.
+    """
+
+    name: str
+    dtype: str
+    groups: int
+    rows: int
+    width: int
+    order: RowOrder | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: str
+    pages: int
+    circular: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A rectangle of a tensor's pages, taken in row-major order."""
+
+    tensor: Tensor
+    band: Index
+    column: Index
+    bands: int
+    columns: int
+
+    @property
+    def pages(self) -> int:
+        return self.bands * self.columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Pages of a buffer. In a circular one, reads count from the front and writes from the back."""
+
+    buffer: Buffer
+    start: Index
+    pages: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _RingInstruction:
+    buffer: Buffer
+    pages: int
+
+
+class Reserve(_RingInstruction):
+    """Waits for free pages at the back of a circular buffer."""
+
+
+class Push(_RingInstruction):
+    """Hands reserved pages to the consumer."""
+
+
+class Wait(_RingInstruction):
+    """Waits for pages at the front of a circular buffer."""
+
+
+class Pop(_RingInstruction):
+    """Frees the front pages."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Transfer:
+    """Starts a copy. The bytes arrive at the thread's next `Barrier`."""
+
+    source: Window | Span
+    target: Window | Span
+
+    @property
+    def local(self) -> Span:
+        """The end, or one of the ends, in this tile's memory."""
+        return next(end for end in (self.target, self.source) if isinstance(end, Span))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Send:
+    """Starts copies to other tiles: message i takes `pages` pages from `starts[i]`."""
+
+    source: Buffer
+    starts: np.ndarray
+    tiles: np.ndarray
+    target: str
+    target_starts: np.ndarray
+    pages: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Barrier:
+    """Waits for the copies that this thread has started."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sync:
+    """Waits for every thread of the launch to reach a `Sync`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Signal:
+    """Adds one to a semaphore that all tiles share."""
+
+    semaphore: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Await:
+    semaphore: str
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Configure:
+    """Sets up a Tensix core's compute units for a pass."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fill:
+    """A scalar core stores `value` down a page's first column."""
+
+    target: Span
+    value: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A scalar core copies a page's first column to every column of another page."""
+
+    source: Span
+    target: Span
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Compute:
+    """Evaluates an expression on `bands` x `columns` pages.
+
+    A sum lives in an accumulator from its first `accumulates` until a `Compute` uses its value.
+    """
+
+    loads: tuple[tuple[Node, Span], ...] = ()
+    stores: tuple[tuple[Node, Span], ...] = ()
+    accumulates: tuple[Node, ...] = ()
+    bands: int = 1
+    columns: int = 1
+    terms: int = 0
+    """How many columns (rows, for a column sum) are not padding."""
+
+    def steps(self) -> list[Node]:
+        """The nodes evaluated here, in order. A sum among them is read from its accumulator."""
+        roots = [node for node, _ in self.stores] + [s.arguments[0] for s in self.accumulates]
+        loaded = {node for node, _ in self.loads}
+        sums = {node for node in ancestry(roots, loaded) if node.is_sum}
+        return [node for node in ancestry(roots, loaded | sums) if node not in loaded]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    variable: str
+    count: int
+    body: Sequence[Instruction]
+
+
+Instruction = (
+    Reserve | Push | Wait | Pop | Transfer | Send | Barrier | Sync | Signal | Await
+    | Configure | Fill | Spread | Compute | Loop
+)  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Cohort:
+    """Tiles that run the same code, each with its own arguments."""
+
+    arguments: Mapping[int, Mapping[str, int]]
+    """By tile."""
+    buffers: Sequence[Buffer]
+    threads: Mapping[str, Sequence[Instruction]]
+    resident_inputs: Sequence[Transfer] = ()
+    """What is in tile memory before the launch."""
+    resident_outputs: Sequence[Transfer] = ()
+    """What stays in tile memory after it."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    page_shape: tuple[int, int]
+    cohorts: Sequence[Cohort]
+    synchronises_chip: bool = False
+    dram_bytes: int = 0
+
+    def page_bytes(self, dtype: str) -> int:
+        return math.prod(self.page_shape) * jnp.dtype(dtype).itemsize
+
+    def buffer_bytes(self, buffer: Buffer) -> int:
+        return -(-buffer.pages * self.page_bytes(buffer.dtype) // _ALIGNMENT) * _ALIGNMENT
+
+    def tile_bytes(self, cohort: Cohort) -> int:
+        return sum(map(self.buffer_bytes, cohort.buffers))
+
+
+def executions(body: Sequence[Instruction], times: int = 1) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction but the loops, with how often it runs."""
+    for instruction in body:
+        if isinstance(instruction, Loop):
+            yield from executions(instruction.body, times * instruction.count)
+        else:
+            yield instruction, times

@@ -1,0 +1,81 @@
+"""Skips the iterations of a loop once the whole chip repeats itself."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+
+from tessella.sim._machine import Machine
+from tessella.sim._state import Thread, Tile
+
+_FEWEST_WORTH_SKIPPING = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Snapshot:
+    time: int
+    counters: list[int]
+    paths: list[list[int]]
+
+
+class SteadyState:
+    """Timing depends on loop counters only through when a loop ends.
+
+    So if the chip's state comes back with nothing changed but some counters, it comes back at
+    that period until one of those loops is nearly over. The skip is exact.
+    """
+
+    def __init__(self, tiles: Sequence[Tile], machine: Machine, semaphores: Mapping[str, int]):
+        self._tiles, self._machine, self._semaphores = tiles, machine, semaphores
+        self._threads = [thread for tile in tiles for thread in tile.threads]
+        self._seen: dict[Hashable, _Snapshot] = {}
+
+    def skip(self, current: Thread) -> int:
+        """Call as `current` starts another iteration. Returns by how much time has moved on."""
+        innermost = current.frames[-1]
+        if innermost.loop.count - innermost.counter < _FEWEST_WORTH_SKIPPING:
+            return 0
+        now, depth = current.time, len(current.frames)
+        running = [thread for thread in self._threads if not thread.finished]
+        frames = [frame for thread in running for frame in thread.frames[:depth]]
+        key = self._state(current, depth)
+        earlier = self._seen.get(key)
+        paths = [list(thread.path) for thread in running]
+        self._seen[key] = _Snapshot(now, [frame.counter for frame in frames], paths)
+        if earlier is None:
+            return 0
+
+        strides = [f.counter - before for f, before in zip(frames, earlier.counters, strict=True)]
+        periods = min(
+            (frame.loop.count - 1 - frame.counter) // stride
+            for frame, stride in zip(frames, strides, strict=True)
+            if stride
+        )
+        cycles = periods * (now - earlier.time)
+        for frame, stride in zip(frames, strides, strict=True):
+            frame.counter += periods * stride
+        for thread, before in zip(running, earlier.paths, strict=True):
+            thread.path = [n + periods * (n - b) for n, b in zip(thread.path, before, strict=True)]
+            thread.time += cycles
+            thread.inbound_free += cycles
+            thread.outbound_free += cycles
+            thread.copies_done += cycles
+        self._machine.skip(cycles)
+        return cycles
+
+    def _state(self, current: Thread, depth: int) -> Hashable:
+        """Outer loops must be the same entry as before; inner ones must be at the same count."""
+        now = current.time
+        threads = tuple(
+            (
+                thread.position,
+                None if thread.blocked or thread.finished else thread.time - now,
+                max(thread.inbound_free - now, 0),
+                max(thread.outbound_free - now, 0),
+                max(thread.copies_done - now, 0),
+                *(frame.entry for frame in thread.frames[:depth]),
+                *(frame.counter for frame in thread.frames[depth:]),
+            )
+            for thread in self._threads
+        )
+        rings = tuple((r.filled, r.reserved) for tile in self._tiles for r in tile.rings.values())
+        semaphores = tuple(self._semaphores.items())
+        return current.number, threads, rings, semaphores, self._machine.state(now)

@@ -1,0 +1,79 @@
+"""Carries out a `Compute` instruction on one tile's pages."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tessella.chips._description import Family
+from tessella.errors import TileMemoryError
+from tessella.numerics._alu import NumpyAlu
+from tessella.numerics._arithmetic import arithmetic_of
+from tessella.numerics._expression import Extent, Node
+from tessella.sim._memory import poisoned, to_matrix, to_pages
+from tessella.sim._program import Compute
+
+_steps = functools.lru_cache(maxsize=1024)(Compute.steps)
+
+
+class VectorUnit:
+    def __init__(self, family: Family, page_shape: tuple[int, int]) -> None:
+        self._alu = NumpyAlu()
+        self._arithmetic = arithmetic_of(family, self._alu)
+        self._page_shape = page_shape
+        self._accumulators: dict[Node, tuple[np.ndarray, int]] = {}
+
+    def run(self, who: object, compute: Compute, loaded: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Takes the pages of each load, and returns those of each store."""
+        with np.errstate(all="ignore"):
+            values = {
+                node: self._operand(node, pages, compute)
+                for (node, _), pages in zip(compute.loads, loaded, strict=True)
+            }
+            for node in _steps(compute):
+                if node.is_sum:
+                    values[node] = self._finish(who, node)
+                else:
+                    arguments = (values[argument] for argument in node.arguments)
+                    values[node] = self._arithmetic.apply(node, *arguments)
+            for total in compute.accumulates:
+                self._accumulate(total, values[total.arguments[0]], compute.terms)
+            height, width = self._page_shape
+            shape = (compute.bands * height, compute.columns * width)
+            stored = [
+                self._arithmetic.result(node, values[node], span.buffer.dtype)
+                for node, span in compute.stores
+            ]
+        return [to_pages(np.broadcast_to(matrix, shape), self._page_shape) for matrix in stored]
+
+    def _operand(self, node: Node, pages: np.ndarray, compute: Compute) -> np.ndarray:
+        pages = self._alu.widen(pages)
+        if node.extent == Extent.FULL:
+            return to_matrix(pages, compute.bands)
+        if node.extent == Extent.PER_COLUMN:  # the first row serves every row
+            return to_matrix(pages, 1)[:1]
+        return np.tile(pages[0], (1, compute.columns))  # one page serves every page
+
+    def _accumulate(self, total: Node, matrix: np.ndarray, count: int) -> None:
+        lanes = self._arithmetic.lanes
+        matrix = matrix if total.operation == "row_mean" else matrix.T
+        terms = np.zeros((len(matrix), -(-count // lanes) * lanes), np.float32)
+        terms[:, :count] = matrix[:, :count]
+        empty = np.full((len(matrix), lanes), -0.0, np.float32), 0
+        partial, so_far = self._accumulators.get(total, empty)
+        blocks = terms.reshape(len(matrix), -1, lanes).swapaxes(0, 1)
+        self._accumulators[total] = self._alu.fold(partial, blocks), so_far + count
+
+    def _finish(self, who: object, total: Node) -> np.ndarray:
+        """A row's mean lands in a page's first column, a column's sum in its first row."""
+        if total not in self._accumulators:
+            raise TileMemoryError(f"{who} reads an accumulator that is unwritten")
+        lanes, count = self._accumulators.pop(total)
+        height, width = self._page_shape
+        if total.operation == "row_mean":
+            matrix = poisoned((height, width), "float32")
+            matrix[:, :1] = self._arithmetic.mean(lanes, count)
+        else:
+            matrix = poisoned((height, len(lanes)), "float32")
+            matrix[:1] = self._arithmetic.combine_lanes(lanes).T
+        return matrix
