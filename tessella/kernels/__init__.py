@@ -1,0 +1,1 @@
+"""Tile programs. Internal: the public names are in `tessella`."""

@@ -1,0 +1,57 @@
+"""What a launch is asked to do: all that its timing depends on, and no data."""
+
+import dataclasses
+from typing import Literal
+
+from tessella.chips._description import Device
+
+Mode = Literal["forward", "tangent", "backward"]
+Pattern = Literal["shards", "broadcast", "gather"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormRequest:
+    """A LayerNorm, or one of its derivatives, on an array of shape [*groups, *rows, width].
+
+    Each group has its own gamma, beta and gate.
+    """
+
+    mode: Mode
+    has_residual: bool
+    operands: tuple[tuple[str, str], ...]
+    """Names and dtypes. A tangent or cotangent has a `d` before its primal's name."""
+    results: tuple[tuple[str, str], ...]
+    shape: tuple[int, ...]
+    group_axes: int
+    tiles: tuple[int, ...] | None
+    tile_axis: int
+    eps: float
+    strategy: str
+    device: Device
+
+    @property
+    def name(self) -> str:
+        op = "residual_layer_norm" if self.has_residual else "layer_norm"
+        return op if self.mode == "forward" else f"{op}_{self.mode}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoveRequest:
+    """Shards of `shape` go from the `sources` to the `targets`.
+
+    One to one, or every shard to every target (`broadcast`), or the reverse of that (`gather`).
+    """
+
+    pattern: Pattern
+    shape: tuple[int, ...]
+    element_bytes: int
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+    device: Device
+
+    @property
+    def name(self) -> str:
+        return "tile_move"
+
+
+Request = NormRequest | MoveRequest

@@ -1,0 +1,61 @@
+"""Times a request by running its plans, and picks the fastest."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from tessella.kernels._request import Request
+from tessella.planning._plan import Plan, candidates, check_fit, plan
+from tessella.sim._engine import time_program
+from tessella.sim._state import Cause
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Timing:
+    strategy: str
+    launches: int
+    cycles: int
+    peak_tile_bytes: int
+    tile_cycles: dict[int, int]
+    """When each working tile is done, counted from the start."""
+    critical_path: dict[str, int]
+    synchronises_chip: bool
+
+    def finish_times(self, num_tiles: int) -> np.ndarray:
+        """As the clock sees them: -1 for a tile that is left alone."""
+        if self.synchronises_chip:
+            return np.full(num_tiles, self.cycles, np.int64)
+        finish = np.full(num_tiles, -1, np.int64)
+        finish[list(self.tile_cycles)] = list(self.tile_cycles.values())
+        return finish
+
+
+@functools.lru_cache(maxsize=4096)
+def timing(request: Request) -> Timing:
+    check_fit(request)
+    plans = (plan(request, strategy) for strategy in candidates(request))
+    return min((_time(each) for each in plans if each.fits), key=lambda timed: timed.cycles)
+
+
+def _time(timed: Plan) -> Timing:
+    """Each launch of a plan waits for the whole of the one before."""
+    gap = timed.device._costs.launch_gap
+    path = np.zeros(len(Cause), np.int64)
+    path[Cause.LAUNCH] = gap * (len(timed.launches) - 1)
+    start = 0
+    tile_cycles: dict[int, int] = {}
+    for program in timed.launches:
+        run = time_program(program, timed.device)
+        tile_cycles |= {tile: start + finish for tile, finish in run.finish.items()}
+        path += run.path
+        start += run.cycles + gap
+    return Timing(
+        strategy=timed.strategy,
+        launches=len(timed.launches),
+        cycles=start - gap,
+        peak_tile_bytes=timed.peak_tile_bytes,
+        tile_cycles=dict(sorted(tile_cycles.items())),
+        critical_path={cause.name.lower(): int(path[cause]) for cause in Cause if path[cause]},
+        synchronises_chip=any(program.synchronises_chip for program in timed.launches),
+    )
