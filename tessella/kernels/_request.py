@@ -34,6 +34,10 @@ class NormRequest:
         op = "residual_layer_norm" if self.has_residual else "layer_norm"
         return op if self.mode == "forward" else f"{op}_{self.mode}"
 
+    @property
+    def dtype(self) -> str:
+        return self.operands[0][1]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoveRequest:
@@ -44,6 +48,7 @@ class MoveRequest:
 
     pattern: Pattern
     shape: tuple[int, ...]
+    dtype: str
     element_bytes: int
     sources: tuple[int, ...]
     targets: tuple[int, ...]

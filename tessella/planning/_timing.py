@@ -22,14 +22,6 @@ class Timing:
     critical_path: dict[str, int]
     synchronises_chip: bool
 
-    def finish_times(self, num_tiles: int) -> np.ndarray:
-        """As the clock sees them: -1 for a tile that is left alone."""
-        if self.synchronises_chip:
-            return np.full(num_tiles, self.cycles, np.int64)
-        finish = np.full(num_tiles, -1, np.int64)
-        finish[list(self.tile_cycles)] = list(self.tile_cycles.values())
-        return finish
-
 
 @functools.lru_cache(maxsize=4096)
 def timing(request: Request) -> Timing:

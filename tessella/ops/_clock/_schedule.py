@@ -1,0 +1,186 @@
+"""Reduces StableHLO to a schedule: the launches, the reads, and the control flow around them.
+
+Host ops vanish, but what passes through them is kept. A value's `Sources` are the results of
+steps, and the block arguments, that it was computed from.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from tessella.errors import ClockError
+from tessella.kernels._request import Request
+from tessella.ops import _tags
+from tessella.ops._clock import _hlo
+from tessella.ops._clock._hlo import Block, Operation, Value
+from tessella.planning._plan import is_empty
+
+Sources = frozenset[Value]
+
+_PLUMBING = {"constant", "return", "call", "composite", "while", "case", "manual_computation"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    op: Operation
+    operands: list[Sources]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch(Step):
+    request: Request
+
+
+@dataclasses.dataclass(frozen=True)
+class Read(Step):
+    counter: _tags.CounterRead
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow(Step):
+    """Control flow with steps inside."""
+
+    kind: Literal["call", "shard_map", "while", "case"]
+    bodies: list[Schedule]
+    runs: tuple[Schedule, int] | None
+    """Which body runs and how often, if no data decides that here or further in."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    arguments: list[Value]
+    steps: list[Step]
+    results: list[Sources]
+
+    @property
+    def is_static(self) -> bool:
+        return all(step.runs for step in self.steps if isinstance(step, Flow))
+
+    def requests(self) -> Iterator[Request]:
+        """What may be launched, in program order."""
+        for step in self.steps:
+            if isinstance(step, Launch):
+                yield step.request
+            elif isinstance(step, Flow):
+                for body in step.bodies:
+                    yield from body.requests()
+
+    def launches(self) -> list[Request]:
+        """What a static schedule launches, with its loops unrolled."""
+        launched = []
+        for step in self.steps:
+            if isinstance(step, Launch):
+                launched.append(step.request)
+            elif isinstance(step, Flow) and step.runs:
+                launched += step.runs[0].launches() * step.runs[1]
+        return launched
+
+
+class Scheduler:
+    """Schedules the blocks of one module."""
+
+    def __init__(self, symbols: Any, *, counts_reads: bool) -> None:
+        self.symbols, self.counts_reads = symbols, counts_reads
+        self.host_ops: set[str] = set()
+        self._functions: dict[str, Schedule] = {}
+        self._sources: dict[Value, Sources] = {}
+
+    def sources(self, value: Value) -> Sources:
+        return self._sources.get(value, frozenset([value]))
+
+    def function(self, name: str) -> Schedule:
+        if name not in self._functions:
+            self._functions[name] = self.block(_hlo.blocks(self.symbols[name].operation)[0])
+        return self._functions[name]
+
+    def block(self, block: Block) -> Schedule:
+        *body, end = _hlo.operations(block)
+        steps = self.steps(body)
+        return Schedule(list(block.arguments), steps, [self.sources(v) for v in end.operands])
+
+    def steps(self, ops: Iterable[Operation]) -> list[Step]:
+        return [step for op in ops if (step := self._step(op))]
+
+    def _step(self, op: Operation) -> Step | None:
+        operands = [self.sources(value) for value in op.operands]
+        composite = _hlo.composite_name(op)
+        if composite == _tags.COMPOSITE:
+            return self._tagged(op, operands)
+        if composite == _hlo.SHADOW:
+            return self._on_host(op, operands)
+        if op.name in _hlo.CALLEE_ATTRIBUTES:
+            callee = self.function(_hlo.attribute(op, _hlo.CALLEE_ATTRIBUTES[op.name]))
+            return self._call(op, operands, "call", callee)
+        if op.name == "stablehlo.custom_call":
+            self._check_transparent(op)
+        bodies = [self.block(block) for block in _hlo.blocks(op)]
+        if op.name == "sdy.manual_computation":
+            return self._call(op, operands, "shard_map", bodies[0])
+        if any(body.steps for body in bodies):
+            return _branching(op, operands, bodies)
+        if (name := op.name.partition(".")[2]) not in _PLUMBING:
+            self.host_ops.add(name)
+        captured = (_union(body.results) - set(body.arguments) for body in bodies)
+        return self._on_host(op, [*operands, *captured])
+
+    def _on_host(self, op: Operation, operands: Sequence[Sources]) -> Step | None:
+        self._sources.update(dict.fromkeys(op.results, _union(operands)))
+        return None
+
+    def _tagged(self, op: Operation, operands: list[Sources]) -> Step | None:
+        description = op.attributes["composite_attributes"][_tags.ATTRIBUTE].value
+        tag = _tags.decode(description, _hlo.attribute(op, "version"))
+        if isinstance(tag, _tags.Unpriced):
+            raise ClockError(f"cannot count cycles: {tag.reason}")
+        if not isinstance(tag, _tags.CounterRead):
+            return self._on_host(op, operands) if is_empty(tag) else Launch(op, operands, tag)
+        if self.counts_reads:
+            return Read(op, operands[:-1], tag)  # the last operand is the count itself
+        self._sources.update(zip(op.results, [*operands[:-1], frozenset()], strict=True))
+        return None
+
+    def _call(
+        self,
+        op: Operation,
+        operands: list[Sources],
+        kind: Literal["call", "shard_map"],
+        body: Schedule,
+    ) -> Step | None:
+        if body.steps:
+            return Flow(op, operands, kind, [body], (body, 1) if body.is_static else None)
+        passed = dict(zip(body.arguments, operands, strict=True))
+        for result, sources in zip(op.results, body.results, strict=True):
+            self._sources[result] = _union([passed[source] for source in sources])
+        return None
+
+    def _check_transparent(self, op: Operation) -> None:
+        target = _hlo.attribute(op, "call_target_name")
+        returns_data = not all(map(_hlo.is_token, op.results))
+        called = op.attributes["called_computations"] if "called_computations" in op.attributes else []  # noqa: SIM401
+        if (
+            ("python" in target and returns_data)
+            or target == "CustomSPMDPartitioning"
+            or any(self.function(symbol.value).steps for symbol in called)
+        ):
+            raise ClockError(
+                f"cannot count cycles: a callback or custom call ({target}) may hide kernels; "
+                "move it out of the function, or use measure() on the parts around it"
+            )
+
+
+def _branching(op: Operation, operands: list[Sources], bodies: list[Schedule]) -> Flow:
+    if op.name == "stablehlo.case":
+        index = _hlo.constant_integer(op.operands[0])
+        taken = bodies[index] if index is not None and 0 <= index < len(bodies) else None
+        return Flow(op, operands, "case", bodies, (taken, 1) if taken and taken.is_static else None)
+    if op.name != "stablehlo.while" or bodies[0].steps:
+        where = "the condition of a while_loop" if op.name == "stablehlo.while" else op.name
+        raise ClockError(f"cannot count cycles: a kernel is inside {where}; call it outside")
+    count = _hlo.trip_count(op) if bodies[1].is_static else None
+    return Flow(op, operands, "while", bodies, None if count is None else (bodies[1], count))
+
+
+def _union(sets: Sequence[Sources]) -> Sources:
+    return sets[0] if len(sets) == 1 else frozenset().union(*sets)

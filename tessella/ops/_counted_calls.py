@@ -1,0 +1,75 @@
+"""Calling a user's function so that its cycles can be counted."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tessella.arrays._placement import common_device, is_placed
+from tessella.chips import _catalog
+from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import Device
+from tessella.errors import _ArgumentError
+from tessella.kernels._request import Request
+from tessella.ops._arrays import as_array
+from tessella.ops._counter_primitive import MEASURE_SCOPE, Total, cycle_count_p
+
+
+def check_callable(fn: object, caller: str) -> None:
+    if not callable(fn):
+        raise _ArgumentError(f"{caller} takes a function, not {type(fn).__name__}; write {caller}(fn)(*args)")
+
+
+def device_of(tree: Any, device: DeviceLike) -> Device:
+    leaves = jax.tree.leaves(tree, is_leaf=is_placed)
+    return common_device(((f"argument {i}", leaf) for i, leaf in enumerate(leaves)), device)
+
+
+@jax.tree_util.register_pytree_node_class
+class Arguments:
+    """A call's arguments, as a pytree in which all that is not an array is static."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], *, trace_numbers: bool) -> None:
+        leaves, self._structure = jax.tree.flatten((tuple(args), kwargs))
+        traced: tuple[type, ...] = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+        traced += (int, float, complex) if trace_numbers else ()
+        self._arrays = [leaf if isinstance(leaf, traced) else None for leaf in leaves]
+        self._static = tuple(None if isinstance(leaf, traced) else leaf for leaf in leaves)
+
+    def apply(self, fn: Callable[..., Any]) -> Any:
+        pairs = zip(self._arrays, self._static, strict=True)
+        args, kwargs = self._structure.unflatten(s if a is None else a for a, s in pairs)
+        return fn(*args, **kwargs)
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self._arrays, (self._structure, self._static)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Sequence[Any]) -> "Arguments":
+        arguments = object.__new__(cls)
+        arguments._arrays, (arguments._structure, arguments._static) = list(arrays), static
+        return arguments
+
+
+def counting(
+    fn: Callable[..., Any], tallied: tuple[Request, ...] = ()
+) -> Callable[[Arguments, Device], tuple[Any, jax.Array]]:
+    """Runs `fn` in a jit of its own, and returns its result with the words of a `Total`."""
+
+    def scope(arguments: Arguments, device: Device) -> tuple[Any, jax.Array]:
+        with _catalog.default_device(device):
+            leaves, structure = jax.tree.flatten(arguments.apply(fn))
+        arrays = [as_array("the function's result", leaf) for leaf in leaves]
+        *passed, words = cycle_count_p.bind(*arrays, counter=Total(device, tallied))
+        return structure.unflatten(passed), words
+
+    scope.__name__ = scope.__qualname__ = MEASURE_SCOPE
+    jitted = jax.jit(scope, static_argnums=1)
+
+    def count(arguments: Arguments, device: Device) -> tuple[Any, jax.Array]:
+        with jax.disable_jit(False):
+            result, words = jitted(arguments, device)
+        return result, words
+
+    return count

@@ -1,0 +1,136 @@
+"""The counter primitive: (*xs) -> (*xs, t). Its lowering works out t."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import stablehlo as hlo
+from jax.interpreters import mlir
+
+from tessella.chips._description import Device
+from tessella.errors import ClockError
+from tessella.kernels._request import Request
+from tessella.ops import _tags
+from tessella.ops._clock import _hlo
+from tessella.ops._clock._reader import Reader
+from tessella.ops._clock._times import counter_words
+from tessella.ops._jax_versions import once_per_module
+from tessella.ops._register import define_primitive, zero_like
+
+MEASURE_SCOPE = "tessella_measure"
+"""The name of the jitted function that a `Total` counts."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """The cycles of a whole function on every tile, then how often each of `tallied` was launched.
+
+    Unlike a `CounterRead` it is no instruction of the chip's, and costs nothing.
+    """
+
+    device: Device
+    tallied: tuple[Request, ...] = ()
+
+    @property
+    def tiles(self) -> range:
+        return range(self.device.num_tiles + len(self.tallied))
+
+
+Counter = _tags.CounterRead | Total | None
+"""None once dead-code elimination has removed t."""
+
+
+def _impl(*xs: Any, counter: Counter) -> Any:
+    if counter is None:
+        return xs
+    raise ClockError("cycle_count needs jax.jit; outside it, use tessella.measure(fn)(*args)")
+
+
+def _abstract_eval(*xs: Any, counter: Counter) -> Any:
+    if counter is None:
+        return xs
+    mesh = xs[0].sharding.mesh if xs else jax.sharding.get_abstract_mesh()
+    words = jax.core.ShapedArray(
+        (len(counter.tiles), 2), np.uint32, sharding=jax.NamedSharding(mesh, jax.P(None, None))
+    )
+    # Devices may take different branches, so t varies over every manual axis.
+    varying = words.manual_axis_type.update(varying=frozenset(mesh.manual_axes))
+    return *xs, words.update(manual_axis_type=varying)
+
+
+def _lowering(ctx: mlir.LoweringRuleContext, *xs: Any, counter: Counter) -> Any:
+    if counter is None:
+        return xs
+    block = ir.InsertionPoint.current.block
+    owner = block.owner.operation
+    function = _hlo.attribute(owner, "sym_name") if owner.name == "func.func" else ""
+    if isinstance(counter, Total):
+        program = _hlo.attribute(ctx.module_context.module.operation, "sym_name", "")
+        if MEASURE_SCOPE not in (program if function == "main" else function):
+            raise ClockError("a transformation has taken measure() apart; apply measure last")
+        reader = Reader(ctx, block, counter.device, counts_reads=False, tallied=counter.tallied)
+        return *xs, counter_words(reader.tiles_done(), counter.tiles)
+    if function != "main":
+        raise ClockError(
+            "cycle_count must be in the outermost jitted function; in an inner jit, loop, cond, "
+            "checkpoint or shard_map, use tessella.measure(fn)(*args)"
+        )
+    device = counter.device
+    reader = once_per_module(ctx, device, lambda: Reader(ctx, block, device, counts_reads=True))
+    return _tagged_identity(ctx, [*xs, counter_words(reader.read(counter, xs), counter.tiles)], counter)
+
+
+def _tagged_identity(ctx: mlir.LoweringRuleContext, values: list[Any], tag: _tags.Tag) -> Any:
+    """Leaves the read in the program, so that later reads see its cost."""
+    types, context = [value.type for value in values], ctx.module_context
+    with ir.InsertionPoint(context.module.body):
+        identity = func.FuncOp("tessella_read", (types, types), visibility="private")
+    with ir.InsertionPoint(identity.add_entry_block()):
+        func.return_(identity.arguments)
+    description = ir.DictAttr.get({_tags.ATTRIBUTE: ir.StringAttr.get(_tags.encode(tag))})
+    name = context.symbol_table.insert(identity).value
+    return hlo.CompositeOp(
+        types, values, _tags.COMPOSITE, name, composite_attributes=description, version=_tags.VERSION
+    ).results
+
+
+def _jvp(xs: Sequence[Any], tangents: Sequence[Any], *, counter: Counter) -> Any:
+    results = cycle_count_p.bind(*xs, counter=counter)
+    return results, [*tangents, *map(zero_like, results[len(xs) :])]
+
+
+def _batch(xs: Sequence[Any], dims: Sequence[int | None], *, counter: Counter) -> Any:
+    results = cycle_count_p.bind(*xs, counter=counter)
+    return results, [*dims, None][: len(results)]
+
+
+def _dce(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """A read that nobody looks at is not made, and keeps no operand alive."""
+    count = len(eqn.invars)
+    if any(used[count:]):
+        return [True] * count, eqn
+    kept = [i for i in range(count) if used[i]]
+    identity = eqn.replace(
+        invars=[eqn.invars[i] for i in kept],
+        outvars=[eqn.outvars[i] for i in kept],
+        params={"counter": None},
+    )
+    return used[:count], identity if kept else None
+
+
+# Tangents go around a read, so it is never transposed.
+cycle_count_p = define_primitive(
+    "cycle_count",
+    impl=_impl,
+    abstract_eval=_abstract_eval,
+    lowering=_lowering,
+    batch=_batch,
+    jvp=_jvp,
+    dce=_dce,
+    lowers_in_place=True,
+)

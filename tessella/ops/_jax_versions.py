@@ -1,0 +1,36 @@
+"""Everything that differs between the supported JAX versions, or leans on their internals."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import mlir
+from jax.interpreters import partial_eval as pe
+
+_T = TypeVar("_T")
+
+DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
+
+
+def register_dce(primitive: Primitive, rule: DceRule) -> None:
+    """JAX 0.10 calls a rule with (used, eqn), and 0.12 with (used, live inputs, eqn)."""
+
+    def adapted(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        return rule(used, rest[-1])
+
+    pe.dce_rules[primitive] = adapted
+
+
+def once_per_module(ctx: mlir.LoweringRuleContext, key: Hashable, make: Callable[[], _T]) -> _T:
+    """State that lives as long as the lowering of one program."""
+    cache: dict[Any, Any] = ctx.module_context.cached_primitive_lowerings
+    if ("tessella", key) not in cache:
+        cache["tessella", key] = make()
+    value: _T = cache["tessella", key]
+    return value
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """How many JAX devices the program being lowered runs on."""
+    context: Any = ctx.module_context.axis_context
+    return int(context.mesh.size if hasattr(context, "mesh") else context.num_devices)

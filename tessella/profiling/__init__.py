@@ -1,0 +1,1 @@
+"""Cycle reports. Internal: the public names are in `tessella`."""

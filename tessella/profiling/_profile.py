@@ -1,0 +1,85 @@
+"""`profile`: a function's kernels and cycles, from its lowered program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+
+from tessella.chips import _catalog
+from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import Device
+from tessella.errors import ClockError
+from tessella.kernels._request import Request
+from tessella.ops._clock._schedule import Schedule, Scheduler
+from tessella.ops._clock._timeline import Moment, Timeline
+from tessella.ops._clock._times import DONE
+from tessella.ops._counted_calls import Arguments, check_callable, counting, device_of
+from tessella.ops._counters import elapsed
+from tessella.profiling._report import Report, op_reports
+
+
+def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., Report]:
+    """Makes a function that returns a `Report` of the kernels that `fn(*args)` launches.
+
+    Arguments may be `jax.ShapeDtypeStruct`s, and Python numbers are static. Nothing is compiled
+    or run, unless data decides a loop or a branch that holds a kernel.
+
+    Args:
+        device: the chip, which is also the default device within `fn`. If None, the one that
+            the kernels are on.
+    """
+    check_callable(fn, "profile")
+
+    def profiled(*args: Any, **kwargs: Any) -> Report:
+        chip = device_of((args, kwargs), device)
+        arguments = Arguments(args, kwargs, trace_numbers=False)
+        with _catalog.default_device(chip), jax.disable_jit(False):
+            if isinstance(fn, jax.stages.Wrapped):  # it may read counters, so it stays outermost
+                lowered = fn.lower(*args, **kwargs)
+            else:
+                lowered = jax.jit(lambda traced: traced.apply(fn)).lower(arguments)
+        module: Any = lowered.compiler_ir("stablehlo")
+        scheduler = Scheduler(ir.SymbolTable(module.operation), counts_reads=False)
+        schedule = scheduler.function("main")
+        requests = tuple(dict.fromkeys(schedule.requests()))
+        counted = requests[0].device if requests and device is None else chip
+        if schedule.is_static:
+            cycles, launches = _walk(schedule, counted)
+        else:
+            cycles, launches = _run(fn, arguments, requests, chip, counted)
+        host_ops = tuple(sorted(scheduler.host_ops))
+        return Report(device=counted, cycles=cycles, ops=op_reports(launches), host_ops=host_ops)
+
+    return profiled
+
+
+def _walk(schedule: Schedule, device: Device) -> tuple[int, list[Request]]:
+    timeline = Timeline(device)
+    now = Moment(timeline.start)
+    timeline.advance(schedule.steps, now)
+    return int(now.tiles[DONE].max()), schedule.launches()
+
+
+def _run(
+    fn: Callable[..., Any],
+    arguments: Arguments,
+    requests: tuple[Request, ...],
+    default: Device,
+    device: Device,
+) -> tuple[int, list[Request]]:
+    """Only the number of launches of each request comes back, so equal ones are listed together."""
+    abstract = (jax.ShapeDtypeStruct, jax.core.Tracer)
+    if any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(arguments)):
+        raise ClockError(
+            "cannot count cycles from shapes alone: data decides a loop or a branch that holds a "
+            "kernel; pass real arrays, or give the loop a fixed length"
+        )
+
+    def with_default(*args: Any, **kwargs: Any) -> Any:
+        with _catalog.default_device(default):
+            return fn(*args, **kwargs)
+
+    counts = elapsed(counting(with_default, requests)(arguments, device)[1]).tolist()
+    tallies = zip(requests, counts[device.num_tiles :], strict=True)
+    return max(counts[: device.num_tiles]), [r for r, calls in tallies for _ in range(calls)]
