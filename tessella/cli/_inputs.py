@@ -1,0 +1,42 @@
+"""Reads a shape, or an array from a file."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+
+from tessella.errors import _ArgumentError
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"[x,]", text.lower())
+    if not all(re.fullmatch(r"\s*0*[1-9][0-9]{0,17}\s*", size) for size in sizes):
+        raise _ArgumentError(f"--shape {text!r} is not a shape; give positive sizes, as in 352x256")
+    return tuple(map(int, sizes))
+
+
+def load_array(path: str, dtype: str | None) -> np.ndarray:
+    """The file's array in `dtype`. If that is None, in its own, with float64 as float32."""
+    try:
+        with open(path, "rb") as file:
+            array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise _ArgumentError(f"cannot read {path!r}: {error.strerror or error}") from None
+    except Exception as error:  # a damaged header reaches NumPy's parser, which raises many kinds
+        raise _ArgumentError(
+            f"{path!r} is not a .npy array of numbers ({error}); write one with numpy.save"
+        ) from None
+    if array.dtype == np.dtype("V2") and dtype == "bfloat16":  # NumPy saves bfloat16 nameless
+        array = array.view(jnp.bfloat16).astype(np.float32)
+    if array.dtype.kind not in ("fiub" if dtype else "f"):
+        fix = "pass --dtype float32 to convert it" if array.dtype.kind in "iub" else "save floats"
+        fix = "if it is bfloat16, pass --dtype bfloat16" if array.dtype == np.dtype("V2") else fix
+        raise _ArgumentError(f"{path!r} holds {array.dtype}, and a norm takes floats; {fix}")
+    if array.ndim == 0 or array.size == 0:
+        raise _ArgumentError(f"{path!r} has shape {array.shape}; give an array with at least one row")
+    target = dtype or ("float16" if array.dtype.itemsize == 2 else "float32")
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(jnp.dtype(target))
+        if (np.isfinite(array) & ~np.isfinite(converted)).any():
+            raise _ArgumentError(f"{path!r} holds values too large for {target}; scale them down")
+    return converted

@@ -1,0 +1,46 @@
+"""Parses the command line, and reports any bad input as one line with exit status 2."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import tessella as ts
+from tessella.cli import _devices, _norm
+from tessella.errors import _ArgumentError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _ArgumentError(f"{message}; see '{self.prog} --help'")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tessella", description=ts.__doc__)
+    parser.add_argument("--version", action="version", version=f"tessella {ts.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in (("norm", _norm), ("devices", _devices)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.add_argument("--json", action="store_true", help="print JSON, not a table")
+        subparser.set_defaults(command=command)
+    _norm.add_arguments(commands.choices["norm"])
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command. With no arguments, that is `tessella norm`."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
+        words.insert(0, "norm")
+    try:
+        arguments = _parser().parse_args(words)
+        result = arguments.command.run(arguments)
+    except (ts.TessellaError, MemoryError) as error:
+        print(f"tessella: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
+    if arguments.json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        print(arguments.command.describe(result))
+    return 0

@@ -1,0 +1,116 @@
+"""Compare the strategies for one LayerNorm, with random gamma and beta."""
+
+import argparse
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import tessella as ts
+from tessella.cli._inputs import load_array, parse_shape
+from tessella.planning._plan import STRATEGIES
+from tessella.profiling._table import format_shape, format_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--shape", help="of a random x (default: 352x256)")
+    source.add_argument("--input", metavar="FILE", help="a .npy file that holds x")
+    parser.add_argument("--device", help="see 'tessella devices' (default: $TESSELLA_DEVICE or p150)")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: float32, or float16 for a file of that type",
+    )
+    parser.add_argument("--residual", action="store_true", help="add a random gated residual")
+    parser.add_argument("--strategy", help=f"only this one: auto, {', '.join(STRATEGIES)}")
+    parser.add_argument("--eps", type=float, default=1e-5, help="default: 1e-5")
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    device = ts.device(arguments.device)
+    x = None if arguments.input is None else load_array(arguments.input, arguments.dtype)
+    text = "352x256" if arguments.shape is None else arguments.shape
+    shape = parse_shape(text) if x is None else x.shape
+    dtype = jnp.dtype((arguments.dtype or "float32") if x is None else x.dtype)
+    shapes = {"x": shape, "gamma": shape[-1:], "beta": shape[-1:]}
+    shapes |= {"residual": shape, "gate": shape[-1:]} if arguments.residual else {}
+    name = "residual_layer_norm" if arguments.residual else "layer_norm"
+    op = functools.partial(getattr(ts, name), eps=arguments.eps, device=device)
+
+    # From shapes first, so that a bad request is refused before anything is allocated.
+    abstract = {key: jax.ShapeDtypeStruct(size, dtype) for key, size in shapes.items()}
+    asked = "auto" if arguments.strategy is None else arguments.strategy
+    (chosen,) = ts.profile(op)(**abstract, strategy=asked).ops
+
+    random = np.random.default_rng(0)
+    operands = {k: random.standard_normal(s, np.float32).astype(dtype) for k, s in shapes.items()}
+    operands |= {} if x is None else {"x": x}
+    expected = getattr(ts.reference, name)(**operands, eps=arguments.eps)
+
+    def entry(strategy: str) -> dict[str, Any]:
+        try:
+            (timed,) = ts.profile(op)(**abstract, strategy=strategy).ops
+        except ts.TileMemoryError as error:
+            return {"strategy": strategy, "fits": False, "reason": str(error)}
+        return {
+            "strategy": strategy,
+            "fits": True,
+            "cycles": timed.cycles,
+            "microseconds": timed.cycles / device.clock_hz * 1e6,
+            "num_tiles": timed.num_tiles,
+            "peak_tile_bytes": timed.peak_tile_bytes,
+            "bound": timed.bound,
+            "basis": timed.basis,
+            "max_abs_error": _largest_error(op(**operands, strategy=strategy), expected),
+        }
+
+    strategies = STRATEGIES if arguments.strategy is None else (chosen.strategy,)
+    return {
+        "version": 1,
+        "op": name,
+        "device": device.name,
+        "shape": shape,
+        "dtype": dtype.name,
+        "auto": chosen.strategy if asked == "auto" else None,
+        "strategies": [entry(strategy) for strategy in strategies],
+    }
+
+
+def _largest_error(actual: Any, expected: Any) -> float | None:
+    """Of y. None if only one side is finite somewhere, or neither is anywhere."""
+    got, wanted = (np.asarray(jax.tree.leaves(y)[-1], np.float32) for y in (actual, expected))
+    with np.errstate(invalid="ignore", over="ignore"):
+        compared = np.isfinite(got) | np.isfinite(wanted)
+        largest = float(np.abs(got - wanted)[compared].max()) if compared.any() else math.nan
+    return largest if math.isfinite(largest) else None
+
+
+def describe(result: dict[str, Any]) -> str:
+    entries = {entry["strategy"]: entry for entry in result["strategies"]}
+    fitting = {strategy: entry for strategy, entry in entries.items() if entry["fits"]}
+    header = ("strategy", "cycles", "us", "tiles", "peak bytes/tile", "bound", "max error", "basis")
+    rows = [
+        (
+            strategy + (" (auto)" if strategy == result["auto"] else ""),
+            entry["cycles"],
+            f"{entry['microseconds']:,.2f}",
+            entry["num_tiles"],
+            entry["peak_tile_bytes"],
+            entry["bound"],
+            "not finite" if entry["max_abs_error"] is None else f"{entry['max_abs_error']:.1e}",
+            entry["basis"],
+        )
+        for strategy, entry in fitting.items()
+    ]
+    device, shape = ts.device(result["device"]), format_shape(result["shape"])
+    lines = [f"{result['op']} of {result['dtype']} {shape} on {device}"]
+    lines += [format_table(header, rows, align="lrrrrlrl")]
+    lines += [f"{s} does not fit: {e['reason']}" for s, e in entries.items() if not e["fits"]]
+    if "rows" in fitting and "unfused" in fitting:
+        ratio = fitting["unfused"]["cycles"] / fitting["rows"]["cycles"]
+        lines += [f"unfused takes {ratio:.2f}x the cycles of rows"]
+    return "\n".join(lines)
