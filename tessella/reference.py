@@ -9,10 +9,10 @@ from typing import Any as _Any
 import jax as _jax
 import jax.numpy as _jnp
 
-from tessella.arrays._placement import DeviceLike as _DeviceLike
 from tessella.arrays._placement import common_device as _common_device
 from tessella.arrays._placement import is_placed as _is_placed
 from tessella.arrays._tile_sharded import TileShardedArray as _TileShardedArray
+from tessella.chips._catalog import DeviceLike as _DeviceLike
 from tessella.errors import UnsupportedError as _UnsupportedError
 
 __all__ = ["cycle_count", "layer_norm", "residual_layer_norm"]

@@ -66,7 +66,7 @@ def assert_same_bits(first: _Any, second: _Any, *others: _Any) -> None:
 
 
 def assert_placement(
-    tree: _Any, tiles: _abc.Iterable[int], device: _placement.DeviceLike = None
+    tree: _Any, tiles: _abc.Iterable[int], device: _ts.Device | str | None = None
 ) -> None:
     """Checks that every array in `tree` is on `tiles`, in that order, and on `device` if given."""
     expected, describe = tuple(map(int, tiles)), _tile_sharded.describe_tiles
@@ -96,7 +96,10 @@ def assert_cycle_budget(count: _Any, max_cycles: float) -> None:
     if isinstance(count, _ts.Report | _ts.OpReport):
         cycles, detail = count.cycles, f"\n{count}"
     else:
-        cycles, detail = int(_np.max(_ts.elapsed(count) if _placement.is_placed(count) else count)), ""
+        cycles, detail = (
+            int(_np.max(_ts.elapsed(count) if _placement.is_placed(count) else count)),
+            "",
+        )
     if cycles > max_cycles:
         raise AssertionError(f"{cycles:,} cycles is over the budget of {max_cycles:,}{detail}")
 

@@ -1,1 +1,1 @@
-"""Array types that carry a placement. Internal: the public names are in `tessella`."""
+"""Array types that carry a placement. Internal."""

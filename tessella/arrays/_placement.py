@@ -1,7 +1,7 @@
 """The rules for which device and tiles a call's operands put it on."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from tessella.arrays._tile_sharded import TileShardedArray, describe_tiles
 from tessella.chips import _catalog
@@ -9,10 +9,8 @@ from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
 from tessella.errors import PlacementError
 
-__all__ = ["DeviceLike", "check_same_tiles", "common_device", "is_placed"]
 
-
-def is_placed(value: object) -> bool:
+def is_placed(value: object) -> TypeGuard[TileShardedArray]:
     return isinstance(value, TileShardedArray)
 
 

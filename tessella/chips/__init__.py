@@ -1,1 +1,1 @@
-"""Frozen chip descriptions. Internal: the public names are in `tessella`."""
+"""Frozen chip descriptions. Internal."""

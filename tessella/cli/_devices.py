@@ -6,7 +6,16 @@ from typing import Any
 import tessella as ts
 from tessella.profiling._table import format_shape, format_table
 
-_FIELDS = ("name", "family", "architecture", "num_tiles", "grid", "clock_hz", "tile_memory", "dtypes")
+_FIELDS = (
+    "name",
+    "family",
+    "architecture",
+    "num_tiles",
+    "grid",
+    "clock_hz",
+    "tile_memory",
+    "dtypes",
+)
 
 
 def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:

@@ -33,7 +33,9 @@ def load_array(path: str, dtype: str | None) -> np.ndarray:
         fix = "if it is bfloat16, pass --dtype bfloat16" if array.dtype == np.dtype("V2") else fix
         raise _ArgumentError(f"{path!r} holds {array.dtype}, and a norm takes floats; {fix}")
     if array.ndim == 0 or array.size == 0:
-        raise _ArgumentError(f"{path!r} has shape {array.shape}; give an array with at least one row")
+        raise _ArgumentError(
+            f"{path!r} has shape {array.shape}; give an array with at least one row"
+        )
     target = dtype or ("float16" if array.dtype.itemsize == 2 else "float32")
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(jnp.dtype(target))

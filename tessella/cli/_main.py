@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tessella as ts
 from tessella.cli import _devices, _norm
@@ -12,6 +13,10 @@ from tessella.errors import _ArgumentError
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # else -1e-5 is taken for a flag
+
     def error(self, message: str) -> NoReturn:
         raise _ArgumentError(f"{message}; see '{self.prog} --help'")
 

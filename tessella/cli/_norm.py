@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--shape", help="of a random x (default: 352x256)")
     source.add_argument("--input", metavar="FILE", help="a .npy file that holds x")
-    parser.add_argument("--device", help="see 'tessella devices' (default: $TESSELLA_DEVICE or p150)")
+    parser.add_argument(
+        "--device", help="see 'tessella devices' (default: $TESSELLA_DEVICE or p150)"
+    )
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),

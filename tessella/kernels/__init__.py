@@ -1,1 +1,1 @@
-"""Tile programs. Internal: the public names are in `tessella`."""
+"""Tile programs. Internal."""

@@ -103,7 +103,9 @@ class Shards:
         )
 
     def _all(self, operand: Operand) -> ir.Window:
-        bands = self._bands if Extent.PER_ROW in operand.extent else self._bands // self._group_bands
+        bands = (
+            self._bands if Extent.PER_ROW in operand.extent else self._bands // self._group_bands
+        )
         first = self._band_of(operand, FIRST_BAND)
         return ir.Window(self._job.layout.tensor(operand), first, 0, bands, self._columns(operand))
 

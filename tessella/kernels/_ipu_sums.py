@@ -66,7 +66,8 @@ class ColumnSums:
             band = group * self.rows + chunk * self.chunk
             spans = {s: ir.Span(self.staging[s][0], 0, rows * width) for s in self.gathered}
             windows = {
-                s: ir.Window(layout.summed_tensor(s.terms), band, column, rows, width) for s in spans
+                s: ir.Window(layout.summed_tensor(s.terms), band, column, rows, width)
+                for s in spans
             }
             return [
                 *(ir.Transfer(windows[total], span) for total, span in spans.items()),

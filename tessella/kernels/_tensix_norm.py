@@ -98,7 +98,9 @@ class _Rows:
             job.layout.tiles is not None and share.bands * PAGE < job.layout.rows + PAGE
         )
         self.read_once = {
-            node for node in self.uses if keep_rows and one_group and node.extent == Extent.PER_COLUMN
+            node
+            for node in self.uses
+            if keep_rows and one_group and node.extent == Extent.PER_COLUMN
         }
         self.rings = {node: self._input_ring(i, node) for i, node in enumerate(self.uses)}
         main = sweeps[-1].results[:1] if sweeps else ()

@@ -84,4 +84,6 @@ class ColumnSums:
         if self.job.is_resident(operand):
             return drain([(buffer, self.shards.span(operand, 0, strip, 1))])
         tensor, strip = self.job.layout.summed_tensor(operand), FIRST_STRIP + strip
-        return drain([(buffer, ir.Window(tensor, strip // self.columns, strip % self.columns, 1, 1))])
+        return drain(
+            [(buffer, ir.Window(tensor, strip // self.columns, strip % self.columns, 1, 1))]
+        )

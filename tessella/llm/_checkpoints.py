@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.llm._gpt2 import GPT2
+from tessella.llm._tokenizer import Tokenizer
 
 _DEFAULT_MODEL = "distilbert/distilgpt2"
 
@@ -46,9 +47,10 @@ def load_gpt2(source: str | os.PathLike[str] = _DEFAULT_MODEL) -> GPT2:
     return GPT2(weights, layers, config.get("n_head", 12), config.get("layer_norm_epsilon", 1e-5))
 
 
-def load_tokenizer(source: str | os.PathLike[str] = _DEFAULT_MODEL) -> Any:
-    """A `tokenizers.Tokenizer`, from a hub name or a folder with tokenizer.json."""
-    return _extra("tokenizers").Tokenizer.from_file(str(_fetch(source, "tokenizer.json")))
+def load_tokenizer(source: str | os.PathLike[str] = _DEFAULT_MODEL) -> Tokenizer:
+    """A model's tokenizer, from a hub name or a folder with tokenizer.json."""
+    loaded = _extra("tokenizers").Tokenizer.from_file(str(_fetch(source, "tokenizer.json")))
+    return Tokenizer(loaded)
 
 
 def _fetch(source: str | os.PathLike[str], filename: str) -> pathlib.Path:

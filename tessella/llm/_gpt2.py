@@ -18,7 +18,7 @@ _EXACT = jax.lax.Precision.HIGHEST
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GPT2:
-    """A pytree of weights that can be called: pass it to `jax.jit` and `jax.grad` as an argument."""
+    """A callable pytree of weights: pass it to `jax.jit` and `jax.grad` as an argument."""
 
     weights: dict[str, Any] = dataclasses.field(repr=False)
     """By their Hugging Face names, such as `h.0.ln_1.weight`."""
@@ -70,7 +70,9 @@ class GPT2:
                 f"of 1 to {len(positions)}"
             )
         if not is_traced and (unknown := ids[(ids < 0) | (ids >= len(words))]).size:
-            raise _ArgumentError(f"no token has id {unknown[0]}; use ids from 0 to {len(words) - 1}")
+            raise _ArgumentError(
+                f"no token has id {unknown[0]}; use ids from 0 to {len(words) - 1}"
+            )
         embedded = words.at[ids].get(mode="fill", wrap_negative_indices=False)
         return embedded + jnp.broadcast_to(positions[:length], embedded.shape)
 

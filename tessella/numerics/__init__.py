@@ -1,1 +1,1 @@
-"""The chips' arithmetic. Internal: the public names are in `tessella`."""
+"""The chips' arithmetic. Internal."""

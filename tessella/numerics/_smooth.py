@@ -1,11 +1,11 @@
 """Evaluates expressions in ordinary, differentiable `jax.numpy`, for higher derivatives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from tessella.numerics._expression import Extent, Node, ancestry
+from tessella.numerics._expression import Extent, Node, Operation, ancestry
 
 
 def evaluate_smoothly(
@@ -16,29 +16,21 @@ def evaluate_smoothly(
     group_axes: int,
 ) -> list[jax.Array]:
     """As `evaluate_exactly`, but in XLA's own order and with its own root."""
+    row_axes = tuple(range(group_axes, len(shape) - 1))
+    rules: dict[Operation, Callable[..., jax.Array]] = {
+        "input": lambda node: operands[node.name].astype(jnp.float32),
+        "constant": lambda node: jnp.float32(node.value),
+        "copy": lambda node, a: a,
+        "add": lambda node, a, b: a + b,
+        "sub": lambda node, a, b: a - b,
+        "mul": lambda node, a, b: a * b,
+        "rsqrt": lambda node, a: jax.lax.rsqrt(a),
+        "round": lambda node, a: a.astype(node.dtype).astype(jnp.float32),
+        "row_mean": lambda node, a: a.mean(-1, keepdims=True),
+        "column_sum": lambda node, a: a.sum(row_axes, keepdims=True),
+    }
     values: dict[Node, jax.Array] = {}
     for node in ancestry(node for node, _ in results):
-        arguments = [values[argument] for argument in node.arguments]
-        match node.operation, *arguments:
-            case ("input",):
-                value = operands[node.name].astype(jnp.float32)
-            case ("constant",):
-                value = jnp.float32(node.value)
-            case "copy", a:
-                value = a
-            case "add", a, b:
-                value = a + b
-            case "sub", a, b:
-                value = a - b
-            case "mul", a, b:
-                value = a * b
-            case "rsqrt", a:
-                value = jax.lax.rsqrt(a)
-            case "round", a:
-                value = a.astype(node.dtype).astype(jnp.float32)
-            case "row_mean", a:
-                value = a.mean(-1, keepdims=True)
-            case "column_sum", a:
-                value = a.sum(tuple(range(group_axes, len(shape) - 1)), keepdims=True)
+        value = rules[node.operation](node, *(values[argument] for argument in node.arguments))
         values[node] = jnp.broadcast_to(value, shape) if node.extent == Extent.FULL else value
     return [values[node].astype(dtype) for node, dtype in results]

@@ -152,7 +152,8 @@ class _Evaluator:
         return self._combine(total, axis)
 
     def _combine(self, lanes: jax.Array, axis: int) -> jax.Array:
-        return jnp.moveaxis(self.arithmetic.combine_lanes(jnp.moveaxis(lanes, axis, -1)), -1, axis)
+        total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(lanes, axis, -1))
+        return jnp.moveaxis(total, -1, axis)
 
 
 def _block(
@@ -168,9 +169,10 @@ def _block(
             array, index * lanes, count, axis, allow_negative_indices=False
         )
     split = array.reshape(*array.shape[:axis], blocks, lanes, *array.shape[axis + 1 :])
-    return lax.dynamic_index_in_dim(
+    block: jax.Array = lax.dynamic_index_in_dim(
         split, index, axis, keepdims=False, allow_negative_indices=False
     )
+    return block
 
 
 def _padded(array: jax.Array, axis: int, zeros: int) -> jax.Array:

@@ -1,1 +1,1 @@
-"""The primitives, the functions that bind them, and the clock. Internal: the public names are in `tessella`."""
+"""The primitives, the functions that bind them, and the clock. Internal."""

@@ -18,7 +18,9 @@ from tessella.ops._counter_primitive import MEASURE_SCOPE, Total, cycle_count_p
 
 def check_callable(fn: object, caller: str) -> None:
     if not callable(fn):
-        raise _ArgumentError(f"{caller} takes a function, not {type(fn).__name__}; write {caller}(fn)(*args)")
+        raise _ArgumentError(
+            f"{caller} takes a function, not {type(fn).__name__}; write {caller}(fn)(*args)"
+        )
 
 
 def device_of(tree: Any, device: DeviceLike) -> Device:
@@ -39,7 +41,9 @@ class Arguments:
 
     def apply(self, fn: Callable[..., Any]) -> Any:
         pairs = zip(self._arrays, self._static, strict=True)
-        args, kwargs = self._structure.unflatten(s if a is None else a for a, s in pairs)
+        args, kwargs = jax.tree.unflatten(
+            self._structure, (s if a is None else a for a, s in pairs)
+        )
         return fn(*args, **kwargs)
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
@@ -62,7 +66,7 @@ def counting(
             leaves, structure = jax.tree.flatten(arguments.apply(fn))
         arrays = [as_array("the function's result", leaf) for leaf in leaves]
         *passed, words = cycle_count_p.bind(*arrays, counter=Total(device, tallied))
-        return structure.unflatten(passed), words
+        return jax.tree.unflatten(structure, passed), words
 
     scope.__name__ = scope.__qualname__ = MEASURE_SCOPE
     jitted = jax.jit(scope, static_argnums=1)

@@ -8,8 +8,6 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
-from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
 from tessella.chips._description import Device
@@ -82,21 +80,9 @@ def _lowering(ctx: mlir.LoweringRuleContext, *xs: Any, counter: Counter) -> Any:
         )
     device = counter.device
     reader = once_per_module(ctx, device, lambda: Reader(ctx, block, device, counts_reads=True))
-    return _tagged_identity(ctx, [*xs, counter_words(reader.read(counter, xs), counter.tiles)], counter)
-
-
-def _tagged_identity(ctx: mlir.LoweringRuleContext, values: list[Any], tag: _tags.Tag) -> Any:
-    """Leaves the read in the program, so that later reads see its cost."""
-    types, context = [value.type for value in values], ctx.module_context
-    with ir.InsertionPoint(context.module.body):
-        identity = func.FuncOp("tessella_read", (types, types), visibility="private")
-    with ir.InsertionPoint(identity.add_entry_block()):
-        func.return_(identity.arguments)
-    description = ir.DictAttr.get({_tags.ATTRIBUTE: ir.StringAttr.get(_tags.encode(tag))})
-    name = context.symbol_table.insert(identity).value
-    return hlo.CompositeOp(
-        types, values, _tags.COMPOSITE, name, composite_attributes=description, version=_tags.VERSION
-    ).results
+    words = counter_words(reader.read(counter, xs), counter.tiles)
+    # The read stays in the program, so that later reads see its cost.
+    return _tags.emit_tagged(ctx, [*xs, words], counter, lambda *values: values)
 
 
 def _jvp(xs: Sequence[Any], tangents: Sequence[Any], *, counter: Counter) -> Any:

@@ -1,23 +1,22 @@
 """The public cycle counters."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from tessella.arrays._placement import common_device, is_placed
+from tessella.arrays._placement import is_placed
 from tessella.arrays._tile_sharded import TileShardedArray, describe_tiles
-from tessella.chips import _catalog
 from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
 from tessella.errors import ClockError, PlacementError, _ArgumentError
-from tessella.kernels._request import Request
 from tessella.ops._arrays import as_array
 from tessella.ops._counted_calls import Arguments, check_callable, counting, device_of
 from tessella.ops._counter_primitive import cycle_count_p
 from tessella.ops._tags import CounterRead
+
+_Count = TileShardedArray | jax.Array | np.ndarray
 
 
 def cycle_count(*xs: Any, sync: bool = False, device: DeviceLike = None) -> tuple[Any, ...]:
@@ -43,7 +42,8 @@ def cycle_count(*xs: Any, sync: bool = False, device: DeviceLike = None) -> tupl
     arrays = [as_array(f"argument {i}", operand) for i, operand in enumerate(operands)]
     counter = CounterRead(tiles=tiles, sync=bool(sync), device=chip)
     *passed, words = cycle_count_p.bind(*arrays, counter=counter)
-    return *jax.tree.structure(xs).unflatten(passed), TileShardedArray(words, tiles, chip)
+    xs = jax.tree.unflatten(jax.tree.structure(xs), passed)
+    return *xs, TileShardedArray(words, tiles, chip)
 
 
 ipu_cycle_count = cycle_count
@@ -73,7 +73,7 @@ def measure(
     return measured
 
 
-def elapsed(start: TileShardedArray, end: TileShardedArray | None = None) -> np.ndarray:
+def elapsed(start: _Count, end: _Count | None = None) -> np.ndarray:
     """The cycles from `start` to `end` on each tile, as NumPy uint64.
 
     With one argument, the cycles that it holds. Two reads must come from one call of one jitted
@@ -82,14 +82,20 @@ def elapsed(start: TileShardedArray, end: TileShardedArray | None = None) -> np.
     if end is None:
         return _cycles(start)
     before, after = _cycles(start), _cycles(end)
-    if is_placed(start) and is_placed(end) and (start.tiles, start.device) != (end.tiles, end.device):
+    if (
+        is_placed(start)
+        and is_placed(end)
+        and (start.tiles, start.device) != (end.tiles, end.device)
+    ):
         raise PlacementError(
             f"the first read is on tiles {describe_tiles(start.tiles)} of {start.device} and the "
             f"second on {describe_tiles(end.tiles)} of {end.device}; give both reads a first "
             "argument on the same tiles"
         )
     if before.shape != after.shape:
-        raise _ArgumentError(f"the reads have shapes {before.shape} and {after.shape}; they must be equal")
+        raise _ArgumentError(
+            f"the reads have shapes {before.shape} and {after.shape}; they must be equal"
+        )
     if (after < before).any():
         raise ClockError(
             "the second read is earlier than the first; pass elapsed(earlier, later), "

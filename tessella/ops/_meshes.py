@@ -13,8 +13,10 @@ from tessella.ops._tags import Unpriced
 
 def shape_on_chip(aval: Any) -> tuple[Any, ...]:
     """The shard's shape under explicit axes. Inside `shard_map`, shapes are the shard's already."""
-    sharding = aval.sharding
-    return tuple(aval.shape if sharding.mesh.empty else sharding.shard_shape(aval.shape))
+    sizes = aval.sharding.mesh.shape
+    names = ((axes,) if isinstance(axes, str) else axes or () for axes in aval.sharding.spec)
+    ways = (math.prod(sizes[name] for name in axes) for axes in names)
+    return tuple(size // way for size, way in zip(aval.shape, ways, strict=True))
 
 
 def is_symbolic(shape: Sequence[Any]) -> bool:

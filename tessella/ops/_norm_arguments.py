@@ -22,7 +22,9 @@ def checked_eps(eps: Any) -> float:
             "eps is traced, but it is compiled into the kernel; pass a Python float, "
             "with static_argnames if it is an argument of a jitted function"
         )
-    value = eps.item() if isinstance(eps, np.ndarray | np.generic | jax.Array) and not eps.ndim else eps
+    value = (
+        eps.item() if isinstance(eps, np.ndarray | np.generic | jax.Array) and not eps.ndim else eps
+    )
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise _ArgumentError(f"eps={eps!r} is not a number; pass a float such as 1e-5")
     if not 0 <= float(value) <= _LARGEST_EPS:
@@ -69,7 +71,9 @@ def check_residual(x: Any, residual: Any) -> None:
         )
 
 
-def parameter(name: str, operand: Any, x: Any, groups: tuple[int, ...], device: Device) -> jax.Array:
+def parameter(
+    name: str, operand: Any, x: Any, groups: tuple[int, ...], device: Device
+) -> jax.Array:
     """gamma, beta or the gate, with shape [*groups, width]."""
     like, array = as_array("x", x), as_array(name, operand)
     width = like.shape[-1]

@@ -4,6 +4,7 @@ Full-size operands have shape [*groups, *rows, width]; gamma, beta and the gate 
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -213,18 +214,19 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: NormCall) -> lis
     found = {}
     if given and wanted:
         needed = {name: named[name] for name in _PRIMALS if name in named}
-        found = call.derive("backward" if call.mode == "tangent" else "tangent", needed | given, wanted)
+        found = call.derive(
+            "backward" if call.mode == "tangent" else "tangent", needed | given, wanted
+        )
     return [found.get("dx" if shared and name == "dresidual" else name) for name in named]
 
 
-_SHARED: dict[str, Any] = {"lowering": _lowering, "batch": _batch}
-_FORWARD = _SHARED | {"abstract_eval": _checked_abstract_eval, "jvp": _forward_jvp}
-_DERIVATIVE = _SHARED | {"jvp": _derivative_jvp, "transpose": _transpose}
-
-layer_norm_p = define_primitive("layer_norm", **_FORWARD)
-residual_layer_norm_p = define_primitive("residual_layer_norm", **_FORWARD)
-_backward_p = define_primitive(
-    "layer_norm_backward", abstract_eval=_checked_abstract_eval, **_DERIVATIVE
+_define = functools.partial(
+    define_primitive, abstract_eval=_checked_abstract_eval, lowering=_lowering, batch=_batch
 )
+layer_norm_p = _define("layer_norm", jvp=_forward_jvp)
+residual_layer_norm_p = _define("residual_layer_norm", jvp=_forward_jvp)
+_backward_p = _define("layer_norm_backward", jvp=_derivative_jvp, transpose=_transpose)
 # Under grad the tangent kernel is traced but never launched, so its fit is checked when lowered.
-_tangent_p = define_primitive("layer_norm_tangent", abstract_eval=_result_types, **_DERIVATIVE)
+_tangent_p = _define(
+    "layer_norm_tangent", jvp=_derivative_jvp, transpose=_transpose, abstract_eval=_result_types
+)

@@ -41,7 +41,9 @@ def tile_put_sharded(
     if targets == x.tiles:
         return x
     move = _Move("shards", x.tiles, targets, x._shard_rank, x.device)
-    return TileShardedArray._unchecked(move.bind(as_array("x", x)), targets, x.device, x._shard_rank)
+    return TileShardedArray._unchecked(
+        move.bind(as_array("x", x)), targets, x.device, x._shard_rank
+    )
 
 
 def tile_put_replicated(
@@ -51,7 +53,9 @@ def tile_put_replicated(
     chip = common_device([("x", x)], device)
     targets = checked_tiles(tiles, chip)
     if isinstance(x, jax.ShapeDtypeStruct):
-        return TileShardedArray(jax.ShapeDtypeStruct((len(targets), *x.shape), x.dtype), targets, chip)
+        return TileShardedArray(
+            jax.ShapeDtypeStruct((len(targets), *x.shape), x.dtype), targets, chip
+        )
     array = as_array("x", x)
     axis = x._tile_axis if isinstance(x, TileShardedArray) else 0
     shape = (*array.shape[:axis], len(targets), *array.shape[axis:])

@@ -10,13 +10,16 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import lax
+import jax
+import numpy as np
+from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
 from tessella.chips import _catalog
 from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._request import MoveRequest, NormRequest
+from tessella.ops import _emit
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
@@ -77,9 +80,31 @@ def _frozen(value: Any) -> Any:
 def lower_tagged(
     ctx: mlir.LoweringRuleContext, args: Sequence[Any], tag: Tag, compute: Callable[..., Any]
 ) -> Any:
-    def tessella(*arrays: Any, description: str) -> Any:
-        return compute(*arrays)
+    """Lowers the JAX function `compute` inside a tagged composite."""
+    lower = mlir.lower_fun(compute, multiple_results=True)
+    avals: Any = ctx.avals_in
+    if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
+        return _marked(ctx, lower(ctx, *args), tag)
+    # Under jax.export a function also takes the platform's index and the symbolic sizes.
+    extra = len(ctx.dim_var_values)
 
-    composite = lax.composite(tessella, name=COMPOSITE, version=VERSION)
-    tagged = functools.partial(composite, **{ATTRIBUTE: encode(tag)})
-    return mlir.lower_fun(lambda *arrays: tagged(*arrays), multiple_results=True)(ctx, *args)
+    def body(*values: Any) -> Any:
+        return lower(ctx.replace(dim_var_values=values[:extra]), *values[extra:])
+
+    return emit_tagged(ctx, [*ctx.dim_var_values, *args], tag, body)
+
+
+def emit_tagged(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], tag: Tag, body: Callable[..., Any]
+) -> Any:
+    attributes = {ATTRIBUTE: encode(tag)}
+    return _emit.composite(
+        ctx, operands, body, name=COMPOSITE, version=VERSION, attributes=attributes
+    )
+
+
+def _marked(ctx: mlir.LoweringRuleContext, results: Sequence[Any], tag: Tag) -> Any:
+    """A composite cannot have symbolic shapes, so a scalar carries the tag beside the results."""
+    scalar = _emit.integers(np.zeros((), np.int32))
+    (mark,) = emit_tagged(ctx, [scalar], tag, lambda value: [value])
+    return list(hlo.OptimizationBarrierOp([*results, mark]).results)[:-1]

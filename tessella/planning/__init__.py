@@ -1,1 +1,1 @@
-"""Choosing a strategy. Internal: the public names are in `tessella`."""
+"""Choosing a strategy. Internal."""

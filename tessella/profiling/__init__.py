@@ -1,1 +1,1 @@
-"""Cycle reports. Internal: the public names are in `tessella`."""
+"""Cycle reports. Internal."""

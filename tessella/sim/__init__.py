@@ -1,1 +1,1 @@
-"""The program IR, the event engine and the machines that run it. Internal: the public names are in `tessella`."""
+"""The program IR, the event engine and the machines that run it. Internal."""

@@ -49,4 +49,5 @@ class Machine(abc.ABC):
         thread.outbound_free = start + each * sends
         self._receiver_free[send.tiles] = np.maximum(self._receiver_free[send.tiles], start)
         np.add.at(self._receiver_free, send.tiles, each)
-        return np.maximum(self._receiver_free[send.tiles], thread.outbound_free)
+        arrived: np.ndarray = np.maximum(self._receiver_free[send.tiles], thread.outbound_free)
+        return arrived

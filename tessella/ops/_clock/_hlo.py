@@ -1,11 +1,13 @@
 """Small questions about StableHLO operations."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax.extend.mlir import ir
 
-Block = Operation = Value = Any
-"""MLIR's own classes, whose type stubs differ between JAX versions."""
+# MLIR's own classes, whose type stubs differ between JAX versions.
+Block: TypeAlias = Any
+Operation: TypeAlias = Any
+Value: TypeAlias = Any
 
 SHADOW = "tessella.shadow"
 """The name that a tagged composite takes in a copy that must not be counted again."""
@@ -27,6 +29,12 @@ def attribute(op: Operation, name: str, default: Any = None) -> Any:
 
 def composite_name(op: Operation) -> str:
     return str(attribute(op, "name")) if op.name == "stablehlo.composite" else ""
+
+
+def called_functions(custom_call: Operation) -> list[str]:
+    if "called_computations" not in custom_call.attributes:
+        return []
+    return [symbol.value for symbol in custom_call.attributes["called_computations"]]
 
 
 def is_token(value: Value) -> bool:

@@ -158,11 +158,11 @@ class Scheduler:
     def _check_transparent(self, op: Operation) -> None:
         target = _hlo.attribute(op, "call_target_name")
         returns_data = not all(map(_hlo.is_token, op.results))
-        called = op.attributes["called_computations"] if "called_computations" in op.attributes else []  # noqa: SIM401
+        called = _hlo.called_functions(op)
         if (
             ("python" in target and returns_data)
             or target == "CustomSPMDPartitioning"
-            or any(self.function(symbol.value).steps for symbol in called)
+            or any(self.function(name).steps for name in called)
         ):
             raise ClockError(
                 f"cannot count cycles: a callback or custom call ({target}) may hide kernels; "

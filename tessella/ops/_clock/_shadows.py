@@ -14,7 +14,7 @@ from jax.extend.mlir.dialects import sdy
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from tessella.errors import ClockError
-from tessella.ops import _tags
+from tessella.ops import _emit, _tags
 from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import Block, Operation, Value
 from tessella.ops._clock._schedule import Flow, Scheduler
@@ -41,7 +41,7 @@ class Shadows:
     def _call(self, timeline: Timeline, step: Flow, now: Moment) -> list[Time]:
         """A case with one branch stands for the callee, since it can use the caller's values."""
         name = _hlo.attribute(step.op, _hlo.CALLEE_ATTRIBUTES[step.op.name])
-        first = hlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.int32)))
+        first = _emit.integers(np.zeros((), np.int32))
         shadow = hlo.CaseOp(_time_types(timeline, 1 + len(step.op.results)), first, 1)
         (block,) = _copy_blocks(self._scheduler.symbols[name].operation, shadow)
         for operand in step.op.operands:
@@ -107,8 +107,9 @@ class Shadows:
             list(sdy.TensorShardingPerValueAttr(op.attributes[name]).shardings)
             for name in ("in_shardings", "out_shardings")
         )
-        axes = list(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
-        mesh_name = sdy.TensorShardingAttr((ins + outs)[0]).mesh_or_ref
+        manual: Any = sdy.ManualAxesAttr(op.attributes["manual_axes"])
+        axes = list(manual)
+        mesh_name: Any = sdy.TensorShardingAttr((ins + outs)[0]).mesh_or_ref
         is_symbol = isinstance(mesh_name, ir.FlatSymbolRefAttr)
         mesh = self._scheduler.symbols[mesh_name.value].mesh if is_symbol else mesh_name
         mesh_axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from tessella.ops import _emit
 from tessella.ops._clock._hlo import Value
 
 Time = Any
@@ -29,10 +30,7 @@ def tensor_type(*shape: int) -> Any:
 
 
 def emitted(time: Time) -> Value:
-    """StableHLO has 64-bit integers whatever JAX's x64 flag says."""
-    if not is_known(time):
-        return time
-    return hlo.constant(ir.DenseElementsAttr.get(np.array(time, np.int64, order="C")))
+    return _emit.integers(time.astype(np.int64)) if is_known(time) else time
 
 
 def latest(times: Iterable[Time | None]) -> Time | None:
@@ -74,7 +72,7 @@ def counter_words(time: Time, tiles: Sequence[int]) -> Value:
     """When `tiles` are done, as uint32 [tiles, 2] with the low word first."""
     if is_known(time):
         words = np.stack(np.divmod(time[DONE, list(tiles)], 2**32)[::-1], 1).astype(np.uint32)
-        return hlo.constant(ir.DenseElementsAttr.get(words, signless=False))
+        return _emit.integers(words)
     runs = np.split(np.array(tiles), np.flatnonzero(np.diff(tiles) != 1) + 1)
     parts = [hlo.slice(time, [DONE, int(r[0])], [DONE + 1, int(r[-1]) + 1], [1, 1]) for r in runs]
     done = hlo.reshape(tensor_type(len(tiles)), hlo.concatenate(parts, 1))
