@@ -1,0 +1,96 @@
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+import tessella as ts
+from tessella.kernels._move import SOURCE, TARGET, move_program
+from tessella.kernels._request import MoveRequest
+from tessella.sim._engine import execute_program
+from tessella.sim._memory import Storage
+
+from support import FAMILIES, normal, only_op, shaped
+
+PAGE_BYTES = 4096
+
+
+class TensixTest(parameterized.TestCase):
+    @parameterized.parameters(1, 4, 5, 8, 33)
+    def test_rows_has_the_buffers_of_the_blackhole_kernel(self, wt):
+        x, row = shaped(64, 32 * wt), shaped(32 * wt)
+        plain = 2 * wt + 1 + 2 + 2 + wt + (2 * wt if wt <= 4 else wt)
+
+        def pages(op, *args, **kwargs):
+            return only_op(op, *args, strategy="rows", **kwargs).peak_tile_bytes / PAGE_BYTES
+
+        self.assertEqual(pages(ts.layer_norm, x), plain)
+        self.assertEqual(pages(ts.layer_norm, x, row, row), plain + 2 * wt)
+        self.assertEqual(pages(ts.residual_layer_norm, x, x, write_h=False), plain + 2 * wt)
+        self.assertEqual(pages(ts.residual_layer_norm, x, x, gate=row), plain + 3 * wt + 2)
+
+    def test_first_cores_take_the_extra_page_rows(self):
+        self.assertEqual(only_op(ts.layer_norm, shaped(352, 256), strategy="rows").num_tiles, 11)
+        done = only_op(ts.layer_norm, shaped(32 * 113, 64), strategy="rows").tile_cycles
+        self.assertEqual([tile for tile in done if done[tile] > done[109]], [0, 1, 2])
+
+    def test_stream_needs_no_more_memory_for_a_wider_row(self):
+        narrow, wide = (
+            only_op(ts.layer_norm, shaped(32, w), strategy="stream") for w in (512, 2**16)
+        )
+        self.assertEqual(narrow.peak_tile_bytes, wide.peak_tile_bytes)
+
+    def test_unfused_takes_seven_to_eleven_launches(self):
+        costs, x, row = ts.device("p150")._costs, shaped(32, 64), shaped(64)
+
+        def launches(op, *args, **kwargs):
+            cycles = only_op(op, *args, strategy="unfused", **kwargs).critical_path["launch"]
+            return (cycles + costs.launch_gap) / (costs.launch + costs.launch_gap)
+
+        self.assertEqual(launches(ts.layer_norm, x), 7)
+        self.assertEqual(launches(ts.layer_norm, x, row, row), 9)
+        self.assertEqual(launches(ts.residual_layer_norm, x, x, row, row, gate=row), 11)
+
+
+class BothFamiliesTest(parameterized.TestCase):
+    @parameterized.parameters(*FAMILIES)
+    def test_leaving_h_unwritten_saves_memory_and_time(self, device):
+        x = shaped(7040, 256)
+        written, skipped = (
+            only_op(ts.residual_layer_norm, x, x, write_h=flag, strategy="rows", device=device)
+            for flag in (True, False)
+        )
+        self.assertLess(skipped.cycles, written.cycles)
+        self.assertLess(skipped.peak_tile_bytes, written.peak_tile_bytes)
+
+    @parameterized.parameters(*FAMILIES)
+    def test_backward_computes_only_the_gradients_asked_for(self, device):
+        def cycles(argnums):
+            gradient = jax.grad(lambda *args: ts.layer_norm(*args).sum(), argnums)
+            return only_op(
+                gradient, shaped(64, 256), shaped(256), shaped(256), device=device
+            ).cycles
+
+        self.assertLess(cycles(2), cycles(0))
+        self.assertLess(cycles(0), cycles((0, 1, 2)))
+
+    @parameterized.product(device=FAMILIES, pattern=("shards", "broadcast", "gather"))
+    def test_a_move_delivers_its_bytes(self, device, pattern):
+        sources, targets = (4, 0, 4), ((9, 4, 9) if pattern == "shards" else (7, 4))
+        request = MoveRequest(
+            pattern=pattern,
+            shape=(5, 40),
+            dtype="float32",
+            element_bytes=4,
+            sources=sources,
+            targets=targets,
+            device=ts.device(device),
+        )
+        pieces = len(targets) if pattern == "gather" else 1
+        sent = normal(len(sources), pieces, 5, 40).view(np.uint32)
+        storage = Storage({SOURCE: sent.reshape(-1, 40)})
+        execute_program(move_program(request), request.device, storage)
+        expected = {
+            "shards": sent,
+            "broadcast": np.stack([sent] * 2),
+            "gather": sent.swapaxes(0, 1),
+        }
+        np.testing.assert_array_equal(storage.result(TARGET), expected[pattern].reshape(-1, 40))

@@ -1,0 +1,230 @@
+"""Compiled, interpreted and ttsim's results agree in every bit."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import tessella as ts
+from tessella.testing import assert_close_to_reference, assert_same_bits
+
+from support import DATA, FAMILIES, HALF, STRATEGIES, normal
+
+GOLDENS = ("32x256", "32x256_offset100", "32x72", "8x1024")
+
+
+def golden(name):
+    file = np.load(DATA / f"ttsim_layer_norm_{name}.npz")
+    return (file["x"], file["gamma"], file["beta"]), file["eps"], file["y"]
+
+
+class GoldenTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    @parameterized.product(name=GOLDENS, strategy=("auto", *STRATEGIES), interpret=(False, True))
+    def test_same_bits_as_ttsim(self, name, strategy, interpret):
+        args, eps, y = golden(name)
+        norm = functools.partial(ts.layer_norm, eps=eps, strategy=strategy, interpret=interpret)
+        assert_same_bits(self.variant(norm)(*args), y)
+
+    @parameterized.product(name=GOLDENS, interpret=(False, True))
+    def test_under_vmap(self, name, interpret):
+        (x, gamma, beta), _, y = golden(name)
+        norm = functools.partial(ts.layer_norm, interpret=interpret)
+        assert_same_bits(jax.vmap(norm, (1, None, None))(x.T, gamma[0], beta[0]), y)
+        each = jax.vmap(norm, (None, 0, None))(x, np.stack([gamma] * 2), beta)
+        assert_same_bits(each, np.stack([y] * 2))
+
+    @parameterized.parameters(*GOLDENS)
+    def test_as_compile_time_constants(self, name):
+        args, _, y = golden(name)
+        assert_same_bits(jax.jit(lambda: ts.layer_norm(*args))(), y)
+
+    def test_with_x64(self):
+        args, _, y = golden("32x72")
+        with jax.enable_x64():
+            assert_same_bits(ts.layer_norm(*args), y)
+
+    def test_on_a_backend_that_does_not_flush(self):
+        args, _, y = golden("8x1024")
+        anywhere = jax.export.export(jax.jit(ts.layer_norm), platforms=("cpu", "cuda", "tpu"))
+        assert_same_bits(anywhere(*args).call(*args), y)
+
+
+BEFORE = {
+    "multiply": lambda a, b: a * b,
+    "add_constant": lambda a, b: a + 0.3,
+    "times_constant": lambda a, b: a * 1.7,
+    "matmul": lambda a, b: a @ jnp.full((a.shape[-1],) * 2, 0.125, a.dtype).at[0].set(1),
+}
+AFTER = {
+    "add": lambda y, other: y + other,
+    "add_constant": lambda y, other: y + 0.7,
+    "times_constant": lambda y, other: y * 1.3,
+    "widen": lambda y, other: y.astype(np.float32) * 3,
+}
+
+
+class NeighbourTest(parameterized.TestCase):
+    """XLA would like to contract and reassociate across the kernel's boundary."""
+
+    @parameterized.product(
+        [{"before": b, "after": a} for b, a in zip(BEFORE, AFTER, strict=True)],
+        [{"device": d, "dtype": t} for d in FAMILIES for t in ("float32", HALF[d])],
+        width=(72, 600),
+    )
+    def test_a_users_arithmetic_changes_no_bit(self, before, after, device, dtype, width):
+        a, b = normal(2, 16, width, dtype=dtype)
+        fixed = normal(width, seed=1, dtype=dtype)
+
+        def prepare(a, b):
+            return BEFORE[before](a, b), BEFORE[before](b, a), BEFORE[before](a[:1], b[:1])
+
+        def kernels(x, residual, row):
+            return (
+                ts.layer_norm(x, device=device),
+                ts.layer_norm(x, row, row, device=device),
+                ts.layer_norm(x, fixed, fixed, device=device),
+                ts.layer_norm(x, np.full_like(fixed, 1.1), device=device),
+                *ts.residual_layer_norm(x, residual, row, device=device),
+                *ts.residual_layer_norm(x, residual, gate=0.3, device=device),
+            )
+
+        finish = lambda ys, b: [AFTER[after](y, b) for y in ys]
+        together = jax.jit(lambda a, b: finish(kernels(*prepare(a, b)), b))(a, b)
+        apart = jax.jit(finish)(kernels(*jax.jit(prepare)(a, b)), b)
+        assert_same_bits(together, apart)
+
+
+def everything(x, residual, gamma, beta, gate, *, tiles=None, **options):
+    """Forward, tangent and backward results. Each array serves as its own tangent."""
+
+    def norm(x, residual, gamma, beta, gate):
+        if tiles is not None:
+            x, residual = (ts.tile_put_sharded(a, tiles, options["device"]) for a in (x, residual))
+        if gamma.ndim == 2:
+            gamma = ts.tile_put_sharded(gamma, tiles, options["device"])
+        return jax.tree.leaves(
+            ts.residual_layer_norm(x, residual, gamma, beta, gate=gate, **options)
+        )
+
+    args = (x, residual, gamma, beta, gate)
+    results, pull_back = jax.vjp(norm, *args)
+    return results, jax.jvp(norm, args, args)[1], pull_back([residual, x])
+
+
+def operands(shape, dtype="float32"):
+    return (*normal(2, *shape, dtype=dtype), *normal(3, shape[-1], seed=1, dtype=dtype))
+
+
+class InterpreterTest(parameterized.TestCase):
+    def assert_all_roads_agree(self, args, fn=everything, **options):
+        compiled = jax.jit(functools.partial(fn, **options))(*args)
+        for strategy in STRATEGIES:
+            run = jax.jit(functools.partial(fn, strategy=strategy, interpret=True, **options))
+            assert_same_bits(run(*args), compiled)
+        return compiled
+
+    @parameterized.product(
+        [{"device": d, "dtype": t} for d in FAMILIES for t in ("float32", HALF[d])],
+        shape=((1,), (2, 3, 33), (37, 650)),
+    )
+    def test_forward_tangent_and_backward(self, device, dtype, shape):
+        self.assert_all_roads_agree(operands(shape, dtype), device=device)
+
+    @parameterized.parameters(
+        (ts.device("n150", grid=(2, 1)), (550, 40)),
+        (ts.device("p150", grid=(1, 1)), (70, 170)),
+        ("bow", (2, 7000)),
+    )
+    def test_several_rows_or_chunks_on_a_tile(self, device, shape):
+        self.assert_all_roads_agree(operands(shape), device=device)
+
+    def test_more_rows_than_ipu_tiles(self):
+        def pulled_back(x, gamma, **options):
+            y, pull_back = jax.vjp(functools.partial(ts.layer_norm, **options), x, gamma)
+            return y, pull_back(x)
+
+        self.assert_all_roads_agree((normal(1300, 3), normal(3)), pulled_back, device="gc2")
+
+    @parameterized.parameters(*FAMILIES)
+    def test_placement_changes_no_bit(self, device):
+        args = operands((4, 37, 50))
+        placed = self.assert_all_roads_agree(args, device=device, tiles=(6, 2, 6, 0))
+        assert_same_bits(placed, jax.jit(functools.partial(everything, device=device))(*args))
+
+    @parameterized.parameters(*FAMILIES)
+    def test_a_gamma_on_each_tile(self, device):
+        x, residual, _, beta, gate = operands((3, 35, 50))
+        args = x, residual, normal(3, 50, seed=2), beta, gate
+        self.assert_all_roads_agree(args, device=device, tiles=(6, 2, 6))
+
+    @parameterized.product(device=FAMILIES, tiles=(None, (3, 1, 3)), axis=(0, None))
+    def test_under_vmap(self, device, tiles, axis):
+        x, residual, gamma, beta, gate = operands((2, 3, 5, 40))
+        args = x, residual, gamma if axis is None else normal(2, 40), beta, gate
+
+        def batched(*args, **options):
+            return jax.vmap(functools.partial(everything, **options), (0, 0, axis, None, None))(
+                *args
+            )
+
+        self.assert_all_roads_agree(args, batched, device=device, tiles=tiles)
+
+    @parameterized.parameters(*FAMILIES)
+    def test_gamma_gradient_over_a_batch_of_placed_arrays(self, device):
+        def gradient(x, gamma, tiles, **options):
+            put = lambda a: a if tiles is None else ts.tile_put_sharded(a, tiles, device)
+            norm = lambda gamma: jax.vmap(lambda a: ts.layer_norm(put(a), gamma, **options))(x)
+            return jax.grad(lambda gamma: (jax.tree.leaves(norm(gamma))[0] * x).sum())(gamma)
+
+        args = normal(5, 3, 7, 40), normal(40)
+        placed = self.assert_all_roads_agree(args, gradient, tiles=(4, 0, 4), device=device)
+        assert_same_bits(placed, gradient(*args, None, device=device))
+
+    @parameterized.product(device=FAMILIES, eps=(1e-5, 0.0), width=(1, 40, 768))
+    def test_special_values(self, device, eps, width):
+        scales = [0.0, 1e-45, 1e-38, 3e-20, 1e-19, 1e19, 3e37, np.inf, np.nan]
+        x = np.stack([normal(width, seed=i) * np.float32(s) for i, s in enumerate(scales)])
+        x = np.concatenate([x, np.full((1, width), -0.0, np.float32), normal(1, width)])
+        gamma = np.resize(np.float32([1, -0.0, 1e-40, 2e-38, np.inf, -np.nan, 3e38]), width)
+
+        def norms(x, gamma, **options):
+            pair = ts.residual_layer_norm(x, x, gamma, gamma[::-1], gate=gamma, **options)
+            return ts.layer_norm(x, **options), ts.layer_norm(x, gamma, gamma, **options), pair
+
+        self.assert_all_roads_agree((x, gamma), norms, device=device, eps=eps)
+
+
+class ReferenceTest(chex.TestCase):
+    @chex.all_variants(with_pmap=False)
+    @parameterized.parameters((d.name, dtype) for d in ts.devices() for dtype in d.dtypes)
+    def test_every_chip_is_close_to_the_reference(self, device, dtype):
+        x, residual, gamma, beta, gate = operands((2, 5, 100), dtype)
+        with ts.default_device(device):
+            assert_close_to_reference(
+                self.variant(ts.layer_norm), x, gamma, beta, reference=ts.reference.layer_norm
+            )
+            assert_close_to_reference(ts.residual_layer_norm, x, residual, gamma, beta, gate=gate)
+
+    @parameterized.parameters(*FAMILIES)
+    def test_h_is_rounded_before_it_is_normalised(self, device):
+        x, residual, gamma, _, gate = operands((8, 100), HALF[device])
+        wide = lambda a: a.astype(np.float32)
+        h, y = ts.residual_layer_norm(x, residual, wide(gamma), gate=gate, device=device)
+        assert_same_bits(h, (wide(x) + wide(residual) * wide(gate)).astype(x.dtype))
+        assert_same_bits(y, ts.layer_norm(h, gamma, device=device))
+        unwritten = ts.residual_layer_norm(
+            x, residual, gamma, gate=gate, write_h=False, device=device
+        )
+        assert_same_bits(unwritten, (None, y))
+
+    def test_parameters_on_each_tile_match_the_reference(self):
+        x = ts.tile_put_sharded(normal(3, 3, 40), (4, 0, 1))
+        gamma = ts.tile_put_sharded(normal(3, 40, seed=1), x.tiles)
+        assert_close_to_reference(ts.layer_norm, x, gamma, normal(40))
+        assert_same_bits(
+            ts.layer_norm(x, gamma).array[1], ts.layer_norm(x.array[1], gamma.array[1])
+        )

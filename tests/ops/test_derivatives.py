@@ -1,0 +1,99 @@
+import functools
+import itertools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax.test_util import check_grads
+
+import tessella as ts
+
+from support import FAMILIES, HALF, normal
+
+ARGS = (*normal(2, 3, 4, 40), *normal(3, 40, seed=1))
+
+
+def gated(ops, **options):
+    return lambda x, r, g, b, gate: ops.residual_layer_norm(x, r, g, b, gate=gate, **options)
+
+
+def loss(fn, outputs=(0, 1)):
+    def total(*args):
+        results = jax.tree.leaves(fn(*args))
+        return sum(jnp.sin(results[i].astype(np.float32)).sum() for i in outputs)
+
+    return total
+
+
+class DerivativeTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    @parameterized.parameters(*FAMILIES)
+    def test_gradients_match_the_reference(self, device):
+        gradient = lambda ops: jax.grad(loss(gated(ops, device=device)), range(5))
+        expected = gradient(ts.reference)(*ARGS)
+        chex.assert_trees_all_close(self.variant(gradient(ts))(*ARGS), expected, atol=3e-5)
+
+    @parameterized.parameters(itertools.product(range(5), ((0,), (1,))))
+    def test_each_operand_and_each_result_alone(self, operand, outputs):
+        def derivatives(ops, **options):
+            fn = lambda a: gated(ops, **options)(*ARGS[:operand], a, *ARGS[operand + 1 :])
+            at = ARGS[operand]
+            return jax.grad(loss(fn, outputs))(at), jax.jvp(fn, (at,), (at[..., ::-1],))[1]
+
+        compiled = derivatives(ts)
+        chex.assert_trees_all_close(compiled, derivatives(ts.reference), atol=3e-5)
+        for device, strategy in itertools.product(FAMILIES, ("rows", "unfused")):
+            interpreted = derivatives(ts, device=device, strategy=strategy, interpret=True)
+            chex.assert_trees_all_close(interpreted, compiled, atol=3e-5)
+
+    @parameterized.product(write_h=(True, False), gate=(None, 0.5))
+    def test_without_a_gate_or_with_a_scalar(self, write_h, gate):
+        def gradient(ops):
+            fn = lambda x, r, gate: ops.residual_layer_norm(x, r, gate=gate, write_h=write_h)
+            return jax.grad(loss(fn, range(1 + write_h)), (0, 1, 2))(*ARGS[:2], gate)
+
+        chex.assert_trees_all_close(gradient(ts), gradient(ts.reference), atol=3e-5)
+
+    @parameterized.parameters(*FAMILIES)
+    def test_gradients_have_their_operands_dtypes(self, device):
+        args = (ARGS[0].astype(jnp.dtype(HALF[device])), *ARGS[1:])
+        got, wanted = (
+            jax.grad(loss(gated(ops, device=device)), range(5))(*args) for ops in (ts, ts.reference)
+        )
+        chex.assert_trees_all_equal_dtypes(got, args)
+        wide = functools.partial(jax.tree.map, lambda a: a.astype(np.float32))
+        chex.assert_trees_all_close(wide(got), wide(wanted), atol=0.05, rtol=0.02)
+
+    def test_backward_is_one_kernel(self):
+        report = ts.profile(jax.grad(loss(gated(ts)), range(5)))(*ARGS)
+        names = [op.name for op in report.ops]
+        self.assertEqual(names, ["residual_layer_norm", "residual_layer_norm_backward"])
+        self.assertGreater(report.ops[1].cycles, report.ops[0].cycles)
+
+    def test_second_order_against_finite_differences(self):
+        args = tuple(jnp.asarray(a[..., :8]) for a in ARGS)
+        check_grads(gated(ts), args, order=2, modes=("fwd", "rev"), atol=5e-2, rtol=5e-2, eps=1e-3)
+
+    @parameterized.product(outer=(jax.jacfwd, jax.jacrev), inner=(jax.jacfwd, jax.jacrev))
+    def test_hessians_match_the_reference(self, outer, inner):
+        args = (ARGS[0][0, :2, :6], ARGS[1][0, :2, :6], *(a[:6] for a in ARGS[2:]))
+        every = tuple(range(5))
+        got, wanted = (
+            jax.jit(outer(inner(loss(gated(ops)), every), every))(*args)
+            for ops in (ts, ts.reference)
+        )
+        chex.assert_trees_all_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+    def test_transposing_the_backward_kernel_gives_the_tangent(self):
+        results, pull_back = jax.vjp(gated(ts), *ARGS)
+        (pushed,) = jax.linear_transpose(pull_back, results)(ARGS)
+        chex.assert_trees_all_close(pushed, jax.jvp(gated(ts.reference), ARGS, ARGS)[1], atol=3e-5)
+
+    def test_per_example_gradients(self):
+        def gradients(ops):
+            one = jax.grad(loss(ops.layer_norm, (0,)), (1, 2))
+            return jax.vmap(one, (0, None, None))(ARGS[0], ARGS[2], ARGS[3])
+
+        chex.assert_trees_all_close(gradients(ts), gradients(ts.reference), atol=3e-5)

@@ -1,0 +1,115 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tessella as ts
+from tessella.cli import main
+
+from support import normal, only_op, shaped
+
+
+def run_json(capsys, *words):
+    assert main([*words, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def error_line(capsys, *words):
+    assert main(list(words)) == 2
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert err.count("\n") == 1
+    return err
+
+
+def test_runs_a_default_as_a_module():
+    done = subprocess.run([sys.executable, "-m", "tessella"], capture_output=True, text=True)
+    assert done.returncode == 0
+    assert "352x256 on p150" in done.stdout
+    assert "x the cycles of rows" in done.stdout
+
+
+def test_devices(capsys):
+    assert [chip["name"] for chip in run_json(capsys, "devices")] == [d.name for d in ts.devices()]
+    assert main(["devices"]) == 0
+    assert "1,472" in capsys.readouterr().out
+
+
+def test_figures_are_those_of_profile(capsys):
+    words = "norm --shape 2x40x72 --device BOW --dtype float16 --residual".split()  # noqa: SIM905
+    x, row = shaped(2, 40, 72, dtype="float16"), shaped(72, dtype="float16")
+    entries = run_json(capsys, *words)["strategies"]
+    assert [entry["strategy"] for entry in entries] == ["rows", "stream", "unfused"]
+    for entry in entries:
+        args, options = (x, x, row, row), {"gate": row, "strategy": entry["strategy"]}
+        op = only_op(ts.residual_layer_norm, *args, device="bow", **options)
+        assert (entry["cycles"], entry["num_tiles"]) == (op.cycles, op.num_tiles)
+        assert entry["peak_tile_bytes"] == op.peak_tile_bytes
+        assert entry["microseconds"] == pytest.approx(op.cycles / 1850)
+        assert entry["max_abs_error"] < 1e-2
+
+
+def test_a_strategy_that_does_not_fit_is_listed_as_such(capsys):
+    assert main(["norm", "--shape", "2x16384"]) == 0
+    assert "rows does not fit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "convert", [np.asarray, np.float64, np.asfortranarray, lambda x: x.astype(">f4")]
+)
+def test_input_file_is_what_is_normalised(capsys, tmp_path, convert):
+    np.save(tmp_path / "x.npy", convert(np.full((3, 768), 1000.1, np.float32)))
+    result = run_json(capsys, "norm", "--input", str(tmp_path / "x.npy"))
+    assert (result["shape"], result["dtype"]) == ([3, 768], "float32")
+    assert result["strategies"][0]["max_abs_error"] > 0.01
+
+
+def test_bfloat16_and_non_finite_files(capsys, tmp_path):
+    path = str(tmp_path / "x.npy")
+    np.save(path, np.full_like(normal(2, 8, dtype="bfloat16"), np.nan))
+    assert "--dtype bfloat16" in error_line(capsys, "norm", "--input", path)
+    result = run_json(capsys, "norm", "--input", path, "--dtype", "bfloat16")
+    assert result["strategies"][0]["max_abs_error"] is None
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("norm --shape 352by256", "352x256"),
+        ("norm --shape 0x4", "positive"),
+        ("norm --shape 9999999x9999999", "DRAM"),
+        ("norm --device tpu", "p150"),
+        ("norm --dtype int32", "float32"),
+        ("norm --device bow --dtype bfloat16", "float16"),
+        ("norm --eps=-1", "eps=-1"),
+        ("norm --eps -1e-5", "eps=-1e-05"),
+        ("norm --strategy fast", "rows"),
+        ("norm --shape 32x16384 --strategy rows", "stream"),
+        ("norm --shape 2x2 --input x.npy", "not allowed"),
+        ("norm --input absent.npy", "No such file"),
+        ("plan", "devices"),
+    ],
+)
+def test_bad_arguments_give_one_line(capsys, words, message):
+    assert message in error_line(capsys, *words.split())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (np.arange(4), "--dtype float32"),
+        (np.float32(1), "shape ()"),
+        (np.zeros((0, 4)), "shape (0, 4)"),
+        (np.array([1j]), "complex"),
+        (np.array([{}]), "not a .npy array"),
+        (np.array([1e300]), "too large"),
+        (b"", "not a .npy array"),
+        (b"1,2\n3,4\n", "not a .npy array"),
+    ],
+)
+def test_bad_files_give_one_line(capsys, tmp_path, content, message):
+    path = tmp_path / "x.npy"
+    path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
+    assert message in error_line(capsys, "norm", "--input", str(path))

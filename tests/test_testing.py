@@ -1,0 +1,57 @@
+import functools
+
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+import tessella as ts
+from tessella import testing
+
+from support import normal
+
+X = normal(2, 4, 64)
+
+
+class AssertionTest(parameterized.TestCase):
+    def test_close_to_reference(self):
+        testing.assert_close_to_reference(jax.jit(ts.layer_norm), X)
+        testing.assert_close_to_reference(ts.residual_layer_norm, X, X, write_h=False)
+        off = functools.partial(ts.layer_norm, eps=1e-3)
+        with self.assertRaisesRegex(AssertionError, "differs from the reference"):
+            testing.assert_close_to_reference(off, X, reference=ts.reference.layer_norm)
+        with self.assertRaisesRegex(ValueError, "reference="):
+            testing.assert_close_to_reference(off, X)
+
+    def test_same_bits_tells_zeros_apart_and_accepts_nan(self):
+        testing.assert_same_bits(np.float32([np.nan]), np.float32([np.nan]))
+        with self.assertRaisesRegex(AssertionError, r"1 of 2.*\['y'\].*\(1,\).*0x80000000"):
+            testing.assert_same_bits({"y": np.float32([1, 0])}, {"y": np.float32([1, -0.0])})
+
+    @parameterized.named_parameters(
+        ("one_ulp", lambda: np.nextafter(X, np.float32(9))),
+        ("dtype", lambda: X.view(np.int32)),
+        ("shape", lambda: X.ravel()),
+        ("placement", lambda: ts.tile_put_sharded(X, (0, 1))),
+    )
+    def test_same_bits_fails(self, other):
+        with self.assertRaises(AssertionError):
+            testing.assert_same_bits(X, X, other())
+
+    def test_placement(self):
+        placed = ts.tile_put_sharded(X, (3, 1), "bow")
+        testing.assert_placement([placed], [3, 1], "BOW")
+        for tree, tiles, device in (
+            (placed, (1, 3), None),
+            (placed, (3, 1), "p150"),
+            ([placed, X], (3, 1), None),
+            (None, (3, 1), None),
+        ):
+            with self.assertRaises(AssertionError):
+                testing.assert_placement(tree, tiles, device)
+
+    def test_cycle_budget(self):
+        report, t = ts.profile(ts.layer_norm)(X), ts.measure(ts.layer_norm)(X)[1]
+        for count in (report, report.ops[0], t, ts.elapsed(t)):
+            testing.assert_cycle_budget(count, report.cycles)
+            with self.assertRaisesRegex(AssertionError, f"{report.cycles:,} cycles is over"):
+                testing.assert_cycle_budget(count, report.cycles - 1)
