@@ -1,0 +1,38 @@
+# Each target makes its own virtual environment. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+# Extra requirements for pip, such as 'jax==0.10.*'.
+PINS ?=
+
+.PHONY: demo test lint benchmark
+
+demo: $(DEMO_VENV)/installed
+	$(DEMO_VENV)/bin/tessella norm
+	@echo
+	$(DEMO_VENV)/bin/tessella norm --device bow --residual
+
+test: $(VENV)/installed
+	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+benchmark: $(VENV)/installed
+	$(VENV)/bin/python benchmarks/forward_speed.py
+
+define make_environment
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tessella needs Python 3.11 or newer; run make PYTHON=/path/to/python")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '$(1)' $(PINS)
+	@touch $@
+endef
+
+$(DEMO_VENV)/installed: pyproject.toml
+	$(call make_environment,.)
+
+$(VENV)/installed: pyproject.toml
+	$(call make_environment,.[dev])
