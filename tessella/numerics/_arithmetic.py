@@ -1,6 +1,7 @@
 """What differs between the chip families: summation order, the root and narrowing."""
 
 import abc
+import functools
 
 import numpy as np
 
@@ -91,16 +92,20 @@ class TensixArithmetic(Arithmetic):
 
 
 class IpuArithmetic(Arithmetic):
-    """Six workers with two lanes each. The order is Tessella's: no source fixes the chip's."""
+    """Six workers, each with the four lanes that an accumulating instruction takes.
 
-    lanes = 12
+    The order is Tessella's: no source fixes the chip's.
+    """
+
+    lanes = 24
 
     def combine_lanes(self, lanes: Values) -> Values:
-        workers = self.alu.add(lanes[..., 0::2], lanes[..., 1::2])
-        total = workers[..., :1]
-        for worker in range(1, self.lanes // 2):
-            total = self.alu.add(total, workers[..., worker : worker + 1])
-        return total
+        add = self.alu.add
+        t = [lanes[..., lane : lane + 1] for lane in range(self.lanes)]
+        workers = (
+            add(add(t[k], t[k + 1]), add(t[k + 2], t[k + 3])) for k in range(0, self.lanes, 4)
+        )
+        return functools.reduce(add, workers)
 
     def rsqrt(self, values: Values) -> Values:
         return self.alu.seal(_F32(1) / self.alu.seal(self.alu.xp.sqrt(values)))

@@ -1,7 +1,7 @@
 """Evaluates expressions in XLA, over all tiles at once, with the interpreter's bits."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from tessella.numerics._arithmetic import arithmetic_of
 from tessella.numerics._expression import Extent, Node, ancestry
 
 _UNROLL = 8
-
-_Cut = Callable[[jax.Array], jax.Array]
+"""More makes XLA share small arrays between threads, which costs more than it saves."""
 
 
 def evaluate_exactly(
@@ -76,64 +75,67 @@ class _Evaluator:
         return stored
 
     def _small_value(self, node: Node) -> jax.Array:
-        if node.operation == "row_mean":
-            total = self._sum(node.arguments[0], lambda array: array, axis=-1, size=self.shape[-1])
-            inverse = np.float32(1 / self.shape[-1])
-            mean: jax.Array = self.alu.mul(total, inverse)
-            return mean
+        if not node.is_sum:
+            return self._elementwise(node)
+        (term,) = node.arguments
+        leaves = self._leaves(term)
         if node.operation == "column_sum":
-            rows = math.prod(self.shape[self.group_axes : -1])
-            return self._sum(node.arguments[0], self._flatten_rows, axis=-2, size=rows)
-        return self._elementwise(node)
+            return self._sum(term, {n: self._flatten_rows(a) for n, a in leaves.items()}, axis=-2)
+        total = self._sum(term, leaves, axis=-1)
+        mean: jax.Array = self.alu.mul(total, np.float32(1 / self.shape[-1]))
+        return mean
 
     def _flatten_rows(self, array: jax.Array) -> jax.Array:
         rows = math.prod(array.shape[self.group_axes : -1])
         return array.reshape(*array.shape[: self.group_axes], rows, array.shape[-1])
 
+    def _leaves(self, root: Node) -> dict[Node, jax.Array]:
+        """The arrays that `root` is computed from."""
+        nodes = (n for n in ancestry([root], self.kept) if n in self.kept or n.operation == "input")
+        return {n: self.kept[n] if n in self.kept else self.operands[n.name] for n in nodes}
+
     def _elementwise(
-        self, root: Node, cut: _Cut = lambda array: array, *, in_loop: bool = False
+        self, root: Node, leaves: Mapping[Node, jax.Array] | None = None, *, in_loop: bool = False
     ) -> jax.Array:
-        """The part of `root` that `cut` selects."""
-        values: dict[Node, jax.Array] = {}
+        values = dict(self._leaves(root) if leaves is None else leaves)
         for node in ancestry([root], self.kept):
             if node in self.kept:
-                values[node] = cut(self.kept[node])
-            elif node.operation == "input":
-                value = cut(self.operands[node.name])
+                continue
+            if node.operation == "input":
                 # Nothing fuses into a loop, so there a float32 operand needs no seal.
-                is_safe = in_loop and self.alu.on_cpu and node.dtype == "float32"
-                values[node] = value if is_safe else self.alu.widen(value)
+                if not (in_loop and self.alu.on_cpu and node.dtype == "float32"):
+                    values[node] = self.alu.widen(values[node])
             elif node.operation == "mul" and node not in self.need_seal and self.alu.on_cpu:
                 values[node] = values[node.arguments[0]] * values[node.arguments[1]]
             else:
                 values[node] = self.arithmetic.apply(node, *(values[a] for a in node.arguments))
         return values[root]
 
-    def _sum(self, term: Node, arrange: _Cut, axis: int, size: int) -> jax.Array:
+    def _sum(self, term: Node, leaves: Mapping[Node, jax.Array], axis: int) -> jax.Array:
         """The sum along `axis`, which stays with size 1, in the chip's order."""
         lanes = self.arithmetic.lanes
+        size = jnp.broadcast_shapes(*(array.shape for array in leaves.values()))[axis]
         if not isinstance(size, int):  # a symbolic number of rows, under jax.export
-            return self._sum_of_padded(arrange(self._elementwise(term)), axis)
+            return self._sum_of_padded(self._elementwise(term, leaves), axis)
         blocks, tail = divmod(size, lanes)
+        cut = {n: _Blocks(a, axis, lanes) for n, a in leaves.items() if a.shape[axis] == size}
 
-        def part(start: int | jax.Array, count: int, in_loop: bool = False) -> jax.Array:
-            def cut(array: jax.Array) -> jax.Array:
-                array = arrange(array)
-                if array.shape[axis] != size:  # broadcast along the axis
-                    return array
-                return _block(array, axis, start, lanes, count)
+        def block(index: int | jax.Array) -> jax.Array:
+            parts = {node: array[index] for node, array in cut.items()}
+            return self._elementwise(term, {**leaves, **parts}, in_loop=not isinstance(index, int))
 
-            return self._elementwise(term, cut, in_loop=in_loop)
+        def add_block(index: int | jax.Array, total: jax.Array) -> jax.Array:
+            added: jax.Array = self.alu.add(total, block(index))
+            return added
 
-        last = _padded(part(blocks, tail), axis, lanes - tail) if tail else None
-        total = jnp.full_like(part(0, lanes) if last is None else last, -0.0)
-        # XLA removes a loop of one trip, so a short sum is spelled out.
-        looped = blocks - blocks % _UNROLL if blocks >= 2 * _UNROLL else 0
+        last = _padded(block(blocks), axis, lanes - tail) if tail else None
+        total = jnp.full_like(block(0) if last is None else last, -0.0)
+        unroll = min(_UNROLL, blocks // 2)  # XLA removes a loop of one trip
+        looped = blocks - blocks % unroll if unroll else 0
         if looped:
-            add_block = lambda i, total: self.alu.add(total, part(i, lanes, True))  # noqa: E731
-            total = lax.fori_loop(0, looped, add_block, total, unroll=_UNROLL)
-        for block in range(looped, blocks):
-            total = self.alu.add(total, part(block, lanes))
+            total = lax.fori_loop(0, looped, add_block, total, unroll=unroll)
+        for index in range(looped, blocks):
+            total = add_block(index, total)
         if last is None:
             return self._combine(total, axis)
         total = self._combine(self.alu.add(total, last), axis)
@@ -156,23 +158,27 @@ class _Evaluator:
         return jnp.moveaxis(total, -1, axis)
 
 
-def _block(
-    array: jax.Array, axis: int, index: int | jax.Array, lanes: int, count: int
-) -> jax.Array:
-    """The first `count` entries of block `index` along `axis`."""
-    axis %= array.ndim
-    if isinstance(index, int):
-        return lax.slice_in_dim(array, index * lanes, index * lanes + count, axis=axis)
-    blocks, tail = divmod(array.shape[axis], lanes)
-    if tail:
-        return lax.dynamic_slice_in_dim(
-            array, index * lanes, count, axis, allow_negative_indices=False
+class _Blocks:
+    """An array cut along `axis` into blocks of `lanes`. The last may be short."""
+
+    def __init__(self, array: jax.Array, axis: int, lanes: int) -> None:
+        self._array, self._axis, self._lanes = array, axis % array.ndim, lanes
+        before, (size, *after) = array.shape[: self._axis], array.shape[self._axis :]
+        # Indexing a split axis is the faster form, if the split is made outside the loop.
+        self._split = None if size % lanes else array.reshape(*before, size // lanes, lanes, *after)
+
+    def __getitem__(self, index: int | jax.Array) -> jax.Array:
+        array, axis, lanes = self._array, self._axis, self._lanes
+        if isinstance(index, int):
+            end = min((index + 1) * lanes, array.shape[axis])
+            return lax.slice_in_dim(array, index * lanes, end, axis=axis)
+        if self._split is None:
+            start = index * lanes
+            return lax.dynamic_slice_in_dim(array, start, lanes, axis, allow_negative_indices=False)
+        block: jax.Array = lax.dynamic_index_in_dim(
+            self._split, index, axis, keepdims=False, allow_negative_indices=False
         )
-    split = array.reshape(*array.shape[:axis], blocks, lanes, *array.shape[axis + 1 :])
-    block: jax.Array = lax.dynamic_index_in_dim(
-        split, index, axis, keepdims=False, allow_negative_indices=False
-    )
-    return block
+        return block
 
 
 def _padded(array: jax.Array, axis: int, zeros: int) -> jax.Array:

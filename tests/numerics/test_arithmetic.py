@@ -1,3 +1,4 @@
+import functools
 import math
 from fractions import Fraction
 
@@ -5,6 +6,7 @@ import jax
 import numpy as np
 from absl.testing import parameterized
 
+import tessella as ts
 from tessella.numerics._alu import NumpyAlu, XlaAlu
 from tessella.numerics._arithmetic import IpuArithmetic, TensixArithmetic
 from tessella.numerics._mad import multiply_add
@@ -67,6 +69,18 @@ class ArithmeticTest(parameterized.TestCase):
         narrow = wrap(lambda values: IpuArithmetic(alu).narrow(values, "float16"))
         got = narrow(np.float32([1e6, -1e6, np.inf, 6e-8]))
         assert_same_bits(got, np.float16([65504, -65504, np.nan, 6e-8]))
+
+    def test_ipu_order_is_the_documented_one(self):
+        def total(terms):
+            lanes = np.pad(terms, ((0, 0), (0, -terms.shape[1] % 24))).reshape(len(terms), -1, 24)
+            t = functools.reduce(np.add, lanes.swapaxes(0, 1)).reshape(-1, 6, 4).T
+            return functools.reduce(np.add, (t[0] + t[1]) + (t[2] + t[3]))[:, None]
+
+        x, w = normal(70, 100), np.float32(1 / 100)
+        d = x - total(x) * w
+        y, pull_back = jax.vjp(lambda beta: ts.layer_norm(x, None, beta, device="bow"), x[0])
+        assert_same_bits(y, d * (1 / np.sqrt(total(d * d) * w + np.float32(1e-5))) + x[0])
+        assert_same_bits(pull_back(x)[0], total(x.T)[:, 0])
 
     def test_fold_flushes_partial_sums(self):
         terms = np.float32([[1.3e-38], [-1.2e-38], [2e-38]])
