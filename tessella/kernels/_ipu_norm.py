@@ -1,7 +1,7 @@
 """Norm kernels on an IPU: each pass along a row is one six-worker vertex.
 
 Placed operands are used where they lie. Plain ones are spread over all tiles, and come and go
-through the exchange. Passes compute again what they need and keep only the statistics.
+through the exchange.
 """
 
 import dataclasses
@@ -26,13 +26,13 @@ from tessella.numerics._expression import Extent, Node
 from tessella.sim import _program as ir
 from tessella.sim._index import Index
 
-_LONGEST_CHUNK = 512 * IpuArithmetic.lanes
-_ALIGNMENT_SLACK = 128
+_LONGEST_CHUNK = 256 * IpuArithmetic.lanes
+_ALIGNMENT_SLACK = 256
 
 
 def ipu_program(job: Job, *, keep_rows: bool) -> ir.Program:
-    """With `keep_rows` whole rows are brought in; without, each pass brings in chunks again."""
-    layout, row_stages = job.layout, stages(job.row_results, keep_rows=False)
+    """With `keep_rows` a row stays on the tile between passes; without, each fetches it again."""
+    layout, row_stages = job.layout, stages(job.row_results, keep_rows=keep_rows)
     bands = layout.share_out(layout.rows, job.device)
     sums = ColumnSums(job)
     outside = sum(
@@ -97,8 +97,14 @@ class _Rows:
     ) -> None:
         self.job, self.bands, self.shards, self.width = job, bands, shards, job.layout.width
         self.stages = all_stages if bands else []
-        self.kept = [node for stage in self.stages for node in stage.keeps]
-        self.statistics = ir.Buffer("statistics", "float32", len(self.kept))
+        kept = [node for stage in self.stages for node in stage.keeps]
+        self.kept = {
+            node: ir.Buffer(
+                f"kept {i}", node.dtype, self.width if node.extent == Extent.FULL else 1
+            )
+            for i, node in enumerate(kept)
+        }
+        free -= _size(list(self.kept.values()))
         self.inputs = list(dict.fromkeys(o for s in self.stages for o in self._inputs(s)))
         self.outputs = [operand for stage in self.stages for operand in self._outputs(stage)]
         self.whole = whole
@@ -125,7 +131,7 @@ class _Rows:
 
     @property
     def buffers(self) -> list[ir.Buffer]:
-        return [*self.staging.values(), self.statistics]
+        return [*self.staging.values(), *self.kept.values()]
 
     def _inputs(self, stage: Stage) -> list[Operand]:
         operands = (as_operand(node) for node in stage.loads if node.operation == "input")
@@ -207,7 +213,7 @@ class _Rows:
     def _vertex(self, stage: Stage, piece: _Piece) -> ir.Compute:
         def source(node: Node) -> ir.Span:
             if node in self.kept:
-                return ir.Span(self.statistics, self.kept.index(node), 1)
+                return ir.Span(self.kept[node], 0, self.kept[node].pages)
             return self._span(as_operand(node), piece)
 
         loads = tuple((node, source(node)) for node in stage.loads)

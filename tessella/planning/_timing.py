@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
+from absl import logging
 
 from tessella.kernels._request import Request
 from tessella.planning._plan import Plan, candidates, check_fit, plan
@@ -27,7 +28,9 @@ class Timing:
 def timing(request: Request) -> Timing:
     check_fit(request)
     plans = (plan(request, strategy) for strategy in candidates(request))
-    return min((_time(each) for each in plans if each.fits), key=lambda timed: timed.cycles)
+    timings = [_time(each) for each in plans if each.fits]
+    logging.debug("%s %s: %s", request.name, request.shape, {t.strategy: t.cycles for t in timings})
+    return min(timings, key=lambda timed: timed.cycles)
 
 
 def _time(timed: Plan) -> Timing:

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from tessella.chips._description import Device, IpuCosts
-from tessella.numerics._expression import Extent, Node
+from tessella.numerics._arithmetic import IpuArithmetic
+from tessella.numerics._expression import Extent
 from tessella.sim import _program as ir
 from tessella.sim._machine import Machine
 from tessella.sim._state import Cause, Thread
 
-_FLOAT32_BYTES = 4
+_HALF_BYTES, _SINGLE_BYTES = 2, 4
 
 
 class IpuMachine(Machine):
@@ -41,39 +42,36 @@ class IpuMachine(Machine):
     def _vertex_cycles(self, compute: ir.Compute) -> int:
         """A step pairs one memory instruction with one float instruction."""
         costs = self._costs
-        sizes = {
-            node: jnp.dtype(span.buffer.dtype).itemsize
-            for node, span in compute.loads
-            if Extent.PER_COLUMN in node.extent
-        }
-        stored = [jnp.dtype(span.buffer.dtype).itemsize for _, span in compute.stores]
-        memory_steps = (sum(sizes.values()) + sum(stored)) / costs.datapath_bytes
-        float_steps = self._float_steps(compute, sizes, stored)
-        vector = costs.datapath_bytes // min([*sizes.values(), *stored])
+        streamed = [(n, span) for n, span in compute.loads if Extent.PER_COLUMN in n.extent]
+        sizes = [jnp.dtype(span.buffer.dtype).itemsize for _, span in (*streamed, *compute.stores)]
+        per_element = max(sum(sizes) / costs.datapath_bytes, self._float_steps(compute))
+        vector = costs.datapath_bytes // min(sizes)
         vectors = math.ceil(math.ceil(compute.bands * compute.columns / costs.workers) / vector)
-        steps = math.ceil(vectors * vector * max(memory_steps, float_steps))
+        steps = math.ceil(vectors * vector * per_element)
         return costs.vertex_start + steps * costs.workers
 
-    def _float_steps(self, compute: ir.Compute, sizes: dict[Node, int], stored: list[int]) -> float:
-        """Steps for one element. Arithmetic is in float32, so a float16 needs a cast."""
+    def _float_steps(self, compute: ir.Compute) -> float:
+        """Steps for one element. Arithmetic is in float32, so a float16 mostly needs a cast."""
         costs, nodes = self._costs, compute.steps()
-        terms = [total.arguments[0] for total in compute.accumulates]
-        used = {a for node in nodes for a in node.arguments} | {node for node, _ in compute.stores}
-        # An accumulating instruction does a multiply for nothing, and takes float16 as it is.
-        absorbed = {term for term in terms if term.operation == "mul" and term not in used}
-        operations = sum(self._instructions(node) for node in nodes if node not in absorbed)
-        operations += sum(size < _FLOAT32_BYTES for node, size in sizes.items() if node in used)
-        operations += sum(size < _FLOAT32_BYTES for size in stored)
-        accumulated = sum(sizes.get(term, _FLOAT32_BYTES) for term in terms)
-        return (
-            operations * _FLOAT32_BYTES / costs.datapath_bytes
-            + accumulated / costs.accumulator_bytes
+        halves = {node for node, span in compute.loads if span.buffer.dtype == "float16"}
+        rounds = {node for node in nodes if node.operation == "round"}
+        # Adding two float16s and rounding is the float16 add, which takes twice as many at once.
+        native = {n.arguments[0] for n in rounds if halves.issuperset(n.arguments[0].arguments)}
+        halves |= rounds
+        single = [node for node in nodes if node not in native and node not in rounds]
+        used = {argument for node in single for argument in node.arguments}
+        casts = len(used & halves) + len(rounds) - len(native)
+        casts += sum(
+            (n in halves) != (span.buffer.dtype == "float16") for n, span in compute.stores
         )
-
-    def _instructions(self, node: Node) -> int:
-        if node.operation == "column_sum":  # its lanes are added one to the next
-            return 2 * self._costs.workers - 1
-        return 2 if node.operation == "round" else 1
+        # An accumulating instruction does a multiply for nothing, and takes float16 as it is.
+        terms = [total.arguments[0] for total in compute.accumulates]
+        used |= {node for node, _ in compute.stores}
+        absorbed = {term for term in terms if term.operation == "mul" and term not in used}
+        operations = sum(IpuArithmetic.lanes - 1 if n.is_sum else n not in absorbed for n in single)
+        processed = (operations + casts) * _SINGLE_BYTES + len(native) * _HALF_BYTES
+        accumulated = sum(_HALF_BYTES if term in halves else _SINGLE_BYTES for term in terms)
+        return processed / costs.datapath_bytes + accumulated / costs.accumulator_bytes
 
     def start_transfer(self, thread: Thread, transfer: ir.Transfer) -> None:
         """The other end is spread over all tiles, so this tile's own link is the limit."""

@@ -97,6 +97,13 @@ class CostTest(parameterized.TestCase):
         if device == "p150":
             self.assertEqual((rows.bound, unfused.bound), ("compute", "dram"))
 
+    @parameterized.parameters((1, 144, 2196), (1, 576, 4140), (1, 1152, 6732), (3, 1152, 19938))
+    def test_ipu_rows_is_near_a_c600_kernel_with_the_same_passes(self, rows, width, published):
+        """From osmarks/ipu-stack@2de6a24. The fixed cost of a row was fitted to these."""
+        x, row = shaped(1, rows, width, dtype="float16"), shaped(width, dtype="float16")
+        op = only_op(ts.layer_norm, ts.tile_put_sharded(x, (0,), "c600"), row, row, strategy="rows")
+        self.assertAlmostEqual(op.cycles / published, 1, delta=0.02)
+
     def test_faster_dram_helps_only_what_dram_bounds(self):
         def cycles(shape, strategy, device):
             return only_op(ts.layer_norm, shaped(*shape), strategy=strategy, device=device).cycles
