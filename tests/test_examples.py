@@ -1,0 +1,54 @@
+"""The notebooks, and the examples in the README and the docs, run."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import require_distilgpt2
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
+RUN_NOTEBOOK = """
+import sys, nbclient, nbformat
+notebook = nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=600)
+print(*(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ())))
+"""
+
+
+def run_python(*arguments):
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PATH": path},
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_first_notebook():
+    require_distilgpt2()
+    printed = run_python("-c", RUN_NOTEBOOK, str(ROOT / "notebooks/01_first_steps.ipynb"))
+    assert "p150: ' Berlin'" in printed
+    assert "bow: ' Berlin'" in printed
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_examples(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "load_gpt2" in code:
+        require_distilgpt2()
+    assert run_python("-c", code)
+
+
+def test_the_documented_table_is_what_the_command_prints():
+    assert run_python("-m", "tessella", "norm") in (ROOT / "README.md").read_text()
