@@ -98,7 +98,7 @@ def parameter(
         raise _ArgumentError(
             f"{name} has batch and tile axes {own_groups} but x has {groups}; make them equal"
         )
-    if not is_scalar_gate:
+    if len(row) > 1:
         array = array.reshape(*own_groups, width)
     return array if array.shape == (*groups, width) else jnp.broadcast_to(array, (*groups, width))
 
