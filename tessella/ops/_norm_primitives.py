@@ -5,12 +5,14 @@ Full-size operands have shape [*groups, *rows, width]; gamma, beta and the gate 
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, mlir
 
 from tessella.chips._description import Device
@@ -220,13 +222,24 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: NormCall) -> lis
     return [found.get("dx" if shared and name == "dresidual" else name) for name in named]
 
 
+def _drop_dead_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """A derivative that nobody uses is not computed. The forward kernels obey `write_h` instead."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    call = eqn.params["call"]
+    pruned = dataclasses.replace(call, results=tuple(itertools.compress(call.results, used)))
+    outvars = list(itertools.compress(eqn.outvars, used))
+    return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params={"call": pruned})
+
+
 _define = functools.partial(
     define_primitive, abstract_eval=_checked_abstract_eval, lowering=_lowering, batch=_batch
 )
 layer_norm_p = _define("layer_norm", jvp=_forward_jvp)
 residual_layer_norm_p = _define("residual_layer_norm", jvp=_forward_jvp)
-_backward_p = _define("layer_norm_backward", jvp=_derivative_jvp, transpose=_transpose)
-# Under grad the tangent kernel is traced but never launched, so its fit is checked when lowered.
-_tangent_p = _define(
-    "layer_norm_tangent", jvp=_derivative_jvp, transpose=_transpose, abstract_eval=_result_types
+_define_derivative = functools.partial(
+    _define, jvp=_derivative_jvp, transpose=_transpose, dce=_drop_dead_results
 )
+_backward_p = _define_derivative("layer_norm_backward")
+# Under grad the tangent kernel is traced but never launched, so its fit is checked when lowered.
+_tangent_p = _define_derivative("layer_norm_tangent", abstract_eval=_result_types)

@@ -72,6 +72,13 @@ class DerivativeTest(chex.TestCase):
         self.assertEqual(names, ["residual_layer_norm", "residual_layer_norm_backward"])
         self.assertGreater(report.ops[1].cycles, report.ops[0].cycles)
 
+    @parameterized.parameters(range(5))
+    def test_a_discarded_gradient_is_neither_computed_nor_priced(self, kept):
+        asked = jax.grad(loss(gated(ts)), kept)
+        picked = lambda *args: jax.grad(loss(gated(ts)), range(5))(*args)[kept]
+        self.assertEqual(ts.profile(picked)(*ARGS).ops, ts.profile(asked)(*ARGS).ops)
+        ts.testing.assert_same_bits(jax.jit(picked)(*ARGS), jax.jit(asked)(*ARGS))
+
     def test_second_order_against_finite_differences(self):
         args = tuple(jnp.asarray(a[..., :8]) for a in ARGS)
         check_grads(gated(ts), args, order=2, modes=("fwd", "rev"), atol=5e-2, rtol=5e-2, eps=1e-3)
