@@ -136,10 +136,7 @@ class _Evaluator:
             total = lax.fori_loop(0, looped, add_block, total, unroll=unroll)
         for index in range(looped, blocks):
             total = add_block(index, total)
-        if last is None:
-            return self._combine(total, axis)
-        total = self._combine(self.alu.add(total, last), axis)
-        return jnp.where(total == 0, 0, total)  # XLA drops the padding's +0, which outweighs -0
+        return self._combine(total if last is None else self.alu.add(total, last), axis)
 
     def _sum_of_padded(self, terms: jax.Array, axis: int) -> jax.Array:
         lanes = self.arithmetic.lanes
@@ -184,4 +181,6 @@ class _Blocks:
 def _padded(array: jax.Array, axis: int, zeros: int) -> jax.Array:
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, zeros)
-    return jnp.pad(array, widths)
+    # XLA drops an add of zeros that it can see, although -0 + 0 is not -0.
+    padded: jax.Array = lax.optimization_barrier(jnp.pad(array, widths))
+    return padded

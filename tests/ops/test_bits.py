@@ -197,6 +197,17 @@ class InterpreterTest(parameterized.TestCase):
 
         self.assert_all_roads_agree((x, gamma), norms, device=device, eps=eps)
 
+    @parameterized.product(device=FAMILIES, shape=((200, 3), (3, 200), (70, 25), (25, 70)))
+    def test_signs_of_zero(self, device, shape):
+        tiny = np.float32([0.0, -0.0, 1.5e-38, -1.6e-38, -1e-40])
+        x = np.random.default_rng(0).choice(tiny, shape, p=[0.1, 0.7, 0.07, 0.07, 0.06])
+
+        def with_dbeta(x, **options):
+            _, pull_back = jax.vjp(lambda beta: ts.layer_norm(x, None, beta, **options), x[0])
+            return ts.layer_norm(x, **options), pull_back(x)
+
+        self.assert_all_roads_agree((x,), with_dbeta, device=device)
+
 
 class ReferenceTest(chex.TestCase):
     @chex.all_variants(with_pmap=False)
