@@ -29,6 +29,10 @@ def other(a):
     return ln(a, (2, 3))
 
 
+def side_by_side(pair):
+    return pair[0] + other(pair[1])
+
+
 def loop(a, n=5):
     return lax.scan(lambda c, _: (ln(c), None), a, length=n)[0]
 
@@ -86,8 +90,24 @@ PROGRAMS = {
     "dependent_tiles_do_not": (lambda a: ln(jnp.tanh(other(a))), "FF"),
     "producer_on_other_tiles": (other, "F"),
     "jit_adds_no_dependency": (
-        lambda a: sum((lambda u, v: (u, other(v)))(*jax.jit(lambda u, v: (u, v + 1))(ln(a), a))),
+        lambda a: side_by_side(jax.jit(lambda u, v: (u, v + 1))(ln(a), a)),
         "F",
+    ),
+    "host_loop_adds_no_dependency": (
+        lambda a: side_by_side(lax.fori_loop(0, 2, lambda i, c: (c[0] * 2, c[1] * 2), (ln(a), a))),
+        "F",
+    ),
+    "host_loop_passes_one_on": (
+        lambda a: side_by_side(lax.fori_loop(0, 2, lambda i, c: (c[1], c[0] + c[1]), (ln(a), a))),
+        "FF",
+    ),
+    "host_cond_adds_no_dependency": (
+        lambda a: side_by_side(lax.cond(a.sum() > 0, lambda u: (-u, a), lambda u: (u, -a), ln(a))),
+        "F",
+    ),
+    "host_cond_waits_for_its_predicate": (
+        lambda a: other(lax.cond(ln(a).sum() > 0, jnp.sin, jnp.cos, a)),
+        "FF",
     ),
     "dead": (lambda a: (ln(a + 1), ln(a))[1], "F"),
     "cached_jit": (lambda a: inner(inner(a)), "FF"),

@@ -19,7 +19,10 @@ from tessella.planning._plan import is_empty
 
 Sources = frozenset[Value]
 
-_PLUMBING = {"constant", "return", "call", "composite", "while", "case", "manual_computation"}
+_PLUMBING = {
+    "constant",
+    "return",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Schedule:
     @property
     def is_static(self) -> bool:
         return all(step.runs for step in self.steps if isinstance(step, Flow))
+
+    def results_from(self, operands: Sequence[Sources]) -> list[Sources]:
+        """The results' sources in the caller's terms."""
+        passed = dict(zip(self.arguments, operands, strict=True))
+        return [_union([passed.get(s, frozenset([s])) for s in each]) for each in self.results]
 
     def requests(self) -> Iterator[Request]:
         """What may be launched, in program order."""
@@ -120,13 +128,22 @@ class Scheduler:
             return self._call(op, operands, "shard_map", bodies[0])
         if any(body.steps for body in bodies):
             return _branching(op, operands, bodies)
+        if op.name == "stablehlo.while":
+            return self._passes(op, _through_loop(operands, *bodies))
+        if op.name == "stablehlo.case":
+            branches = zip(*(body.results for body in bodies), strict=True)
+            return self._passes(op, [_union([*operands, *each]) for each in branches])
         if (name := op.name.partition(".")[2]) not in _PLUMBING:
             self.host_ops.add(name)
         captured = (_union(body.results) - set(body.arguments) for body in bodies)
         return self._on_host(op, [*operands, *captured])
 
     def _on_host(self, op: Operation, operands: Sequence[Sources]) -> Step | None:
-        self._sources.update(dict.fromkeys(op.results, _union(operands)))
+        return self._passes(op, [_union(operands)] * len(op.results))
+
+    def _passes(self, op: Operation, results: Sequence[Sources]) -> Step | None:
+        """An op that is no step."""
+        self._sources.update(zip(op.results, results, strict=True))
         return None
 
     def _tagged(self, op: Operation, operands: list[Sources]) -> Step | None:
@@ -138,8 +155,7 @@ class Scheduler:
             return self._on_host(op, operands) if is_empty(tag) else Launch(op, operands, tag)
         if self.counts_reads:
             return Read(op, operands[:-1], tag)  # the last operand is the count itself
-        self._sources.update(zip(op.results, [*operands[:-1], frozenset()], strict=True))
-        return None
+        return self._passes(op, [*operands[:-1], frozenset()])
 
     def _call(
         self,
@@ -150,10 +166,7 @@ class Scheduler:
     ) -> Step | None:
         if body.steps:
             return Flow(op, operands, kind, [body], (body, 1) if body.is_static else None)
-        passed = dict(zip(body.arguments, operands, strict=True))
-        for result, sources in zip(op.results, body.results, strict=True):
-            self._sources[result] = _union([passed[source] for source in sources])
-        return None
+        return self._passes(op, body.results_from(operands))
 
     def _check_transparent(self, op: Operation) -> None:
         target = _hlo.attribute(op, "call_target_name")
@@ -180,6 +193,17 @@ def _branching(op: Operation, operands: list[Sources], bodies: list[Schedule]) -
         raise ClockError(f"cannot count cycles: a kernel is inside {where}; call it outside")
     count = _hlo.trip_count(op) if bodies[1].is_static else None
     return Flow(op, operands, "while", bodies, None if count is None else (bodies[1], count))
+
+
+def _through_loop(carried: list[Sources], test: Schedule, body: Schedule) -> list[Sources]:
+    """What each result of a loop without steps may come from, after any number of trips."""
+    while True:
+        (decision,) = test.results_from(carried)
+        trips = zip(carried, body.results_from(carried), strict=True)
+        grown = [before | after | decision for before, after in trips]
+        if grown == carried:
+            return carried
+        carried = grown
 
 
 def _union(sets: Sequence[Sources]) -> Sources:
