@@ -49,6 +49,15 @@ class ProfileTest(parameterized.TestCase):
         counts = [len(ts.profile(branch)(shaped(64, 64), flag).ops) for flag in (False, True)]
         self.assertEqual(counts, [0, 1])
 
+    def test_fixed_control_flow_under_explicit_mesh_axes(self):
+        def model(x):
+            x = lax.map(ts.layer_norm, jnp.stack([repeated(x, 3)] * 2))[0]
+            return lax.switch(7, [jnp.sin, ts.layer_norm], x)
+
+        with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)):
+            x = jax.ShapeDtypeStruct((64, 64), jnp.float32, sharding=jax.P("a"))
+            self.assertEqual([op.shape for op in ts.profile(model)(x).ops], [(32, 64)] * 6)
+
     def test_data_dependent_flow_needs_real_arrays(self):
         fixed = ts.profile(repeated)(X, 4)
         run = ts.profile(repeated)(X, jnp.int32(4))

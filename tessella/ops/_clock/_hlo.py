@@ -12,6 +12,8 @@ Value: TypeAlias = Any
 SHADOW = "tessella.shadow"
 """The name that a tagged composite takes in a copy that must not be counted again."""
 
+_ANNOTATIONS = ("sdy.sharding_constraint", "sdy.reshard")
+
 CALLEE_ATTRIBUTES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
 
@@ -41,41 +43,56 @@ def is_token(value: Value) -> bool:
     return "token" in str(value.type)
 
 
-def producer(value: Value) -> Operation | None:
+def _producer(value: Value) -> Operation | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
+def _bare(value: Value) -> Value:
+    """Under explicit mesh axes, JAX annotates every value with its sharding."""
+    op = _producer(value)
+    return _bare(op.operands[0]) if op is not None and op.name in _ANNOTATIONS else value
+
+
+def _operands_if(value: Value, name: str) -> list[Value]:
+    op = _producer(_bare(value))
+    return [] if op is None or op.name != name else [_bare(operand) for operand in op.operands]
+
+
 def constant_integer(value: Value) -> int | None:
-    op = producer(value)
+    op = _producer(_bare(value))
     if op is None or not isinstance(value.type.element_type, ir.IntegerType):
         return None
     if op.name == "stablehlo.constant":
         return int(ir.DenseIntElementsAttr(op.attributes["value"])[0])
-    if op.name == "stablehlo.convert":
-        number = constant_integer(op.operands[0])
-        return number if number is not None and 0 <= number < 2**7 else None  # fits any integer
-    return None
+    if op.name not in ("stablehlo.convert", "stablehlo.clamp"):
+        return None
+    known = [number for number in map(constant_integer, op.operands) if number is not None]
+    if len(known) < len(op.operands):
+        return None
+    if op.name == "stablehlo.clamp":
+        return min(max(known[:2]), known[2])
+    largest = 2 ** max(value.type.element_type.width - 1, 1)
+    return known[0] if 0 <= known[0] < largest else None
 
 
 def trip_count(loop: Operation) -> int | None:
     """For a loop that counts up from a constant to a constant, as scan and fori_loop do."""
     condition, body = blocks(loop)
-    test = producer(operations(condition)[-1].operands[0])
-    if test is None or test.name != "stablehlo.compare":
+    decision = _bare(operations(condition)[-1].operands[0])
+    compared = _operands_if(decision, "stablehlo.compare")
+    if not compared or "LT" not in str(decision.owner.attributes["comparison_direction"]):
         return None
-    if "LT" not in str(test.attributes["comparison_direction"]):
-        return None
-    carried, updated = list(condition.arguments), operations(body)[-1].operands
-    counter, bound = test.operands
+    (counter, bound), carried = compared, list(condition.arguments)
+    updated = [_bare(value) for value in operations(body)[-1].operands]
     if counter not in carried:
         return None
     if bound in carried and updated[carried.index(bound)] == body.arguments[carried.index(bound)]:
         bound = loop.operands[carried.index(bound)]
     slot = carried.index(counter)
-    step = producer(updated[slot])
-    if step is None or step.name != "stablehlo.add" or step.operands[0] != body.arguments[slot]:
+    added = _operands_if(updated[slot], "stablehlo.add")
+    if not added or added[0] != body.arguments[slot]:
         return None
-    start, stop, stride = map(constant_integer, (loop.operands[slot], bound, step.operands[1]))
+    start, stop, stride = map(constant_integer, (loop.operands[slot], bound, added[1]))
     if start is None or stop is None or stride is None or stride < 1:
         return None
     return len(range(start, stop, stride))

@@ -19,10 +19,7 @@ from tessella.planning._plan import is_empty
 
 Sources = frozenset[Value]
 
-_PLUMBING = {
-    "constant",
-    "return",
-}
+_PLUMBING = ("constant", "sharding_constraint", "optimization_barrier")
 
 
 @dataclasses.dataclass(frozen=True)
