@@ -1,5 +1,6 @@
 """Calling a user's function so that its cycles can be counted."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from tessella.errors import _ArgumentError
 from tessella.kernels._request import Request
 from tessella.ops._arrays import as_array
 from tessella.ops._counter_primitive import MEASURE_SCOPE, Total, cycle_count_p
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 def check_callable(fn: object, caller: str) -> None:
@@ -32,18 +35,20 @@ def device_of(tree: Any, device: DeviceLike) -> Device:
 class Arguments:
     """A call's arguments, as a pytree in which all that is not an array is static."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], *, trace_numbers: bool) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         leaves, self._structure = jax.tree.flatten((tuple(args), kwargs))
-        traced: tuple[type, ...] = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
-        traced += (int, float, complex) if trace_numbers else ()
-        self._arrays = [leaf if isinstance(leaf, traced) else None for leaf in leaves]
-        self._static = tuple(None if isinstance(leaf, traced) else leaf for leaf in leaves)
+        self._arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
+        # With its text, because 1, 1.0 and True are equal, as are 0.0 and -0.0.
+        self._static = tuple(
+            (leaf, repr(leaf) if isinstance(leaf, numbers.Number) else "")
+            for leaf in leaves
+            if not isinstance(leaf, _ARRAYS)
+        )
 
     def apply(self, fn: Callable[..., Any]) -> Any:
-        pairs = zip(self._arrays, self._static, strict=True)
-        args, kwargs = jax.tree.unflatten(
-            self._structure, (s if a is None else a for a, s in pairs)
-        )
+        static = (leaf for leaf, _ in self._static)
+        leaves = [next(static) if array is None else array for array in self._arrays]
+        args, kwargs = jax.tree.unflatten(self._structure, leaves)
         return fn(*args, **kwargs)
 
     def tree_flatten(self) -> tuple[list[Any], Any]:

@@ -55,7 +55,8 @@ def measure(
     """Makes a function that returns `fn`'s result and the cycles that it takes on each tile.
 
     It works anywhere: eagerly, and inside jit, loops, `checkpoint` and `shard_map`. `fn` is
-    jitted. The count leaves out counter reads, and has the form of `cycle_count`'s.
+    jitted, with all that is not an array static, Python numbers included. The count leaves out
+    counter reads, and has the form of `cycle_count`'s.
 
     Args:
         device: the chip, which is also the default device within `fn`. If None, that of the
@@ -67,7 +68,7 @@ def measure(
     @functools.wraps(fn, updated=())
     def measured(*args: Any, **kwargs: Any) -> tuple[Any, TileShardedArray]:
         chip = device_of((args, kwargs), device)
-        result, words = count(Arguments(args, kwargs, trace_numbers=True), chip)
+        result, words = count(Arguments(args, kwargs), chip)
         return result, TileShardedArray(words, range(chip.num_tiles), chip)
 
     return measured

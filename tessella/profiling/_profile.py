@@ -33,7 +33,7 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
 
     def profiled(*args: Any, **kwargs: Any) -> Report:
         chip = device_of((args, kwargs), device)
-        arguments = Arguments(args, kwargs, trace_numbers=False)
+        arguments = Arguments(args, kwargs)
         with _catalog.default_device(chip), jax.disable_jit(False):
             if isinstance(fn, jax.stages.Wrapped):  # it may read counters, so it stays outermost
                 lowered = fn.lower(*args, **kwargs)

@@ -287,7 +287,7 @@ class CycleCountTest(ClockTestCase):
         fn = lambda a, n: lax.fori_loop(0, n, lambda i, c: loop(c, 1000), a)
         x = X[:, :1, :2]
         each = only_op(ln, x).cycles + ts.device()._costs.launch_gap
-        t = ts.measure(fn)(x, 400)[1]
+        t = ts.measure(fn)(x, np.int32(400))[1]
         self.assertEqual(ts.elapsed(t)[0], 400_000 * each - ts.device()._costs.launch_gap)
         self.assertGreater(t.array[0, 1], 0)
 
@@ -363,6 +363,14 @@ class MeasureTest(chex.TestCase):
             _, t = timed(X, strategy="stream")
         expected = only_op(ts.layer_norm, X, strategy="stream", device="bow")
         self.assertEqual((t.device.name, ts.elapsed(t).max()), ("bow", expected.cycles))
+
+    def test_python_numbers_are_static(self):
+        (h, y), _ = ts.measure(ts.residual_layer_norm)(X, X, write_h=False, eps=0.5, interpret=True)
+        ts.testing.assert_same_bits((h, y), (None, ts.layer_norm(X + X, eps=0.5)))
+        as_array = ts.measure(jnp.asarray)
+        self.assertEqual(
+            [as_array(n)[0].dtype for n in (1, 1.0, True)], ["int32", "float32", "bool"]
+        )
 
 
 class RefusalTest(parameterized.TestCase):
