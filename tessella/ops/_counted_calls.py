@@ -14,7 +14,7 @@ from tessella.chips._description import Device
 from tessella.errors import _ArgumentError
 from tessella.kernels._request import Request
 from tessella.ops._arrays import as_array
-from tessella.ops._counter_primitive import MEASURE_SCOPE, Total, cycle_count_p
+from tessella.ops._counter_primitive import MEASURE_SCOPE, PROFILE_SCOPE, Total, cycle_count_p
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -73,7 +73,7 @@ def counting(
         *passed, words = cycle_count_p.bind(*arrays, counter=Total(device, tallied))
         return jax.tree.unflatten(structure, passed), words
 
-    scope.__name__ = scope.__qualname__ = MEASURE_SCOPE
+    scope.__name__ = scope.__qualname__ = PROFILE_SCOPE if tallied else MEASURE_SCOPE
     jitted = jax.jit(scope, static_argnums=1)
 
     def count(arguments: Arguments, device: Device) -> tuple[Any, jax.Array]:

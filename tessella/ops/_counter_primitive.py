@@ -22,6 +22,8 @@ from tessella.ops._register import define_primitive, zero_like
 
 MEASURE_SCOPE = "tessella_measure"
 """The name of the jitted function that a `Total` counts."""
+PROFILE_SCOPE = f"{MEASURE_SCOPE}_for_profile"
+"""The same, around a function that has already been lowered as the outermost one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +69,13 @@ def _lowering(ctx: mlir.LoweringRuleContext, *xs: Any, counter: Counter) -> Any:
     block = ir.InsertionPoint.current.block
     owner = block.owner.operation
     function = _hlo.attribute(owner, "sym_name") if owner.name == "func.func" else ""
+    program = _hlo.attribute(ctx.module_context.module.operation, "sym_name", "")
     if isinstance(counter, Total):
-        program = _hlo.attribute(ctx.module_context.module.operation, "sym_name", "")
         if MEASURE_SCOPE not in (program if function == "main" else function):
             raise ClockError("a transformation has taken measure() apart; apply measure last")
         reader = Reader(ctx, block, counter.device, counts_reads=False, tallied=counter.tallied)
         return *xs, counter_words(reader.tiles_done(), counter.tiles)
-    if function != "main":
+    if function != "main" and PROFILE_SCOPE not in program:
         raise ClockError(
             "cycle_count must be in the outermost jitted function; in an inner jit, loop, cond, "
             "checkpoint or shard_map, use tessella.measure(fn)(*args)"

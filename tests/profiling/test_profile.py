@@ -70,6 +70,12 @@ class ProfileTest(parameterized.TestCase):
         for fn in (reading, jax.jit(reading)):
             self.assertEqual(ts.profile(fn)(X).cycles, only_op(ts.layer_norm, X).cycles)
 
+    def test_counter_reads_around_data_dependent_flow(self):
+        reading = jax.jit(lambda x, n: ts.cycle_count(repeated(ts.cycle_count(x)[0], n)))
+        self.assertEqual(
+            ts.profile(reading)(X, jnp.int32(2)).cycles, ts.profile(repeated)(X, 2).cycles
+        )
+
     def test_device_comes_from_the_kernels_unless_given(self):
         on_bow = functools.partial(ts.layer_norm, device="bow")
         self.assertEqual(ts.profile(on_bow)(X).device.name, "bow")
