@@ -1,5 +1,6 @@
 """Placing arrays on tiles. The host places a plain array for free; a placed one has to move."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from tessella.arrays._placement import common_device
 from tessella.arrays._tile_sharded import TileShardedArray, checked_tiles
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
-from tessella.errors import PlacementError
+from tessella.errors import PlacementError, TileMemoryError
 from tessella.kernels._request import MoveRequest, Pattern
 from tessella.ops import _meshes
 from tessella.ops._arrays import as_array
@@ -31,7 +32,7 @@ def tile_put_sharded(
     """Puts `x[i]` on tile `tiles[i]`. If x is on other tiles, moving it costs cycles."""
     if not isinstance(x, TileShardedArray):
         values = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
-        return TileShardedArray(values, tiles, device)
+        return _checked_size(TileShardedArray(values, tiles, device))
     targets = checked_tiles(tiles, common_device([("x", x)], device))
     if len(targets) != len(x.tiles):
         raise PlacementError(
@@ -53,7 +54,7 @@ def tile_put_replicated(
     chip = common_device([("x", x)], device)
     targets = checked_tiles(tiles, chip)
     if isinstance(x, jax.ShapeDtypeStruct):
-        return TileShardedArray(
+        return tile_put_sharded(
             jax.ShapeDtypeStruct((len(targets), *x.shape), x.dtype), targets, chip
         )
     array = as_array("x", x)
@@ -62,7 +63,20 @@ def tile_put_replicated(
     copies = jnp.broadcast_to(jnp.expand_dims(array, axis), shape)
     if isinstance(x, TileShardedArray):
         copies = _Move("broadcast", x.tiles, targets, x._shard_rank, chip).bind(copies)
-    return TileShardedArray._unchecked(copies, targets, chip, array.ndim - axis)
+    return _checked_size(TileShardedArray._unchecked(copies, targets, chip, array.ndim - axis))
+
+
+def _checked_size(placed: TileShardedArray) -> TileShardedArray:
+    if _meshes.is_symbolic(placed.shape):
+        return placed
+    ((tile, shards),) = collections.Counter(placed.tiles).most_common(1)
+    size = math.prod(placed.shape) // len(placed.tiles) * shards * placed.dtype.itemsize
+    if size > placed.device._usable_memory:
+        raise TileMemoryError(
+            f"{placed.dtype} of shape {placed.shape} puts {size:,} bytes on tile {tile}, and "
+            f"{placed.device} has {placed.device._usable_memory:,}; shard it over more tiles"
+        )
+    return placed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -115,6 +115,16 @@ class PutTest(parameterized.TestCase):
         np.testing.assert_allclose(gradient(x), 2 * copies * x.array)
         self.assertEqual([op.name for op in ts.profile(gradient)(x).ops], ["tile_move"] * 2)
 
+    @parameterized.parameters(
+        (ts.tile_put_sharded, (2, 160_000), (3, 4)),
+        (ts.tile_put_sharded, (2, 80_000), (3, 3)),
+        (ts.tile_put_replicated, (160_000,), (3, 4)),
+    )
+    def test_a_shard_larger_than_its_tile(self, put, shape, tiles):
+        for x in (shaped(*shape), jnp.zeros(shape)):
+            with self.assertRaisesRegex(ts.TileMemoryError, "640,000 bytes on tile 3.*638,976"):
+                put(x, tiles, "bow")
+
     def test_bad_moves(self):
         x = ts.tile_put_sharded(jnp.zeros((2, 100_000)), (0, 1), "bow")
         with self.assertRaisesRegex(ts.PlacementError, "bow.*p150"):
