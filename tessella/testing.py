@@ -96,7 +96,9 @@ def assert_cycle_budget(count: Any, max_cycles: float) -> None:
     if isinstance(count, ts.Report | ts.OpReport):
         cycles, detail = count.cycles, f"\n{count}"
     else:
-        cycles, detail = int(np.max(ts.elapsed(count) if is_placed(count) else count)), ""
+        values = np.asarray(count)
+        is_counter = values.dtype == np.uint32 and values.shape[-1:] == (2,)
+        cycles, detail = int(np.max(ts.elapsed(values) if is_counter else values)), ""
     if cycles > max_cycles:
         raise AssertionError(f"{cycles:,} cycles is over the budget of {max_cycles:,}{detail}")
 

@@ -49,6 +49,10 @@ class AssertionTest(parameterized.TestCase):
             with self.assertRaises(AssertionError):
                 testing.assert_placement(tree, tiles, device)
 
+    def test_cycle_budget_reads_the_high_word(self):
+        with self.assertRaisesRegex(AssertionError, "4,294,967,301"):
+            testing.assert_cycle_budget(np.uint32([[5, 1]]), 10)
+
     def test_cycle_budget(self):
         report, t = ts.profile(ts.layer_norm)(X), ts.measure(ts.layer_norm)(X)[1]
         for count in (report, report.ops[0], t, ts.elapsed(t)):
