@@ -67,10 +67,11 @@ def tile_put_replicated(
 
 
 def _checked_size(placed: TileShardedArray) -> TileShardedArray:
-    if _meshes.is_symbolic(placed.shape):
+    shape = _meshes.shape_on_chip(jax.typeof(placed.array))
+    if _meshes.is_symbolic(shape):
         return placed
     ((tile, shards),) = collections.Counter(placed.tiles).most_common(1)
-    size = math.prod(placed.shape) // len(placed.tiles) * shards * placed.dtype.itemsize
+    size = math.prod(shape) // len(placed.tiles) * shards * placed.dtype.itemsize
     if size > placed.device._usable_memory:
         raise TileMemoryError(
             f"{placed.dtype} of shape {placed.shape} puts {size:,} bytes on tile {tile}, and "
