@@ -70,6 +70,15 @@ class ShortcutTest(parameterized.TestCase):
         self.assertGreater(runs[1].cycles, 50 * runs[0].cycles)
         self.assertLess(runs[1].events, 2 * runs[0].events)
 
+    @parameterized.product(strategy=STRATEGIES, mode=("forward", "backward"))
+    def test_no_width_deadlocks_and_a_wider_row_takes_longer(self, strategy, mode):
+        def cycles(pages):
+            launches = plan(request((32 * 20, 32 * pages), FEW_CORES, mode), strategy).launches
+            return sum(time_program(program, FEW_CORES).cycles for program in launches)
+
+        counts = [cycles(pages) for pages in range(1, 20)]
+        self.assertEqual(counts, sorted(set(counts)))
+
 
 class CostTest(parameterized.TestCase):
     def read_cycles(self, cores, pages):
