@@ -82,7 +82,7 @@ def test_bfloat16_and_non_finite_files(capsys, tmp_path):
         ("norm --shape 9999999x9999999", "DRAM"),
         ("norm --device tpu", "p150"),
         ("norm --dtype int32", "float32"),
-        ("norm --device bow --dtype bfloat16", "float16"),
+        ("norm --device bow --dtype bfloat16", "--dtype float32 or float16"),
         ("norm --eps=-1", "eps=-1"),
         ("norm --eps -1e-5", "eps=-1e-05"),
         ("norm --strategy fast", "rows"),

@@ -38,6 +38,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     text = "352x256" if arguments.shape is None else arguments.shape
     shape = parse_shape(text) if x is None else x.shape
     dtype = jnp.dtype((arguments.dtype or "float32") if x is None else x.dtype)
+    if dtype.name not in device.dtypes:
+        raise ts.UnsupportedError(
+            f"{device.name} has no {dtype.name}; pass --dtype {' or '.join(device.dtypes)}"
+        )
     shapes = {"x": shape, "gamma": shape[-1:], "beta": shape[-1:]}
     shapes |= {"residual": shape, "gate": shape[-1:]} if arguments.residual else {}
     name = "residual_layer_norm" if arguments.residual else "layer_norm"
