@@ -40,7 +40,7 @@ def evaluate_exactly(
 
 
 class _Evaluator:
-    """Keeps per-row and per-column values, and computes full-size ones again in each pass."""
+    """Keeps per-row and per-column values, and computes most full-size ones again in each pass."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class _Evaluator:
         family: Family,
         on_cpu: bool,
     ) -> None:
-        self.operands, self.shape, self.group_axes = operands, shape, group_axes
+        self.shape, self.group_axes = shape, group_axes
         self.alu = XlaAlu(on_cpu=on_cpu)
         self.arithmetic = arithmetic_of(family, self.alu)
         nodes = ancestry(roots)
@@ -61,13 +61,19 @@ class _Evaluator:
             *(argument for n in nodes if n.operation != "mul" for argument in n.arguments),
         }
         broadcast = {a for node in nodes if node.extent == Extent.FULL for a in node.arguments}
+        summed = {node.arguments[0] for node in nodes if node.operation == "row_mean"}
         self.kept: dict[Node, jax.Array] = {}
+        self.stored = {node: operands[node.name] for node in nodes if node.operation == "input"}
         for node in nodes:
+            if node in summed and _merges_operands(node):
+                self.stored[node] = self.result(node, node.dtype)
             if node.extent in (Extent.PER_ROW, Extent.PER_COLUMN):
                 value = self._small_value(node)
                 self.kept[node] = self.alu.pin(value) if node in broadcast else value
 
     def result(self, node: Node, dtype: str) -> jax.Array:
+        if node in self.stored and dtype == node.dtype:
+            return self.stored[node]
         value = self._elementwise(node)
         if node.extent == Extent.FULL:
             value = jnp.broadcast_to(value, self.shape)
@@ -91,17 +97,17 @@ class _Evaluator:
 
     def _leaves(self, root: Node) -> dict[Node, jax.Array]:
         """The arrays that `root` is computed from."""
-        nodes = (n for n in ancestry([root], self.kept) if n in self.kept or n.operation == "input")
-        return {n: self.kept[n] if n in self.kept else self.operands[n.name] for n in nodes}
+        known = self.stored | self.kept
+        return {node: known[node] for node in ancestry([root], known) if node in known}
 
     def _elementwise(
         self, root: Node, leaves: Mapping[Node, jax.Array] | None = None, *, in_loop: bool = False
     ) -> jax.Array:
         values = dict(self._leaves(root) if leaves is None else leaves)
-        for node in ancestry([root], self.kept):
+        for node in ancestry([root], set(values)):
             if node in self.kept:
                 continue
-            if node.operation == "input":
+            if node in self.stored:
                 # Nothing fuses into a loop, so there a float32 operand needs no seal.
                 if not (in_loop and self.alu.on_cpu and node.dtype == "float32"):
                     values[node] = self.alu.widen(values[node])
@@ -153,6 +159,13 @@ class _Evaluator:
     def _combine(self, lanes: jax.Array, axis: int) -> jax.Array:
         total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(lanes, axis, -1))
         return jnp.moveaxis(total, -1, axis)
+
+
+def _merges_operands(node: Node) -> bool:
+    """Whether it is, like h, cheaper to store once than to compute from its operands each time."""
+    nodes = ancestry([node])
+    full_operands = sum(n.operation == "input" and n.extent == Extent.FULL for n in nodes)
+    return full_operands > 1 and not any(n.is_sum for n in nodes)
 
 
 class _Blocks:
