@@ -13,6 +13,8 @@ from tessella.errors import PlacementError, UnsupportedError, _ArgumentError
 from tessella.ops._arrays import as_array
 from tessella.planning._plan import STRATEGIES
 
+_Shape = tuple[int, ...]
+
 _LARGEST_EPS = float(np.finfo(np.float32).max)
 
 
@@ -57,8 +59,7 @@ def full_operand(name: str, operand: Any, device: Device) -> jax.Array:
     return array
 
 
-def check_residual(x: Any, residual: Any) -> None:
-    shape, expected = as_array("residual", residual).shape, as_array("x", x).shape
+def check_residual(x: Any, residual: Any, expected: _Shape, shape: _Shape) -> None:
     if shape != expected:
         raise _ArgumentError(
             f"residual has shape {shape} but x has {expected}; they must be equal, "
@@ -72,11 +73,10 @@ def check_residual(x: Any, residual: Any) -> None:
 
 
 def parameter(
-    name: str, operand: Any, x: Any, groups: tuple[int, ...], device: Device
+    name: str, operand: Any, x_shape: _Shape, groups: _Shape, device: Device
 ) -> jax.Array:
     """gamma, beta or the gate, with shape [*groups, width]."""
-    like, array = as_array("x", x), as_array(name, operand)
-    width = like.shape[-1]
+    array, width = as_array(name, operand), x_shape[-1]
     is_scalar_gate = name == "gate" and array.ndim == 0
     if is_scalar_gate and not isinstance(operand, bool) and jax.typeof(array).weak_type:
         array = array.astype(np.float32)
@@ -86,12 +86,12 @@ def parameter(
     if not is_scalar_gate and (
         row[-1:] != (width,)
         or any(size != 1 for size in row[:-1])
-        or array.ndim > like.ndim + len(own_groups)
+        or array.ndim > len(x_shape) + len(own_groups)
     ):
         subject = f"each shard of {name}" if own_groups else name
         fix = "; jax.vmap gives each example its own" if row[-1:] == (width,) else ""
         raise _ArgumentError(
-            f"{subject} has shape {row} but x, of shape {like.shape}, has rows of width {width}; "
+            f"{subject} has shape {row} but x, of shape {x_shape}, has rows of width {width}; "
             f"give it shape ({width},){fix}"
         )
     if own_groups and own_groups != groups[-len(own_groups) :]:

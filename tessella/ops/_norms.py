@@ -105,11 +105,11 @@ def _norm(
     check_same_tiles(operands)
     arrays = [arguments.full_operand(name, value, chip) for name, value in full.items()]
     if "residual" in full:
-        arguments.check_residual(x, full["residual"])
+        arguments.check_residual(x, full["residual"], arrays[0].shape, arrays[1].shape)
 
     aval = jax.typeof(arrays[0])
     groups = aval.shape[: x._tile_axis + 1] if any(map(is_placed, parameters.values())) else ()
-    arrays += [arguments.parameter(n, value, x, groups, chip) for n, value in parameters.items()]
+    arrays += [arguments.parameter(n, p, aval.shape, groups, chip) for n, p in parameters.items()]
     shardings = [aval.sharding] * len(full)
     shardings += [_meshes.parameter_sharding(aval, len(groups))] * len(parameters)
     call = NormCall(
