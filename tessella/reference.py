@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tessella.arrays._placement import common_device, is_placed
+from tessella.arrays._placement import device_of, is_placed
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._catalog import DeviceLike
 from tessella.errors import UnsupportedError
@@ -64,7 +64,7 @@ def residual_layer_norm(
 def cycle_count(*xs: Any, sync: bool = False, device: DeviceLike = None) -> tuple[Any, ...]:
     """Returns `xs`, and a counter that reads zero."""
     leaves = jax.tree.leaves(xs, is_leaf=is_placed)
-    chip = common_device(((f"argument {i}", leaf) for i, leaf in enumerate(leaves)), device)
+    chip = device_of(xs, device)
     tiles = leaves[0].tiles if leaves and is_placed(leaves[0]) else range(chip.num_tiles)
     return *xs, TileShardedArray(jnp.zeros((len(tiles), 2), jnp.uint32), tiles, chip)
 

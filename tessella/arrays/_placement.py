@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard
 
+import jax
+
 from tessella.arrays._tile_sharded import TileShardedArray, describe_tiles
 from tessella.chips import _catalog
 from tessella.chips._catalog import DeviceLike
@@ -29,6 +31,12 @@ def common_device(operands: Iterable[tuple[str, Any]], device: DeviceLike) -> De
                 f"tile_put_sharded(array, tiles, device={first.name!r})"
             )
     return first
+
+
+def device_of(tree: Any, device: DeviceLike) -> Device:
+    """The `common_device` of a pytree's arrays."""
+    leaves = jax.tree.leaves(tree, is_leaf=is_placed)
+    return common_device(((f"argument {i}", leaf) for i, leaf in enumerate(leaves)), device)
 
 
 def check_same_tiles(operands: Mapping[str, Any]) -> None:

@@ -4,11 +4,13 @@ import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+import jax.numpy as jnp
+
 from tessella.kernels._job import Job
-from tessella.kernels._layout import Operand, ceil_div
+from tessella.kernels._layout import Operand
 from tessella.numerics._expression import Extent
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, Variable
+from tessella.sim._index import Index, Variable, ceil_div
 
 Code = list[ir.Instruction]
 
@@ -17,7 +19,7 @@ FIRST_COLUMN = Variable("first column")
 FIRST_STRIP = Variable("first strip")
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class Share:
     """How much a tile does: bands of so many columns, then strips of a column sum."""
 
@@ -117,10 +119,14 @@ class Shards:
         return ceil_div(self._job.layout.width, self._page_shape[1]) if has_columns else 1
 
 
-def pages_outside(job: Job, operand: Operand, page_shape: tuple[int, int]) -> int:
-    """The size of an array that is not resident."""
-    tensor = job.layout.tensor(operand)
-    if operand.extent == Extent.PER_COLUMN:
-        tensor = job.layout.summed_tensor(operand)
-    bands = tensor.groups * ceil_div(tensor.rows, page_shape[0])
-    return bands * ceil_div(tensor.width, page_shape[1])
+def bytes_outside(job: Job, page_shape: tuple[int, int]) -> int:
+    """The size of the arrays that are not resident, in whole pages."""
+    layout, (height, width) = job.layout, page_shape
+
+    def size(array: Operand) -> int:
+        is_row = array.extent == Extent.PER_COLUMN
+        tensor = layout.summed_tensor(array) if is_row else layout.tensor(array)
+        pages = tensor.groups * ceil_div(tensor.rows, height) * ceil_div(tensor.width, width)
+        return pages * height * width * jnp.dtype(array.dtype).itemsize
+
+    return sum(size(array) for array in job.arrays if not job.is_resident(array))

@@ -12,19 +12,19 @@ from tessella.kernels._building import (
     FIRST_BAND,
     Code,
     Shards,
+    bytes_outside,
     group_by_share,
     in_chunks,
-    pages_outside,
     repeat,
 )
 from tessella.kernels._ipu_sums import PAGE_SHAPE, ColumnSums
 from tessella.kernels._job import Job, as_operand
-from tessella.kernels._layout import Operand, ceil_div
+from tessella.kernels._layout import Operand
 from tessella.kernels._stages import Stage, stages
 from tessella.numerics._arithmetic import IpuArithmetic
 from tessella.numerics._expression import Extent, Node
 from tessella.sim import _program as ir
-from tessella.sim._index import Index
+from tessella.sim._index import Index, ceil_div
 
 _LONGEST_CHUNK = 256 * IpuArithmetic.lanes
 _ALIGNMENT_SLACK = 256
@@ -35,11 +35,7 @@ def ipu_program(job: Job, *, keep_rows: bool) -> ir.Program:
     layout, row_stages = job.layout, stages(job.row_results, keep_rows=keep_rows)
     bands = layout.share_out(layout.rows, job.device)
     sums = ColumnSums(job)
-    outside = sum(
-        pages_outside(job, array, PAGE_SHAPE) * jnp.dtype(array.dtype).itemsize
-        for array in job.arrays
-        if not job.is_resident(array)
-    )
+    outside = bytes_outside(job, PAGE_SHAPE)
     spread = ir.Buffer("plain arrays", "uint8", ceil_div(outside, job.device.num_tiles))
     fullest = Shards(job, max(map(len, bands.values())), PAGE_SHAPE)
     free = job.device._usable_memory - _size([spread, *fullest.buffers, *sums.buffers])

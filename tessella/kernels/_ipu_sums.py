@@ -2,10 +2,9 @@
 
 from tessella.kernels._building import FIRST_STRIP, Code, Shards, Share, in_chunks, repeat
 from tessella.kernels._job import ColumnSum, Job
-from tessella.kernels._layout import ceil_div
 from tessella.numerics._arithmetic import IpuArithmetic
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, at_most
+from tessella.sim._index import Index, at_most, ceil_div
 
 PAGE_SHAPE = (1, 1)
 

@@ -104,7 +104,3 @@ def deal(count: int, tiles: Sequence[int]) -> dict[int, range]:
         tile: range(i * each + min(i, extra), (i + 1) * each + min(i + 1, extra))
         for i, tile in enumerate(tiles[:count])
     }
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

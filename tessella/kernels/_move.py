@@ -6,10 +6,11 @@ import numpy as np
 
 from tessella.kernels import _ipu_sums, _tensix_rings
 from tessella.kernels._building import Code
-from tessella.kernels._layout import Layout, Operand, ceil_div
+from tessella.kernels._layout import Layout, Operand
 from tessella.kernels._request import MoveRequest
 from tessella.numerics._expression import Extent
 from tessella.sim import _program as ir
+from tessella.sim._index import ceil_div
 
 SOURCE, TARGET = "source", "target"
 

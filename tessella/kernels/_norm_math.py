@@ -37,7 +37,7 @@ class _Norm:
     def __init__(self, request: NormRequest) -> None:
         self.given = {n: operand(n, extent_of(n), dtype) for n, dtype in request.operands}
         self.h = x = self.given["x"]
-        if request.has_residual:
+        if "residual" in self.given:
             self.h = rounded(x + self._times(self.given["residual"], "gate"), x.dtype)
         self.centred = self.h - row_mean(self.h)
         self.rstd = rsqrt(row_mean(self.centred * self.centred) + constant(request.eps))

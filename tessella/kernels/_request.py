@@ -10,18 +10,12 @@ Pattern = Literal["shards", "broadcast", "gather"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NormRequest:
-    """A LayerNorm, or one of its derivatives, on an array of shape [*groups, *rows, width].
-
-    Each group has its own gamma, beta and gate.
-    """
+class NormOptions:
+    """What is fixed when a norm is bound, before its operands' types are looked at."""
 
     mode: Mode
-    has_residual: bool
-    operands: tuple[tuple[str, str], ...]
-    """Names and dtypes. A tangent or cotangent has a `d` before its primal's name."""
     results: tuple[tuple[str, str], ...]
-    shape: tuple[int, ...]
+    """Names and dtypes. A tangent or cotangent has a `d` before its primal's name."""
     group_axes: int
     tiles: tuple[int, ...] | None
     tile_axis: int
@@ -29,9 +23,21 @@ class NormRequest:
     strategy: str
     device: Device
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormRequest(NormOptions):
+    """A LayerNorm, or one of its derivatives, on an array of shape [*groups, *rows, width].
+
+    Each group has its own gamma, beta and gate.
+    """
+
+    operands: tuple[tuple[str, str], ...]
+    """As `results`."""
+    shape: tuple[int, ...]
+
     @property
     def name(self) -> str:
-        op = "residual_layer_norm" if self.has_residual else "layer_norm"
+        op = "residual_layer_norm" if "residual" in dict(self.operands) else "layer_norm"
         return op if self.mode == "forward" else f"{op}_{self.mode}"
 
     @property

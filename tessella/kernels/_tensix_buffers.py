@@ -5,10 +5,10 @@ With `keep_rows`, the forward kernel's sizes are those of a kernel that runs on 
 
 from tessella.kernels._building import Share
 from tessella.kernels._job import Job, Result
-from tessella.kernels._layout import ceil_div
 from tessella.kernels._stages import Stage
 from tessella.kernels._tensix_rings import BLOCK, PAGE, ring
 from tessella.numerics._expression import Extent, Node, ancestry
+from tessella.sim._index import ceil_div
 from tessella.sim._program import Buffer
 
 

@@ -4,29 +4,25 @@ The compute thread can only leave a row's statistic in a page's first column. Th
 it over the page and hands it back.
 """
 
-import math
-
-import jax.numpy as jnp
-
 from tessella.kernels._building import (
     FIRST_COLUMN,
     Code,
     Shards,
     Share,
+    bytes_outside,
     group_by_share,
     in_chunks,
-    pages_outside,
     repeat,
 )
 from tessella.kernels._job import Job, as_operand
-from tessella.kernels._layout import ceil_div, deal
+from tessella.kernels._layout import deal
 from tessella.kernels._stages import Stage, stages
 from tessella.kernels._tensix_buffers import RowBuffers, is_statistic
 from tessella.kernels._tensix_rings import BLOCK, PAGE, PAGE_SHAPE, drain, fetch, whole
 from tessella.kernels._tensix_sums import ColumnSums
 from tessella.numerics._expression import Node, ancestry
 from tessella.sim import _program as ir
-from tessella.sim._index import Index
+from tessella.sim._index import Index, ceil_div
 
 
 def tensix_program(job: Job, *, keep_rows: bool) -> ir.Program:
@@ -46,13 +42,8 @@ def tensix_program(job: Job, *, keep_rows: bool) -> ir.Program:
             "writer": rows.writer() + sums.writer(),
         }
         cohorts.append(shards.cohort(arguments, rows.rings.all + sums.buffers, threads))
-    in_dram = sum(
-        pages_outside(job, array, PAGE_SHAPE) * jnp.dtype(array.dtype).itemsize
-        for array in job.arrays
-        if not job.is_resident(array)
-    )
     is_plain = job.layout.tiles is None
-    return ir.Program(PAGE_SHAPE, cohorts, is_plain, dram_bytes=in_dram * math.prod(PAGE_SHAPE))
+    return ir.Program(PAGE_SHAPE, cohorts, is_plain, dram_bytes=bytes_outside(job, PAGE_SHAPE))
 
 
 def _share_out_pages(

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from tessella.kernels._building import FIRST_STRIP, Code, Shards, Share, in_chunks, repeat
 from tessella.kernels._job import ColumnSum, Job
-from tessella.kernels._layout import ceil_div
 from tessella.kernels._tensix_rings import BLOCK, PAGE, drain, fetch, ring, whole
 from tessella.sim import _program as ir
-from tessella.sim._index import Index
+from tessella.sim._index import Index, ceil_div
 
 _ROWS_DONE = "rows done"
 

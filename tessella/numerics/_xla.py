@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from tessella.chips._description import Family
@@ -85,11 +84,12 @@ class _Evaluator:
             return self._elementwise(node)
         (term,) = node.arguments
         leaves = self._leaves(term)
-        if node.operation == "column_sum":
-            return self._sum(term, {n: self._flatten_rows(a) for n, a in leaves.items()}, axis=-2)
-        total = self._sum(term, leaves, axis=-1)
-        mean: jax.Array = self.alu.mul(total, np.float32(1 / self.shape[-1]))
-        return mean
+        if node.operation == "row_mean":
+            mean: jax.Array = self.arithmetic.mean(self._fold(term, leaves, -1), self.shape[-1])
+            return mean
+        lanes = self._fold(term, {n: self._flatten_rows(a) for n, a in leaves.items()}, -2)
+        total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(lanes, -2, -1))
+        return jnp.moveaxis(total, -1, -2)
 
     def _flatten_rows(self, array: jax.Array) -> jax.Array:
         rows = math.prod(array.shape[self.group_axes : -1])
@@ -117,12 +117,12 @@ class _Evaluator:
                 values[node] = self.arithmetic.apply(node, *(values[a] for a in node.arguments))
         return values[root]
 
-    def _sum(self, term: Node, leaves: Mapping[Node, jax.Array], axis: int) -> jax.Array:
-        """The sum along `axis`, which stays with size 1, in the chip's order."""
+    def _fold(self, term: Node, leaves: Mapping[Node, jax.Array], axis: int) -> jax.Array:
+        """Adds the terms along `axis` into the chip's lanes, which take that axis's place."""
         lanes = self.arithmetic.lanes
         size = jnp.broadcast_shapes(*(array.shape for array in leaves.values()))[axis]
         if not isinstance(size, int):  # a symbolic number of rows, under jax.export
-            return self._sum_of_padded(self._elementwise(term, leaves), axis)
+            return self._fold_padded(self._elementwise(term, leaves), axis)
         blocks, tail = divmod(size, lanes)
         cut = {n: _Blocks(a, axis, lanes) for n, a in leaves.items() if a.shape[axis] == size}
 
@@ -142,9 +142,10 @@ class _Evaluator:
             total = lax.fori_loop(0, looped, add_block, total, unroll=unroll)
         for index in range(looped, blocks):
             total = add_block(index, total)
-        return self._combine(total if last is None else self.alu.add(total, last), axis)
+        folded: jax.Array = total if last is None else self.alu.add(total, last)
+        return folded
 
-    def _sum_of_padded(self, terms: jax.Array, axis: int) -> jax.Array:
+    def _fold_padded(self, terms: jax.Array, axis: int) -> jax.Array:
         lanes = self.arithmetic.lanes
         blocks = (terms.shape[axis] + lanes - 1) // lanes
         terms = _padded(terms, axis, blocks * lanes - terms.shape[axis])
@@ -153,12 +154,8 @@ class _Evaluator:
             return lax.dynamic_slice_in_dim(terms, index * lanes, lanes, axis % terms.ndim)
 
         start = jnp.full_like(block(0), -0.0)
-        total = lax.fori_loop(0, blocks, lambda i, total: self.alu.add(total, block(i)), start)
-        return self._combine(total, axis)
-
-    def _combine(self, lanes: jax.Array, axis: int) -> jax.Array:
-        total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(lanes, axis, -1))
-        return jnp.moveaxis(total, -1, axis)
+        total: jax.Array = lax.fori_loop(0, blocks, lambda i, t: self.alu.add(t, block(i)), start)
+        return total
 
 
 def _merges_operands(node: Node) -> bool:

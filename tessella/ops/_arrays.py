@@ -1,5 +1,6 @@
-"""Turning a user's argument into a JAX array."""
+"""Turning a user's argument into a JAX array, and asking about its shape."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,3 +26,7 @@ def as_array(name: str, value: Any) -> jax.Array:
         raise _ArgumentError(
             f"{name} is a {what}; pass a JAX or NumPy array of numbers, or a TileShardedArray"
         ) from None
+
+
+def is_symbolic(shape: Sequence[Any]) -> bool:
+    return any(map(jax.export.is_symbolic_dim, shape))

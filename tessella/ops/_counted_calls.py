@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tessella.arrays._placement import common_device, is_placed
 from tessella.chips import _catalog
-from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
 from tessella.errors import _ArgumentError
 from tessella.kernels._request import Request
@@ -24,11 +22,6 @@ def check_callable(fn: object, caller: str) -> None:
         raise _ArgumentError(
             f"{caller} takes a function, not {type(fn).__name__}; write {caller}(fn)(*args)"
         )
-
-
-def device_of(tree: Any, device: DeviceLike) -> Device:
-    leaves = jax.tree.leaves(tree, is_leaf=is_placed)
-    return common_device(((f"argument {i}", leaf) for i, leaf in enumerate(leaves)), device)
 
 
 @jax.tree_util.register_pytree_node_class

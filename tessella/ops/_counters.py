@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from tessella.arrays._placement import is_placed
+from tessella.arrays._placement import device_of, is_placed
 from tessella.arrays._tile_sharded import TileShardedArray, describe_tiles
 from tessella.chips._catalog import DeviceLike
 from tessella.errors import ClockError, PlacementError, _ArgumentError
 from tessella.ops._arrays import as_array
-from tessella.ops._counted_calls import Arguments, check_callable, counting, device_of
+from tessella.ops._counted_calls import Arguments, check_callable, counting
 from tessella.ops._counter_primitive import cycle_count_p
 from tessella.ops._tags import CounterRead
 
@@ -69,7 +69,7 @@ def measure(
     def measured(*args: Any, **kwargs: Any) -> tuple[Any, TileShardedArray]:
         chip = device_of((args, kwargs), device)
         result, words = count(Arguments(args, kwargs), chip)
-        return result, TileShardedArray(words, range(chip.num_tiles), chip)
+        return result, TileShardedArray._unchecked(words, tuple(range(chip.num_tiles)), chip, 1)
 
     return measured
 

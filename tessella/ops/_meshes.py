@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from tessella.ops._arrays import is_symbolic
 from tessella.ops._jax_versions import device_count
 from tessella.ops._tags import Unpriced
 
@@ -17,10 +18,6 @@ def shape_on_chip(aval: Any) -> tuple[Any, ...]:
     names = ((axes,) if isinstance(axes, str) else axes or () for axes in aval.sharding.spec)
     ways = (math.prod(sizes[name] for name in axes) for axes in names)
     return tuple(size // way for size, way in zip(aval.shape, ways, strict=True))
-
-
-def is_symbolic(shape: Sequence[Any]) -> bool:
-    return any(map(jax.export.is_symbolic_dim, shape))
 
 
 def why_unpriced(ctx: mlir.LoweringRuleContext, whole_axes: Sequence[int]) -> Unpriced | None:

@@ -15,13 +15,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, mlir
 
-from tessella.chips._description import Device
 from tessella.kernels._norm_math import extent_of, norm_results
-from tessella.kernels._request import Mode, NormRequest
+from tessella.kernels._request import Mode, NormOptions, NormRequest
 from tessella.numerics._expression import Extent
 from tessella.numerics._smooth import evaluate_smoothly
 from tessella.numerics._xla import evaluate_exactly
 from tessella.ops import _meshes
+from tessella.ops._arrays import is_symbolic
 from tessella.ops._register import define_primitive, is_zero, zero_like
 from tessella.ops._tags import lower_tagged
 from tessella.ops._unpriced import unpriced
@@ -30,34 +30,16 @@ from tessella.planning._plan import check_fit, is_empty
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NormCall:
-    """A norm primitive's one parameter. See `NormRequest`, which adds the operands' types."""
+class NormCall(NormOptions):
+    """A norm primitive's one parameter."""
 
-    mode: Mode
     operands: tuple[str, ...]
-    results: tuple[tuple[str, str], ...]
-    group_axes: int
-    tiles: tuple[int, ...] | None
-    tile_axis: int
-    eps: float
-    strategy: str
-    device: Device
     interpret: bool
 
     def request(self, operands: Sequence[Any], shape: Sequence[int]) -> NormRequest:
-        return NormRequest(
-            mode=self.mode,
-            has_residual="residual" in self.operands,
-            operands=tuple((n, x.dtype.name) for n, x in zip(self.operands, operands, strict=True)),
-            results=self.results,
-            shape=tuple(shape),
-            group_axes=self.group_axes,
-            tiles=self.tiles,
-            tile_axis=self.tile_axis,
-            eps=self.eps,
-            strategy=self.strategy,
-            device=self.device,
-        )
+        options = {f.name: getattr(self, f.name) for f in dataclasses.fields(NormOptions)}
+        typed = tuple((n, x.dtype.name) for n, x in zip(self.operands, operands, strict=True))
+        return NormRequest(operands=typed, shape=tuple(shape), **options)
 
     def bind(self, *operands: Any) -> list[jax.Array]:
         forward = residual_layer_norm_p if "residual" in self.operands else layer_norm_p
@@ -76,6 +58,7 @@ class NormCall:
 
 _PRIMALS = ("x", "residual", "gate", "gamma")
 """What a derivative needs of the forward kernel's operands."""
+_PARTS_OF_DH = ("dx", "dresidual", "dgate")
 
 
 def _is_full(name: str) -> bool:
@@ -106,7 +89,7 @@ def _checked_abstract_eval(*operands: Any, call: NormCall) -> list[Any]:
     x = operands[0]
     on_chip = _meshes.shape_on_chip(x)
     keeps_its_tiles = call.tiles is None or on_chip[call.tile_axis] == len(call.tiles)
-    if keeps_its_tiles and not _meshes.is_symbolic(x.shape):
+    if keeps_its_tiles and not is_symbolic(x.shape):
         check_fit(call.request(operands, on_chip))
     return results
 
@@ -115,7 +98,7 @@ def _evaluate(call: NormCall, operands: Sequence[jax.Array], on_cpu: bool | None
     """With the chip's bits, or differentiably if `on_cpu` is None."""
     request = call.request(operands, operands[0].shape)
     shape, groups = request.shape, call.group_axes
-    if any(size == 0 for size in shape):
+    if is_empty(request):
         return [
             jnp.zeros_like(operands[0], dtype, operand_shape(request, name))
             for name, dtype in call.results
@@ -185,7 +168,7 @@ def _forward_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: NormC
     results = call.bind(*primals)
     named = dict(zip(call.operands, primals, strict=True))
     changes = {f"d{n}": t for n, t in zip(call.operands, tangents, strict=True) if not is_zero(t)}
-    h_changes = not changes.keys().isdisjoint(("dx", "dresidual", "dgate"))
+    h_changes = not changes.keys().isdisjoint(_PARTS_OF_DH)
     wanted = {f"d{name}": dtype for name, dtype in call.results if name == "y" or h_changes}
     needed = {name: named[name] for name in _PRIMALS if name in named}
     found = call.derive("tangent", needed | changes, wanted) if changes else {}
@@ -205,7 +188,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: NormCall) -> lis
     named = dict(zip(call.operands, operands, strict=True))
     given = {n: c for (n, _), c in zip(call.results, cotangents, strict=True) if not is_zero(c)}
     wanted = {n: x.aval.dtype.name for n, x in named.items() if ad.is_undefined_primal(x)}
-    if given.keys().isdisjoint(("dx", "dresidual", "dgate")):
+    if given.keys().isdisjoint(_PARTS_OF_DH):
         wanted.pop("dh", None)
     if call.mode == "tangent" and "dy" not in given:
         wanted = {name: dtype for name, dtype in wanted.items() if name not in ("dgamma", "dbeta")}

@@ -18,7 +18,7 @@ from tessella.chips._description import Device
 from tessella.errors import PlacementError, TileMemoryError
 from tessella.kernels._request import MoveRequest, Pattern
 from tessella.ops import _meshes
-from tessella.ops._arrays import as_array
+from tessella.ops._arrays import as_array, is_symbolic
 from tessella.ops._register import define_primitive, is_zero
 from tessella.ops._tags import lower_tagged
 from tessella.planning._plan import check_fit
@@ -68,7 +68,7 @@ def tile_put_replicated(
 
 def _checked_size(placed: TileShardedArray) -> TileShardedArray:
     shape = _meshes.shape_on_chip(jax.typeof(placed.array))
-    if _meshes.is_symbolic(shape):
+    if is_symbolic(shape):
         return placed
     ((tile, shards),) = collections.Counter(placed.tiles).most_common(1)
     size = math.prod(shape) // len(placed.tiles) * shards * placed.dtype.itemsize
@@ -117,7 +117,7 @@ class _Move:
 
 
 def _abstract_eval(x: Any, *, move: _Move) -> list[Any]:
-    if not _meshes.is_symbolic(x.shape):
+    if not is_symbolic(x.shape):
         check_fit(move.request(x))
     return [x]
 

@@ -10,7 +10,6 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
@@ -20,6 +19,7 @@ from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._request import MoveRequest, NormRequest
 from tessella.ops import _emit
+from tessella.ops._arrays import is_symbolic
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
@@ -83,7 +83,7 @@ def lower_tagged(
     """Lowers the JAX function `compute` inside a tagged composite."""
     lower = mlir.lower_fun(compute, multiple_results=True)
     avals: Any = ctx.avals_in
-    if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
+    if any(is_symbolic(aval.shape) for aval in avals):
         return _marked(ctx, lower(ctx, *args), tag)
     # Under jax.export a function also takes the platform's index and the symbolic sizes.
     extra = len(ctx.dim_var_values)

@@ -15,7 +15,6 @@ from tessella.sim._state import Cause
 @dataclasses.dataclass(frozen=True, eq=False)
 class Timing:
     strategy: str
-    launches: int
     cycles: int
     peak_tile_bytes: int
     tile_cycles: dict[int, int]
@@ -47,7 +46,6 @@ def _time(timed: Plan) -> Timing:
         start += run.cycles + gap
     return Timing(
         strategy=timed.strategy,
-        launches=len(timed.launches),
         cycles=start - gap,
         peak_tile_bytes=timed.peak_tile_bytes,
         tile_cycles=dict(sorted(tile_cycles.items())),

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
+from tessella.arrays._placement import device_of
 from tessella.chips import _catalog
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
@@ -14,7 +15,7 @@ from tessella.kernels._request import Request
 from tessella.ops._clock._schedule import Schedule, Scheduler
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import DONE
-from tessella.ops._counted_calls import Arguments, check_callable, counting, device_of
+from tessella.ops._counted_calls import Arguments, check_callable, counting
 from tessella.ops._counters import elapsed
 from tessella.profiling._report import Report, op_reports
 

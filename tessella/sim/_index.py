@@ -54,3 +54,7 @@ def at_most(index: Index, limit: int) -> Index:
 
 def resolve(index: Index, variables: Mapping[str, int]) -> int:
     return index.value(variables) if isinstance(index, Symbol) else index
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

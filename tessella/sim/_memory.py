@@ -11,7 +11,7 @@ import numpy as np
 
 from tessella.chips._description import Device
 from tessella.errors import TileMemoryError
-from tessella.sim._index import resolve
+from tessella.sim._index import ceil_div, resolve
 from tessella.sim._program import Buffer, Cohort, Program, RowOrder, Tensor, Window
 
 POISON = 0xFF
@@ -110,8 +110,8 @@ class Storage:
         tensor, (height, width) = window.tensor, page
         self._allocate(tensor)
         band, column = resolve(window.band, variables), resolve(window.column, variables)
-        group_bands = -(-tensor.rows // height)
-        bands, columns = tensor.groups * group_bands, -(-tensor.width // width)
+        group_bands = ceil_div(tensor.rows, height)
+        bands, columns = tensor.groups * group_bands, ceil_div(tensor.width, width)
         if not (0 <= band <= bands - window.bands and 0 <= column <= columns - window.columns):
             raise TileMemoryError(
                 f"{who} is out of bounds in {tensor.name!r}: {window.bands}x{window.columns} pages "

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tessella.numerics._expression import Node, ancestry
-from tessella.sim._index import Index
+from tessella.sim._index import Index, ceil_div
 
 _ALIGNMENT = 8
 
@@ -232,7 +232,7 @@ class Program:
         return math.prod(self.page_shape) * jnp.dtype(dtype).itemsize
 
     def buffer_bytes(self, buffer: Buffer) -> int:
-        return -(-buffer.pages * self.page_bytes(buffer.dtype) // _ALIGNMENT) * _ALIGNMENT
+        return ceil_div(buffer.pages * self.page_bytes(buffer.dtype), _ALIGNMENT) * _ALIGNMENT
 
     def tile_bytes(self, cohort: Cohort) -> int:
         return sum(map(self.buffer_bytes, cohort.buffers))

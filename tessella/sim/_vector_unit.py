@@ -10,6 +10,7 @@ from tessella.errors import TileMemoryError
 from tessella.numerics._alu import NumpyAlu
 from tessella.numerics._arithmetic import arithmetic_of
 from tessella.numerics._expression import Extent, Node
+from tessella.sim._index import ceil_div
 from tessella.sim._memory import poisoned, to_matrix, to_pages
 from tessella.sim._program import Compute
 
@@ -57,7 +58,7 @@ class VectorUnit:
     def _accumulate(self, total: Node, matrix: np.ndarray, count: int) -> None:
         lanes = self._arithmetic.lanes
         matrix = matrix if total.operation == "row_mean" else matrix.T
-        terms = np.zeros((len(matrix), -(-count // lanes) * lanes), np.float32)
+        terms = np.zeros((len(matrix), ceil_div(count, lanes) * lanes), np.float32)
         terms[:, :count] = matrix[:, :count]
         empty = np.full((len(matrix), lanes), -0.0, np.float32), 0
         partial, so_far = self._accumulators.get(total, empty)

@@ -19,7 +19,6 @@ def request(shape, device, mode="forward"):
     operands, results = (tuple((n, "float32") for n in each.split()) for each in names[mode])
     return NormRequest(
         mode=mode,
-        has_residual=True,
         operands=operands,
         results=results,
         shape=shape,
