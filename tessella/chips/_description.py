@@ -1,9 +1,16 @@
 """What a chip description holds. Costs are in cycles of the tile clock, rates in bytes a cycle."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+
+from tessella.errors import UnsupportedError
 
 Family = Literal["tensix", "ipu"]
+
+PAGE = 32
+"""The side of a Tensix page."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +33,8 @@ class TensixCosts:
     """An add, subtract or multiply of one page."""
     sfpu_rsqrt: int
     sfpu_row_sum: int
+    sfpu_spread: int
+    """Copying a page's first column to the others, in the vector unit."""
     scalar_store: int
     """A RISC-V core's store of one word to L1."""
 
@@ -39,6 +48,7 @@ class TensixCosts:
     noc_hop: int
     loopback_latency: int
     """A NoC transfer within one core."""
+    multicast_rate: float
 
     noc_size: tuple[int, int]
     worker_x: tuple[int, ...]
@@ -69,6 +79,20 @@ class IpuCosts:
     exchange_latency: int
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Links:
+    """What joins a chip to its neighbour: Ethernet or IPU-Link."""
+
+    count: int
+    rate: float
+    """Of one link, in each direction."""
+    page_start: int
+    """Starting to send one page."""
+    latency: int
+    most_chips: int
+    """In the largest system that is built from this card."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Device:
     """One simulated chip. Get one from `tessella.device`."""
@@ -89,10 +113,31 @@ class Device:
     _dram_banks: int = 0
     _dram_bytes: int = 0
     _costs: TensixCosts | IpuCosts
+    _links: Links | None
+
+    @property
+    def _page_shape(self) -> tuple[int, int]:
+        return (PAGE, PAGE) if self.family == "tensix" else (1, 1)
 
     @property
     def _usable_memory(self) -> int:
         return self.tile_memory - self._reserved_memory
+
+    @property
+    def _matmul_dtype(self) -> str:
+        """The type that the matrix unit reads exactly, in either operand."""
+        return "bfloat16" if self.family == "tensix" else "float16"
+
+    def _checked_dtype(self, what: str, dtype: Any) -> str:
+        try:
+            name: str = np.dtype(dtype).name
+        except TypeError:
+            name = ""
+        if name not in self.dtypes:
+            raise UnsupportedError(
+                f"{what}={dtype!r} is not supported on {self.name}; use {' or '.join(self.dtypes)}"
+            )
+        return name
 
     def __str__(self) -> str:
         return self.name if self.grid is None else f"{self.name} ({self.grid[0]}x{self.grid[1]})"

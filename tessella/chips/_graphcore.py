@@ -4,7 +4,7 @@ Sources: JIA is Jia et al., arXiv:1912.03413, GUIDE Graphcore's IPU Programmer's
 graphcore/poplibs, TESSELLATE graphcore-research/tessellate-ipu and STACK osmarks/ipu-stack.
 """
 
-from tessella.chips._description import Device, IpuCosts
+from tessella.chips._description import Device, IpuCosts, Links
 
 _KIB = 1024
 
@@ -24,9 +24,19 @@ _COSTS = IpuCosts(
     exchange_latency=122,  # derived: one word between two tiles takes 213 with its sync (JIA 4.1)
 )
 
+_LINK_LATENCY = 0.524e-6  # JIA 4.1, between neighbours; assumed for every generation
+
 
 def _ipu(
-    name: str, architecture: str, tiles: int, clock_hz: float, memory: int, reserved: int = 0
+    name: str,
+    architecture: str,
+    tiles: int,
+    clock_hz: float,
+    memory: int,
+    reserved: int = 0,
+    *,
+    link_speed: float,
+    pod: int,
 ) -> Device:
     return Device(
         name=name,
@@ -38,12 +48,23 @@ def _ipu(
         dtypes=("float32", "float16"),
         _reserved_memory=reserved,
         _costs=_COSTS,
+        _links=Links(
+            count=1,
+            rate=link_speed / clock_hz,
+            page_start=0,
+            latency=round(_LINK_LATENCY * clock_hz),
+            most_chips=pod,
+        ),
     )
 
 
+# Link speeds are in bytes a second, one way, to one neighbour. Mk1's is measured between cards
+# (JIA 4.1). The others are derived from nominal totals over both directions: 2 Tbit/s for the four
+# chips of a Bow-2000, and 1 Tbit/s for a C600 and its two neighbours (bytedance/ByteMLPerf).
+# The chips' own figures are from JIA, GUIDE, the Bow-2000 datasheet and STACK, in that order.
 CARDS = (
-    _ipu("gc2", "IPU Mk1", 1216, 1.6e9, 256 * _KIB, reserved=8 * _KIB),  # JIA
-    _ipu("gc200", "IPU Mk2", 1472, 1.33e9, 624 * _KIB),  # GUIDE
-    _ipu("bow", "IPU Mk2", 1472, 1.85e9, 624 * _KIB),  # Bow-2000 datasheet
-    _ipu("c600", "IPU21", 1472, 1.5e9, 624 * _KIB),  # STACK
+    _ipu("gc2", "IPU Mk1", 1216, 1.6e9, 256 * _KIB, 8 * _KIB, link_speed=27.7e9, pod=16),
+    _ipu("gc200", "IPU Mk2", 1472, 1.33e9, 624 * _KIB, link_speed=31.25e9, pod=64),
+    _ipu("bow", "IPU Mk2", 1472, 1.85e9, 624 * _KIB, link_speed=31.25e9, pod=64),
+    _ipu("c600", "IPU21", 1472, 1.5e9, 624 * _KIB, link_speed=31.25e9, pod=8),
 )

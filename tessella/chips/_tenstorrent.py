@@ -5,7 +5,9 @@ tenstorrent/tt-llk, NPE tenstorrent/tt-npe, and EXAMPLES is METAL's
 ttnn/ttnn/operations/examples. "Derived" is a slope or difference of published timings.
 """
 
-from tessella.chips._description import Device, TensixCosts
+import dataclasses
+
+from tessella.chips._description import Device, Links, TensixCosts
 
 _GIB = 2**30
 
@@ -20,6 +22,7 @@ _WORMHOLE = TensixCosts(
     sfpu_binary=189,  # derived: 253 less a copy of 64 (EXAMPLES tensix_all_reduce_compute)
     sfpu_rsqrt=1139,  # EXAMPLES sfpu_tile_scope
     sfpu_row_sum=240,  # LLK ckernel_sfpu_reduce.h: 176 instructions, 64 of them two cycles long
+    sfpu_spread=240,  # assumed equal to a row sum, whose lane shifts it takes in reverse
     scalar_store=5,  # ISA L1.md
     transfer_issue=47,  # mesham/tt-sim, perfbench
     dram_page_issue=123,  # fitted: one reader takes 220 to 250 a page (EXAMPLES double_buffer)
@@ -29,6 +32,7 @@ _WORMHOLE = TensixCosts(
     noc_latency=40,  # NPE
     noc_hop=10,  # NPE
     loopback_latency=70,  # NPE
+    multicast_rate=22,  # assumed: the bound on a linked multicast in METAL's test_bounds.yaml
     noc_size=(10, 12),  # METAL soc_descriptors, as are the coordinates
     worker_x=(1, 2, 3, 4, 6, 7, 8, 9),
     worker_y=(1, 2, 3, 4, 5, 7, 8, 9, 10, 11),
@@ -45,6 +49,7 @@ _BLACKHOLE = TensixCosts(
     sfpu_binary=189,  # assumed equal to Wormhole's: LLK has the same four instructions a vector
     sfpu_rsqrt=1042,  # middle of 1010 to 1074, EXAMPLES sfpu_tile_scope
     sfpu_row_sum=240,  # LLK, as above
+    sfpu_spread=240,  # assumed, as above
     scalar_store=5,  # assumed equal to Wormhole's
     transfer_issue=47,  # mesham/tt-sim, perfbench
     dram_page_issue=47,  # assumed equal to a plain transfer's
@@ -54,15 +59,34 @@ _BLACKHOLE = TensixCosts(
     noc_latency=40,  # NPE
     noc_hop=11,  # NPE
     loopback_latency=65,  # NPE
+    multicast_rate=39,  # assumed, as above
     noc_size=(17, 12),  # METAL soc_descriptors, as are the coordinates
     worker_x=(*range(1, 8), *range(10, 17)),
     worker_y=tuple(range(2, 12)),
 )
 
+# Rates are ISA's, and Wormhole's times are from METAL's BasicEthernetGuide.md. The counts are those
+# that METAL's get_num_links gives a collective.
+_WORMHOLE_LINKS = Links(
+    count=1,
+    rate=12.5,
+    page_start=80,
+    latency=650,
+    most_chips=8,  # four n300 cards; assumed for the n150 too
+)
+_GALAXY_LINKS = dataclasses.replace(_WORMHOLE_LINKS, count=4, most_chips=32)
+_BLACKHOLE_LINKS = Links(
+    count=2,
+    rate=37,  # 50 GB/s
+    page_start=76,  # fitted: all-gathers and reduce-scatters over four p150s (tt-perf-report)
+    latency=878,  # assumed equal to Wormhole's 650 ns
+    most_chips=8,  # as in that report
+)
+
 
 # Memory sizes are from METAL's soc_descriptors. What firmware leaves free, and the grids that an
 # op sees, are from moritztng/tt-bio, docs/part-l1-budgets.md.
-def _wormhole(name: str, grid: tuple[int, int]) -> Device:
+def _wormhole(name: str, grid: tuple[int, int], links: Links) -> Device:
     return Device(
         name=name,
         family="tensix",
@@ -76,10 +100,11 @@ def _wormhole(name: str, grid: tuple[int, int]) -> Device:
         _dram_banks=12,
         _dram_bytes=12 * _GIB,
         _costs=_WORMHOLE,
+        _links=links,
     )
 
 
-def _blackhole(name: str, dram_banks: int) -> Device:
+def _blackhole(name: str, dram_banks: int, links: Links | None) -> Device:
     return Device(
         name=name,
         family="tensix",
@@ -93,13 +118,14 @@ def _blackhole(name: str, dram_banks: int) -> Device:
         _dram_banks=dram_banks,
         _dram_bytes=dram_banks * 4 * _GIB,
         _costs=_BLACKHOLE,
+        _links=links,
     )
 
 
 CARDS = (
-    _wormhole("n150", (8, 8)),
-    _wormhole("n300", (8, 8)),
-    _wormhole("galaxy", (8, 9)),
-    _blackhole("p100", dram_banks=7),
-    _blackhole("p150", dram_banks=8),
+    _wormhole("n150", (8, 8), _WORMHOLE_LINKS),
+    _wormhole("n300", (8, 8), _WORMHOLE_LINKS),
+    _wormhole("galaxy", (8, 9), _GALAXY_LINKS),
+    _blackhole("p100", dram_banks=7, links=None),
+    _blackhole("p150", dram_banks=8, links=_BLACKHOLE_LINKS),
 )

@@ -49,7 +49,7 @@ class Arithmetic(abc.ABC):
         match node.operation:
             case "constant":
                 return NumpyAlu().flush(_F32(node.value))
-            case "copy":
+            case "copy" | "transpose":
                 return self.alu.flush(*arguments)
             case "add":
                 return self.alu.add(*arguments)

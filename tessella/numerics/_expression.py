@@ -12,8 +12,9 @@ from collections.abc import Container, Iterable
 from typing import Literal
 
 Operation = Literal[
-    "input", "constant", "copy", "add", "sub", "mul", "rsqrt", "round", "row_mean", "column_sum"
-]
+    "input", "constant", "copy", "transpose", "add", "sub", "mul", "rsqrt", "round",
+    "row_mean", "column_sum",
+]  # fmt: skip
 
 
 class Extent(enum.Flag):
@@ -63,6 +64,14 @@ def constant(value: float) -> Node:
 def copy(node: Node) -> Node:
     """`node` at every row and column, after one trip through the vector unit."""
     return Node("copy", Extent.FULL, (node,))
+
+
+def transposed(node: Node) -> Node:
+    """Transposes each page, after a transposed array is read or before one is written.
+
+    Only the interpreter has pages. Elsewhere this is `copy`, and whole arrays are transposed.
+    """
+    return Node("transpose", Extent.FULL, (node,))
 
 
 def shifted(product: Node, shift: Node) -> Node:

@@ -1,6 +1,5 @@
 """The discrete-event engine: runs a program's threads in time order."""
 
-import collections
 import dataclasses
 import heapq
 import itertools
@@ -15,6 +14,7 @@ from tessella.sim._machine import Machine
 from tessella.sim._memory import Storage
 from tessella.sim._state import Cause, Frame, Repeat, Ring, Step, Thread, Tile
 from tessella.sim._steady_state import SteadyState
+from tessella.sim._symmetry import alike_tiles, join_teams
 from tessella.sim._tensix import TensixMachine
 
 _MOST_THREADS_NAMED = 8
@@ -55,16 +55,15 @@ class _Engine:
         )
         self.tiles: list[Tile] = []
         self.threads: list[Thread] = []
-        for cohort in program.cohorts:
+        for cohort, alike in zip(program.cohorts, alike_tiles(program), strict=True):
             code = {name: self._flatten(body, []) for name, body in cohort.threads.items()}
-            ids = tuple(cohort.arguments)
-            for together in [ids] if shortcuts else [(tile,) for tile in ids]:
+            for together in alike if shortcuts else [(tile,) for tile in cohort.arguments]:
                 self._add_tile(together, cohort, code, costs.launch)
+        join_teams(program, self.tiles)
         self.queue = [(thread.time, thread.number) for thread in self.threads]
-        self.semaphores: dict[str, int] = collections.defaultdict(int)
         self.at_sync: list[Thread] = []
         self.loop_entries = itertools.count()
-        self.steady = SteadyState(self.tiles, self.machine, self.semaphores) if shortcuts else None
+        self.steady = SteadyState(self.tiles, self.machine) if shortcuts else None
         self.data = None if storage is None else Interpreter(program, device, self.tiles, storage)
 
     def _add_tile(
@@ -148,7 +147,7 @@ class _Engine:
                 ring = thread.tile.rings[instruction.buffer.name]
                 return ring.capacity - ring.filled >= instruction.pages
             case ir.Await():
-                return self.semaphores[instruction.semaphore] >= instruction.count
+                return thread.tile.semaphores[instruction.semaphore] >= instruction.count
         return not isinstance(instruction, ir.Sync)
 
     def _perform(self, thread: Thread, instruction: ir.Instruction) -> None:
@@ -161,14 +160,30 @@ class _Engine:
                 self._move_pointer(thread, instruction)
                 self._wake(thread.tile.threads, thread)
             case ir.Signal():
-                self.semaphores[instruction.semaphore] += len(thread.tile.ids)
-                self._wake(self.threads, thread)
+                self._signal(thread, instruction)
+            case ir.Await():
+                thread.tile.semaphores[instruction.semaphore] -= instruction.count
+            case ir.Multicast():
+                self.machine.start_multicast(thread, instruction)
             case ir.Transfer():
                 self.machine.start_transfer(thread, instruction)
             case ir.Send():
                 self.machine.start_send(thread, instruction)
         if self.data:
             self.data.perform(thread, instruction)
+
+    def _signal(self, thread: Thread, signal: ir.Signal) -> None:
+        sender, team = thread.tile, thread.tile.team
+        if signal.to == "chip":
+            receivers, count = self.tiles, len(sender.ids)
+        elif signal.to == "next":
+            receivers, count = [team[(team.index(sender) + 1) % len(team)]], 1
+        else:
+            receivers = [team[0]] if signal.to == "leader" else list(dict.fromkeys(team))
+            count = team.count(sender)
+        for tile in receivers:
+            tile.semaphores[signal.semaphore] += count
+            self._wake(tile.threads, thread)
 
     def _move_pointer(self, thread: Thread, instruction: ir.Push | ir.Pop) -> None:
         name, pages = instruction.buffer.name, instruction.pages
@@ -223,6 +238,7 @@ class _Engine:
                 free = buffer.pages - thread.tile.rings[buffer.name].filled
                 return f"{pages} free pages in buffer {buffer.name!r}, which has {free}"
             case ir.Await(semaphore, count):
-                return f"semaphore {semaphore!r} to go from {self.semaphores[semaphore]} to {count}"
+                value = thread.tile.semaphores[semaphore]
+                return f"semaphore {semaphore!r} to go from {value} to {count}"
         absent = next(other for other in self.threads if other not in self.at_sync)
         return f"a sync that {absent} does not reach"

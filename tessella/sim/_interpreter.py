@@ -1,6 +1,6 @@
 """Gives instructions their effect on memory, as the engine reaches them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class Interpreter:
         match instruction:
             case ir.Transfer():
                 thread.deliveries.append(self._copy(thread, instruction))
+            case ir.Multicast():
+                thread.deliveries.append(self._multicast(thread, instruction))
             case ir.Send():
                 thread.deliveries.append(lambda: self._send(thread, instruction))
             case ir.Barrier():
@@ -70,6 +72,18 @@ class Interpreter:
         write = self._writer(thread, transfer.target, variables)
         return lambda: write(read())
 
+    def _multicast(self, thread: Thread, multicast: ir.Multicast) -> Callable[[], None]:
+        variables = thread.variables()
+        read = self._reader(thread, multicast.source, variables)
+        writes = [self._writer(thread, multicast.target, variables, t) for t in thread.tile.team]
+
+        def deliver() -> None:
+            pages = read()
+            for write in writes:
+                write(pages)
+
+        return deliver
+
     def _send(self, thread: Thread, send: ir.Send) -> None:
         source, offsets = self._memory[thread.tile.ids[0]], np.arange(send.pages)
         for start, tile, target in zip(send.starts, send.tiles, send.target_starts, strict=True):
@@ -77,38 +91,68 @@ class Interpreter:
             self._memory[tile].write(thread, send.target, target + offsets, pages)
 
     def _reader(
-        self, thread: Thread, place: ir.Window | ir.Span, variables: Mapping[str, int]
+        self,
+        thread: Thread,
+        place: ir.Window | ir.Span | ir.TeamSpan,
+        variables: Mapping[str, int],
+        tile: Tile | None = None,
     ) -> Callable[[], np.ndarray]:
         if isinstance(place, ir.Window):
             return lambda: self._storage.read(thread, place, variables, self._page_shape)
-        pages = _pages(thread, place, variables, writing=False)
-        return lambda: self._memory[thread.tile.ids[0]].read(thread, place.buffer.name, pages)
+        if isinstance(place, ir.TeamSpan):
+            parts = _parts(thread, place, resolve(place.start, variables))
+            reads = [self._reader(thread, span, variables, member) for member, span in parts]
+            return lambda: np.concatenate([read() for read in reads])
+        tile = tile or thread.tile
+        pages, memory = _pages(thread, tile, place, variables, False), self._memory[tile.ids[0]]
+        return lambda: memory.read(thread, place.buffer.name, pages)
 
     def _writer(
-        self, thread: Thread, place: ir.Window | ir.Span, variables: Mapping[str, int]
+        self,
+        thread: Thread,
+        place: ir.Window | ir.Span,
+        variables: Mapping[str, int],
+        tile: Tile | None = None,
     ) -> Callable[[np.ndarray], None]:
         if isinstance(place, ir.Window):
             return lambda values: self._storage.write(thread, place, variables, values)
-        pages, memory = _pages(thread, place, variables, True), self._memory[thread.tile.ids[0]]
+        tile = tile or thread.tile
+        pages, memory = _pages(thread, tile, place, variables, True), self._memory[tile.ids[0]]
         return lambda values: memory.write(thread, place.buffer.name, pages, values)
 
 
+def _parts(thread: Thread, span: ir.TeamSpan, start: int) -> Iterator[tuple[Tile, ir.Span]]:
+    """Each member's part of the span."""
+    team, end = thread.tile.team, start + span.pages
+    if start < 0 or end > len(team) * span.per_member:
+        raise TileMemoryError(
+            f"{thread} is out of bounds in its team's {span.buffer.name!r}: pages {start} to "
+            f"{end - 1}, of {span.per_member} on each of {len(team)} tiles"
+        )
+    while start < end:
+        member, first = divmod(start, span.per_member)
+        pages = min(span.per_member - first, end - start)
+        yield team[member], ir.Span(span.buffer, first, pages)
+        start += pages
+
+
 def _pages(
-    thread: Thread, span: ir.Span, variables: Mapping[str, int], writing: bool
+    thread: Thread, tile: Tile, span: ir.Span, variables: Mapping[str, int], writing: bool
 ) -> np.ndarray:
     start, name = resolve(span.start, variables), span.buffer.name
-    pages = np.arange(start, start + span.pages)
+    pages = np.arange(start, start + span.pages * span.stride, span.stride)
     if not span.buffer.circular:
         return pages
-    ring = thread.tile.rings[name]
+    ring = tile.rings[name]
+    where = "" if tile is thread.tile else f" on tile {tile.ids[0]}"
     if writing and (start < 0 or pages[-1] >= ring.reserved):
         raise TileMemoryError(
-            f"{thread} overflows buffer {name!r}: it writes pages {start} to {pages[-1]}, "
+            f"{thread} overflows buffer {name!r}{where}: it writes pages {start} to {pages[-1]}, "
             f"having reserved {ring.reserved}"
         )
     if not writing and (start < 0 or pages[-1] >= ring.filled):
         raise TileMemoryError(
-            f"{thread} reads unwritten memory: pages {start} to {pages[-1]} of buffer {name!r}, "
-            f"which holds {ring.filled}"
+            f"{thread} reads unwritten memory: pages {start} to {pages[-1]} of buffer {name!r}"
+            f"{where}, which holds {ring.filled}"
         )
     return (ring.front + (ring.filled if writing else 0) + pages) % ring.capacity

@@ -7,7 +7,7 @@ import numpy as np
 
 from tessella.chips._description import Device, IpuCosts
 from tessella.numerics._arithmetic import IpuArithmetic
-from tessella.numerics._expression import Extent
+from tessella.numerics._expression import Extent, Node
 from tessella.sim import _program as ir
 from tessella.sim._machine import Machine
 from tessella.sim._state import Cause, Thread
@@ -30,6 +30,8 @@ class IpuMachine(Machine):
                 return self._vertex_cycles(instruction), Cause.COMPUTE
             case ir.Sync():
                 return self._costs.sync, Cause.SYNC
+            case ir.Await(sender="link"):
+                return self.links.latency, Cause.LINK
         return 0, Cause.COMPUTE
 
     def _scalar_cycles(self, compute: ir.Compute) -> int:
@@ -43,7 +45,10 @@ class IpuMachine(Machine):
         """A step pairs one memory instruction with one float instruction."""
         costs = self._costs
         streamed = [(n, span) for n, span in compute.loads if Extent.PER_COLUMN in n.extent]
-        sizes = [jnp.dtype(span.buffer.dtype).itemsize for _, span in (*streamed, *compute.stores)]
+        sizes = [
+            jnp.dtype(span.buffer.dtype).itemsize if span.stride == 1 else costs.datapath_bytes
+            for _, span in (*streamed, *compute.stores)
+        ]
         per_element = max(sum(sizes) / costs.datapath_bytes, self._float_steps(compute))
         vector = costs.datapath_bytes // min(sizes)
         vectors = math.ceil(math.ceil(compute.bands * compute.columns / costs.workers) / vector)
@@ -52,7 +57,7 @@ class IpuMachine(Machine):
 
     def _float_steps(self, compute: ir.Compute) -> float:
         """Steps for one element. Arithmetic is in float32, so a float16 mostly needs a cast."""
-        costs, nodes = self._costs, compute.steps()
+        costs, nodes = self._costs, _operations(compute)
         halves = {node for node, span in compute.loads if span.buffer.dtype == "float16"}
         rounds = {node for node in nodes if node.operation == "round"}
         # Adding two float16s and rounding is the float16 add, which takes twice as many at once.
@@ -75,8 +80,12 @@ class IpuMachine(Machine):
 
     def start_transfer(self, thread: Thread, transfer: ir.Transfer) -> None:
         """The other end is spread over all tiles, so this tile's own link is the limit."""
-        size = transfer.local.pages * self.program.page_bytes(transfer.local.buffer.dtype)
-        cycles = math.ceil(size / self._costs.exchange_rate)
+        element, window = self.program.page_bytes(transfer.local.buffer.dtype), transfer.window
+        if window and window.columns == 1:  # scattered elements take a word each
+            element = max(element, _SINGLE_BYTES)
+        cycles = math.ceil(transfer.local.pages * element / self._costs.exchange_rate)
+        if transfer.over_link:
+            self._send_over_link(thread, transfer)
         if isinstance(transfer.target, ir.Span):
             done = thread.inbound_free = max(thread.inbound_free, thread.time) + cycles
         else:
@@ -87,6 +96,11 @@ class IpuMachine(Machine):
         sends = len(np.unique(send.starts))  # a broadcast is sent once
         arrived = self._deliver(thread, send, self._costs.exchange_rate, sends)
         thread.expect_copy(int(arrived.max()) + self._costs.exchange_latency, Cause.EXCHANGE)
+
+
+def _operations(compute: ir.Compute) -> list[Node]:
+    """A constant sits in a register, and a transpose is only a way to address elements."""
+    return [node for node in compute.steps() if node.operation not in ("constant", "transpose")]
 
 
 def _is_per_row(compute: ir.Compute) -> bool:

@@ -6,8 +6,10 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from tessella.chips._description import Device
-from tessella.sim._program import Instruction, Program, Send, Transfer
+from tessella.chips._description import Device, Links
+from tessella.errors import UnsupportedError
+from tessella.sim._program import Instruction, Multicast, Program, Send, Transfer
+from tessella.sim._servers import Servers
 from tessella.sim._state import Cause, Thread
 
 
@@ -17,6 +19,8 @@ class Machine(abc.ABC):
     def __init__(self, device: Device, program: Program) -> None:
         self.program = program
         self._receiver_free = np.zeros(device.num_tiles, np.int64)
+        self._links = device._links
+        self._servers: dict[Hashable, Servers] = {}
 
     @abc.abstractmethod
     def price(self, instruction: Instruction) -> tuple[int, Cause]:
@@ -28,16 +32,37 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def start_send(self, thread: Thread, send: Send) -> None: ...
 
-    def end_cycle(self, now: int) -> None:  # noqa: B027
+    def start_multicast(self, thread: Thread, multicast: Multicast) -> None:
+        raise UnsupportedError("this chip has no multicast; let the receivers read a TeamSpan")
+
+    def end_cycle(self, now: int) -> None:
         """Serves the requests that arrived in this cycle."""
+        for servers in self._servers.values():
+            servers.serve(now)
 
     def state(self, now: int) -> Hashable:
         """All that decides future timing, relative to `now`."""
-        return np.maximum(self._receiver_free - now, 0).tobytes() if self._has_sent else None
+        receivers = np.maximum(self._receiver_free - now, 0).tobytes() if self._has_sent else None
+        return receivers, *(servers.state(now) for servers in self._servers.values())
 
     def skip(self, cycles: int) -> None:
         if self._has_sent:
             self._receiver_free += cycles
+        for servers in self._servers.values():
+            servers.skip(cycles)
+
+    @property
+    def links(self) -> Links:
+        if self._links is None:
+            raise UnsupportedError("this chip has no links to other chips")
+        return self._links
+
+    def _send_over_link(self, thread: Thread, transfer: Transfer) -> None:
+        links, local = self.links, transfer.local
+        if "link" not in self._servers:
+            self._servers["link"] = Servers(links.count, Cause.LINK)
+        each = links.page_start + self.program.page_bytes(local.buffer.dtype) / links.rate
+        self._servers["link"].request(thread, local.pages, each, travel=0)
 
     _has_sent = False
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +47,13 @@ class Tensor:
     rows: int
     width: int
     order: RowOrder | None = None
+    holders: int = 0
+    """If not 0, it is in the L1 of so many Tensix cores, and reached over the NoC."""
+
+    def pages(self, page_shape: tuple[int, int]) -> tuple[int, int]:
+        """Its bands and columns."""
+        height, width = page_shape
+        return self.groups * ceil_div(self.rows, height), ceil_div(self.width, width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +86,17 @@ class Span:
     buffer: Buffer
     start: Index
     pages: int
+    stride: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class TeamSpan:
+    """Pages of a buffer that each member of the tile's team has, `per_member` from each in turn."""
+
+    buffer: Buffer
+    start: Index
+    pages: int
+    per_member: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,13 +125,28 @@ class Pop(_RingInstruction):
 class Transfer:
     """Starts a copy. The bytes arrive at the thread's next `Barrier`."""
 
-    source: Window | Span
+    source: Window | Span | TeamSpan
     target: Window | Span
+    over_link: bool = False
+    """The target is on the next chip. The `Barrier` waits only until the bytes have left."""
 
     @property
     def local(self) -> Span:
         """The end, or one of the ends, in this tile's memory."""
         return next(end for end in (self.target, self.source) if isinstance(end, Span))
+
+    @property
+    def window(self) -> Window | None:
+        return next((end for end in (self.source, self.target) if isinstance(end, Window)), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Multicast:
+    """Starts a copy to every member of the tile's team, sent once for each rectangle of cores."""
+
+    source: Span
+    target: Span
+    rectangles: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,15 +173,20 @@ class Sync:
 
 @dataclasses.dataclass(frozen=True)
 class Signal:
-    """Adds one to a semaphore that all tiles share."""
+    """Adds one to a semaphore on every tile, or on its team's first, every or next member."""
 
     semaphore: str
+    to: Literal["chip", "leader", "team", "next"] = "chip"
 
 
 @dataclasses.dataclass(frozen=True)
 class Await:
+    """Waits for the tile's own semaphore to reach `count`, and takes that much off it."""
+
     semaphore: str
     count: int
+    sender: Literal["chip", "team", "link"] = "chip"
+    """How far the signals travel."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,10 +204,12 @@ class Fill:
 
 @dataclasses.dataclass(frozen=True)
 class Spread:
-    """A scalar core copies a page's first column to every column of another page."""
+    """Copies a page's first column to every column of another page."""
 
     source: Span
     target: Span
+    by_vector_unit: bool = False
+    """Otherwise a scalar core stores the words one by one."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -185,6 +226,8 @@ class Compute:
     columns: int = 1
     terms: int = 0
     """How many columns (rows, for a column sum) are not padding."""
+    clears_padding: bool = False
+    """The columns past `terms` are stored as zeros."""
 
     def steps(self) -> list[Node]:
         """The nodes evaluated here, in order. A sum among them is read from its accumulator."""
@@ -202,7 +245,7 @@ class Loop:
 
 
 Instruction = (
-    Reserve | Push | Wait | Pop | Transfer | Send | Barrier | Sync | Signal | Await
+    Reserve | Push | Wait | Pop | Transfer | Multicast | Send | Barrier | Sync | Signal | Await
     | Configure | Fill | Spread | Compute | Loop
 )  # fmt: skip
 
@@ -227,6 +270,8 @@ class Program:
     cohorts: Sequence[Cohort]
     synchronises_chip: bool = False
     dram_bytes: int = 0
+    teams: Sequence[tuple[int, ...]] = ()
+    """Disjoint lists of tiles that work together. The first of each is its leader."""
 
     def page_bytes(self, dtype: str) -> int:
         return math.prod(self.page_shape) * jnp.dtype(dtype).itemsize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ class Cause(enum.IntEnum):
     EXCHANGE = 4
     SYNC = 5
     LAUNCH = 6
+    LINK = 7
 
 
 @dataclasses.dataclass(slots=True)
@@ -39,6 +41,9 @@ class Tile:
     cohort: Cohort
     rings: dict[str, Ring]
     threads: list[Thread] = dataclasses.field(default_factory=list)
+    semaphores: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    team: Sequence[Tile] = ()
+    """What stands for each member of its team."""
 
 
 @dataclasses.dataclass(slots=True)

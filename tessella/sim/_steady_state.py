@@ -1,7 +1,7 @@
 """Skips the iterations of a loop once the whole chip repeats itself."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 from tessella.sim._machine import Machine
 from tessella.sim._state import Thread, Tile
@@ -23,8 +23,8 @@ class SteadyState:
     that period until one of those loops is nearly over. The skip is exact.
     """
 
-    def __init__(self, tiles: Sequence[Tile], machine: Machine, semaphores: Mapping[str, int]):
-        self._tiles, self._machine, self._semaphores = tiles, machine, semaphores
+    def __init__(self, tiles: Sequence[Tile], machine: Machine) -> None:
+        self._tiles, self._machine = tiles, machine
         self._threads = [thread for tile in tiles for thread in tile.threads]
         self._seen: dict[Hashable, _Snapshot] = {}
 
@@ -77,5 +77,5 @@ class SteadyState:
             for thread in self._threads
         )
         rings = tuple((r.filled, r.reserved) for tile in self._tiles for r in tile.rings.values())
-        semaphores = tuple(self._semaphores.items())
+        semaphores = tuple(tuple(tile.semaphores.items()) for tile in self._tiles)
         return current.number, threads, rings, semaphores, self._machine.state(now)

@@ -1,7 +1,6 @@
 """A Tensix chip: reader, compute and writer threads on each core, a NoC and DRAM banks."""
 
 import math
-from collections.abc import Hashable
 
 import numpy as np
 
@@ -9,22 +8,21 @@ from tessella.chips._description import Device, TensixCosts
 from tessella.numerics._expression import Node
 from tessella.sim import _program as ir
 from tessella.sim._machine import Machine
+from tessella.sim._servers import Servers
 from tessella.sim._state import Cause, Thread
 
 
 class TensixMachine(Machine):
-    """Pages are dealt to the DRAM banks in turn, and each bank serves its pages in order.
+    """A trip over the NoC is priced by laps of the torus, not by where its ends are.
 
-    Requests made in the same cycle interleave, and so finish together. Cores that run the same
-    code therefore stay in step.
+    Cores that run the same code therefore stay in step. Only a `Send` counts its hops.
     """
 
     def __init__(self, device: Device, costs: TensixCosts, program: ir.Program) -> None:
         super().__init__(device, program)
         self._costs = costs
         self._columns = device.grid[0] if device.grid else device.num_tiles
-        self._bank_free = [0] * device._dram_banks  # the next bank to be dealt a page is first
-        self._requests: list[tuple[Thread, int, int]] = []
+        self._dram_banks = device._dram_banks
 
     def price(self, instruction: ir.Instruction) -> tuple[int, Cause]:
         costs, (height, width) = self._costs, self.program.page_shape
@@ -35,14 +33,25 @@ class TensixMachine(Machine):
                 return costs.pass_init, Cause.COMPUTE
             case ir.Fill():
                 return height * costs.scalar_store, Cause.BROADCAST
+            case ir.Spread(by_vector_unit=True):
+                unpack = math.ceil(self.program.page_bytes("float32") / costs.unpack_rate)
+                return unpack + costs.sfpu_spread, Cause.BROADCAST
             case ir.Spread():
                 return height * width * costs.scalar_store, Cause.BROADCAST
-            case ir.Transfer() if _touches_dram(instruction):
-                return instruction.local.pages * costs.dram_page_issue, Cause.DRAM
+            case ir.Transfer(window=ir.Window() as window):
+                return window.pages * costs.dram_page_issue, _cause(instruction, window)
+            case ir.Transfer(ir.TeamSpan() as source):
+                return source.pages * costs.transfer_issue, Cause.NOC
             case ir.Transfer() | ir.Signal():
                 return costs.transfer_issue, Cause.NOC
+            case ir.Multicast():
+                return instruction.rectangles * costs.transfer_issue, Cause.NOC
             case ir.Send():
                 return len(instruction.tiles) * costs.transfer_issue, Cause.NOC
+            case ir.Await(sender="link"):
+                return self.links.latency, Cause.LINK
+            case ir.Await(sender="team"):  # the signal's trip: half a lap
+                return costs.sync // 2, Cause.SYNC
             case ir.Sync() | ir.Await():
                 return costs.sync, Cause.SYNC
         return 0, Cause.COMPUTE
@@ -58,6 +67,8 @@ class TensixMachine(Machine):
 
     def _sfpu_cycles(self, node: Node) -> int:
         match node.operation:
+            case "constant":
+                return 0
             case "rsqrt":
                 return self._costs.sfpu_rsqrt
             case "row_mean":
@@ -67,37 +78,36 @@ class TensixMachine(Machine):
         return self._costs.sfpu_binary
 
     def start_transfer(self, thread: Thread, transfer: ir.Transfer) -> None:
-        costs, pages = self._costs, transfer.local.pages
+        costs, pages, window = self._costs, transfer.local.pages, transfer.window
         page_bytes = self.program.page_bytes(transfer.local.buffer.dtype)
-        on_link = math.ceil(page_bytes / costs.noc_rate)
-        issue = costs.dram_page_issue if _touches_dram(transfer) else costs.transfer_issue
+        on_noc = math.ceil(page_bytes / costs.noc_rate)
+        issue = costs.dram_page_issue if window else costs.transfer_issue
         # A thread has one NoC to itself, whichever way its data goes.
-        thread.inbound_free = max(thread.inbound_free, thread.time + issue) + pages * on_link
-        if not _touches_dram(transfer):
-            thread.expect_copy(thread.inbound_free + costs.loopback_latency, Cause.NOC)
+        thread.inbound_free = max(thread.inbound_free, thread.time + issue) + pages * on_noc
+        if window is None:
+            is_remote = isinstance(transfer.source, ir.TeamSpan)
+            latency = costs.sync if is_remote else costs.loopback_latency
+            thread.expect_copy(thread.inbound_free + latency, Cause.NOC)
             return
-        last_issued = thread.time + pages * issue + on_link
-        thread.expect_copy(max(thread.inbound_free, last_issued) + costs.dram_latency, Cause.DRAM)
-        self._requests.append((thread, pages * len(thread.tile.ids), page_bytes))
+        sent = max(thread.inbound_free, thread.time + pages * issue + on_noc)
+        if transfer.over_link:
+            thread.expect_copy(sent, Cause.LINK)
+            self._send_over_link(thread, transfer)
+            return
+        holders, cause = window.tensor.holders, _cause(transfer, window)
+        latency = costs.sync if holders else costs.dram_latency
+        thread.expect_copy(sent + latency, cause)
+        if holders not in self._servers:
+            self._servers[holders] = Servers(holders or self._dram_banks, cause)
+        each = on_noc if holders else math.ceil(page_bytes / costs.dram_bank_rate)
+        self._servers[holders].request(thread, pages, each, travel=issue + on_noc + latency)
 
-    def end_cycle(self, now: int) -> None:
-        if not self._requests:
-            return
-        costs, banks = self._costs, len(self._bank_free)
-        served = now
-        for size in sorted({size for _, _, size in self._requests}):
-            pages = sum(count for _, count, each in self._requests if each == size)
-            rounds, extra = divmod(pages, banks)
-            in_bank = math.ceil(size / costs.dram_bank_rate)
-            for bank in range(min(pages, banks)):
-                busy = (rounds + (bank < extra)) * in_bank
-                self._bank_free[bank] = max(self._bank_free[bank], now) + busy
-                served = max(served, self._bank_free[bank])
-            self._bank_free = self._bank_free[extra:] + self._bank_free[:extra]
-        for thread, _, size in self._requests:
-            travel = costs.dram_page_issue + math.ceil(size / costs.noc_rate) + costs.dram_latency
-            thread.expect_copy(served + travel, Cause.DRAM)
-        self._requests.clear()
+    def start_multicast(self, thread: Thread, multicast: ir.Multicast) -> None:
+        costs, source = self._costs, multicast.source
+        size = source.pages * self.program.page_bytes(source.buffer.dtype)
+        start = max(thread.inbound_free, thread.time + costs.transfer_issue)
+        thread.inbound_free = start + multicast.rectangles * math.ceil(size / costs.multicast_rate)
+        thread.expect_copy(thread.inbound_free + costs.sync, Cause.NOC)
 
     def start_send(self, thread: Thread, send: ir.Send) -> None:
         costs = self._costs
@@ -113,15 +123,8 @@ class TensixMachine(Machine):
         hops: np.ndarray = across % self._costs.noc_size[0] + down % self._costs.noc_size[1]
         return hops
 
-    def state(self, now: int) -> Hashable:
-        banks = tuple(max(free - now, 0) for free in self._bank_free)
-        requests = tuple((thread.number, pages, size) for thread, pages, size in self._requests)
-        return super().state(now), banks, requests
 
-    def skip(self, cycles: int) -> None:
-        super().skip(cycles)
-        self._bank_free = [free + cycles for free in self._bank_free]
-
-
-def _touches_dram(transfer: ir.Transfer) -> bool:
-    return isinstance(transfer.source, ir.Window) or isinstance(transfer.target, ir.Window)
+def _cause(transfer: ir.Transfer, window: ir.Window) -> Cause:
+    if transfer.over_link:
+        return Cause.LINK
+    return Cause.NOC if window.tensor.holders else Cause.DRAM

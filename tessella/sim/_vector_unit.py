@@ -34,6 +34,9 @@ class VectorUnit:
             for node in _steps(compute):
                 if node.is_sum:
                     values[node] = self._finish(who, node)
+                elif node.operation == "transpose":
+                    pages = to_pages(values[node.arguments[0]], self._page_shape)
+                    values[node] = to_matrix(pages.swapaxes(1, 2), compute.bands)
                 else:
                     arguments = (values[argument] for argument in node.arguments)
                     values[node] = self._arithmetic.apply(node, *arguments)
@@ -45,7 +48,11 @@ class VectorUnit:
                 self._arithmetic.result(node, values[node], span.buffer.dtype)
                 for node, span in compute.stores
             ]
-        return [to_pages(np.broadcast_to(matrix, shape), self._page_shape) for matrix in stored]
+        stored = [np.broadcast_to(matrix, shape) for matrix in stored]
+        if compute.clears_padding:
+            padding = (0, 0), (0, shape[1] - compute.terms)
+            stored = [np.pad(matrix[:, : compute.terms], padding) for matrix in stored]
+        return [to_pages(matrix, self._page_shape) for matrix in stored]
 
     def _operand(self, node: Node, pages: np.ndarray, compute: Compute) -> np.ndarray:
         pages = self._alu.widen(pages)

@@ -96,3 +96,43 @@ class FaultTest(parameterized.TestCase):
     def test_read_of_unwritten_memory(self, changes, message):
         with self.assertRaisesRegex(ts.TileMemoryError, message):
             run(**changes)
+
+
+class TeamTest(parameterized.TestCase):
+    """Tile 3 leads. It reads a page that tile 4 has, and multicasts it."""
+
+    BOX, INBOX = ir.Buffer("box", "float32", 1), ir.Buffer("inbox", "float32", 1, circular=True)
+    MEMBER = (*READER, ir.Reserve(INBOX, 1), ir.Signal("ready", "leader"), ir.Await("sent", 1))
+    LEADER = (
+        ir.Reserve(INBOX, 1),
+        ir.Await("ready", 1),
+        ir.Transfer(ir.TeamSpan(RING, 1, 1, per_member=1), ir.Span(BOX, 0, 1)),
+        ir.Barrier(),
+        ir.Multicast(ir.Span(BOX, 0, 1), ir.Span(INBOX, 0, 1), rectangles=1),
+        ir.Barrier(),
+        ir.Signal("sent", "team"),
+    )
+
+    def result(self, leader=LEADER, member=MEMBER):
+        write = ir.Transfer(ir.Span(self.INBOX, 0, 1), WRITE.target)
+        codes = {3: leader, 4: [*member, ir.Push(self.INBOX, 1), write, ir.Barrier()]}
+        buffers = RING, self.BOX, self.INBOX
+        cohorts = [ir.Cohort({t: {}}, buffers, {"writer": code}) for t, code in codes.items()]
+        storage = Storage({"source": normal(20, 24)})
+        execute_program(ir.Program((32, 32), cohorts, teams=[(3, 4)]), ts.device("p150"), storage)
+        return storage.result("target")
+
+    def test_the_correct_program_copies_its_bytes(self):
+        ts.testing.assert_same_bits(self.result(), normal(20, 24))
+
+    def test_gathering_without_the_semaphore(self):
+        with self.assertRaisesRegex(ts.TileMemoryError, "tile 3 reads unwritten.*on tile 4"):
+            self.result(leader=self.LEADER[:1] + self.LEADER[2:])
+
+    def test_multicast_to_a_member_that_has_no_room(self):
+        with self.assertRaisesRegex(ts.TileMemoryError, "overflows buffer 'inbox' on tile 4"):
+            self.result(member=(*READER, *self.MEMBER[-2:]))
+
+    def test_a_signal_is_used_up(self):
+        with self.assertRaisesRegex(ts.DeadlockError, "tile 4 waits for semaphore 'sent'"):
+            self.result(member=(*self.MEMBER, ir.Await("sent", 1)))
