@@ -5,6 +5,9 @@ from typing import Any, TypeGuard
 
 import jax
 
+from tessella.arrays._grid_sharded import GridShardedArray
+from tessella.arrays._memory_config import DRAM_MEMORY_CONFIG, MemoryConfig, checked_config
+from tessella.arrays._placed import PlacedArray
 from tessella.arrays._tile_sharded import TileShardedArray, describe_tiles
 from tessella.chips import _catalog
 from tessella.chips._catalog import DeviceLike
@@ -12,7 +15,11 @@ from tessella.chips._description import Device
 from tessella.errors import PlacementError
 
 
-def is_placed(value: object) -> TypeGuard[TileShardedArray]:
+def is_placed(value: object) -> TypeGuard[PlacedArray]:
+    return isinstance(value, PlacedArray)
+
+
+def is_on_tiles(value: object) -> TypeGuard[TileShardedArray]:
     return isinstance(value, TileShardedArray)
 
 
@@ -28,7 +35,7 @@ def common_device(operands: Iterable[tuple[str, Any]], device: DeviceLike) -> De
         if other != first:
             raise PlacementError(
                 f"{first_claim} {first} but {claim} {other}; use one device for all, as in "
-                f"tile_put_sharded(array, tiles, device={first.name!r})"
+                f"tile_put_sharded(..., device={first.name!r}) or grid_put"
             )
     return first
 
@@ -40,19 +47,50 @@ def device_of(tree: Any, device: DeviceLike) -> Device:
 
 
 def check_same_tiles(operands: Mapping[str, Any]) -> None:
-    """Placed operands must be where `x` is. The host copies plain ones there."""
+    """Operands on tiles must be where `x` is. Those on a grid are read wherever they are."""
     x = operands["x"]
     for name, operand in operands.items():
-        if not is_placed(operand):
+        if not is_placed(operand) or not (is_on_tiles(x) or is_on_tiles(operand)):
             continue
-        tiles = describe_tiles(operand.tiles)
-        if not is_placed(x):
+        if not is_on_tiles(operand):
             raise PlacementError(
-                f"{name} is on tiles {tiles} but x is a plain array; "
+                f"{name} is {operand._whereabouts} but x is {x._whereabouts}; pass {name}.array"
+            )
+        if not is_on_tiles(x):
+            raise PlacementError(
+                f"{name} is {operand._whereabouts} but x is "
+                f"{x._whereabouts if is_placed(x) else 'a plain array'}; "
                 f"place x with tile_put_sharded, or pass {name} as a plain array"
             )
         if operand.tiles != x.tiles:
             raise PlacementError(
-                f"{name} is on tiles {tiles} but x is on {describe_tiles(x.tiles)}; "
+                f"{name} is {operand._whereabouts} but x is on {describe_tiles(x.tiles)}; "
                 f"move it with tile_put_sharded({name}, x.tiles)"
             )
+
+
+def placed_like(
+    x: Any, values: jax.Array, memory_config: MemoryConfig | None, device: Device
+) -> Any:
+    """A result of x's kind. A plain one is in interleaved DRAM, so any other config places it."""
+    if is_on_tiles(x):
+        return x._holding(values)
+    if memory_config is None or (memory_config == DRAM_MEMORY_CONFIG and not is_placed(x)):
+        return values
+    batch_axes = x._batch_axes if isinstance(x, GridShardedArray) else 0
+    return GridShardedArray._unchecked(values, memory_config, device, values.ndim - batch_axes)
+
+
+def result_config(x: Any, asked: Any, *, keeps_shape: bool = True) -> MemoryConfig | None:
+    """Where a result goes: as asked, else where x is, unless x's shards have the wrong shape."""
+    if asked is not None:
+        if is_on_tiles(x):
+            raise PlacementError(
+                f"x is {x._whereabouts}, and so is the result; leave out memory_config, or pass "
+                "x.array"
+            )
+        return checked_config(asked)
+    if not isinstance(x, GridShardedArray):
+        return None
+    config = x.memory_config
+    return config if keeps_shape or not config.is_sharded() else DRAM_MEMORY_CONFIG

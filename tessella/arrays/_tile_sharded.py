@@ -7,17 +7,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from tessella.chips import _catalog
+from tessella.arrays._placed import PlacedArray
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
 from tessella.errors import PlacementError
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class TileShardedArray:
+class TileShardedArray(PlacedArray):
     """An array with `array[i]` in the memory of tile `tiles[i]`.
 
     It is a pytree with one leaf. The tiles, the device and the rank of a shard are static, so axes
@@ -29,17 +27,11 @@ class TileShardedArray:
         device: the chip; the default device if None.
     """
 
-    __slots__ = ("_array", "_device", "_shard_rank", "_tiles")
+    __slots__ = ("_shard_rank", "_tiles")
 
     def __init__(self, array: Any, tiles: Iterable[int], device: DeviceLike = None) -> None:
-        if isinstance(array, TileShardedArray):
-            raise PlacementError(
-                f"the array is already on tiles {describe_tiles(array.tiles)}; "
-                "move it with tile_put_sharded, or pass its .array"
-            )
-        self._device = _catalog.device(device)
+        super().__init__(array, device)
         self._tiles = checked_tiles(tiles, self._device)
-        self._array: Any = array if isinstance(array, jax.ShapeDtypeStruct) else jnp.asarray(array)
         self._shard_rank = len(self._array.shape) - 1
         if self._array.shape[:1] != (len(self._tiles),):
             raise PlacementError(
@@ -49,38 +41,8 @@ class TileShardedArray:
             )
 
     @property
-    def array(self) -> jax.Array:
-        """The values, as a plain array."""
-        self._check_tile_axis()
-        array: jax.Array = self._array
-        return array
-
-    @property
     def tiles(self) -> tuple[int, ...]:
         return self._tiles
-
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self.array.ndim
-
-    @property
-    def size(self) -> int:
-        return self.array.size
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.array, dtype=dtype, copy=copy)
 
     def __repr__(self) -> str:
         return (
@@ -89,14 +51,17 @@ class TileShardedArray:
         )
 
     @property
+    def _whereabouts(self) -> str:
+        return f"on tiles {describe_tiles(self._tiles)}"
+
+    @property
     def _tile_axis(self) -> int:
         return self.ndim - self._shard_rank - 1
 
     def _holding(self, array: Any) -> TileShardedArray:
-        """Other values with the same placement."""
         return self._unchecked(array, self._tiles, self._device, self._shard_rank)
 
-    def _check_tile_axis(self) -> None:
+    def _check_axes(self) -> None:
         shape = getattr(self._array, "shape", None)
         if shape is None:  # a leaf that is no array, such as an axis number or a sharding
             return
@@ -127,7 +92,7 @@ class TileShardedArray:
         (leaf,) = leaves
         placed = cls._unchecked(leaf, *placement)
         if _is_mapped_over_tiles(leaf, len(placed._tiles), placed._shard_rank):
-            placed._check_tile_axis()
+            placed._check_axes()
         return placed
 
 
