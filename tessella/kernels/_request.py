@@ -3,10 +3,24 @@
 import dataclasses
 from typing import Literal
 
-from tessella.chips._description import Device
+from tessella.chips._description import PAGE, Device
+from tessella.kernels._homes import Home
+from tessella.numerics._expression import Extent
 
 Mode = Literal["forward", "tangent", "backward"]
+Phase = Literal["whole", "statistics", "merge"]
 Pattern = Literal["shards", "broadcast", "gather"]
+Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "permute"]
+
+STATISTICS = ("mean", "variance", "mean_change", "covariance")
+"""Of one chip's part of each row. The merge phase reads "mean 0", "mean 1" and so on."""
+
+
+def extent_of(name: str) -> Extent:
+    if name.partition(" ")[0] in STATISTICS:
+        return Extent.PER_ROW
+    is_parameter = name.removeprefix("d") in ("gamma", "beta", "gate")
+    return Extent.PER_COLUMN if is_parameter else Extent.FULL
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,10 +37,39 @@ class NormOptions:
     strategy: str
     device: Device
 
+    subtracts_mean: bool = True
+    zero_centered_gamma: bool = False
+    transposed: tuple[str, ...] = ()
+    """The primals whose last two axes are swapped."""
+    kcat_pages: int | None = None
+    lean: bool = True
+    sfpu_broadcast: bool = False
+    homes: tuple[tuple[str, Home], ...] = ()
+    """Of the primals that are in L1."""
+    phase: Phase = "whole"
+    chips: int = 1
+    """How many share each row. Their kernels have two phases, with an all-gather between."""
+
+    def is_transposed(self, name: str) -> bool:
+        return name.removeprefix("d") in self.transposed
+
+    def home(self, name: str) -> Home | None:
+        return dict(self.homes).get(name.removeprefix("d").removesuffix(" again"))
+
+    def shape_of(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of an operand or a result, if x has `shape`."""
+        if extent_of(name) == Extent.PER_COLUMN:
+            return (*shape[: self.group_axes], shape[-1])
+        if extent_of(name) == Extent.PER_ROW:
+            return (*shape[:-1], 1)
+        if name == "y" and self.kcat_pages:
+            return (*shape[:-1], self.kcat_pages * PAGE)
+        return (*shape[:-2], shape[-1], shape[-2]) if self.is_transposed(name) else shape
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormRequest(NormOptions):
-    """A LayerNorm, or one of its derivatives, on an array of shape [*groups, *rows, width].
+    """A norm, or one of its derivatives, on an array of shape [*groups, *rows, width].
 
     Each group has its own gamma, beta and gate.
     """
@@ -37,8 +80,13 @@ class NormRequest(NormOptions):
 
     @property
     def name(self) -> str:
-        op = "residual_layer_norm" if "residual" in dict(self.operands) else "layer_norm"
-        return op if self.mode == "forward" else f"{op}_{self.mode}"
+        words = (
+            "residual" if "residual" in dict(self.operands) else "",
+            "layer_norm" if self.subtracts_mean else "rms_norm",
+            "" if self.mode == "forward" else self.mode,
+            "" if self.phase == "whole" else self.phase,
+        )
+        return "_".join(filter(None, words))
 
     @property
     def dtype(self) -> str:
@@ -65,4 +113,35 @@ class MoveRequest:
         return "tile_move"
 
 
-Request = NormRequest | MoveRequest
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReshardRequest:
+    """An array on a Tensix chip goes from one home to another."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    source: Home | None
+    target: Home | None
+    device: Device
+
+    @property
+    def name(self) -> str:
+        return "reshard"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CollectiveRequest:
+    """One chip's part in a collective over a line of `chips`."""
+
+    name: Collective
+    shape: tuple[int, ...]
+    """Of the operand."""
+    dtype: str
+    axis: int
+    """The one that is gathered or scattered."""
+    chips: int
+    device: Device
+    source: Home | None = None
+    target: Home | None = None
+
+
+Request = NormRequest | MoveRequest | ReshardRequest | CollectiveRequest

@@ -17,13 +17,21 @@ from jax.interpreters import mlir
 from tessella.chips import _catalog
 from tessella.chips._description import Device
 from tessella.errors import ClockError
-from tessella.kernels._request import MoveRequest, NormRequest
+from tessella.kernels._homes import Home
+from tessella.kernels._request import (
+    CollectiveRequest,
+    MoveRequest,
+    NormRequest,
+    Request,
+    ReshardRequest,
+)
 from tessella.ops import _emit
 from tessella.ops._arrays import is_symbolic
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
-VERSION = 1
+VERSION = 2
+"""Format 2 adds kinds, and fields that have defaults, so format 1 is read as it is."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,11 +48,13 @@ class Unpriced:
     reason: str
 
 
-Tag = NormRequest | MoveRequest | CounterRead | Unpriced
+Tag = Request | CounterRead | Unpriced
 
 _KINDS: dict[str, type[Tag]] = {
     "norm": NormRequest,
     "move": MoveRequest,
+    "reshard": ReshardRequest,
+    "collective": CollectiveRequest,
     "read": CounterRead,
     "unpriced": Unpriced,
 }
@@ -55,15 +65,15 @@ def encode(tag: Tag) -> str:
     if "device" in fields:
         fields["device"] = fields["device"].name, fields["device"].grid
     kind = next(name for name, cls in _KINDS.items() if isinstance(tag, cls))
-    return json.dumps([kind, fields], separators=(",", ":"))
+    return json.dumps([kind, fields], separators=(",", ":"), default=dataclasses.asdict)
 
 
 @functools.lru_cache(maxsize=4096)
 def decode(text: str, version: int) -> Tag:
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise ClockError(
             f"cannot count cycles: the program was exported in format {version}, and this Tessella "
-            f"reads format {VERSION}; upgrade Tessella, or export the program again"
+            f"reads formats up to {VERSION}; upgrade Tessella, or export the program again"
         )
     kind, fields = json.loads(text)
     fields = {name: _frozen(value) for name, value in fields.items()}
@@ -74,6 +84,8 @@ def decode(text: str, version: int) -> Tag:
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Home(**{name: _frozen(field) for name, field in value.items()})
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
