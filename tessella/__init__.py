@@ -3,7 +3,20 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from tessella import reference
+from tessella import planning, reference
+from tessella.arrays._cores import CoreCoord, CoreGrid, CoreRange, CoreRangeSet
+from tessella.arrays._grid_sharded import GridShardedArray
+from tessella.arrays._memory_config import (
+    DRAM_MEMORY_CONFIG,
+    L1_MEMORY_CONFIG,
+    BufferType,
+    MemoryConfig,
+    ShardOrientation,
+    ShardSpec,
+    ShardStrategy,
+    TensorMemoryLayout,
+    create_sharded_memory_config,
+)
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._catalog import default_device, device, devices
 from tessella.chips._description import Device
@@ -15,48 +28,81 @@ from tessella.errors import (
     TileMemoryError,
     UnsupportedError,
 )
+from tessella.ops._collectives import all_gather, reduce_scatter
 from tessella.ops._counter_primitive import cycle_count_p
 from tessella.ops._counters import cycle_count, elapsed, ipu_cycle_count, is_ipu_model, measure
-from tessella.ops._norm_primitives import layer_norm_p, residual_layer_norm_p
-from tessella.ops._norms import layer_norm, residual_layer_norm
+from tessella.ops._grid_put import grid_put
+from tessella.ops._kcat_weights import kcat_weights
+from tessella.ops._norm_primitives import (
+    layer_norm_p,
+    residual_layer_norm_p,
+    residual_rms_norm_p,
+    rms_norm_p,
+)
+from tessella.ops._norms import layer_norm, residual_layer_norm, residual_rms_norm, rms_norm
 from tessella.ops._put import tile_put_replicated, tile_put_sharded
+from tessella.ops._supported import supported
 from tessella.profiling._profile import profile
 from tessella.profiling._report import OpReport, Report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DRAM_MEMORY_CONFIG",
+    "L1_MEMORY_CONFIG",
+    "BufferType",
     "ClockError",
+    "CoreCoord",
+    "CoreGrid",
+    "CoreRange",
+    "CoreRangeSet",
     "DeadlockError",
     "Device",
+    "GridShardedArray",
+    "MemoryConfig",
     "OpReport",
     "PlacementError",
     "Report",
+    "ShardOrientation",
+    "ShardSpec",
+    "ShardStrategy",
+    "TensorMemoryLayout",
     "TessellaError",
     "TileMemoryError",
     "TileShardedArray",
     "UnsupportedError",
+    "all_gather",
+    "create_sharded_memory_config",
     "cycle_count",
     "cycle_count_p",
     "default_device",
     "device",
     "devices",
     "elapsed",
+    "grid_put",
     "ipu_cycle_count",
     "is_ipu_model",
+    "kcat_weights",
     "layer_norm",
     "layer_norm_p",
     "measure",
+    "planning",
     "profile",
+    "reduce_scatter",
     "reference",
     "residual_layer_norm",
     "residual_layer_norm_p",
+    "residual_rms_norm",
+    "residual_rms_norm_p",
+    "rms_norm",
+    "rms_norm_p",
+    "supported",
     "tile_put_replicated",
     "tile_put_sharded",
 ]
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("llm", "testing"):  # loaded on first use, since chex is slow to import
+    if name in ("llm", "nn", "testing"):  # loaded on first use, since chex is slow to import
         return _importlib.import_module(f"tessella.{name}")
     raise AttributeError(f"module 'tessella' has no attribute {name!r}")

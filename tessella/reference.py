@@ -1,7 +1,7 @@
 """Textbook `jax.numpy` twins of Tessella's ops, to compare them with.
 
-They take the same arguments as the ops and keep a placement, but simulate nothing: `strategy`
-and `interpret` change nothing, and every floating-point type is accepted.
+They take the same arguments as the ops and keep a placement, but simulate nothing: `strategy`,
+`interpret`, `lean` and `sfpu_broadcast` change nothing, and every floating-point type is accepted.
 """
 
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tessella.arrays._placement import device_of, is_placed
+from tessella.arrays._memory_config import MemoryConfig
+from tessella.arrays._placement import device_of, is_on_tiles, is_placed, placed_like, result_config
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._catalog import DeviceLike
-from tessella.errors import UnsupportedError
+from tessella.errors import UnsupportedError, _ArgumentError
 
-__all__ = ["cycle_count", "layer_norm", "residual_layer_norm"]
+__all__ = ["cycle_count", "layer_norm", "residual_layer_norm", "residual_rms_norm", "rms_norm"]
 
 
 def layer_norm(
@@ -26,17 +27,36 @@ def layer_norm(
     strategy: str = "auto",
     device: DeviceLike = None,
     interpret: bool = False,
-    memory_config: None = None,
+    memory_config: MemoryConfig | None = None,
+    zero_centered_gamma: bool = False,
+    transpose_out: bool = False,
+    kcat_pages: int | None = None,
+    lean: bool = True,
+    sfpu_broadcast: bool = False,
+    axis_name: str | tuple[str, ...] | None = None,
 ) -> Any:
     """(x - mean) / sqrt(variance + eps) * gamma + beta over the last axis, in float32 or wider."""
-    values = _widened(x, x)
-    centred = values - values.mean(-1, keepdims=True)
-    y = centred / jnp.sqrt((centred * centred).mean(-1, keepdims=True) + float(eps))
-    if gamma is not None:
-        y = y * _widened(gamma, x)
-    if beta is not None:
-        y = y + _widened(beta, x)
-    return _like(x, y)
+    return _norm(**locals(), subtracts_mean=True)[1]
+
+
+def rms_norm(
+    x: Any,
+    gamma: Any = None,
+    *,
+    eps: float = 1e-6,
+    strategy: str = "auto",
+    device: DeviceLike = None,
+    interpret: bool = False,
+    memory_config: MemoryConfig | None = None,
+    zero_centered_gamma: bool = False,
+    transpose_out: bool = False,
+    kcat_pages: int | None = None,
+    lean: bool = True,
+    sfpu_broadcast: bool = False,
+    axis_name: str | tuple[str, ...] | None = None,
+) -> Any:
+    """x / sqrt(mean(x * x) + eps) * gamma over the last axis, in float32 or wider."""
+    return _norm(**locals(), subtracts_mean=False)[1]
 
 
 def residual_layer_norm(
@@ -51,14 +71,41 @@ def residual_layer_norm(
     strategy: str = "auto",
     device: DeviceLike = None,
     interpret: bool = False,
-    memory_config: None = None,
+    memory_config: MemoryConfig | None = None,
+    zero_centered_gamma: bool = False,
+    transpose_residual: bool = False,
+    transpose_out: bool = False,
+    kcat_pages: int | None = None,
+    lean: bool = True,
+    sfpu_broadcast: bool = False,
+    axis_name: str | tuple[str, ...] | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate, rounded to x's dtype, and its `layer_norm`."""
-    update = _widened(residual, x)
-    if gate is not None:
-        update = update * _widened(gate, x)
-    h = _like(x, _widened(x, x) + update)
-    return h if write_h else None, layer_norm(h, gamma, beta, eps=eps)
+    return _norm(**locals(), subtracts_mean=True)
+
+
+def residual_rms_norm(
+    x: Any,
+    residual: Any,
+    gamma: Any = None,
+    *,
+    gate: Any = None,
+    write_h: bool = True,
+    eps: float = 1e-6,
+    strategy: str = "auto",
+    device: DeviceLike = None,
+    interpret: bool = False,
+    memory_config: MemoryConfig | None = None,
+    zero_centered_gamma: bool = False,
+    transpose_residual: bool = False,
+    transpose_out: bool = False,
+    kcat_pages: int | None = None,
+    lean: bool = True,
+    sfpu_broadcast: bool = False,
+    axis_name: str | tuple[str, ...] | None = None,
+) -> tuple[Any, Any]:
+    """h = x + residual * gate, rounded to x's dtype, and its `rms_norm`."""
+    return _norm(**locals(), subtracts_mean=False)
 
 
 def cycle_count(*xs: Any, sync: bool = False, device: DeviceLike = None) -> tuple[Any, ...]:
@@ -67,6 +114,68 @@ def cycle_count(*xs: Any, sync: bool = False, device: DeviceLike = None) -> tupl
     chip = device_of(xs, device)
     tiles = leaves[0].tiles if leaves and is_placed(leaves[0]) else range(chip.num_tiles)
     return *xs, TileShardedArray(jnp.zeros((len(tiles), 2), jnp.uint32), tiles, chip)
+
+
+def _norm(
+    x: Any,
+    gamma: Any,
+    *,
+    subtracts_mean: bool,
+    eps: float,
+    device: DeviceLike,
+    memory_config: Any,
+    zero_centered_gamma: bool,
+    transpose_out: bool,
+    kcat_pages: int | None,
+    axis_name: Any,
+    beta: Any = None,
+    residual: Any = None,
+    gate: Any = None,
+    write_h: bool = False,
+    transpose_residual: bool = False,
+    **unused: Any,
+) -> tuple[Any, Any]:
+    def mean(terms: jax.Array) -> Any:
+        own = terms.mean(-1, keepdims=True)
+        return own if axis_name is None else jax.lax.pmean(own, axis_name)
+
+    dtype, chip, h = _values(x).dtype, device_of(x, device), _widened(x, x)
+    if residual is not None:
+        update = _widened(residual, x).mT if transpose_residual else _widened(residual, x)
+        h = _rounded(h + (update if gate is None else update * _widened(gate, x)), dtype)
+    centred = h - mean(h) if subtracts_mean else h
+    y = centred / jnp.sqrt(mean(centred * centred) + float(eps))
+    if gamma is not None:
+        y = y * (_widened(gamma, x) + 1 if zero_centered_gamma else _widened(gamma, x))
+    if beta is not None:
+        y = y + _widened(beta, x)
+    if kcat_pages is not None:
+        y = _kcat(y, kcat_pages, chip._matmul_dtype)
+
+    def placed(values: jax.Array, keeps_shape: bool) -> Any:
+        config = result_config(x, memory_config, keeps_shape=keeps_shape)
+        return placed_like(x, values.astype(dtype), config, chip)
+
+    y = placed(y.mT if transpose_out else y, not transpose_out and kcat_pages is None)
+    return placed(h, True) if write_h else None, y
+
+
+def _kcat(y: jax.Array, pages: int, narrow: str) -> jax.Array:
+    def padded(part: jax.Array, width: int) -> jax.Array:
+        return jnp.pad(part, [*[(0, 0)] * (y.ndim - 1), (0, width - part.shape[-1])])
+
+    width = -(-y.shape[-1] // 32) * 32
+    if pages * 32 < 3 * width + 32:
+        raise _ArgumentError(f"kcat_pages={pages} is too few; give {3 * width // 32 + 1} or more")
+    # The same as rounding y, but its gradient is not rounded too.
+    low = jax.lax.stop_gradient(y - _rounded(y, narrow))
+    parts = [padded(part, width) for part in (y - low, y - low, low)]
+    ones = jnp.ones_like(y, shape=(*y.shape[:-1], 32))
+    return padded(jnp.concatenate([*parts, ones], -1), pages * 32)
+
+
+def _rounded(values: jax.Array, dtype: Any) -> jax.Array:
+    return values.astype(dtype).astype(values.dtype)
 
 
 def _values(x: Any) -> jax.Array:
@@ -79,14 +188,9 @@ def _widened(operand: Any, x: Any) -> jax.Array:
     values, like = _values(operand), _values(x)
     if not jnp.issubdtype(like.dtype, jnp.floating):
         raise UnsupportedError(f"x is {like.dtype}; cast it with x.astype(jnp.float32)")
-    if is_placed(operand) and is_placed(x):
+    if is_on_tiles(operand) and is_on_tiles(x):
         after_tiles = operand._tile_axis + 1
         row_axes = range(after_tiles, after_tiles + x._shard_rank - operand._shard_rank)
         values = jnp.expand_dims(values, tuple(row_axes))
     values = jnp.expand_dims(values, tuple(range(like.ndim - values.ndim)))
     return values.astype(like.dtype if like.dtype.itemsize > 4 else jnp.float32)
-
-
-def _like(x: Any, values: jax.Array) -> Any:
-    values = values.astype(_values(x).dtype)
-    return x._holding(values) if is_placed(x) else values

@@ -14,6 +14,7 @@ from tessella.arrays._placement import is_placed
 from tessella.arrays._tile_sharded import describe_tiles
 from tessella.chips._catalog import DeviceLike
 from tessella.errors import _ArgumentError
+from tessella.kernels._kcat import part_width
 
 __all__ = [
     "assert_close_to_reference",
@@ -39,11 +40,16 @@ def assert_close_to_reference(
         rtol: by default 1e-5 for float32, and one unit in the last place for a 16-bit type.
     """
     name = getattr(op, "__name__", type(op).__name__)
-    if reference is None and name not in ("layer_norm", "residual_layer_norm"):
+    if reference is None and (name not in ts.reference.__all__ or name == "cycle_count"):
         raise _ArgumentError(f"{name} has no twin in tessella.reference; pass reference=")
     actual = op(*args, **kwargs)
     expected = (reference or getattr(ts.reference, name))(*args, **kwargs)
-    for path, got, wanted in _pairs(actual, expected):
+    pairs = _pairs(actual, expected)
+    if reference is None and kwargs.get("kcat_pages"):
+        width = np.shape(jax.tree.leaves(args[0] if args else kwargs["x"])[0])[-1]
+        path, *operands = pairs.pop()
+        pairs.append((path, _as_y(operands[0], width), _as_y(operands[1], width)))
+    for path, got, wanted in pairs:
         ulp = float(jnp.finfo(got.dtype).eps) if jnp.issubdtype(got.dtype, jnp.floating) else 0
         chex.assert_trees_all_close(
             got.astype(np.float64),
@@ -101,6 +107,13 @@ def assert_cycle_budget(count: Any, max_cycles: float) -> None:
         cycles, detail = int(np.max(ts.elapsed(values) if is_counter else values)), ""
     if cycles > max_cycles:
         raise AssertionError(f"{cycles:,} cycles is over the budget of {max_cycles:,}{detail}")
+
+
+def _as_y(kcat: np.ndarray, width: int) -> np.ndarray:
+    """Adds y_lo to each y_hi, since a y that differs in its last bit may be cut differently."""
+    part = part_width(width)
+    *highs, low, rest = np.split(kcat, [part, 2 * part, 3 * part], -1)
+    return np.concatenate([*(high + low for high in highs), rest], -1)
 
 
 def _pairs(first: Any, second: Any) -> list[tuple[str, np.ndarray, np.ndarray]]:

@@ -1,8 +1,10 @@
 """Helpers that several test files share."""
 
+import math
 import os
 import pathlib
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 import tessella as ts
 
 DATA = pathlib.Path(__file__).parent / "data"
-STRATEGIES = ("rows", "stream", "unfused")
+STRATEGIES = ("rows", "stream", "split", "unfused")
 FAMILIES = ("p150", "bow")
 HALF = {"p150": "bfloat16", "bow": "float16"}
 
@@ -32,6 +34,28 @@ def only_op(fn, *args, device=None, **kwargs):
 def float64_norm(x, eps=1e-5):
     x = np.asarray(x).astype(np.float64)
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
+
+
+def assert_close(got, wanted, tolerance=1e-4):
+    got, wanted = jax.tree.map(lambda a: np.asarray(a).astype(np.float64), (got, wanted))
+    chex.assert_trees_all_close(got, wanted, atol=tolerance, rtol=tolerance)
+
+
+def pulled_back(fn, *args):
+    """fn's result, and its gradients for a fixed, random cotangent."""
+    result, pull_back = jax.vjp(fn, *args)
+    return result, pull_back(
+        jax.tree.map(lambda a: normal(*a.shape, seed=9, dtype=a.dtype), result)
+    )
+
+
+def sharded(shape, strategy, x, y=1, orientation=None):
+    return ts.create_sharded_memory_config(shape, ts.CoreGrid(x=x, y=y), strategy, orientation)
+
+
+def mesh_of(kind=jax.sharding.AxisType.Auto, **sizes):
+    devices = jax.devices()[: math.prod(sizes.values())]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
 
 
 def require_distilgpt2():

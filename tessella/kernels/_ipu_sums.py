@@ -1,12 +1,11 @@
 """The last phase of a backward kernel on an IPU: sums down strips of columns."""
 
-from tessella.kernels._building import FIRST_STRIP, Code, Shards, Share, in_chunks, repeat
+from tessella.kernels._building import FIRST_STRIP, Code, Share, in_chunks, repeat
 from tessella.kernels._job import ColumnSum, Job
+from tessella.kernels._shards import Shards
 from tessella.numerics._arithmetic import IpuArithmetic
 from tessella.sim import _program as ir
 from tessella.sim._index import Index, at_most, ceil_div
-
-PAGE_SHAPE = (1, 1)
 
 _MOST_TERMS = 3072
 """Of one sum, in a tile's memory at a time."""
@@ -18,10 +17,10 @@ class ColumnSums:
     def __init__(self, job: Job) -> None:
         self.job, layout, lanes = job, job.layout, IpuArithmetic.lanes
         self.gathered = [] if layout.sums_stay_on_tile else job.column_sums
-        self.strip_width, self.rows = layout.width, layout.rows
+        self.strip_width, self.rows = layout.width, layout.group_rows
         if self.gathered:
             terms = layout.summed_tensor(self.gathered[0].terms)
-            even = ceil_div(terms.groups * layout.width, len(layout.working_tiles(job.device)))
+            even = ceil_div(terms.groups * layout.width, len(layout.working_tiles))
             self.strip_width, self.rows = min(even, layout.width, _MOST_TERMS // lanes), terms.rows
         self.group_strips = ceil_div(layout.width, self.strip_width)
         self.strips = job.share_out_sums(self.group_strips)

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 
 from tessella.chips._description import Device
+from tessella.kernels import _kcat
 from tessella.kernels._layout import Layout, Operand, deal
-from tessella.kernels._norm_math import extent_of, norm_results
-from tessella.kernels._request import NormRequest
+from tessella.kernels._norm_math import norm_results
+from tessella.kernels._request import NormRequest, extent_of
 from tessella.numerics._expression import Extent, Node, ancestry
 
 
@@ -27,12 +28,19 @@ class ColumnSum:
 @dataclasses.dataclass(frozen=True)
 class Job:
     layout: Layout
-    device: Device
     results: tuple[Result, ...]
     live: tuple[Operand, ...]
     """Every array that exists during the launch, whether it is used or not."""
     resident: frozenset[str]
     """The arrays that are in the working tiles' own memory."""
+    lean: bool
+    sfpu_broadcast: bool
+    constant_columns: tuple[tuple[Operand, int, float], ...]
+    """Where each run of them starts, how wide it is, and its value."""
+
+    @property
+    def device(self) -> Device:
+        return self.layout.device
 
     @functools.cached_property
     def column_sums(self) -> tuple[ColumnSum, ...]:
@@ -58,14 +66,14 @@ class Job:
 
     @property
     def outputs(self) -> list[Operand]:
-        return [result.operand for result in self.results]
+        return list(dict.fromkeys(result.operand.array for result in self.results))
 
     @property
     def arrays(self) -> list[Operand]:
         return list(dict.fromkeys([*self.live, *(total.terms for total in self.column_sums)]))
 
     def is_resident(self, operand: Operand) -> bool:
-        is_scratch = operand not in self.live
+        is_scratch = operand.array not in self.live
         return self._sums_in_place if is_scratch else operand.name in self.resident
 
     def share_out_sums(self, per_group: int) -> dict[int, range]:
@@ -73,9 +81,17 @@ class Job:
         if not self.column_sums:
             return {}
         if self.layout.sums_stay_on_tile:
-            return self.layout.share_out(per_group, self.device)
+            return self.layout.share_out(per_group)
         groups = self.layout.summed_tensor(self.column_sums[0].terms).groups
-        return deal(groups * per_group, self.layout.working_tiles(self.device))
+        return deal(groups * per_group, self.layout.working_tiles)
+
+    def on_its_shards(self) -> "Job":
+        """For tiles that each work on their own shard of x, and so hold those sharded like it."""
+        layout = self.layout
+        alike = {name for name, home in layout.homes.items() if home == layout.homes["x"]}
+        alike &= {array.name for array in self.live if array.extent == Extent.FULL}
+        resident = alike - layout.transposed - set(layout.widths)
+        return dataclasses.replace(self, resident=frozenset(resident))
 
     @property
     def _sums_in_place(self) -> bool:
@@ -93,21 +109,42 @@ def as_operand(node: Node) -> Operand:
 
 
 def fused_job(request: NormRequest) -> Job:
-    layout = Layout(request.shape, request.group_axes, request.tiles, request.tile_axis)
-    inputs = [Operand(name, extent_of(name), dtype) for name, dtype in request.operands]
+    arrays = {n: Operand(n, extent_of(n), dtype) for n, dtype in request.operands + request.results}
+    width, kcat_pages = request.shape[-1], request.kcat_pages if "y" in arrays else None
+    layout = Layout(
+        request.shape,
+        request.device,
+        request.group_axes,
+        request.tiles,
+        request.tile_axis,
+        transposed=frozenset(filter(request.is_transposed, arrays)),
+        homes={name: home for name in arrays if (home := request.home(name))},
+        widths={"y": request.shape_of("y", request.shape)[-1]} if kcat_pages else {},
+    )
+
+    def part(name: str, first_column: int) -> Operand:
+        return dataclasses.replace(arrays[name], first_column=first_column)
+
     results = [
-        Result(Operand(name, extent_of(name), dtype), node)
-        for (name, _), (node, dtype) in zip(request.results, norm_results(request), strict=True)
+        Result(part(name, i * _kcat.part_width(width)), node)
+        for name, nodes in norm_results(request).items()
+        for i, node in enumerate(nodes)
     ]
-    placed = inputs + [
-        result.operand
-        for result in results
-        if result.operand.extent == Extent.FULL or layout.sums_stay_on_tile
-    ]
+    constants = _kcat.constant_columns(width, kcat_pages) if kcat_pages else []
+    # Statistics come from, or go to, other chips. So does a sum over tiles, from other tiles.
+    summed = set() if layout.sums_stay_on_tile else {name for name, _ in request.results}
+    placed = (
+        array.name
+        for array in arrays.values()
+        if array.extent == Extent.FULL
+        or (array.extent == Extent.PER_COLUMN and array.name not in summed)
+    )
     return Job(
         layout,
-        request.device,
         tuple(results),
-        live=(*inputs, *(result.operand for result in results)),
-        resident=frozenset(operand.name for operand in placed if request.tiles is not None),
+        live=tuple(arrays.values()),
+        resident=frozenset(() if request.tiles is None else placed),
+        lean=request.lean,
+        sfpu_broadcast=request.sfpu_broadcast,
+        constant_columns=tuple((part("y", run.start), len(run), v) for run, v in constants),
     )

@@ -4,10 +4,12 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tessella.chips._description import Device
+from tessella.kernels._homes import Blocks, Home
 from tessella.numerics._expression import Extent
+from tessella.sim._index import ceil_div
 from tessella.sim._program import RowOrder, Tensor
 
 
@@ -16,19 +18,31 @@ class Operand:
     name: str
     extent: Extent
     dtype: str
+    first_column: int = 0
+    """Where it starts, in an array that is wider than x."""
+
+    @property
+    def array(self) -> "Operand":
+        return dataclasses.replace(self, first_column=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """An array of shape [*groups, *rows, width], seen as `groups` matrices of `rows` rows.
+    """An array of shape [*groups, *rows, width], seen as `groups` of `matrices` of `rows` rows.
 
-    A placed array is taken tile by tile, and each shard starts a new group.
+    A placed array is taken tile by tile, and each shard starts a new group. A group is one matrix,
+    unless some operand is transposed: then no page may hold rows of two matrices.
     """
 
     shape: tuple[int, ...]
+    device: Device
     group_axes: int
     tiles: tuple[int, ...] | None = None
     tile_axis: int = 0
+    transposed: frozenset[str] = frozenset()
+    homes: Mapping[str, Home] = dataclasses.field(default_factory=dict)
+    widths: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Of the arrays that are wider than x."""
 
     @property
     def width(self) -> int:
@@ -39,8 +53,32 @@ class Layout:
         return self._logical_groups * (len(self.tiles or ()) if self.groups_span_tiles else 1)
 
     @property
-    def rows(self) -> int:
+    def group_rows(self) -> int:
         return math.prod(self.shape[:-1]) // self.groups
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2] if self.transposed else self.group_rows
+
+    @property
+    def matrices(self) -> int:
+        return self.group_rows // self.rows
+
+    @property
+    def columns(self) -> int:
+        return ceil_div(self.width, self.device._page_shape[1])
+
+    @property
+    def matrix_bands(self) -> int:
+        return ceil_div(self.rows, self.device._page_shape[0])
+
+    @property
+    def group_bands(self) -> int:
+        return self.matrices * self.matrix_bands
+
+    @property
+    def bands(self) -> int:
+        return self.groups * self.group_bands
 
     @property
     def groups_span_tiles(self) -> bool:
@@ -53,24 +91,40 @@ class Layout:
 
     def tensor(self, operand: Operand) -> Tensor:
         """The operand, with its groups in the order in which the tiles hold them."""
-        rows = self.rows if Extent.PER_ROW in operand.extent else 1
-        width = self.width if Extent.PER_COLUMN in operand.extent else 1
-        return Tensor(operand.name, operand.dtype, self.groups, rows, width, self._order(operand))
+        if operand.extent == Extent.PER_COLUMN:
+            return self._tensor(operand, self.groups, 1, self.width, self._parameter_order())
+        rows, width = self.rows, self.widths.get(operand.name, self.width)
+        leading = self.shape[:-1]
+        if operand.name in self.transposed:
+            rows, width, leading = width, rows, (*self.shape[:-2], width)
+        width = 1 if operand.extent == Extent.PER_ROW else width
+        return self._tensor(operand, self.groups * self.matrices, rows, width, self._order(leading))
 
     def summed_tensor(self, operand: Operand) -> Tensor:
         """The terms or the result of a column sum, whose order does not depend on placement."""
-        if not self.groups_span_tiles:
-            return self.tensor(operand)
-        rows = math.prod(self.shape[self.group_axes : -1]) if operand.extent == Extent.FULL else 1
-        return Tensor(operand.name, operand.dtype, self._logical_groups, rows, self.width)
+        leading = (
+            self.shape[:-1] if operand.extent == Extent.FULL else self.shape[: self.group_axes]
+        )
+        rows, order = math.prod(leading[self.group_axes :]), None
+        if self.sums_stay_on_tile:
+            order = self._order(leading)
+        return self._tensor(operand, self._logical_groups, rows, self.width, order)
 
-    def working_tiles(self, device: Device) -> Sequence[int]:
-        return range(device.num_tiles) if self.tiles is None else sorted(set(self.tiles))
+    @functools.cached_property
+    def shards(self) -> Blocks:
+        """x's, if it is sharded over a grid."""
+        return self.homes["x"].shards(self.bands, self.columns) if "x" in self.homes else {}
 
-    def share_out(self, per_group: int, device: Device) -> dict[int, range]:
+    @property
+    def working_tiles(self) -> Sequence[int]:
+        if self.tiles is not None:
+            return sorted(set(self.tiles))
+        return list(self.shards) or range(self.device.num_tiles)
+
+    def share_out(self, per_group: int) -> dict[int, range]:
         """Which pieces each tile gets, when every group has `per_group` of them."""
         if self.tiles is None:
-            return deal(self.groups * per_group, range(device.num_tiles))
+            return deal(self.groups * per_group, self.working_tiles)
         per_shard = self.groups // len(self.tiles) * per_group
         shares, first = {}, 0
         for tile, shards in sorted(collections.Counter(self.tiles).items()):
@@ -87,14 +141,27 @@ class Layout:
         tiles = self.tiles or ()
         return tuple(sorted(range(len(tiles)), key=tiles.__getitem__))
 
-    def _order(self, operand: Operand) -> RowOrder | None:
+    def _tensor(
+        self, operand: Operand, groups: int, rows: int, width: int, order: RowOrder | None
+    ) -> Tensor:
+        tensor = Tensor(operand.name, operand.dtype, groups, rows, width, order)
+        return at_home(tensor, self.homes.get(operand.name), self.device)
+
+    def _order(self, leading: tuple[int, ...]) -> RowOrder | None:
         if self.tiles is None:
             return None
-        if Extent.PER_ROW in operand.extent:
-            return RowOrder(self.shape[:-1], self.tile_axis, self.shards_by_tile)
+        return RowOrder(leading, self.tile_axis, self.shards_by_tile)
+
+    def _parameter_order(self) -> RowOrder | None:
         if self.groups_span_tiles:
-            return RowOrder((1, self._logical_groups), 0, (0,) * len(self.tiles))
-        return RowOrder(self.shape[: self.group_axes], self.tile_axis, self.shards_by_tile)
+            return RowOrder((1, self._logical_groups), 0, (0,) * len(self.tiles or ()))
+        return self._order(self.shape[: self.group_axes])
+
+
+def at_home(tensor: Tensor, home: Home | None, device: Device) -> Tensor:
+    if home is None:
+        return tensor
+    return dataclasses.replace(tensor, holders=home.holders(*tensor.pages(device._page_shape)))
 
 
 def deal(count: int, tiles: Sequence[int]) -> dict[int, range]:

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from tessella.kernels import _ipu_sums, _tensix_rings
 from tessella.kernels._building import Code
 from tessella.kernels._layout import Layout, Operand
 from tessella.kernels._request import MoveRequest
@@ -18,7 +17,7 @@ SOURCE, TARGET = "source", "target"
 def move_program(request: MoveRequest) -> ir.Program:
     """Reads the tensor `SOURCE` and writes `TARGET`, as unsigned integers."""
     is_ipu = request.device.family == "ipu"
-    page_shape = _ipu_sums.PAGE_SHAPE if is_ipu else _tensix_rings.PAGE_SHAPE
+    page_shape = request.device._page_shape
     sources = _End(SOURCE, request, request.sources, page_shape)
     targets = _End(TARGET, request, request.targets, page_shape)
     sends: dict[int, Code] = {tile: [] for tile in sorted({*request.sources, *request.targets})}
@@ -40,7 +39,7 @@ def move_program(request: MoveRequest) -> ir.Program:
                 [end.buffer(tile) for end in ends],
                 {"supervisor" if is_ipu else "writer": code},
                 [ir.Transfer(*sources.held(tile))] if sources in ends else [],
-                [ir.Transfer(*reversed(targets.held(tile)))] if targets in ends else [],
+                [ir.Transfer(*targets.held(tile)[::-1])] if targets in ends else [],
             )
         )
     return ir.Program(page_shape, cohorts, synchronises_chip=is_ipu)
@@ -58,9 +57,9 @@ class _End:
         rows, width = math.prod(request.shape[:-1]), math.prod(request.shape[-1:])
         self.bands, self.columns = ceil_div(rows, page_shape[0]), ceil_div(width, page_shape[1])
         self.pages, self.tiles = self.bands * self.columns, np.array(tiles)
-        layout = Layout((len(tiles), self.pieces, rows, width), 2, tiles)
+        layout = Layout((len(tiles), self.pieces, rows, width), request.device, 2, tiles)
         self.tensor = layout.tensor(Operand(name, Extent.FULL, f"uint{8 * request.element_bytes}"))
-        self.shares = layout.share_out(self.bands, request.device)
+        self.shares = layout.share_out(self.bands)
         first_on_tile = np.array([self.shares[tile].start for tile in tiles]) * self.columns
         self.offsets = np.argsort(layout.shards_by_tile) * self.pieces * self.pages - first_on_tile
 

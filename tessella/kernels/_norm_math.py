@@ -1,12 +1,13 @@
-"""The arithmetic of LayerNorm and of its derivatives."""
+"""The arithmetic of LayerNorm and RMSNorm, and of their derivatives."""
 
 import functools
 import operator
 
-from tessella.kernels._request import NormRequest
+from tessella.kernels._request import NormRequest, extent_of
 from tessella.numerics._expression import (
     Extent,
     Node,
+    ancestry,
     column_sum,
     constant,
     copy,
@@ -15,32 +16,49 @@ from tessella.numerics._expression import (
     row_mean,
     rsqrt,
     shifted,
+    transposed,
 )
 
 
-def extent_of(name: str) -> Extent:
-    is_parameter = name.removeprefix("d") in ("gamma", "beta", "gate")
-    return Extent.PER_COLUMN if is_parameter else Extent.FULL
-
-
-def norm_results(request: NormRequest) -> list[tuple[Node, str]]:
-    """The expression and dtype of each of the request's results."""
-    norm = _Norm(request)
+def norm_results(request: NormRequest) -> dict[str, list[Node]]:
+    """The expression of each of the request's results. A kcat operand has three."""
+    norm = _MergedNorm(request) if request.phase == "merge" else _Norm(request)
     nodes = {"forward": norm.forward, "tangent": norm.tangent, "backward": norm.backward}
-    by_name = nodes[request.mode]()
-    return [(by_name[name], dtype) for name, dtype in request.results]
+    by_name = nodes[request.mode]() | norm.statistics
+
+    def stored(name: str) -> list[Node]:
+        node = by_name[name]
+        if name == "y" and request.kcat_pages:
+            high = rounded(node, request.device._matmul_dtype)
+            return [high, high, node - high]
+        return [transposed(node) if request.is_transposed(name) else node]
+
+    return {name: stored(name) for name, _ in request.results}
+
+
+def shared_statistics(merge: NormRequest) -> list[str]:
+    """Which statistics the merge phase reads from every chip."""
+    nodes = ancestry(node for parts in norm_results(merge).values() for node in parts)
+    names = (n.name for n in nodes if n.operation == "input" and n.extent == Extent.PER_ROW)
+    return list(dict.fromkeys(name.partition(" ")[0] for name in names))
 
 
 class _Norm:
     """The derivatives compute the statistics again, so the forward kernel saves nothing."""
 
     def __init__(self, request: NormRequest) -> None:
-        self.given = {n: operand(n, extent_of(n), dtype) for n, dtype in request.operands}
-        self.h = x = self.given["x"]
-        if "residual" in self.given:
-            self.h = rounded(x + self._times(self.given["residual"], "gate"), x.dtype)
-        self.centred = self.h - row_mean(self.h)
-        self.rstd = rsqrt(row_mean(self.centred * self.centred) + constant(request.eps))
+        self.request = request
+        self.statistics: dict[str, Node] = {}
+        self.given = given = {n: operand(n, extent_of(n), dtype) for n, dtype in request.operands}
+        given |= {name: transposed(given[name]) for name in given if request.is_transposed(name)}
+        if request.zero_centered_gamma and "gamma" in given:
+            given["gamma"] += constant(1)
+        self.h = x = given["x"]
+        if "residual" in given:
+            self.h = rounded(x + self._times(given["residual"], "gate"), x.dtype)
+        self.centred = self.h - self._mean("mean", self.h) if request.subtracts_mean else self.h
+        variance = self._mean("variance", self.centred * self.centred)
+        self.rstd = rsqrt(variance + constant(request.eps))
         self.normalised = self.centred * self.rstd
 
     def forward(self) -> dict[str, Node]:
@@ -63,14 +81,15 @@ class _Norm:
             dy_terms.append(self.normalised * given["dgamma"])
         if "dbeta" in given:
             dy_terms.append(given["dbeta"])
-        return results | {"dy": _computed(_total(dy_terms))}
+        return results | dict.fromkeys(("dy", "dy again"), _computed(_total(dy_terms)))
 
     def backward(self) -> dict[str, Node]:
         given, results, dh_terms = self.given, {}, []
-        if "dy" in given:
-            results["dgamma"] = column_sum(given["dy"] * self.normalised)
-            results["dbeta"] = column_sum(given["dy"])
-            dh_terms.append(self._through_statistics(self._times(given["dy"], "gamma")))
+        if dy_terms := [given[name] for name in ("dy", "dy again") if name in given]:
+            dy = _total(dy_terms)
+            results["dgamma"] = column_sum(dy * self.normalised)
+            results["dbeta"] = column_sum(dy)
+            dh_terms.append(self._through_statistics(self._times(dy, "gamma")))
         if "dh" in given:
             dh_terms.append(given["dh"])
         dh = _total(dh_terms)
@@ -82,14 +101,53 @@ class _Norm:
 
     def _through_statistics(self, change: Node) -> Node:
         """Applies the Jacobian of (h - mean) * rstd, which is its own transpose."""
-        along_normalised = row_mean(change * self.centred) * self.rstd
-        return (change - row_mean(change) - self.normalised * along_normalised) * self.rstd
+        along_normalised = self._mean("covariance", change * self.centred) * self.rstd
+        if self.request.subtracts_mean:
+            change -= self._mean("mean_change", change)
+        return (change - self.normalised * along_normalised) * self.rstd
+
+    def _mean(self, name: str, terms: Node) -> Node:
+        self.statistics[name] = row_mean(terms)
+        return self.statistics[name]
 
     def _times(self, node: Node, parameter: str) -> Node:
         return node * self.given[parameter] if parameter in self.given else node
 
 
+class _MergedNorm(_Norm):
+    """Takes each mean from the chips' own, as Chan, Golub and LeVeque (1979) merge variances.
+
+    Every chip has the same count, so its M2 travels as M2 / count. Each was taken about the chip's
+    own mean and is moved to the common one, so nothing cancels.
+    """
+
+    def __init__(self, request: NormRequest) -> None:
+        self._share = constant(1 / request.chips)
+        self._parts = functools.cache(
+            lambda name: [
+                operand(f"{name} {chip}", Extent.PER_ROW, "float32")
+                for chip in range(request.chips)
+            ]
+        )
+        self._offsets: list[Node] = []
+        super().__init__(request)
+
+    def _mean(self, name: str, terms: Node) -> Node:
+        parts = self._parts(name)
+        if name == "mean":
+            mean = parts[0] + _total([part - parts[0] for part in parts[1:]]) * self._share
+            self._offsets = [part - mean for part in parts]
+            return mean
+        if self._offsets and name != "mean_change":
+            factors = self._offsets if name == "variance" else self._parts("mean_change")
+            parts = [p + o * f for p, o, f in zip(parts, self._offsets, factors, strict=True)]
+        return _total(parts) * self._share
+
+
 def _total(terms: list[Node]) -> Node:
+    """Adds in order, or by halves if there are many, which keeps the graph shallow."""
+    if len(terms) > 4:
+        return _total(terms[: len(terms) // 2]) + _total(terms[len(terms) // 2 :])
     return functools.reduce(operator.add, terms)
 
 

@@ -18,6 +18,13 @@ class Stage:
     results: tuple[Result, ...]
     means: tuple[Node, ...]
 
+    @property
+    def nodes(self) -> list[Node]:
+        """What it loads, computes or takes from an accumulator."""
+        roots = _roots(self)
+        sums = (node for node in ancestry(roots, self.loads) if node.is_sum)
+        return ancestry(roots, {*self.loads, *sums})
+
 
 def stages(results: Sequence[Result], *, keep_rows: bool) -> list[Stage]:
     """With `keep_rows`, a sweep keeps what later ones need; without, they compute it again."""

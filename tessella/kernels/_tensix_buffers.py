@@ -6,15 +6,16 @@ With `keep_rows`, the forward kernel's sizes are those of a kernel that runs on 
 from tessella.kernels._building import Share
 from tessella.kernels._job import Job, Result
 from tessella.kernels._stages import Stage
-from tessella.kernels._tensix_rings import BLOCK, PAGE, ring
-from tessella.numerics._expression import Extent, Node, ancestry
-from tessella.sim._index import ceil_div
+from tessella.kernels._tensix_rings import BLOCK, ring
+from tessella.numerics._expression import Extent, Node
 from tessella.sim._program import Buffer
 
 
 class RowBuffers:
-    def __init__(self, job: Job, stages: list[Stage], share: Share, keep_rows: bool) -> None:
-        self._columns, self._keep_rows = share.columns, keep_rows
+    def __init__(
+        self, job: Job, stages: list[Stage], share: Share, *, keep_rows: bool, is_split: bool
+    ) -> None:
+        self._columns, self._keep_rows, self._is_split = share.columns, keep_rows, is_split
         sweeps = [stage for stage in stages if stage.is_sweep]
 
         given = (n for s in sweeps for n in s.loads if is_statistic(n) and n.operation == "input")
@@ -24,8 +25,11 @@ class RowBuffers:
         self.statistics_out = ring("statistics out", "float32", max(2, len(self.statistics)))
         self.statistics_in = ring("statistics in", "float32", max(2, len(self.statistics)))
 
-        nodes = ancestry(result.node for stage in stages for result in stage.results)
-        self.constants = {n: ring("eps", "float32", 1) for n in nodes if n.operation == "constant"}
+        per_row = (stage for stage in stages if not stage.is_sweep)
+        nodes = (node for stage in per_row for node in stage.nodes if node.operation == "constant")
+        self.constants = {
+            node: ring(f"constant {i}", "float32", 1) for i, node in enumerate(dict.fromkeys(nodes))
+        }
 
         loaded = (node for stage in stages for node in stage.loads if node not in self.statistics)
         self.uses = {node: [stage for stage in stages if node in stage.loads] for node in loaded}
@@ -35,6 +39,9 @@ class RowBuffers:
 
         main = sweeps[-1].results[:1] if sweeps else ()
         self.results = {r: self._result(r, r in main) for stage in stages for r in stage.results}
+        transposes = any(result.operand.name in job.layout.transposed for result in self.results)
+        # Only the unpacker transposes, so a result goes through L1 once more.
+        self._scratch = [ring("transpose scratch", "float32", 1)] if transposes else []
 
     @property
     def all(self) -> list[Buffer]:
@@ -44,6 +51,7 @@ class RowBuffers:
             *self.constants.values(),
             *statistics,
             *self.results.values(),
+            *self._scratch,
         ]
 
     def is_held(self, node: Node) -> bool:
@@ -59,16 +67,25 @@ class RowBuffers:
         return min([BLOCK, *(self.results[result].pages for result in stage.results)])
 
     def _operand(self, number: int, node: Node) -> Buffer:
-        pages = 2 * min(BLOCK, self._columns)
-        if self._keep_rows:
+        if is_statistic(node):
+            pages = 2
+        elif not self._keep_rows:
+            pages = 2 * min(BLOCK, self._columns)
+        elif self._is_split:
+            pages = max(self._columns, 2 if node.extent == Extent.FULL else 1)
+        else:
             pages = self._columns * (2 if node.name == "x" else 1)
         return ring(node.name or f"kept row {number}", node.dtype, pages)
 
     def _result(self, result: Result, is_main: bool) -> Buffer:
         pages = self._columns if is_main else 2
-        if not self._keep_rows or (is_main and self._columns <= BLOCK):
+        if not self._keep_rows or (is_main and (self._columns <= BLOCK or self._is_split)):
             pages = 2 * min(BLOCK, self._columns)
-        return ring(f"{result.operand.name} out", result.operand.dtype, pages)
+        operand = result.operand
+        name = f"{operand.name} out" + (
+            f" at {operand.first_column}" if operand.first_column else ""
+        )
+        return ring(name, operand.dtype, pages)
 
 
 def is_statistic(node: Node) -> bool:
@@ -77,6 +94,4 @@ def is_statistic(node: Node) -> bool:
 
 def _has_one_group(job: Job, share: Share) -> bool:
     layout = job.layout
-    return (
-        layout.groups == 1 if layout.tiles is None else share.bands == ceil_div(layout.rows, PAGE)
-    )
+    return layout.groups == 1 if layout.tiles is None else share.bands == layout.group_bands

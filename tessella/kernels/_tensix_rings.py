@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from tessella.kernels._building import Code
 from tessella.sim import _program as ir
 
-PAGE = 32
-PAGE_SHAPE = (PAGE, PAGE)
 BLOCK = 4
 """Pages handled at a time: half of the destination registers, in float32."""
 
@@ -20,7 +18,7 @@ def whole(buffer: ir.Buffer, pages: int) -> ir.Span:
     return ir.Span(buffer, 0, pages)
 
 
-def fetch(copies: Sequence[tuple[ir.Window | ir.Span, ir.Buffer]]) -> Code:
+def fetch(copies: Sequence[tuple[ir.Window | ir.Span | ir.TeamSpan, ir.Buffer]]) -> Code:
     return [
         *(ir.Reserve(buffer, source.pages) for source, buffer in copies),
         *(ir.Transfer(source, whole(buffer, source.pages)) for source, buffer in copies),
@@ -37,4 +35,14 @@ def drain(copies: Sequence[tuple[ir.Buffer, ir.Window | ir.Span]]) -> Code:
         *(ir.Transfer(whole(buffer, target.pages), target) for buffer, target in copies),
         ir.Barrier(),
         *(ir.Pop(buffer, target.pages) for buffer, target in copies),
+    ]
+
+
+def spread(source: ir.Buffer, target: ir.Buffer, *, by_vector_unit: bool) -> Code:
+    return [
+        ir.Wait(source, 1),
+        ir.Reserve(target, 1),
+        ir.Spread(whole(source, 1), whole(target, 1), by_vector_unit),
+        ir.Push(target, 1),
+        ir.Pop(source, 1),
     ]

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from tessella.kernels._building import FIRST_STRIP, Code, Shards, Share, in_chunks, repeat
+from tessella.chips._description import PAGE
+from tessella.kernels._building import FIRST_STRIP, Code, Share, in_chunks, repeat
 from tessella.kernels._job import ColumnSum, Job
-from tessella.kernels._tensix_rings import BLOCK, PAGE, drain, fetch, ring, whole
+from tessella.kernels._shards import Shards
+from tessella.kernels._tensix_rings import BLOCK, drain, fetch, ring, whole
 from tessella.sim import _program as ir
 from tessella.sim._index import Index, ceil_div
 
@@ -17,7 +19,7 @@ class ColumnSums:
     def __init__(self, job: Job, share: Share, shards: Shards, tiles_with_rows: int) -> None:
         self.job, self.share, self.shards = job, share, shards
         self.tiles_with_rows = tiles_with_rows if job.row_results else 0
-        self.columns = ceil_div(job.layout.width, PAGE)
+        self.columns = job.layout.columns
         self.rings = {
             total: (
                 ring(f"{total.result.operand.name} in", total.terms.dtype, 2 * BLOCK),

@@ -14,19 +14,25 @@ def evaluate_smoothly(
     *,
     shape: tuple[int, ...],
     group_axes: int,
+    chip_axes: tuple[str, ...],
 ) -> list[jax.Array]:
-    """As `evaluate_exactly`, but in XLA's own order and with its own root."""
+    """As `evaluate_exactly`, but in XLA's own order and with its own root.
+
+    Args:
+        chip_axes: the mesh axes over which each row is spread.
+    """
     row_axes = tuple(range(group_axes, len(shape) - 1))
     rules: dict[Operation, Callable[..., jax.Array]] = {
         "input": lambda node: operands[node.name].astype(jnp.float32),
         "constant": lambda node: jnp.float32(node.value),
         "copy": lambda node, a: a,
+        "transpose": lambda node, a: a,
         "add": lambda node, a, b: a + b,
         "sub": lambda node, a, b: a - b,
         "mul": lambda node, a, b: a * b,
         "rsqrt": lambda node, a: jax.lax.rsqrt(a),
         "round": lambda node, a: a.astype(node.dtype).astype(jnp.float32),
-        "row_mean": lambda node, a: a.mean(-1, keepdims=True),
+        "row_mean": lambda node, a: jax.lax.pmean(a.mean(-1, keepdims=True), chip_axes),
         "column_sum": lambda node, a: a.sum(row_axes, keepdims=True),
     }
     values: dict[Node, jax.Array] = {}

@@ -24,6 +24,7 @@ def evaluate_exactly(
     group_axes: int,
     family: Family,
     on_cpu: bool,
+    orders_column_sums: bool,
 ) -> list[jax.Array]:
     """Computes each (node, dtype).
 
@@ -31,10 +32,12 @@ def evaluate_exactly(
         operands: by name, each with the rank of `shape`, which is [*groups, *rows, width].
         group_axes: how many leading axes a column sum keeps apart.
         on_cpu: whether the program is for XLA's CPU backend alone.
+        orders_column_sums: if False XLA chooses their order, and can add up each device's rows.
     """
     # XLA's constant folder neither flushes denormals nor keeps the order of operations.
     hidden = lax.optimization_barrier(dict(operands))
-    evaluator = _Evaluator([node for node, _ in results], hidden, shape, group_axes, family, on_cpu)
+    roots = [node for node, _ in results]
+    evaluator = _Evaluator(roots, hidden, shape, group_axes, family, on_cpu, orders_column_sums)
     return [evaluator.result(node, dtype) for node, dtype in results]
 
 
@@ -49,7 +52,9 @@ class _Evaluator:
         group_axes: int,
         family: Family,
         on_cpu: bool,
+        orders_column_sums: bool,
     ) -> None:
+        self.orders_column_sums = orders_column_sums
         self.shape, self.group_axes = shape, group_axes
         self.alu = XlaAlu(on_cpu=on_cpu)
         self.arithmetic = arithmetic_of(family, self.alu)
@@ -87,6 +92,9 @@ class _Evaluator:
         if node.operation == "row_mean":
             mean: jax.Array = self.arithmetic.mean(self._fold(term, leaves, -1), self.shape[-1])
             return mean
+        if not self.orders_column_sums:
+            row_axes = tuple(range(self.group_axes, len(self.shape) - 1))
+            return self._elementwise(term, leaves).sum(row_axes, keepdims=True)
         lanes = self._fold(term, {n: self._flatten_rows(a) for n, a in leaves.items()}, -2)
         total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(lanes, -2, -1))
         return jnp.moveaxis(total, -1, -2)

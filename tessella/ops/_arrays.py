@@ -24,7 +24,7 @@ def as_array(name: str, value: Any) -> jax.Array:
     except (TypeError, ValueError):
         what = f"NumPy {array.dtype}" if isinstance(array, np.ndarray) else type(array).__name__
         raise _ArgumentError(
-            f"{name} is a {what}; pass a JAX or NumPy array of numbers, or a TileShardedArray"
+            f"{name} is a {what}; pass a JAX or NumPy array of numbers, or a placed array"
         ) from None
 
 

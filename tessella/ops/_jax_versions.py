@@ -1,9 +1,12 @@
 """Everything that differs between the supported JAX versions, or leans on their internals."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
@@ -34,3 +37,20 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
     """How many JAX devices the program being lowered runs on."""
     context: Any = ctx.module_context.axis_context
     return int(context.mesh.size if hasattr(context, "mesh") else context.num_devices)
+
+
+def mesh_axis_sizes(mesh: Any, symbols: Any) -> dict[str, int]:
+    """Of an MLIR attribute that is a mesh, or the name of one."""
+    if isinstance(mesh, ir.FlatSymbolRefAttr):
+        mesh = symbols[mesh.value].mesh
+    return {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+
+
+def replica_group_size(groups: Any, symbols: Any) -> int:
+    """JAX 0.10 lists each group's devices, and 0.12 names mesh axes."""
+    if isinstance(groups, ir.DenseElementsAttr):
+        return int(ir.ShapedType(groups.type).shape[1])
+    dialect: Any = stablehlo
+    named = dialect.ReplicaGroupMeshAxesAttr(groups)
+    sizes = mesh_axis_sizes(named.mesh, symbols)
+    return math.prod(sizes[dialect.AxisRefAttr(axis).name] for axis in named.axes)

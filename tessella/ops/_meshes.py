@@ -1,41 +1,74 @@
 """What JAX's device meshes mean for a kernel: counts are per chip."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
+from tessella.errors import _ArgumentError
 from tessella.ops._arrays import is_symbolic
 from tessella.ops._jax_versions import device_count
 from tessella.ops._tags import Unpriced
+
+AxisName = str | tuple[str, ...]
+
+
+def axis_names(axes: Any) -> tuple[str, ...]:
+    if axes is None:
+        return ()
+    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+
+
+def checked_axis_size(axis_name: Any) -> int:
+    try:
+        return int(jax.lax.axis_size(axis_names(axis_name)))
+    except (NameError, TypeError):
+        raise _ArgumentError(
+            f"axis_name={axis_name!r} is not bound; call this inside a jax.shard_map over that axis"
+        ) from None
+
+
+def is_mesh_axis(name: str) -> bool:
+    """Whether `shard_map` binds it, and not `vmap`."""
+    return name in jax.sharding.get_abstract_mesh().manual_axes
 
 
 def shape_on_chip(aval: Any) -> tuple[Any, ...]:
     """The shard's shape under explicit axes. Inside `shard_map`, shapes are the shard's already."""
     sizes = aval.sharding.mesh.shape
-    names = ((axes,) if isinstance(axes, str) else axes or () for axes in aval.sharding.spec)
-    ways = (math.prod(sizes[name] for name in axes) for axes in names)
+    ways = (math.prod(sizes[name] for name in axis_names(axes)) for axes in aval.sharding.spec)
     return tuple(size // way for size, way in zip(aval.shape, ways, strict=True))
 
 
-def why_unpriced(ctx: mlir.LoweringRuleContext, whole_axes: Sequence[int]) -> Unpriced | None:
-    """Whether the first operand's shard is unknown, or is cut along an axis that must be whole."""
+def cutting(aval: Any, axes: Iterable[int]) -> tuple[str, ...]:
+    """The explicit mesh axes that cut any of the array's `axes`."""
+    sizes = aval.sharding.mesh.shape
+    return tuple(n for axis in axes for n in axis_names(aval.sharding.spec[axis]) if sizes[n] > 1)
+
+
+def is_left_to_compiler(ctx: mlir.LoweringRuleContext) -> bool:
     aval: Any = ctx.avals_in[0]
     mesh = aval.sharding.mesh
+    known = math.prod(mesh.shape[axis] for axis in (*mesh.manual_axes, *mesh.explicit_axes))
+    return device_count(ctx) > known
+
+
+def why_unpriced(ctx: mlir.LoweringRuleContext, whole_axes: Iterable[int] = ()) -> Unpriced | None:
+    """Whether the first operand's shard is unknown, or is cut along an axis that must be whole."""
+    aval: Any = ctx.avals_in[0]
     if is_symbolic(aval.shape):
         return Unpriced(f"the shape {aval.shape} is symbolic; export with fixed shapes")
-    known = math.prod(mesh.shape[axis] for axis in (*mesh.manual_axes, *mesh.explicit_axes))
-    if device_count(ctx) > known:
+    if is_left_to_compiler(ctx):
         return Unpriced(
             f"the compiler chooses how a kernel is spread over {device_count(ctx)} devices; "
             "use shard_map or explicit mesh axes"
         )
-    if any(shape_on_chip(aval)[axis] != aval.shape[axis] for axis in whole_axes):
+    if cutting(aval, whole_axes):
         return Unpriced(
-            f"a kernel sharded as {aval.sharding.spec} needs a collective between chips, which "
-            "has no tile program; use shard_map, where each chip's kernel is counted"
+            f"the sharding {aval.sharding.spec} cuts an axis that one chip's tiles must hold; "
+            "use shard_map, and place each chip's part inside it"
         )
     return None
 
@@ -49,16 +82,15 @@ def with_free_sharding(ctx: mlir.LoweringRuleContext, compute: Callable[..., Any
     return jax.sharding.auto_axes(compute, axes=axes, out_sharding=[a.sharding for a in avals])
 
 
-def parameter_sharding(x: Any, group_axes: int) -> Any:
-    """How a [*groups, width] operand is sharded beside the aval `x`."""
-    spec = tuple(x.sharding.spec)
-    return x.sharding.update(spec=jax.P(*spec[:group_axes], spec[-1]))
+def conformed(
+    arrays: Sequence[jax.Array], shardings: Sequence[Any], axes: Iterable[str] = ()
+) -> list[jax.Array]:
+    """Gives all operands one mesh type, which varies over `axes` too.
 
-
-def conformed(arrays: Sequence[jax.Array], shardings: Sequence[Any]) -> list[jax.Array]:
-    """Gives all operands one mesh type. Under `shard_map`, the cast transposes to a psum."""
+    Under `shard_map`, the cast transposes to a psum.
+    """
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    everywhere = frozenset().union(*varying)
+    everywhere = frozenset(axes).union(*varying)
     conforming = []
     for array, own, sharding in zip(arrays, varying, shardings, strict=True):
         if sharding.mesh.explicit_axes and jax.typeof(array).sharding.spec != sharding.spec:

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tessella.arrays._placement import is_placed
+from tessella.arrays._cores import checked_integer
+from tessella.arrays._placement import is_on_tiles
 from tessella.chips._description import Device
 from tessella.errors import PlacementError, UnsupportedError, _ArgumentError
+from tessella.kernels import _kcat
 from tessella.ops._arrays import as_array
 from tessella.planning._plan import STRATEGIES
 
@@ -34,24 +36,50 @@ def checked_eps(eps: Any) -> float:
     return float(value)
 
 
-def check_options(strategy: Any, memory_config: Any) -> None:
+def checked_strategy(strategy: Any) -> str:
     if not isinstance(strategy, str) or strategy not in ("auto", *STRATEGIES):
         raise _ArgumentError(
             f"unknown strategy {strategy!r}; use one of auto, {', '.join(STRATEGIES)}"
         )
-    if memory_config is not None:
-        raise UnsupportedError(
-            f"memory_config={memory_config!r} is not supported; leave it None, "
-            "and the result is placed as x is"
+    return strategy
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        raise _ArgumentError(
+            f"{name} is traced, but it is compiled into the kernel; pass True or False, "
+            "with static_argnames if it is an argument of a jitted function"
+        )
+    if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
+        raise _ArgumentError(f"{name}={value!r} is not a flag; pass True or False")
+    return bool(value)
+
+
+def checked_kcat_pages(pages: Any, width: int) -> int:
+    count, fewest = checked_integer("kcat_pages", pages, 1), _kcat.fewest_pages(width)
+    if count < fewest:
+        raise _ArgumentError(
+            f"kcat_pages={count} is too few for width {width}: three copies of its "
+            f"{fewest // 3} pages and a page of ones need kcat_pages={fewest} or more"
+        )
+    return count
+
+
+def check_transposable(x: Any, shape: _Shape, option: str) -> None:
+    if (x._shard_rank if is_on_tiles(x) else len(shape)) < 2:
+        subject = "each shard of x" if is_on_tiles(x) else "x"
+        raise _ArgumentError(
+            f"{option} swaps the last two axes, but {subject} has one, of size {shape[-1]}; give "
+            "it shape [..., rows, width]"
         )
 
 
 def full_operand(name: str, operand: Any, device: Device) -> jax.Array:
     array = as_array(name, operand)
-    _check_dtype(name, array, device)
+    check_dtype(name, array, device)
     if array.ndim == 0:
         raise _ArgumentError(f"{name} is a scalar; give it a last axis to normalise over")
-    if is_placed(operand) and operand._shard_rank == 0:
+    if is_on_tiles(operand) and operand._shard_rank == 0:
         raise PlacementError(
             f"{name} of shape {array.shape} has one number on each tile, and a row must be on one "
             "tile; place an array of shape [tiles, ..., width]"
@@ -59,13 +87,20 @@ def full_operand(name: str, operand: Any, device: Device) -> jax.Array:
     return array
 
 
-def check_residual(x: Any, residual: Any, expected: _Shape, shape: _Shape) -> None:
-    if shape != expected:
+def check_residual(x: Any, residual: Any, x_shape: _Shape, shape: _Shape, transposed: bool) -> None:
+    swapped = (*x_shape[:-2], *x_shape[-2:][::-1])
+    if transposed and shape != swapped:
         raise _ArgumentError(
-            f"residual has shape {shape} but x has {expected}; they must be equal, "
-            "so use jnp.broadcast_to if you mean to broadcast"
+            f"residual has shape {shape}, but with transpose_residual and x of shape {x_shape} it "
+            f"must have {swapped}"
         )
-    if is_placed(residual) and residual._tile_axis != x._tile_axis:
+    if not transposed and shape != x_shape:
+        fix = "use jnp.broadcast_to if you mean to broadcast"
+        raise _ArgumentError(
+            f"residual has shape {shape} but x has {x_shape}; they must be equal, so "
+            f"{'pass transpose_residual=True' if shape == swapped else fix}"
+        )
+    if is_on_tiles(residual) and residual._tile_axis != x._tile_axis:
         raise PlacementError(
             f"residual has its tiles along axis {residual._tile_axis} but x along axis "
             f"{x._tile_axis}; pass residual.array"
@@ -80,8 +115,8 @@ def parameter(
     is_scalar_gate = name == "gate" and array.ndim == 0
     if is_scalar_gate and not isinstance(operand, bool) and jax.typeof(array).weak_type:
         array = array.astype(np.float32)
-    _check_dtype(name, array, device)
-    own_groups = array.shape[: operand._tile_axis + 1] if is_placed(operand) else ()
+    check_dtype(name, array, device)
+    own_groups = array.shape[: operand._tile_axis + 1] if is_on_tiles(operand) else ()
     row = array.shape[len(own_groups) :]
     if not is_scalar_gate and (
         row[-1:] != (width,)
@@ -103,7 +138,7 @@ def parameter(
     return array if array.shape == (*groups, width) else jnp.broadcast_to(array, (*groups, width))
 
 
-def _check_dtype(name: str, array: jax.Array, device: Device) -> None:
+def check_dtype(name: str, array: jax.Array, device: Device) -> None:
     if array.dtype.name not in device.dtypes:
         raise UnsupportedError(
             f"{name} is {array.dtype.name}, and {device.name} computes in "

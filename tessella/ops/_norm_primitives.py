@@ -1,4 +1,4 @@
-"""The norm primitives: two forward kernels, their tangent, and its transpose, the backward kernel.
+"""The norm primitives: the forward kernels, their tangent, and its transpose, the backward kernel.
 
 Full-size operands have shape [*groups, *rows, width]; gamma, beta and the gate [*groups, width].
 """
@@ -11,167 +11,119 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, mlir
 
-from tessella.kernels._norm_math import extent_of, norm_results
-from tessella.kernels._request import Mode, NormOptions, NormRequest
-from tessella.numerics._expression import Extent
-from tessella.numerics._smooth import evaluate_smoothly
-from tessella.numerics._xla import evaluate_exactly
+from tessella.errors import UnsupportedError
+from tessella.kernels import _kcat
+from tessella.kernels._request import Mode
 from tessella.ops import _meshes
+from tessella.ops import _norm_across_chips as across_chips
+from tessella.ops import _norm_values as values
 from tessella.ops._arrays import is_symbolic
+from tessella.ops._norm_call import NormCall, is_parameter
 from tessella.ops._register import define_primitive, is_zero, zero_like
 from tessella.ops._tags import lower_tagged
 from tessella.ops._unpriced import unpriced
-from tessella.planning._interpret import interpret, operand_shape, rehearse
-from tessella.planning._plan import check_fit, is_empty
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class NormCall(NormOptions):
-    """A norm primitive's one parameter."""
-
-    operands: tuple[str, ...]
-    interpret: bool
-
-    def request(self, operands: Sequence[Any], shape: Sequence[int]) -> NormRequest:
-        options = {f.name: getattr(self, f.name) for f in dataclasses.fields(NormOptions)}
-        typed = tuple((n, x.dtype.name) for n, x in zip(self.operands, operands, strict=True))
-        return NormRequest(operands=typed, shape=tuple(shape), **options)
-
-    def bind(self, *operands: Any) -> list[jax.Array]:
-        forward = residual_layer_norm_p if "residual" in self.operands else layer_norm_p
-        primitive = {"forward": forward, "tangent": _tangent_p, "backward": _backward_p}[self.mode]
-        return list(primitive.bind(*operands, call=self))
-
-    def derive(
-        self, mode: Mode, operands: Mapping[str, Any], results: Mapping[str, str]
-    ) -> dict[str, jax.Array]:
-        """Binds a related kernel, with the same options."""
-        call = dataclasses.replace(
-            self, mode=mode, operands=tuple(operands), results=tuple(results.items())
-        )
-        return dict(zip(results, call.bind(*operands.values()), strict=True))
-
+from tessella.planning._plan import check_fit, is_empty, why_not_linked
 
 _PRIMALS = ("x", "residual", "gate", "gamma")
 """What a derivative needs of the forward kernel's operands."""
 _PARTS_OF_DH = ("dx", "dresidual", "dgate")
+_PARTS_OF_DY = ("dy", "dy again")
+"""A kcat operand holds y_hi twice. y_lo, like any rounding error, has no derivative."""
 
 
-def _is_full(name: str) -> bool:
-    return extent_of(name) == Extent.FULL
+def bind(call: NormCall, *operands: Any) -> list[jax.Array]:
+    forward = _FORWARD[call.subtracts_mean, "residual" in call.operands]
+    primitive = {"forward": forward, "tangent": _tangent_p, "backward": _backward_p}[call.mode]
+    return list(primitive.bind(*operands, call=call))
 
 
-def _whole_axes(call: NormCall, rank: int) -> list[int]:
-    """The axes that one chip must have all of."""
-    sums_rows = not all(_is_full(name) for name, _ in call.results)
-    tile_axis = [] if call.tiles is None else [call.tile_axis]
-    return [*range(call.group_axes if sums_rows else rank - 1, rank), *tile_axis]
+def _derive(
+    call: NormCall, mode: Mode, operands: Mapping[str, Any], results: Mapping[str, str]
+) -> dict[str, jax.Array]:
+    """Binds a related kernel, with the same options."""
+    related = dataclasses.replace(
+        call, mode=mode, operands=tuple(operands), results=tuple(results.items())
+    )
+    return dict(zip(results, bind(related, *operands.values()), strict=True))
+
+
+def _tile_axes(call: NormCall) -> list[int]:
+    return [] if call.tiles is None else [call.tile_axis]
 
 
 def _result_types(*operands: Any, call: NormCall) -> list[Any]:
-    x = operands[0]
-    parameter = x.update(
-        shape=(*x.shape[: call.group_axes], x.shape[-1]),
-        sharding=_meshes.parameter_sharding(x, call.group_axes),
-    )
-    return [
-        (x if _is_full(name) else parameter).update(dtype=jnp.dtype(dtype), weak_type=False)
-        for name, dtype in call.results
-    ]
+    return call.result_types(operands[0])
 
 
 def _checked_abstract_eval(*operands: Any, call: NormCall) -> list[Any]:
-    results = _result_types(*operands, call=call)
     x = operands[0]
-    on_chip = _meshes.shape_on_chip(x)
-    keeps_its_tiles = call.tiles is None or on_chip[call.tile_axis] == len(call.tiles)
-    if keeps_its_tiles and not is_symbolic(x.shape):
-        check_fit(call.request(operands, on_chip))
-    return results
-
-
-def _evaluate(call: NormCall, operands: Sequence[jax.Array], on_cpu: bool | None) -> list[Any]:
-    """With the chip's bits, or differentiably if `on_cpu` is None."""
-    request = call.request(operands, operands[0].shape)
-    shape, groups = request.shape, call.group_axes
-    if is_empty(request):
-        return [
-            jnp.zeros_like(operands[0], dtype, operand_shape(request, name))
-            for name, dtype in call.results
-        ]
-    row_axes = tuple(range(groups, len(shape) - 1))
-    named = {
-        name: array if _is_full(name) else jnp.expand_dims(array, row_axes)
-        for name, array in zip(call.operands, operands, strict=True)
-    }
-    nodes, family = norm_results(request), call.device.family
-    if on_cpu is None:
-        results = evaluate_smoothly(nodes, named, shape=shape, group_axes=groups)
-    else:
-        results = evaluate_exactly(
-            nodes, named, shape=shape, group_axes=groups, family=family, on_cpu=on_cpu
-        )
-    return [
-        result if _is_full(name) else result.reshape(operand_shape(request, name))
-        for (name, _), result in zip(call.results, results, strict=True)
-    ]
-
-
-def _interpreted(call: NormCall, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    request = call.request(operands, operands[0].shape)
-    rehearse(request)
-    types = [jax.ShapeDtypeStruct(operand_shape(request, n), dtype) for n, dtype in call.results]
-
-    def run(*arrays: Any) -> list[np.ndarray]:
-        return interpret(request, [np.asarray(array) for array in arrays])
-
-    return list(jax.pure_callback(run, types, *operands))
+    if call.chip_axes and (reason := why_not_linked(call.device, call.chips)):
+        raise UnsupportedError(reason)
+    if not _meshes.cutting(x, _tile_axes(call)) and not is_symbolic(x.shape):
+        shape = (*_meshes.shape_on_chip(x)[:-1], x.shape[-1])
+        for request in across_chips.phase_requests(call, [a.dtype for a in operands], shape):
+            check_fit(request)
+    return call.result_types(x)
 
 
 def _lowering(ctx: mlir.LoweringRuleContext, *args: Any, call: NormCall) -> Any:
-    x: Any = ctx.avals_in[0]
-    request = call.request(ctx.avals_in, _meshes.shape_on_chip(x))
+    avals: Any = ctx.avals_in
+    request = call.request([aval.dtype for aval in avals], _meshes.shape_on_chip(avals[0]))
+    tag = _meshes.why_unpriced(ctx, _tile_axes(call)) or request
+    if call.chip_axes:
+        return mlir.lower_fun(functools.partial(across_chips.in_phases, bind, call))(ctx, *args)
+    if tag is request and across_chips.cuts_a_sum(call, avals[0]):
+        return mlir.lower_fun(functools.partial(across_chips.on_each_chip, bind, call))(ctx, *args)
+    if tag is request:
+        check_fit(request)
     on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
+    # One order over all rows would make the compiler all-gather them.
+    ordered = not _meshes.is_left_to_compiler(ctx)
 
     def compute(*operands: jax.Array) -> list[jax.Array]:
         if call.interpret and not is_empty(request):
-            return _interpreted(call, operands)
-        return _evaluate(call, operands, on_cpu)
+            return values.interpreted(call, operands)
+        return values.compiled(call, operands, on_cpu=on_cpu, orders_column_sums=ordered)
 
-    tag = _meshes.why_unpriced(ctx, _whole_axes(call, x.ndim)) or request
-    if tag is request:
-        check_fit(request)
     return lower_tagged(ctx, args, tag, _meshes.with_free_sharding(ctx, compute))
 
 
 def _batch(operands: Sequence[Any], dims: Sequence[int | None], *, call: NormCall) -> Any:
     """A batch is more rows, unless each member has parameters, or their gradients, of its own."""
     named_dims = zip(call.operands, dims, strict=True)
-    new_group = any(dim is not None and not _is_full(name) for name, dim in named_dims)
-    new_group |= not all(_is_full(name) for name, _ in call.results)
+    new_group = call.sums_rows or any(d is not None and is_parameter(n) for n, d in named_dims)
     axis = 0 if new_group else call.group_axes
-    out_axes = tuple(axis if new_group or _is_full(name) else None for name in call.operands)
+    out_axes = tuple(None if is_parameter(n) and not new_group else axis for n in call.operands)
     operands = jax.vmap(lambda *xs: xs, in_axes=tuple(dims), out_axes=out_axes)(*operands)
+    size = _meshes.shape_on_chip(jax.typeof(operands[0]))[axis]
     batched = dataclasses.replace(
         call,
         group_axes=call.group_axes + new_group,
         tile_axis=call.tile_axis + (call.tiles is not None and call.tile_axis >= axis),
+        homes=tuple(
+            (name, home if is_parameter(name) and not new_group else home.batched(size))
+            for name, home in call.homes
+        ),
     )
-    return batched.bind(*operands), [axis] * len(call.results)
+    return bind(batched, *operands), [axis] * len(call.results)
 
 
 def _forward_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: NormCall) -> Any:
-    results = call.bind(*primals)
+    results = bind(call, *primals)
     named = dict(zip(call.operands, primals, strict=True))
     changes = {f"d{n}": t for n, t in zip(call.operands, tangents, strict=True) if not is_zero(t)}
     h_changes = not changes.keys().isdisjoint(_PARTS_OF_DH)
     wanted = {f"d{name}": dtype for name, dtype in call.results if name == "y" or h_changes}
+    wanted |= dict.fromkeys(_PARTS_OF_DY, wanted["dy"]) if call.kcat_pages else {}
     needed = {name: named[name] for name in _PRIMALS if name in named}
-    found = call.derive("tangent", needed | changes, wanted) if changes else {}
+    found = _derive(call, "tangent", needed | changes, wanted) if changes else {}
+    if found and call.kcat_pages:
+        parts = [*(found[name] for name in _PARTS_OF_DY), jnp.zeros_like(primals[0])]
+        parts = _meshes.conformed(parts, [jax.typeof(results[-1]).sharding] * len(parts))
+        found["dy"] = _kcat.joined(parts, call.kcat_pages, ones=0)
     names = (f"d{name}" for name, _ in call.results)
     return results, [found.get(n, zero_like(r)) for n, r in zip(names, results, strict=True)]
 
@@ -179,8 +131,8 @@ def _forward_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: NormC
 def _derivative_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: NormCall) -> Any:
     """Higher derivatives are ordinary JAX: right in value, but not the chip's bits or cycles."""
     tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
-    _, changes = jax.jvp(lambda *xs: _evaluate(call, xs, None), list(primals), tangents)
-    return call.bind(*primals), [unpriced(change) for change in changes]
+    _, changes = jax.jvp(lambda *xs: values.differentiable(call, xs), list(primals), tangents)
+    return bind(call, *primals), [unpriced(change) for change in changes]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: NormCall) -> list[Any]:
@@ -190,18 +142,18 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: NormCall) -> lis
     wanted = {n: x.aval.dtype.name for n, x in named.items() if ad.is_undefined_primal(x)}
     if given.keys().isdisjoint(_PARTS_OF_DH):
         wanted.pop("dh", None)
-    if call.mode == "tangent" and "dy" not in given:
+    if call.mode == "tangent" and given.keys().isdisjoint(_PARTS_OF_DY):
         wanted = {name: dtype for name, dtype in wanted.items() if name not in ("dgamma", "dbeta")}
-    # Without a gate, x and the residual have one gradient, which is written once.
-    shared = "gate" not in named and "dx" in wanted and wanted["dx"] == wanted.get("dresidual")
+    # Without a gate, x and a residual that is stored like it have one gradient, written once.
+    x, residual = ((wanted.get(n), call.is_transposed(n), call.home(n)) for n in _PARTS_OF_DH[:2])
+    shared = "gate" not in named and "dx" in wanted and x == residual
     if shared:
         del wanted["dresidual"]
     found = {}
     if given and wanted:
         needed = {name: named[name] for name in _PRIMALS if name in named}
-        found = call.derive(
-            "backward" if call.mode == "tangent" else "tangent", needed | given, wanted
-        )
+        mode: Mode = "backward" if call.mode == "tangent" else "tangent"
+        found = _derive(call, mode, needed | given, wanted)
     return [found.get("dx" if shared and name == "dresidual" else name) for name in named]
 
 
@@ -220,9 +172,19 @@ _define = functools.partial(
 )
 layer_norm_p = _define("layer_norm", jvp=_forward_jvp)
 residual_layer_norm_p = _define("residual_layer_norm", jvp=_forward_jvp)
+rms_norm_p = _define("rms_norm", jvp=_forward_jvp)
+residual_rms_norm_p = _define("residual_rms_norm", jvp=_forward_jvp)
+_FORWARD = {
+    (True, False): layer_norm_p,
+    (True, True): residual_layer_norm_p,
+    (False, False): rms_norm_p,
+    (False, True): residual_rms_norm_p,
+}
+"""By whether the mean is subtracted, and whether there is a residual."""
+
 _define_derivative = functools.partial(
     _define, jvp=_derivative_jvp, transpose=_transpose, dce=_drop_dead_results
 )
-_backward_p = _define_derivative("layer_norm_backward")
+_backward_p = _define_derivative("norm_backward")
 # Under grad the tangent kernel is traced but never launched, so its fit is checked when lowered.
-_tangent_p = _define_derivative("layer_norm_tangent", abstract_eval=_result_types)
+_tangent_p = _define_derivative("norm_tangent", abstract_eval=_result_types)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
+from tessella.arrays._grid_sharded import GridShardedArray
 from tessella.arrays._placement import common_device
 from tessella.arrays._tile_sharded import TileShardedArray, checked_tiles
 from tessella.chips._catalog import DeviceLike
@@ -30,6 +31,7 @@ def tile_put_sharded(
     x: _Placeable, tiles: Iterable[int], device: DeviceLike = None
 ) -> TileShardedArray:
     """Puts `x[i]` on tile `tiles[i]`. If x is on other tiles, moving it costs cycles."""
+    _check_not_on_grid(x)
     if not isinstance(x, TileShardedArray):
         values = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
         return _checked_size(TileShardedArray(values, tiles, device))
@@ -51,6 +53,7 @@ def tile_put_replicated(
     x: _Placeable, tiles: Iterable[int], device: DeviceLike = None
 ) -> TileShardedArray:
     """Puts all of x on each tile, as [tiles, *x.shape]. If x is placed, that costs cycles."""
+    _check_not_on_grid(x)
     chip = common_device([("x", x)], device)
     targets = checked_tiles(tiles, chip)
     if isinstance(x, jax.ShapeDtypeStruct):
@@ -64,6 +67,14 @@ def tile_put_replicated(
     if isinstance(x, TileShardedArray):
         copies = _Move("broadcast", x.tiles, targets, x._shard_rank, chip).bind(copies)
     return _checked_size(TileShardedArray._unchecked(copies, targets, chip, array.ndim - axis))
+
+
+def _check_not_on_grid(x: object) -> None:
+    if isinstance(x, GridShardedArray):
+        raise PlacementError(
+            f"x is {x._whereabouts}; move it with grid_put, or pass x.array to take it through "
+            "the host, which is not counted"
+        )
 
 
 def _checked_size(placed: TileShardedArray) -> TileShardedArray:

@@ -1,41 +1,34 @@
 """Computes a norm by running its plan on simulated memory."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
-from tessella.kernels._norm_math import extent_of
 from tessella.kernels._request import NormRequest
-from tessella.numerics._expression import Extent
 from tessella.planning._plan import plan
 from tessella.planning._timing import timing
 from tessella.sim._engine import execute_program
 from tessella.sim._memory import Storage
 
 
-def operand_shape(request: NormRequest, name: str) -> tuple[int, ...]:
-    if extent_of(name) == Extent.FULL:
-        return request.shape
-    return (*request.shape[: request.group_axes], request.shape[-1])
-
-
 def interpret(request: NormRequest, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     storage = Storage(
         {
-            name: np.asarray(values).reshape(-1, request.shape[-1])
+            name: values.reshape(-1, values.shape[-1])
             for (name, _), values in zip(request.operands, operands, strict=True)
         }
     )
     for program in plan(request, timing(request).strategy).launches:
         execute_program(program, request.device, storage)
-    return [storage.result(n).reshape(operand_shape(request, n)) for n, _ in request.results]
+    return [
+        storage.result(n).reshape(request.shape_of(n, request.shape)) for n, _ in request.results
+    ]
 
 
 @functools.lru_cache(maxsize=1024)
 def rehearse(request: NormRequest) -> None:
     """Runs the plan on zeros. No check depends on data, and JAX rewraps a callback's errors."""
-    shapes = ((operand_shape(request, name), dtype) for name, dtype in request.operands)
-    interpret(request, [np.zeros(math.prod(shape), jnp.dtype(dtype)) for shape, dtype in shapes])
+    shapes = ((request.shape_of(name, request.shape), dtype) for name, dtype in request.operands)
+    interpret(request, [np.zeros(shape, jnp.dtype(dtype)) for shape, dtype in shapes])

@@ -5,16 +5,24 @@ import functools
 import math
 
 from tessella.chips._description import Device
-from tessella.errors import TileMemoryError
+from tessella.errors import TileMemoryError, UnsupportedError
+from tessella.kernels._collective import collective_programs
 from tessella.kernels._ipu_norm import ipu_program
 from tessella.kernels._job import fused_job
 from tessella.kernels._move import move_program
-from tessella.kernels._request import MoveRequest, Request
+from tessella.kernels._request import (
+    CollectiveRequest,
+    MoveRequest,
+    NormRequest,
+    Request,
+    ReshardRequest,
+)
+from tessella.kernels._reshard import reshard_program
 from tessella.kernels._tensix_norm import tensix_program
 from tessella.kernels._unfused import unfuse
 from tessella.sim._program import Program
 
-STRATEGIES = ("rows", "stream", "unfused")
+STRATEGIES = ("rows", "stream", "split", "unfused")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,27 +53,61 @@ def is_empty(request: Request) -> bool:
 
 
 def candidates(request: Request) -> tuple[str, ...]:
-    if isinstance(request, MoveRequest):
-        return (request.pattern,)
-    return STRATEGIES if request.strategy == "auto" else (request.strategy,)
+    match request:
+        case MoveRequest():
+            return (request.pattern,)
+        case ReshardRequest():
+            return ("copy",)
+        case CollectiveRequest():
+            return ("line",)
+    return _applicable(request) if request.strategy == "auto" else (request.strategy,)
+
+
+def _applicable(request: NormRequest) -> tuple[str, ...]:
+    return tuple(each for each in STRATEGIES if each != "split" or request.tiles is None)
 
 
 @functools.lru_cache(maxsize=256)
 def plan(request: Request, strategy: str) -> Plan:
-    if isinstance(request, MoveRequest):
-        return Plan(strategy, (move_program(request),), request.device)
+    return Plan(strategy, tuple(_launches(request, strategy)), request.device)
+
+
+def _launches(request: Request, strategy: str) -> list[Program]:
+    match request:
+        case MoveRequest():
+            return [move_program(request)]
+        case ReshardRequest():
+            return [reshard_program(request)]
+        case CollectiveRequest():
+            return collective_programs(request)
     job = fused_job(request)
-    jobs = unfuse(job) if strategy == "unfused" else [job]
-    if request.device.family == "tensix":
-        launches = [tensix_program(each, keep_rows=strategy == "rows") for each in jobs]
-    else:
-        launches = [ipu_program(each, keep_rows=strategy != "stream") for each in jobs]
-    return Plan(strategy, tuple(launches), request.device)
+    program = tensix_program if request.device.family == "tensix" else ipu_program
+    return [program(each, strategy) for each in (unfuse(job) if strategy == "unfused" else [job])]
+
+
+def why_not_linked(device: Device, chips: int) -> str | None:
+    if device._links is None:
+        return f"{device.name} has no links, so it cannot work with other chips; use a p150"
+    if chips > device._links.most_chips:
+        return (
+            f"a collective spans {chips} chips, and at most {device._links.most_chips} of "
+            f"{device.name} are joined; use a shorter mesh axis, or galaxy (32) or bow (64)"
+        )
+    return None
 
 
 @functools.lru_cache(maxsize=4096)
 def check_fit(request: Request) -> None:
-    """Raises unless a plan that the request allows fits. Nothing is simulated."""
+    """Raises unless a plan that the request allows applies and fits. Nothing is simulated."""
+    if isinstance(request, NormRequest) and candidates(request)[0] not in _applicable(request):
+        raise UnsupportedError(
+            f"strategy {request.strategy!r} spreads a row over tiles, but a TileShardedArray keeps "
+            "each row on its own tile; use strategy='auto', or pass x.array"
+        )
+    if isinstance(request, CollectiveRequest) and (
+        reason := why_not_linked(request.device, request.chips)
+    ):
+        raise UnsupportedError(reason)
     if is_empty(request) or any(plan(request, each).fits for each in candidates(request)):
         return
     device = request.device
@@ -87,8 +129,12 @@ def check_fit(request: Request) -> None:
 def _way_out(request: Request) -> str:
     if isinstance(request, MoveRequest):
         return "move smaller shards, or fewer to each tile"
-    if fitting := next((each for each in STRATEGIES if plan(request, each).fits), None):
+    if not isinstance(request, NormRequest):
+        return "use more cores, or a smaller array"
+    if fitting := next((each for each in _applicable(request) if plan(request, each).fits), None):
         return f"use strategy={fitting!r} or 'auto'"
     if request.tiles is not None:
         return "no strategy fits, so shard the array over more tiles, or pass it as a plain array"
+    if request.homes:
+        return "no strategy fits, so shard the arrays over more cores, or keep some in DRAM"
     return "no strategy fits, so split the rows over several calls"

@@ -22,6 +22,10 @@ class Timing:
     critical_path: dict[str, int]
     synchronises_chip: bool
 
+    @property
+    def bound(self) -> str:
+        return max(self.critical_path, key=self.critical_path.__getitem__)
+
 
 @functools.lru_cache(maxsize=4096)
 def timing(request: Request) -> Timing:

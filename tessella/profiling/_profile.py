@@ -12,7 +12,7 @@ from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._request import Request
-from tessella.ops._clock._schedule import Schedule, Scheduler
+from tessella.ops._clock._schedule import Schedule, Scheduler, possible_launches
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import DONE
 from tessella.ops._counted_calls import Arguments, check_callable, counting
@@ -41,10 +41,15 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
             else:
                 lowered = jax.jit(lambda traced: traced.apply(fn)).lower(arguments)
         module: Any = lowered.compiler_ir("stablehlo")
-        scheduler = Scheduler(ir.SymbolTable(module.operation), counts_reads=False)
+        symbols = ir.SymbolTable(module.operation)
+        scheduler = Scheduler(symbols, chip, counts_reads=False)
+        possible = possible_launches(scheduler.function("main").steps)
+        kernels = (each.request.device for each in possible if each.op is not each.collective)
+        counted = next(kernels, chip) if device is None else chip
+        if counted != chip:
+            scheduler = Scheduler(symbols, counted, counts_reads=False)
         schedule = scheduler.function("main")
-        requests = tuple(dict.fromkeys(schedule.requests()))
-        counted = requests[0].device if requests and device is None else chip
+        requests = tuple(dict.fromkeys(each.request for each in possible_launches(schedule.steps)))
         if schedule.is_static:
             cycles, launches = _walk(schedule, counted)
         else:

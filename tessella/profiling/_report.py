@@ -28,8 +28,8 @@ class OpReport:
     basis: str
     """`extrapolated`: this kind of kernel has not been compared with silicon."""
     critical_path: dict[str, int] = dataclasses.field(hash=False)
-    """The chain of work that `cycles` is made of: compute, broadcast, dram, noc, exchange, sync
-    and launch."""
+    """The chain of work that `cycles` is made of: compute, broadcast, dram, noc, exchange, sync,
+    launch and link."""
     tile_cycles: dict[int, int] = dataclasses.field(hash=False, repr=False)
     """When each working tile is done."""
 
@@ -54,19 +54,24 @@ class Report:
         rows = [
             (
                 *(op.name, format_shape(op.shape), op.dtype, op.strategy, calls, op.num_tiles),
-                *(op.cycles, op.peak_tile_bytes, op.bound, op.basis),
+                *(op.cycles, op.peak_tile_bytes, op.basis, _largest_parts(op)),
             )
             for op, calls in collections.Counter(self.ops).items()
         ]
         header = (
             *("op", "shape", "dtype", "strategy", "calls", "tiles"),
-            *("cycles/call", "peak bytes/tile", "bound", "basis"),
+            *("cycles/call", "peak bytes/tile", "basis", "critical path"),
         )
         lines = [f"{self.device}: {self.cycles:,} cycles, {self.seconds * 1e6:,.2f} us"]
         lines += [format_table(header, rows, align="llllrrrrll") if rows else "No kernels."]
         if self.host_ops:
             lines += [f"Left out, as host work: {', '.join(self.host_ops)}"]
         return "\n".join(lines)
+
+
+def _largest_parts(op: OpReport) -> str:
+    parts = collections.Counter(op.critical_path).most_common(3)
+    return ", ".join(f"{cause} {cycles / op.cycles:.0%}" for cause, cycles in parts)
 
 
 def op_reports(launches: list[Request]) -> tuple[OpReport, ...]:
@@ -86,7 +91,7 @@ def _op_report(request: Request) -> OpReport:
         num_tiles=len(timed.tile_cycles),
         cycles=timed.cycles,
         peak_tile_bytes=timed.peak_tile_bytes,
-        bound=max(timed.critical_path, key=timed.critical_path.__getitem__),
+        bound=timed.bound,
         basis="extrapolated",
         critical_path=dict(timed.critical_path),
         tile_cycles=dict(timed.tile_cycles),

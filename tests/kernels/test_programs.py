@@ -8,7 +8,7 @@ from tessella.kernels._request import MoveRequest
 from tessella.sim._engine import execute_program
 from tessella.sim._memory import Storage
 
-from support import FAMILIES, normal, only_op, shaped
+from support import FAMILIES, STRATEGIES, normal, only_op, shaped
 
 PAGE_BYTES = 4096
 
@@ -26,6 +26,53 @@ class TensixTest(parameterized.TestCase):
         self.assertEqual(pages(ts.layer_norm, x, row, row), plain + 2 * wt)
         self.assertEqual(pages(ts.residual_layer_norm, x, x, write_h=False), plain + 2 * wt)
         self.assertEqual(pages(ts.residual_layer_norm, x, x, gate=row), plain + 3 * wt + 2)
+
+    @parameterized.parameters(1, 4, 8, 33)
+    def test_split_has_the_buffers_of_the_blackhole_kernel(self, wt):
+        x, row = shaped(64, 32 * wt), shaped(32 * wt)
+        plain = 2 + (1 + 2 + 2) + 2 + 2 + (wt + 2 + 1)
+
+        def pages(op, *args, **kwargs):
+            return only_op(op, *args, strategy="split", **kwargs).peak_tile_bytes / PAGE_BYTES
+
+        self.assertEqual(pages(ts.layer_norm, x), plain)
+        self.assertEqual(pages(ts.layer_norm, x, row, row), plain + 2)
+        self.assertEqual(pages(ts.residual_layer_norm, x, x, gate=row), plain + 4 + 1 + 2)
+
+    def test_split_uses_88_cores_where_rows_uses_11_and_the_report_says_what_that_buys(self):
+        args = shaped(352, 256), shaped(256), shaped(256)
+        reports = [ts.profile(ts.layer_norm)(*args, strategy=s) for s in ("split", "rows")]
+        split, rows = (report.ops[0] for report in reports)
+        self.assertEqual((split.num_tiles, rows.num_tiles), (88, 11))
+        self.assertLess(split.cycles, rows.cycles)
+        self.assertLess(split.critical_path["compute"], rows.critical_path["compute"] / 2)
+        self.assertEqual(split.critical_path["broadcast"], rows.critical_path["broadcast"])
+        self.assertEqual(set(split.critical_path) - set(rows.critical_path), {"noc", "sync"})
+        self.assertRegex(str(reports[0]), r"broadcast \d+%, compute \d+%")
+
+    def test_team_g_takes_every_gth_band(self):
+        done = only_op(ts.layer_norm, shaped(32 * 14, 256), strategy="split").tile_cycles
+        self.assertLen(done, 13 * 8)
+        self.assertEqual([tile for tile in done if done[tile] > 1.5 * done[103]], [*range(8)])
+
+    @parameterized.parameters((4096, 64), (8192, 86), (2**16, 108))
+    def test_one_decode_row_spreads_over_the_grid(self, width, cores):
+        args = shaped(1, width), shaped(width)
+        op = only_op(ts.rms_norm, *args)
+        self.assertEqual((op.strategy, op.num_tiles), ("split", cores))
+        self.assertLess(op.cycles, only_op(ts.rms_norm, *args, strategy="stream").cycles / 2)
+
+    @parameterized.parameters(*STRATEGIES)
+    def test_lean_and_sfpu_broadcast_change_only_their_own_part(self, strategy):
+        def path(**options):
+            return only_op(
+                ts.layer_norm, shaped(352, 256), strategy=strategy, **options
+            ).critical_path
+
+        usual, wasteful, vector = path(), path(lean=False), path(sfpu_broadcast=True)
+        self.assertGreater(wasteful["compute"], usual["compute"])
+        self.assertLess(vector["broadcast"], usual["broadcast"] / 5)
+        self.assertLess(sum(vector.values()), sum(usual.values()))
 
     def test_first_cores_take_the_extra_page_rows(self):
         self.assertEqual(only_op(ts.layer_norm, shaped(352, 256), strategy="rows").num_tiles, 11)
@@ -71,6 +118,22 @@ class BothFamiliesTest(parameterized.TestCase):
 
         self.assertLess(cycles(2), cycles(0))
         self.assertLess(cycles(0), cycles((0, 1, 2)))
+
+    def test_an_ipu_splits_a_row_through_the_exchange(self):
+        split, rows = (
+            only_op(ts.layer_norm, shaped(1, 8192), strategy=s, device="bow")
+            for s in ("split", "rows")
+        )
+        self.assertEqual((split.num_tiles, rows.num_tiles), (171, 1))
+        self.assertLess(split.cycles, rows.cycles)
+        self.assertGreaterEqual(split.critical_path["exchange"], 2 * 8192)  # two sums of words
+
+    @parameterized.parameters(*FAMILIES)
+    def test_rms_norm_saves_a_pass(self, device):
+        rms, layer = (
+            only_op(op, shaped(352, 256), device=device) for op in (ts.rms_norm, ts.layer_norm)
+        )
+        self.assertLess(rms.cycles, 0.8 * layer.cycles)
 
     @parameterized.product(device=FAMILIES, pattern=("shards", "broadcast", "gather"))
     def test_a_move_delivers_its_bytes(self, device, pattern):

@@ -52,7 +52,54 @@ BAD = {
     "text_eps": (lambda x: ts.layer_norm(x, eps="1e-5"), ValueError, "not a number"),
     "traced_eps": (lambda x: ts.layer_norm(x, eps=x.sum()), ValueError, "static_argnames"),
     "strategy": (lambda x: ts.layer_norm(x, strategy="fast"), ValueError, "'fast'.*auto, rows"),
-    "memory_config": (lambda x: ts.layer_norm(x, memory_config="l1"), ts.UnsupportedError, "None"),
+    "memory_config": (
+        lambda x: ts.layer_norm(x, memory_config="l1"),
+        ValueError,
+        "'l1'.*L1_MEMORY_CONFIG",
+    ),
+    "config_on_ipu": (
+        lambda x: ts.layer_norm(x, memory_config=ts.L1_MEMORY_CONFIG, device="bow"),
+        ts.UnsupportedError,
+        "bow is an IPU",
+    ),
+    "config_on_tiles": (
+        lambda x: ts.layer_norm(put(x, (0, 1)), memory_config=ts.L1_MEMORY_CONFIG),
+        ts.PlacementError,
+        "leave out memory_config",
+    ),
+    "split_on_tiles": (
+        lambda x: ts.layer_norm(put(x, (0, 1)), strategy="split"),
+        ts.UnsupportedError,
+        "own tile.*x.array",
+    ),
+    "few_kcat_pages": (
+        lambda x: ts.layer_norm(x, kcat_pages=3),
+        ValueError,
+        "kcat_pages=3 is too few.*or more",
+    ),
+    "kcat_float": (lambda x: ts.layer_norm(x, kcat_pages=30.0), ValueError, "fixed integer"),
+    "kcat_transposed": (
+        lambda x: ts.layer_norm(x, kcat_pages=30, transpose_out=True),
+        ValueError,
+        "leave one out",
+    ),
+    "transposed_vector": (
+        lambda x: ts.rms_norm(x.ravel(), transpose_out=True),
+        ValueError,
+        "last two axes",
+    ),
+    "untransposed_residual": (
+        lambda x: ts.residual_rms_norm(x, x, transpose_residual=True),
+        ValueError,
+        "with transpose_residual.*must have",
+    ),
+    "transposed_residual": (
+        lambda x: ts.residual_rms_norm(x, x.mT),
+        ValueError,
+        "pass transpose_residual=True",
+    ),
+    "traced_flag": (lambda x: ts.layer_norm(x, lean=x.sum() > 0), ValueError, "lean is traced"),
+    "text_flag": (lambda x: ts.layer_norm(x, transpose_out="no"), ValueError, "'no' is not a flag"),
     "last_tile": (lambda x: put(x, (0, 1472), "bow"), ts.PlacementError, "no tile 1472.*1471"),
     "two_devices": (
         lambda x: ts.residual_layer_norm(put(x, (0, 1), "bow"), put(x, (0, 1), "p150")),

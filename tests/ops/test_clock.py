@@ -143,7 +143,7 @@ PROGRAMS = {
     "slowest_device": (lambda a: smap(uneven)(a), "fff"),
     "psum_in_loop": (
         lambda a: smap(lambda a: lax.fori_loop(0, 2, lambda i, c: ln(c) + lax.psum(c, "d"), a))(a),
-        "ff",
+        "fafa",
     ),
     "measure_inside": (lambda a: ts.measure(until_ten)(ln(a))[0], "F" * 6),
     "exported": (lambda a: jax.export.export(jax.jit(loop))(shaped(*X.shape)).call(a), "F" * 5),
@@ -162,6 +162,7 @@ def kernel_cycles(device):
         "B": last(jax.grad(loss(ln)), X),
         "f": last(ln, quarter),
         "b": last(jax.grad(loss(ln)), quarter),
+        "a": last(smap(lambda a: lax.psum(a, "d")), X),
         "3": last(ln, np.tile(X, (1, 3, 1))),
     }
 

@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 import tessella as ts
 
-from support import FAMILIES, HALF, float64_norm, normal
+from support import FAMILIES, HALF, float64_norm, mesh_of, normal, only_op, sharded
 
 ROADS = [{"device": d, "interpret": i} for d in FAMILIES for i in (False, True)]
 
@@ -53,6 +53,8 @@ class HardInputTest(parameterized.TestCase):
         signs = np.resize(np.float32([-1, 1]), 512)
         np.testing.assert_allclose(ts.layer_norm((signs + 3) * 5e17, **road), signs, atol=1e-5)
         np.testing.assert_array_equal(ts.layer_norm((signs + 3) * 5e18, **road), 0)
+        np.testing.assert_allclose(ts.rms_norm(np.full(512, 8e17, "float32"), **road), 1, atol=1e-5)
+        np.testing.assert_array_equal(ts.rms_norm(np.full(512, 1e18, "float32"), **road), 0)
 
     def test_row_too_wide_for_l1(self, device, interpret):
         """tenstorrent/tt-metal#19427"""
@@ -60,7 +62,7 @@ class HardInputTest(parameterized.TestCase):
         for shape in ((1, 9, 4096), (1, 7, 4544)):
             x = jnp.asarray(np.resize([0, 1], shape), HALF[device])
             gamma, beta = jnp.ones(shape[-1], x.dtype), jnp.zeros(shape[-1], x.dtype)
-            for strategy in ("auto", "stream"):
+            for strategy in ("auto", "stream", "split"):
                 options = {"eps": 1e-12, "strategy": strategy, "interpret": interpret}
                 y = ts.layer_norm(x, gamma, beta, device=chip, **options)
                 np.testing.assert_array_equal(wide(y), np.resize([-1, 1], shape))
@@ -73,15 +75,58 @@ class HardInputTest(parameterized.TestCase):
         np.testing.assert_allclose(dx, 0, atol=1e-3)
         np.testing.assert_allclose(dgamma, 0, atol=1e-2)
         np.testing.assert_array_equal(dbeta, 32)
+        dx, dgamma = map(wide, jax.vjp(functools.partial(ts.rms_norm, **road), x, x[0])[1](x))
+        np.testing.assert_allclose(dx, 0, atol=1e-5)
+        np.testing.assert_array_equal(dgamma, 32)
+
+    def test_distributed_rms_takes_means_and_not_sums(self, **road):
+        """tenstorrent/tt-xla#5209"""
+        norm, spec = functools.partial(ts.rms_norm, axis_name="d", **road), jax.P(None, "d")
+        spread = jax.jit(jax.shard_map(norm, mesh=mesh_of(d=2), in_specs=spec, out_specs=spec))
+        y = spread(np.float32([[1] * 32 + [3] * 32]))
+        np.testing.assert_allclose(y, [[0.447214] * 32 + [1.341641] * 32], atol=1e-6)
+
+    def test_padding_stays_out_of_distributed_statistics(self, **road):
+        """tenstorrent/tt-metal#41465"""
+        norm, spec = (
+            functools.partial(ts.rms_norm, axis_name="d", **road),
+            jax.P(None, None, None, "d"),
+        )
+        spread = jax.jit(jax.shard_map(norm, mesh=mesh_of(d=2), in_specs=spec, out_specs=spec))
+        np.testing.assert_allclose(spread(jnp.ones((1, 1, 37, 2 * 72))), 1, atol=1e-6)
+
+    def test_zero_centered_gamma(self, **road):
+        """NVIDIA/Megatron-LM#6859"""
+        gamma = np.float32([1, 0, 0, 2])
+        norm = functools.partial(ts.rms_norm, gamma=gamma, zero_centered_gamma=True, **road)
+        y, pull_back = jax.vjp(norm, np.float32([1, 2, 3, 4]))
+        np.testing.assert_allclose(y, [0.730297, 0.730297, 1.095445, 4.381780], atol=1e-6)
+        (dx,) = pull_back(jnp.ones(4))
+        np.testing.assert_allclose(dx, [0.499036, -0.097373, -0.328633, 0.170403], atol=1e-6)
 
     def test_empty_batch(self, **road):
         """Dao-AILab/flash-attention#1620"""
         x = jnp.ones((3, 0, 2520), HALF[road["device"]])
-        y, pull_back = jax.vjp(functools.partial(ts.layer_norm, **road), x, jnp.ones(2520, x.dtype))
-        self.assertEqual((y.shape, y.dtype), (x.shape, x.dtype))
-        np.testing.assert_array_equal(wide(pull_back(y)[1]), np.zeros(2520))
-        self.assertEqual(ts.profile(functools.partial(ts.layer_norm, **road))(x).ops, ())
-        self.assertEqual(ts.layer_norm(jnp.ones((3, 0)), **road).shape, (3, 0))
+        for op in (ts.layer_norm, ts.rms_norm):
+            norm = functools.partial(op, eps=1e-5, **road)
+            y, pull_back = jax.vjp(norm, x, jnp.ones(2520, x.dtype))
+            self.assertEqual((y.shape, y.dtype), (x.shape, x.dtype))
+            np.testing.assert_array_equal(wide(pull_back(y)[1]), np.zeros(2520))
+            self.assertEqual(ts.profile(norm)(x).ops, ())
+            self.assertEqual(norm(jnp.ones((3, 0))).shape, (3, 0))
+
+
+class UnevenShardTest(parameterized.TestCase):
+    @parameterized.parameters(False, True)
+    def test_142_pages_on_8_cores(self, interpret):
+        """tenstorrent/tt-metal#9539"""
+        x = jnp.asarray(np.resize([0, 1], (128, 4544)), "bfloat16")
+        x = ts.grid_put(x, sharded(x.shape, "width", 8), device="n150")
+        self.assertEqual(x.memory_config.shard_spec.shape, [128, 18 * 32])
+        self.assertEqual(only_op(ts.layer_norm, x, strategy="split").num_tiles, 8)
+        for strategy in ("auto", "split"):
+            y = ts.layer_norm(x, strategy=strategy, interpret=interpret)
+            np.testing.assert_allclose(wide(y), np.resize([-0.99998, 0.99998], x.shape), rtol=2**-8)
 
 
 class AccuracyTest(parameterized.TestCase):

@@ -1,17 +1,17 @@
 import functools
 import pathlib
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
-from jax.sharding import AxisType
 
 import tessella as ts
+from tessella.ops import _tags
+from tessella.planning._timing import timing
 from tessella.testing import assert_same_bits
 
-from support import normal, only_op, shaped
+from support import normal, only_op, shaped, sharded
 
 X, GAMMA = normal(256, 72), normal(72, seed=1)
 
@@ -67,54 +67,31 @@ class PrimitiveTest(parameterized.TestCase):
         with self.assertRaisesRegex(ts.ClockError, "symbolic"):
             ts.profile(exported.call)(X, GAMMA)
 
+    def test_export_keeps_layouts_and_options(self):
+        def fn(x):
+            placed = ts.grid_put(
+                ts.grid_put(x, ts.L1_MEMORY_CONFIG), sharded(X.shape, "block", 3, 2)
+            )
+            return ts.rms_norm(placed, transpose_out=True, lean=False).array
+
+        exported = jax.export.export(jax.jit(fn))(shaped(*X.shape))
+        self.assertEqual(ts.profile(exported.call)(X).ops, ts.profile(fn)(X).ops)
+
+    def test_a_description_in_format_1_is_read(self):
+        stored = (
+            '["norm",{"mode":"forward","results":[["y","float32"]],"group_axes":0,"tiles":null,'
+            '"tile_axis":0,"eps":1e-05,"strategy":"rows","device":["p150",[11,10]],'
+            '"operands":[["x","float32"]],"shape":[256,72]}]'
+        )
+        cycles = only_op(ts.layer_norm, X, strategy="rows").cycles
+        self.assertEqual(timing(_tags.decode(stored, 1)).cycles, cycles)
+        with self.assertRaisesRegex(ts.ClockError, "format 3.*upgrade"):
+            _tags.decode(stored, 3)
+
     def test_no_private_jax_module_is_used(self):
         sources = list(pathlib.Path(ts.__file__).parent.rglob("*.py"))
         self.assertNotEmpty(sources)
         self.assertEmpty([path for path in sources if "jax._src" in path.read_text()])
-
-
-class MeshTest(parameterized.TestCase):
-    def mesh(self, kind=AxisType.Auto):
-        return jax.make_mesh((4,), ("d",), axis_types=(kind,))
-
-    def test_shard_map_sums_gammas_gradient_over_devices(self):
-        specs = {"in_specs": (jax.P("d"), jax.P()), "out_specs": jax.P("d")}
-        norm = jax.shard_map(ts.layer_norm, mesh=self.mesh(), **specs)
-        got, wanted = (jax.jit(gradients(f))(X, GAMMA) for f in (norm, ts.reference.layer_norm))
-        chex.assert_trees_all_close(got, wanted, atol=1e-4)
-
-    @parameterized.product(kind=(AxisType.Auto, AxisType.Explicit), spec=(("d",), (None, "d")))
-    def test_sharded_jit_has_the_same_bits(self, kind, spec):
-        expected = ts.layer_norm(X, GAMMA), jax.jit(gradients(ts.layer_norm))(X, GAMMA)
-        with jax.set_mesh(self.mesh(kind)):
-            x, gamma = jax.device_put((X, GAMMA), (jax.P(*spec), jax.P()))
-            got = ts.layer_norm(x, gamma), jax.jit(gradients(ts.layer_norm))(x, gamma)
-            mapped = jax.vmap(ts.layer_norm, (0, None))(x, gamma)
-        assert_same_bits(got, expected)
-        assert_same_bits(mapped, expected[0])
-
-    @parameterized.parameters(AxisType.Auto, AxisType.Explicit)
-    def test_sharded_rows_need_no_collective(self, kind):
-        x = jax.device_put(normal(256, 1024), jax.NamedSharding(self.mesh(kind), jax.P("d")))
-        text = jax.jit(ts.layer_norm).lower(x).compile().as_text()
-        self.assertNotRegex(text, "all-gather|all-reduce|collective-permute")
-
-    def test_explicit_axes_price_the_shard(self):
-        expected = only_op(ts.layer_norm, X[:64])
-        with jax.set_mesh(self.mesh(AxisType.Explicit)):
-            x = jax.device_put(X, jax.P("d"))
-            self.assertEqual(only_op(ts.layer_norm, x), expected)
-            self.assertEqual(ts.elapsed(ts.measure(ts.layer_norm)(x)[1]).max(), expected.cycles)
-
-    @parameterized.parameters(
-        (AxisType.Auto, ("d",), "shard_map or explicit"),
-        (AxisType.Explicit, (None, "d"), "collective"),
-    )
-    def test_an_unknown_shard_has_no_count(self, kind, spec, message):
-        x = jax.device_put(X, jax.NamedSharding(self.mesh(kind), jax.P(*spec)))
-        for count in (ts.measure, ts.profile):
-            with self.assertRaisesRegex(ts.ClockError, message):
-                count(ts.layer_norm)(x)
 
     def test_the_reference_counter_reads_zero(self):
         x, t = ts.reference.cycle_count(ts.tile_put_sharded(X[:2], (3, 4)))

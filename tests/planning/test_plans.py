@@ -1,15 +1,42 @@
 import contextlib
 import functools
+import itertools
 from unittest import mock
 
 import jax
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.planning import _timing
+from tessella.planning import _interpret, _timing
 from tessella.sim import _interpreter
 
-from support import FAMILIES, STRATEGIES, normal, only_op, shaped
+from support import FAMILIES, STRATEGIES, normal, only_op, shaped, sharded
+
+
+class _DoesNotFit(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def allocations():
+    """Records the size of each tile memory that the interpreter makes."""
+    sizes, real = [], _interpreter.TileMemory
+
+    def recording(*args):
+        sizes.append((memory := real(*args)).bytes.nbytes)
+        return memory
+
+    with mock.patch.object(_interpreter, "TileMemory", recording):
+        yield sizes
+
+
+def predicted_bytes(fn, *args):
+    """Lowering an interpreted kernel also runs it, on zeros."""
+    try:
+        jax.eval_shape(fn, *args)
+    except ts.TileMemoryError:
+        raise _DoesNotFit from None
+    return only_op(fn, *args).peak_tile_bytes
 
 
 class PlanTest(parameterized.TestCase):
@@ -39,19 +66,43 @@ class PlanTest(parameterized.TestCase):
                 ts.profile(lambda x: ts.layer_norm(x, eps=0.123, strategy="rows"))(x)
             self.assertEqual(engine.call_count, 1)
 
-    @parameterized.product(device=FAMILIES, strategy=STRATEGIES, width=(31, 160, 1000))
-    def test_predicted_bytes_are_the_allocated_bytes(self, device, strategy, width):
-        norm = functools.partial(ts.layer_norm, strategy=strategy, device=device, interpret=True)
-        step = jax.value_and_grad(lambda x, gamma: norm(x, gamma).sum(), (0, 1))
-        args, sizes, real = (normal(3, width), normal(width)), [], _interpreter.TileMemory
+    @parameterized.product(device=FAMILIES, strategy=STRATEGIES, op=(ts.layer_norm, ts.rms_norm))
+    def test_predicted_bytes_are_the_allocated_bytes(self, device, strategy, op):
+        """tenstorrent/tt-metal#49389 undercounted only at about 130 to 160 pages."""
+        norm = functools.partial(op, strategy=strategy, device=device, interpret=True)
+        backward = jax.grad(lambda x, gamma: norm(x, gamma).sum(), (0, 1))
+        checked = 0
+        for width, fn in itertools.product((31, 128, 129, 1000, 4544, 5120), (norm, backward)):
+            args = shaped(1, width), shaped(width)
+            _interpret.rehearse.cache_clear()
+            with contextlib.suppress(_DoesNotFit), allocations() as sizes:
+                self.assertEqual(predicted_bytes(fn, *args), max(sizes))
+                checked += 1
+        self.assertEqual(checked, 8 if (device, strategy) == ("p150", "rows") else 12)
 
-        def recording(*args):
-            sizes.append((memory := real(*args)).bytes.nbytes)
-            return memory
+    @parameterized.parameters("height", "width", "block")
+    def test_predicted_bytes_include_the_shards(self, layout):
+        x = ts.grid_put(shaped(70, 170), sharded((70, 170), layout, 2, 2))
+        step = jax.grad(lambda x: ts.layer_norm(x, interpret=True).array.sum())
+        with allocations() as sizes:
+            self.assertEqual(predicted_bytes(step, x), max(sizes))
 
-        with mock.patch.object(_interpreter, "TileMemory", recording):
-            jax.block_until_ready(jax.jit(step)(*args))
-        self.assertEqual(max(sizes), max(op.peak_tile_bytes for op in ts.profile(step)(*args).ops))
+    def test_supported_says_why_not(self):
+        self.assertEqual(ts.supported(shaped(352, 256), strategy="split"), (True, ""))
+        wide = ts.supported(shaped(32, 8192), strategy="rows")
+        self.assertFalse(wide)
+        self.assertRegex(wide.reason, "needs 4,214,784 bytes.*use strategy='stream'")
+        self.assertTrue(ts.supported(shaped(32, 8192)))
+        on_tiles = ts.tile_put_sharded(shaped(2, 8, 64), (0, 1))
+        self.assertIn("own tile", ts.supported(on_tiles, strategy="split").reason)
+        self.assertIn("bfloat16", ts.supported(shaped(8, dtype="bfloat16"), device="bow").reason)
+
+    def test_supported_counts_the_other_operands(self):
+        x, row = shaped(32, 2048), shaped(2048)
+        self.assertTrue(ts.supported(x, row, strategy="rows", op=ts.rms_norm))
+        self.assertFalse(ts.supported(x, x, row, row, strategy="rows", op=ts.residual_layer_norm))
+        with self.assertRaisesRegex(ValueError, "unknown strategy"):
+            ts.supported(x, strategy="fast")
 
     def test_the_widest_row_that_fits_runs_and_the_next_does_not(self):
         norm = functools.partial(ts.layer_norm, strategy="rows", interpret=True)

@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 
 # MLIR's own classes, whose type stubs differ between JAX versions.
 Block: TypeAlias = Any
@@ -37,6 +38,20 @@ def called_functions(custom_call: Operation) -> list[str]:
     if "called_computations" not in custom_call.attributes:
         return []
     return [symbol.value for symbol in custom_call.attributes["called_computations"]]
+
+
+def shardings(shard_map: Operation, name: str) -> list[Any]:
+    return list(sdy.TensorShardingPerValueAttr(shard_map.attributes[name]).shardings)
+
+
+def mesh_of(shard_map: Operation) -> Any:
+    first, *_ = shardings(shard_map, "in_shardings") + shardings(shard_map, "out_shardings")
+    return sdy.TensorShardingAttr(first).mesh_or_ref
+
+
+def manual_axes(shard_map: Operation) -> list[str]:
+    axes: Any = sdy.ManualAxesAttr(shard_map.attributes["manual_axes"])
+    return list(axes)
 
 
 def is_token(value: Value) -> bool:

@@ -1,14 +1,16 @@
 """Reads the clock while a function is being lowered, by walking the ops emitted so far."""
 
+import math
 from collections.abc import Sequence
 
+import jax
 from jax.interpreters import mlir
 
 from tessella.chips._description import Device
 from tessella.kernels._request import Request
 from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import Block, Value
-from tessella.ops._clock._schedule import Scheduler
+from tessella.ops._clock._schedule import Scheduler, refuse_bare_collectives
 from tessella.ops._clock._shadows import Shadows
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import Time
@@ -28,7 +30,12 @@ class Reader:
         tallied: Sequence[Request] = (),
     ) -> None:
         self._block, self._walked = block, 0
-        self._scheduler = Scheduler(ctx.module_context.symbol_table, counts_reads=counts_reads)
+        mesh = jax.sharding.get_abstract_mesh()
+        free = (size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+        self._is_partly_manual = bool(mesh.manual_axes) and math.prod(free) > 1
+        self._scheduler = Scheduler(
+            ctx.module_context.symbol_table, device, counts_reads=counts_reads
+        )
         shadows = Shadows(ctx.module_context.module, self._scheduler)
         self._timeline = Timeline(device, shadows.follow, tallied)
         self._now = Moment(self._timeline.start)
@@ -36,6 +43,8 @@ class Reader:
     def tiles_done(self) -> Time:
         ops = _hlo.operations(self._block)
         steps, self._walked = self._scheduler.steps(ops[self._walked :]), len(ops)
+        if self._is_partly_manual:
+            refuse_bare_collectives(steps)
         self._timeline.advance(steps, self._now)
         return self._now.tiles
 

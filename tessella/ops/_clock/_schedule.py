@@ -10,11 +10,13 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+from tessella.chips._description import Device
 from tessella.errors import ClockError
-from tessella.kernels._request import Request
+from tessella.kernels._request import CollectiveRequest, Request
 from tessella.ops import _tags
-from tessella.ops._clock import _hlo
+from tessella.ops._clock import _collectives, _hlo
 from tessella.ops._clock._hlo import Block, Operation, Value
+from tessella.ops._jax_versions import mesh_axis_sizes
 from tessella.planning._plan import is_empty
 
 Sources = frozenset[Value]
@@ -31,6 +33,8 @@ class Step:
 @dataclasses.dataclass(frozen=True)
 class Launch(Step):
     request: Request
+    collective: Operation | None = None
+    """The op that names the chips which it waits for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,15 +67,6 @@ class Schedule:
         passed = dict(zip(self.arguments, operands, strict=True))
         return [_union([passed.get(s, frozenset([s])) for s in each]) for each in self.results]
 
-    def requests(self) -> Iterator[Request]:
-        """What may be launched, in program order."""
-        for step in self.steps:
-            if isinstance(step, Launch):
-                yield step.request
-            elif isinstance(step, Flow):
-                for body in step.bodies:
-                    yield from body.requests()
-
     def launches(self) -> list[Request]:
         """What a static schedule launches, with its loops unrolled."""
         launched = []
@@ -83,11 +78,30 @@ class Schedule:
         return launched
 
 
-class Scheduler:
-    """Schedules the blocks of one module."""
+def possible_launches(steps: Iterable[Step]) -> Iterator[Launch]:
+    """In program order."""
+    for step in steps:
+        if isinstance(step, Launch):
+            yield step
+        elif isinstance(step, Flow):
+            for body in step.bodies:
+                yield from possible_launches(body.steps)
 
-    def __init__(self, symbols: Any, *, counts_reads: bool) -> None:
-        self.symbols, self.counts_reads = symbols, counts_reads
+
+def refuse_bare_collectives(steps: Iterable[Step]) -> None:
+    """For steps under a `shard_map` that leaves some mesh axes to the compiler."""
+    if any(launch.op is launch.collective for launch in possible_launches(steps)):
+        raise ClockError(
+            "cannot count cycles: a collective is in a shard_map over only some mesh axes, so its "
+            "size on one chip is unknown; map over all of them"
+        )
+
+
+class Scheduler:
+    """Schedules the blocks of one module. JAX's own collectives name no chip, and get `device`."""
+
+    def __init__(self, symbols: Any, device: Device, *, counts_reads: bool) -> None:
+        self.symbols, self.device, self.counts_reads = symbols, device, counts_reads
         self.host_ops: set[str] = set()
         self._functions: dict[str, Schedule] = {}
         self._sources: dict[Value, Sources] = {}
@@ -118,10 +132,17 @@ class Scheduler:
         if op.name in _hlo.CALLEE_ATTRIBUTES:
             callee = self.function(_hlo.attribute(op, _hlo.CALLEE_ATTRIBUTES[op.name]))
             return self._call(op, operands, "call", callee)
+        if _collectives.is_collective(op):
+            request = _collectives.request(op, self.symbols, self.device)
+            if request is None or is_empty(request):
+                return self._on_host(op, operands)
+            return Launch(op, operands, request, op)
         if op.name == "stablehlo.custom_call":
             self._check_transparent(op)
         bodies = [self.block(block) for block in _hlo.blocks(op)]
         if op.name == "sdy.manual_computation":
+            if bodies[0].steps and self._leaves_axes_free(op):
+                refuse_bare_collectives(bodies[0].steps)
             return self._call(op, operands, "shard_map", bodies[0])
         if any(body.steps for body in bodies):
             return _branching(op, operands, bodies)
@@ -148,6 +169,9 @@ class Scheduler:
         tag = _tags.decode(description, _hlo.attribute(op, "version"))
         if isinstance(tag, _tags.Unpriced):
             raise ClockError(f"cannot count cycles: {tag.reason}")
+        if isinstance(tag, CollectiveRequest) and not is_empty(tag):
+            function = self.symbols[_hlo.attribute(op, "decomposition")].operation
+            return Launch(op, operands, tag, _collectives.inside(function, self.symbols))
         if not isinstance(tag, _tags.CounterRead):
             return self._on_host(op, operands) if is_empty(tag) else Launch(op, operands, tag)
         if self.counts_reads:
@@ -164,6 +188,12 @@ class Scheduler:
         if body.steps:
             return Flow(op, operands, kind, [body], (body, 1) if body.is_static else None)
         return self._passes(op, body.results_from(operands))
+
+    def _leaves_axes_free(self, shard_map: Operation) -> bool:
+        sizes = mesh_axis_sizes(_hlo.mesh_of(shard_map), self.symbols)
+        return any(
+            size > 1 for axis, size in sizes.items() if axis not in _hlo.manual_axes(shard_map)
+        )
 
     def _check_transparent(self, op: Operation) -> None:
         target = _hlo.attribute(op, "call_target_name")

@@ -15,11 +15,12 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 
 from tessella.errors import ClockError
 from tessella.ops import _emit, _tags
-from tessella.ops._clock import _hlo
+from tessella.ops._clock import _collectives, _hlo
 from tessella.ops._clock._hlo import Block, Operation, Value
 from tessella.ops._clock._schedule import Flow, Scheduler
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import Time, emitted, latest, maximum_over, tensor_type
+from tessella.ops._jax_versions import mesh_axis_sizes
 
 
 class Shadows:
@@ -103,17 +104,13 @@ class Shadows:
     def _shard_map(self, timeline: Timeline, step: Flow, now: Moment) -> list[Time]:
         """Every device runs its own clock. From outside, one sees the slowest."""
         op, shape = step.op, timeline.start.shape
-        ins, outs = (
-            list(sdy.TensorShardingPerValueAttr(op.attributes[name]).shardings)
-            for name in ("in_shardings", "out_shardings")
+        ins, axes, mesh_name = (
+            _hlo.shardings(op, "in_shardings"),
+            _hlo.manual_axes(op),
+            _hlo.mesh_of(op),
         )
-        manual: Any = sdy.ManualAxesAttr(op.attributes["manual_axes"])
-        axes = list(manual)
-        mesh_name: Any = sdy.TensorShardingAttr((ins + outs)[0]).mesh_or_ref
-        is_symbol = isinstance(mesh_name, ir.FlatSymbolRefAttr)
-        mesh = self._scheduler.symbols[mesh_name.value].mesh if is_symbol else mesh_name
-        mesh_axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)
-        devices = math.prod(axis.size for axis in mesh_axes if axis.name in axes)
+        sizes = mesh_axis_sizes(mesh_name, self._scheduler.symbols)
+        devices = math.prod(sizes[axis] for axis in axes)
 
         def sharding(*dimensions: list[str]) -> Any:
             references = ([sdy.AxisRefAttr.get(axis) for axis in d] for d in dimensions)
@@ -146,6 +143,8 @@ class Shadows:
         for op in _hlo.operations(block):
             if _hlo.composite_name(op) in (_tags.COMPOSITE, _hlo.SHADOW):
                 op.attributes["name"] = ir.StringAttr.get(_hlo.SHADOW)
+            elif _collectives.is_collective(op):
+                _collectives.mute(op)
             elif key := _hlo.CALLEE_ATTRIBUTES.get(op.name):
                 muted = self._muted_function(_hlo.attribute(op, key))
                 op.attributes[key] = ir.FlatSymbolRefAttr.get(muted)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from tessella.chips._description import Device
-from tessella.errors import ClockError
+from tessella.errors import ClockError, TileMemoryError, UnsupportedError
 from tessella.kernels._request import Request
+from tessella.ops._clock._collectives import with_peers
 from tessella.ops._clock._hlo import Value
 from tessella.ops._clock._schedule import Flow, Launch, Read, Schedule, Sources, Step
 from tessella.ops._clock._times import NEVER, READY, Time, is_known, latest, shifted, slowest
@@ -73,7 +74,10 @@ class Timeline:
     def _launch(self, step: Launch, now: Moment) -> None:
         mask, durations = self._durations(step.request)
         waits = latest([shifted(now.tiles, mask), now.when(*step.operands), now.control])
-        finish = shifted(slowest(waits, each_row=False), durations)
+        start = slowest(waits, each_row=False)
+        finish = shifted(
+            with_peers(start, step.collective) if step.collective else start, durations
+        )
         now.tiles = latest([now.tiles, finish])
         now.values.update(dict.fromkeys(step.op.results, finish))
         if step.request in self._tallied:
@@ -86,7 +90,10 @@ class Timeline:
                 f"cannot count cycles: {request.name} runs on {request.device} but the counter is "
                 f"on {self.device}; give both the same device"
             )
-        timed = timing(request)
+        try:
+            timed = timing(request)
+        except (TileMemoryError, UnsupportedError) as error:  # only JAX's collectives get this far
+            raise ClockError(f"cannot count cycles: {error}") from None
         finish = timed.tile_cycles
         if timed.synchronises_chip:
             finish = dict.fromkeys(range(self.device.num_tiles), timed.cycles)

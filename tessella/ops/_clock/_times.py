@@ -62,10 +62,14 @@ def slowest(time: Time, *, each_row: bool) -> Time:
 def maximum_over(value: Value, axes: list[int]) -> Value:
     kept = (size for axis, size in enumerate(value.type.shape) if axis not in axes)
     op = hlo.ReduceOp([tensor_type(*kept)], [value], [emitted(np.array(4 * NEVER))], axes)
-    block = op.regions[0].blocks.append(tensor_type(), tensor_type())
+    with_maximum_body(op)
+    return op.results[0]
+
+
+def with_maximum_body(reduction: Any) -> None:
+    block = reduction.regions[0].blocks.append(tensor_type(), tensor_type())
     with ir.InsertionPoint(block):
         hlo.return_([hlo.maximum(*block.arguments)])
-    return op.results[0]
 
 
 def counter_words(time: Time, tiles: Sequence[int]) -> Value:

@@ -1,0 +1,259 @@
+"""Collectives over a line of chips, joined by Ethernet or IPU-Link.
+
+An array is cut into one piece for each chip. In each step a chip passes one piece on, so a link
+carries chips - 1 of them in one direction, as the busiest link of a line does. Every chip does the
+same at the same time, so one is simulated, and what it sends comes back to it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from tessella.kernels._building import FIRST_COLUMN, Code, group_by_share, in_chunks, repeat
+from tessella.kernels._homes import Home
+from tessella.kernels._layout import deal
+from tessella.kernels._move import SOURCE, TARGET
+from tessella.kernels._request import Collective, CollectiveRequest
+from tessella.kernels._reshard import matrix
+from tessella.kernels._shards import l1_set_aside, tensor_bytes
+from tessella.kernels._tensix_rings import BLOCK, fetch, ring, whole
+from tessella.numerics._expression import Extent, operand
+from tessella.sim import _program as ir
+from tessella.sim._index import Index, Variable, ceil_div
+
+_CHIP = Variable("chip")
+_ARRIVED = "piece arrived"
+_WORKERS_FOR_A_LINK = 8
+"""Tensix cores, about as many as tt-metal's collectives use."""
+
+_Piece = tuple[ir.Tensor, Index]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """Adds up what it reads, and writes the sum here, on the next chip, or both."""
+
+    reads: Sequence[_Piece]
+    here: _Piece | None = None
+    there: _Piece | None = None
+    waits: bool = True
+
+
+_Steps = list[tuple[int, Callable[[Index], _Step]]]
+"""How often each kind of step is taken, and what the i-th one is."""
+
+
+def result_shape(name: Collective, shape: Sequence[int], axis: int, chips: int) -> tuple[int, ...]:
+    sizes = list(shape)
+    if name == "all_gather":
+        sizes[axis] *= chips
+    if name == "reduce_scatter":
+        sizes[axis] //= chips
+    return tuple(sizes)
+
+
+def collective_programs(request: CollectiveRequest, simulated: int = 1) -> list[ir.Program]:
+    """With `simulated` equal to the request's chips, they run the whole line, on real data.
+
+    `SOURCE` and `TARGET` then have a band for each piece of each chip.
+    """
+    line = _Line(request, simulated)
+    kinds = {
+        "all_gather": [line.all_gather(line.source)],
+        "reduce_scatter": [line.reduce_scatter(line.target)],
+        "all_reduce": [line.reduce_scatter(line.sums), line.all_gather(line.sums)],
+        "permute": [line.permute()],
+    }
+    return [line.program(steps) for steps in kinds[request.name]]
+
+
+class _Line:
+    def __init__(self, request: CollectiveRequest, simulated: int) -> None:
+        self.request, self.simulated, self.chips = request, simulated, request.chips
+        device, name = request.device, request.name
+        self.page_shape = device._page_shape
+        source = matrix(SOURCE, request.shape, request.dtype, request.source, device)
+        shape = result_shape(name, request.shape, request.axis, request.chips)
+        target = matrix(TARGET, shape, request.dtype, request.target, device)
+        self.pages = min(math.prod(end.pages(self.page_shape)) for end in (source, target))
+        if name == "all_reduce":
+            self.pages = ceil_div(self.pages, self.chips)
+        reduces, gathers = (
+            name in ("reduce_scatter", "all_reduce"),
+            name in ("all_gather", "all_reduce"),
+        )
+        self.source = self._pieces(source, self.chips if reduces else 1)
+        self.target = self._pieces(target, self.chips if gathers else 1)
+        scratch = matrix("partial sums", (1,), request.dtype, None, device)
+        self.partial = self._pieces(scratch, self.chips - 1)
+        self.sums = self._pieces(dataclasses.replace(scratch, name="sums"), 1)
+        self.arrays: list[tuple[ir.Tensor, Home | None]] = [
+            (source, request.source),
+            (target, request.target),
+            *([(self.partial, None)] if reduces else []),
+        ]
+
+    def _pieces(self, tensor: ir.Tensor, pieces: int) -> ir.Tensor:
+        height, width = self.page_shape
+        groups = self.simulated * pieces
+        return dataclasses.replace(tensor, groups=groups, rows=height, width=self.pages * width)
+
+    def _own(self, tensor: ir.Tensor, piece: Index = 0) -> _Piece:
+        return tensor, _CHIP * (tensor.groups // self.simulated) + piece
+
+    def _next(self, tensor: ir.Tensor, piece: Index = 0) -> _Piece:
+        return tensor, (_CHIP + 1) % self.simulated * (tensor.groups // self.simulated) + piece
+
+    def _behind(self, places: Index) -> Index:
+        return (_CHIP + places * (self.chips - 1)) % self.chips
+
+    def all_gather(self, source: ir.Tensor) -> _Steps:
+        def passed_on(i: Index) -> _Step:
+            piece = self._behind(i + 1)
+            return _Step([self._own(self.target, piece)], there=self._next(self.target, piece))
+
+        ends = self._own(self.target, _CHIP), self._next(self.target, _CHIP)
+        return [
+            (1, lambda _: _Step([self._own(source)], *ends, waits=False)),
+            (self.chips - 2, passed_on),
+            (1, lambda _: _Step([])),
+        ]
+
+    def reduce_scatter(self, target: ir.Tensor) -> _Steps:
+        def terms(i: Index) -> list[_Piece]:
+            return [self._own(self.partial, i), self._own(self.source, self._behind(i + 2))]
+
+        first = self._own(self.source, self._behind(1))
+        return [
+            (1, lambda _: _Step([first], there=self._next(self.partial), waits=False)),
+            (self.chips - 2, lambda i: _Step(terms(i), there=self._next(self.partial, i + 1))),
+            (1, lambda _: _Step(terms(self.chips - 2), here=self._own(target))),
+        ]
+
+    def permute(self) -> _Steps:
+        step = _Step([self._own(self.source)], there=self._next(self.target), waits=False)
+        return [(1, lambda _: step), (1, lambda _: _Step([]))]
+
+    def program(self, steps: _Steps) -> ir.Program:
+        device, tiles = self.request.device, self.request.device.num_tiles
+        outside = sum(tensor_bytes(t, self.page_shape) for t, home in self.arrays if not home)
+        if device.family == "tensix":
+            workers = min(
+                tiles, _WORKERS_FOR_A_LINK * (device._links.count if device._links else 1)
+            )
+            held = l1_set_aside((tensor, home) for tensor, home in self.arrays if home)
+        else:
+            workers, held = tiles, [ir.Buffer("plain arrays", "uint8", ceil_div(outside, tiles))]
+        blocks = {tile: (range(1), part) for tile, part in deal(self.pages, range(workers)).items()}
+        chips = range(self.simulated)
+        cohorts = []
+        for share, alike in group_by_share(blocks, {}, self.pages, page_width=1).items():
+            worker = (_TensixWorker if device.family == "tensix" else _IpuWorker)(
+                self.request.dtype, share.columns
+            )
+            threads = {
+                name: [each for count, step in steps for each in _repeated(count, step, code)]
+                for name, code in worker.threads.items()
+            }
+            arguments = {
+                chip * tiles + tile: own | {_CHIP.name: chip}
+                for chip in chips
+                for tile, own in alike.items()
+            }
+            cohorts.append(ir.Cohort(arguments, [*held, *worker.buffers], threads))
+        teams = [tuple(chip * tiles + tile for chip in chips) for tile in blocks]
+        dram_bytes = outside if device.family == "tensix" else 0
+        return ir.Program(self.page_shape, cohorts, True, dram_bytes, teams)
+
+
+def _repeated(count: int, step: Callable[[Index], _Step], code: Callable[[_Step], Code]) -> Code:
+    return repeat("step", count, lambda i: code(step(i)))
+
+
+def _window(piece: _Piece, first: Index, pages: int) -> ir.Window:
+    return ir.Window(*piece, FIRST_COLUMN + first, 1, pages)
+
+
+def _arrival(step: _Step) -> Code:
+    return [ir.Await(_ARRIVED, 1, "link")] if step.waits else []
+
+
+def _departure(step: _Step) -> Code:
+    return [ir.Signal(_ARRIVED, "next")] if step.there else []
+
+
+def _writes(step: _Step, source: ir.Span, first: Index) -> Code:
+    ends = ((step.here, False), (step.there, True))
+    return [ir.Transfer(source, _window(p, first, source.pages), far) for p, far in ends if p]
+
+
+def _addition(terms: Sequence[ir.Span], total: ir.Span) -> ir.Compute:
+    a, b = (operand(span.buffer.name, Extent.FULL, span.buffer.dtype) for span in terms)
+    return ir.Compute(((a, terms[0]), (b, terms[1])), ((a + b, total),), columns=total.pages)
+
+
+class _TensixWorker:
+    def __init__(self, dtype: str, pages: int) -> None:
+        self.pages = pages
+        self.buffers = [ring(name, dtype, 2 * BLOCK) for name in ("copy", "theirs", "ours", "sum")]
+        self.copy, *self.terms, self.total = self.buffers
+        self.threads = {"reader": self._read, "compute thread": self._add, "writer": self._write}
+
+    def _read(self, step: _Step) -> Code:
+        rings = self.terms if len(step.reads) > 1 else [self.copy]
+
+        def read_block(block: Index, pages: int) -> Code:
+            windows = (_window(piece, block * BLOCK, pages) for piece in step.reads)
+            return fetch(list(zip(windows, rings, strict=True)))
+
+        pages = self.pages if step.reads else 0
+        return _arrival(step) + in_chunks("block", pages, BLOCK, read_block)
+
+    def _add(self, step: _Step) -> Code:
+        def add_block(block: Index, pages: int) -> Code:
+            return [
+                *(ir.Wait(buffer, pages) for buffer in self.terms),
+                ir.Reserve(self.total, pages),
+                _addition(
+                    [whole(buffer, pages) for buffer in self.terms], whole(self.total, pages)
+                ),
+                ir.Push(self.total, pages),
+                *(ir.Pop(buffer, pages) for buffer in self.terms),
+            ]
+
+        if len(step.reads) < 2:
+            return []
+        return [ir.Configure(), *in_chunks("block", self.pages, BLOCK, add_block)]
+
+    def _write(self, step: _Step) -> Code:
+        source = self.total if len(step.reads) > 1 else self.copy
+
+        def write_block(block: Index, pages: int) -> Code:
+            writes = _writes(step, whole(source, pages), block * BLOCK)
+            return [ir.Wait(source, pages), *writes, ir.Barrier(), ir.Pop(source, pages)]
+
+        pages = self.pages if step.reads else 0
+        return in_chunks("block", pages, BLOCK, write_block) + _departure(step)
+
+
+class _IpuWorker:
+    def __init__(self, dtype: str, pages: int) -> None:
+        self.buffers = [ir.Buffer(name, dtype, pages) for name in ("theirs", "ours")]
+        self.spans = [ir.Span(buffer, 0, pages) for buffer in self.buffers]
+        self.threads = {"supervisor": self._superstep}
+
+    def _superstep(self, step: _Step) -> Code:
+        if not step.reads:
+            return _arrival(step)
+        reads = zip(step.reads, self.spans, strict=False)
+        return [
+            *_arrival(step),
+            ir.Sync(),
+            *(ir.Transfer(_window(piece, 0, span.pages), span) for piece, span in reads),
+            ir.Barrier(),
+            *([_addition(self.spans, self.spans[0])] if len(step.reads) > 1 else []),
+            ir.Sync(),
+            *_writes(step, self.spans[0], 0),
+            ir.Barrier(),
+            *_departure(step),
+        ]

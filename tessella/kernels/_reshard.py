@@ -1,0 +1,87 @@
+"""Copying an array on a Tensix chip from one home to another."""
+
+import math
+
+from tessella.chips._description import PAGE, Device
+from tessella.kernels import _work
+from tessella.kernels._building import (
+    FIRST_BAND,
+    FIRST_COLUMN,
+    Code,
+    Share,
+    group_by_share,
+    in_chunks,
+    repeat,
+)
+from tessella.kernels._homes import Home
+from tessella.kernels._layout import Layout, at_home
+from tessella.kernels._move import SOURCE, TARGET
+from tessella.kernels._request import ReshardRequest
+from tessella.kernels._shards import l1_set_aside, tensor_bytes
+from tessella.kernels._tensix_rings import BLOCK, drain, fetch, ring
+from tessella.sim import _program as ir
+from tessella.sim._index import Index
+
+
+def matrix(
+    name: str, shape: tuple[int, ...], dtype: str, home: Home | None, device: Device
+) -> ir.Tensor:
+    tensor = ir.Tensor(name, dtype, 1, math.prod(shape[:-1]), math.prod(shape[-1:]))
+    return at_home(tensor, home, device)
+
+
+def reshard_program(request: ReshardRequest) -> ir.Program:
+    """The cores with the new shards read them. Failing that, those with the old ones write."""
+    device, homes = request.device, (request.source, request.target)
+    source, target = (
+        matrix(name, request.shape, request.dtype, home, device)
+        for name, home in zip((SOURCE, TARGET), homes, strict=True)
+    )
+    ends = list(zip((source, target), homes, strict=True))
+    sharded = [(tensor, home) for tensor, home in ends if home and home.shard]
+    local, local_home = sharded[-1] if sharded else (None, None)
+    layout = Layout(
+        (source.rows, source.width), device, 0, homes={"x": local_home} if local_home else {}
+    )
+    blocks = _work.any_pages(layout).blocks
+    in_l1 = [(tensor, home) for tensor, home in ends if home]
+
+    cohorts = []
+    for share, arguments in group_by_share(blocks, {}, source.width, PAGE).items():
+        if local is None:
+            pipe = ring("pipe", request.dtype, 2 * BLOCK)
+            cohorts.append(
+                ir.Cohort(
+                    arguments, [pipe, *l1_set_aside(in_l1)], _relay(share, source, pipe, target)
+                )
+            )
+            continue
+        shard = ir.Buffer(f"shard of {local.name}", request.dtype, share.bands * share.columns)
+        span, buffers = ir.Span(shard, 0, shard.pages), [shard, *l1_set_aside(in_l1, [shard])]
+        windows = (
+            ir.Window(t, FIRST_BAND, FIRST_COLUMN, share.bands, share.columns)
+            for t in (source, target)
+        )
+        read, write = ir.Transfer(next(windows), span), ir.Transfer(span, next(windows))
+        if local is target:
+            cohorts.append(
+                ir.Cohort(arguments, buffers, {"reader": [read, ir.Barrier()]}, [], [write])
+            )
+        else:
+            cohorts.append(ir.Cohort(arguments, buffers, {"writer": [write, ir.Barrier()]}, [read]))
+    dram_bytes = sum(tensor_bytes(tensor, (PAGE, PAGE)) for tensor, home in ends if not home)
+    return ir.Program((PAGE, PAGE), cohorts, synchronises_chip=not sharded, dram_bytes=dram_bytes)
+
+
+def _relay(share: Share, source: ir.Tensor, pipe: ir.Buffer, target: ir.Tensor) -> dict[str, Code]:
+    def each_block(tensor: ir.Tensor) -> Code:
+        def copy(band: Index, block: Index, pages: int) -> Code:
+            window = ir.Window(tensor, FIRST_BAND + band, FIRST_COLUMN + block * BLOCK, 1, pages)
+            return fetch([(window, pipe)]) if tensor is source else drain([(pipe, window)])
+
+        def copy_band(band: Index) -> Code:
+            return in_chunks("block", share.columns, BLOCK, lambda i, n: copy(band, i, n))
+
+        return repeat("band", share.bands, copy_band)
+
+    return {"reader": each_block(source), "writer": each_block(target)}

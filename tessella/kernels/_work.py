@@ -1,0 +1,56 @@
+"""Which pages of a norm each tile works on."""
+
+import dataclasses
+import itertools
+
+from tessella.kernels._homes import Blocks
+from tessella.kernels._layout import Layout, deal
+from tessella.numerics._arithmetic import IpuArithmetic
+from tessella.sim._index import ceil_div
+
+_FEWEST_IPU_COLUMNS = 2 * IpuArithmetic.lanes
+"""Narrower parts of a row save less than a tenth of the cost of starting a vertex."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    blocks: Blocks
+    teams: tuple[tuple[int, ...], ...] = ()
+    """The tiles that share the same bands, from left to right, if they finish sums together."""
+
+
+def whole_rows(layout: Layout) -> Work:
+    if layout.shards and all(columns.start == 0 for _, columns in layout.shards.values()):
+        return Work(layout.shards)
+    bands = layout.share_out(layout.group_bands)
+    return Work({tile: (share, range(layout.columns)) for tile, share in bands.items()})
+
+
+def any_pages(layout: Layout) -> Work:
+    """For elementwise work, which is also cut by columns if there are few bands."""
+    if layout.shards or layout.tiles is not None:
+        return Work(layout.shards) if layout.shards else whole_rows(layout)
+    bands = layout.share_out(layout.group_bands).values()
+    parts = deal(layout.columns, range(layout.device.num_tiles // len(bands))).values()
+    return Work(dict(enumerate(itertools.product(bands, parts))))
+
+
+def split_rows(layout: Layout) -> Work:
+    """A sharded x is split as it lies. Otherwise, of G teams, team g takes bands g, g + G, ..."""
+    blocks = layout.shards
+    if not blocks:
+        tiles, columns, each = layout.device.num_tiles, layout.columns, _columns_each(layout)
+        parts = [range(first, min(first + each, columns)) for first in range(0, columns, each)]
+        teams = min(layout.bands, tiles // len(parts))
+        bands = (range(team, layout.bands, teams) for team in range(teams))
+        blocks = dict(enumerate(itertools.product(bands, parts)))
+    by_bands = itertools.groupby(blocks, key=lambda tile: blocks[tile][0])
+    return Work(blocks, tuple(tuple(team) for _, team in by_bands))
+
+
+def _columns_each(layout: Layout) -> int:
+    """On Tensix one page, until a row has more pages than the chip has cores."""
+    tiles = layout.device.num_tiles
+    if layout.device.family == "tensix":
+        return ceil_div(layout.columns, tiles)
+    return max(ceil_div(layout.columns, max(tiles // layout.bands, 1)), _FEWEST_IPU_COLUMNS)

@@ -1,0 +1,144 @@
+"""From a public norm's arguments to its primitive, and back to placed results."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from tessella.arrays._placement import (
+    check_same_tiles,
+    common_device,
+    is_on_tiles,
+    is_placed,
+    placed_like,
+    result_config,
+)
+from tessella.chips._catalog import DeviceLike
+from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.ops import _meshes
+from tessella.ops import _norm_arguments as arguments
+from tessella.ops._grid_put import home, home_beside
+from tessella.ops._norm_call import NormCall, is_parameter
+from tessella.ops._norm_primitives import bind
+
+_OPERANDS = ("x", "residual", "gate", "gamma", "beta")
+_FLAGS = {
+    "write_h": False,
+    "interpret": False,
+    "zero_centered_gamma": False,
+    "transpose_residual": False,
+    "transpose_out": False,
+    "lean": True,
+    "sfpu_broadcast": False,
+}
+
+
+def norm(
+    *,
+    subtracts_mean: bool,
+    eps: Any,
+    strategy: Any = "auto",
+    device: DeviceLike = None,
+    memory_config: Any = None,
+    kcat_pages: Any = None,
+    axis_name: Any = None,
+    **others: Any,
+) -> tuple[Any, Any]:
+    """Returns (h, y). `others` are the operands and the flags, by their public names."""
+    flags = {n: arguments.checked_flag(n, others.get(n, default)) for n, default in _FLAGS.items()}
+    operands = {
+        name: others[name]
+        for name in _OPERANDS
+        if name in others and (others[name] is not None or not is_parameter(name))
+    }
+    x, chip = operands["x"], common_device(operands.items(), device)
+    check_same_tiles(operands)
+    arrays = {
+        n: arguments.full_operand(n, a, chip) for n, a in operands.items() if not is_parameter(n)
+    }
+    shape, dtype = arrays["x"].shape, arrays["x"].dtype.name
+    transposes = {"residual": "transpose_residual", "y": "transpose_out"}
+    transposed = tuple(name for name, option in transposes.items() if flags[option])
+    for name in transposed:
+        arguments.check_transposable(x, shape, transposes[name])
+    if "residual" in arrays:
+        given = arrays["residual"].shape
+        arguments.check_residual(x, operands["residual"], shape, given, "residual" in transposed)
+    if kcat_pages is not None:
+        kcat_pages = arguments.checked_kcat_pages(kcat_pages, shape[-1])
+        if flags["transpose_out"]:
+            raise _ArgumentError("kcat_pages and transpose_out each replace y; leave one out")
+
+    parameters = {name: value for name, value in operands.items() if is_parameter(name)}
+    groups = shape[: x._tile_axis + 1] if any(map(is_on_tiles, parameters.values())) else ()
+    arrays |= {n: arguments.parameter(n, p, shape, groups, chip) for n, p in parameters.items()}
+    call = NormCall(
+        mode="forward",
+        operands=tuple(arrays),
+        results=tuple((name, dtype) for name in (("h", "y") if flags["write_h"] else ("y",))),
+        group_axes=len(groups),
+        tiles=x.tiles if is_on_tiles(x) else None,
+        tile_axis=x._tile_axis if is_on_tiles(x) else 0,
+        eps=arguments.checked_eps(eps),
+        strategy=arguments.checked_strategy(strategy),
+        device=chip,
+        interpret=flags["interpret"],
+        subtracts_mean=subtracts_mean,
+        zero_centered_gamma=flags["zero_centered_gamma"] and "gamma" in arrays,
+        transposed=transposed,
+        kcat_pages=kcat_pages,
+        lean=flags["lean"],
+        sfpu_broadcast=flags["sfpu_broadcast"],
+    )
+
+    configs = {
+        name: result_config(
+            x, memory_config, keeps_shape=name == "h" or not (kcat_pages or name in transposed)
+        )
+        for name, _ in call.results
+    }
+    on_chip = _meshes.shape_on_chip(jax.typeof(arrays["x"]))
+    homes = {name: home(name, operand) for name, operand in operands.items()}
+    homes |= {n: home_beside(x, n, c, chip, call.shape_of(n, on_chip)) for n, c in configs.items()}
+    call = dataclasses.replace(call, homes=tuple((n, each) for n, each in homes.items() if each))
+    if call.homes and _meshes.cutting(jax.typeof(arrays["x"]), [-1]):
+        raise UnsupportedError(
+            "explicit mesh axes cut the rows of an array in L1; use shard_map, with axis_name="
+        )
+
+    names, chips = _meshes.axis_names(axis_name), _meshes.checked_axis_size(axis_name)
+    if chips > 1 and not all(map(_meshes.is_mesh_axis, names)):
+        if kcat_pages or is_placed(x) or memory_config:
+            raise UnsupportedError(
+                f"axis_name={axis_name!r} is bound by vmap, which takes neither placed arrays nor "
+                "kcat_pages here; use jax.shard_map"
+            )
+        outputs = _over_vmap_axis(call, arrays, names)
+    else:
+        outputs = _bound(call, arrays, names if chips > 1 else (), chips)
+    results = [placed_like(x, *each, chip) for each in zip(outputs, configs.values(), strict=True)]
+    return results[0] if flags["write_h"] else None, results[-1]
+
+
+def _bound(
+    call: NormCall, arrays: dict[str, jax.Array], chip_axes: tuple[str, ...] = (), chips: int = 1
+) -> list[jax.Array]:
+    shardings = [call.sharding_of(name, jax.typeof(arrays["x"])) for name in arrays]
+    conformed = _meshes.conformed(list(arrays.values()), shardings, chip_axes)
+    return bind(dataclasses.replace(call, chip_axes=chip_axes, chips=chips), *conformed)
+
+
+def _over_vmap_axis(
+    call: NormCall, parts: dict[str, jax.Array], names: tuple[str, ...]
+) -> list[jax.Array]:
+    """The members of a batch are on one chip, so their rows are simply put together."""
+
+    def axis(name: str, array: jax.Array) -> int:
+        return array.ndim - (2 if call.is_transposed(name) else 1)
+
+    whole = {n: jax.lax.all_gather(a, names, axis=axis(n, a), tiled=True) for n, a in parts.items()}
+    width = parts["x"].shape[-1]
+    return [
+        jax.lax.dynamic_slice_in_dim(y, jax.lax.axis_index(names) * width, width, axis(name, y))
+        for (name, _), y in zip(call.results, _bound(call, whole), strict=True)
+    ]

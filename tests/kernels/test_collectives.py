@@ -1,0 +1,80 @@
+import numpy as np
+from absl.testing import parameterized
+
+import tessella as ts
+from tessella.kernels._collective import collective_programs
+from tessella.kernels._move import SOURCE, TARGET
+from tessella.kernels._request import CollectiveRequest
+from tessella.planning._timing import timing
+from tessella.sim._engine import execute_program, time_program
+from tessella.sim._memory import Storage
+
+from support import normal
+
+NAMES = ("all_gather", "reduce_scatter", "all_reduce", "permute")
+
+
+def request(name, shape, chips, device, dtype="float32"):
+    return CollectiveRequest(
+        name=name,
+        shape=shape,
+        dtype=dtype,
+        axis=len(shape) - 1,
+        chips=chips,
+        device=ts.device(device),
+    )
+
+
+class CollectiveTest(parameterized.TestCase):
+    @parameterized.product(name=NAMES, chips=(2, 5), device=("n300", "bow"))
+    def test_the_whole_line_computes_the_result(self, name, chips, device):
+        piece = (32, 32 * 43) if device == "n300" else (1, 7)
+        pieces = chips if "reduce" in name else 1
+        asked = request(name, (piece[0], piece[1] * pieces), chips, device)
+        sent = np.round(normal(chips, pieces, *piece) * 100)  # whole numbers add exactly
+        storage = Storage({SOURCE: sent.reshape(-1, piece[1])})
+        for program in collective_programs(asked, simulated=chips):
+            execute_program(program, asked.device, storage)
+        expected = {
+            "all_gather": np.stack([sent] * chips),
+            "reduce_scatter": sent.sum(0),
+            "all_reduce": np.stack([sent.sum(0)] * chips),
+            "permute": np.roll(sent, 1, 0),
+        }
+        np.testing.assert_array_equal(storage.result(TARGET), expected[name].reshape(-1, piece[1]))
+
+    @parameterized.product(name=NAMES, device=("galaxy", "gc2"))
+    def test_shortcuts_give_the_full_runs_counts(self, name, device):
+        asked = request(
+            name, (32 * 3, 32 * 8 * 61) if device == "galaxy" else (3, 8 * 500), 8, device
+        )
+        for program in collective_programs(asked):
+            quick, full = (time_program(program, asked.device, shortcuts=s) for s in (True, False))
+            self.assertEqual(quick.finish, full.finish)
+
+    @parameterized.parameters(
+        ("n300", 2, 12.5e9), ("galaxy", 8, 50e9), ("gc2", 16, 27.7e9), ("bow", 64, 31.25e9)
+    )
+    def test_a_large_all_gather_is_held_to_its_links(self, device, chips, bytes_a_second):
+        asked = request("all_gather", (1024, 1024), chips, device)
+        timed = timing(asked)
+        achieved = (chips - 1) * 2**22 / timed.cycles * asked.device.clock_hz
+        self.assertBetween(achieved / bytes_a_second, 0.7, 1)
+        self.assertEqual(timed.bound, "link")
+
+    def test_a_small_one_pays_the_latency_of_each_hop(self):
+        two, eight = (timing(request("all_gather", (32, 32), n, "galaxy")).cycles for n in (2, 8))
+        self.assertBetween((eight - two) / 6, 650, 3 * 650)
+
+    @parameterized.parameters(
+        ("all_gather", 384, 271_919), ("all_gather", 576, 389_012),
+        ("reduce_scatter", 1536, 264_037), ("reduce_scatter", 7168, 1_129_662),
+    )  # fmt: skip
+    def test_near_four_p150s(self, name, width, published):
+        """Means of two traces in tenstorrent/tt-perf-report. A page's start was fitted to them."""
+        cycles = timing(request(name, (3200, width), 4, "p150", "bfloat16")).cycles
+        self.assertAlmostEqual(cycles / published, 1, delta=0.11)
+
+    def test_more_chips_than_any_system_has(self):
+        with self.assertRaisesRegex(ts.UnsupportedError, "16 chips.*at most 8 of n300"):
+            timing(request("all_gather", (32, 32), 16, "n300"))
