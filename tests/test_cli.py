@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -41,7 +42,7 @@ def test_figures_are_those_of_profile(capsys):
     words = "norm --shape 2x40x72 --device BOW --dtype float16 --residual".split()  # noqa: SIM905
     x, row = shaped(2, 40, 72, dtype="float16"), shaped(72, dtype="float16")
     entries = run_json(capsys, *words)["strategies"]
-    assert [entry["strategy"] for entry in entries] == ["rows", "stream", "unfused"]
+    assert [entry["strategy"] for entry in entries] == ["rows", "stream", "split", "unfused"]
     for entry in entries:
         args, options = (x, x, row, row), {"gate": row, "strategy": entry["strategy"]}
         op = only_op(ts.residual_layer_norm, *args, device="bow", **options)
@@ -89,7 +90,7 @@ def test_bfloat16_and_non_finite_files(capsys, tmp_path):
         ("norm --shape 32x16384 --strategy rows", "stream"),
         ("norm --shape 2x2 --input x.npy", "not allowed"),
         ("norm --input absent.npy", "No such file"),
-        ("plan", "devices"),
+        ("bench", "devices"),
     ],
 )
 def test_bad_arguments_give_one_line(capsys, words, message):
@@ -113,3 +114,39 @@ def test_bad_files_give_one_line(capsys, tmp_path, content, message):
     path = tmp_path / "x.npy"
     path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
     assert message in error_line(capsys, "norm", "--input", str(path))
+
+
+def test_norm_explains_split_against_rows(capsys):
+    assert main(["norm"]) == 0
+    assert re.search(
+        r"split takes 0\.\d+x the cycles of rows: -[\d,]+ compute.*\+[\d,]+ noc",
+        capsys.readouterr().out,
+    )
+
+
+def test_plan_ranks_layouts_and_shows_the_even_shard_rule(capsys):
+    words = ["plan", "--shape", "32x224", "--device", "n150", "--op", "rms_norm"]
+    plans = run_json(capsys, *words)["plans"]
+    ranked = ts.planning.rank_layouts((32, 224), op="rms_norm", device="n150")
+    assert [plan["cycles"] for plan in plans] == [layout.cycles for layout in ranked]
+    (rule,) = (plan for plan in plans if plan["is_even_shard_rule"])
+    assert rule["memory_config"]["shard_spec"]["shape"] == [32, 32]
+    assert main([*words, "--top", "1"]) == 0
+    printed = capsys.readouterr().out
+    assert "interleaved DRAM" in printed
+    assert "the even-shard rule gives width-sharded 32x32 on 7x1 cores" in printed
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--shape 0x3",
+        "--top 0",
+        "--op softmax",
+        "--device bow --dtype bfloat16",
+        "--shape 9999999x9999",
+    ],
+)
+def test_plan_refuses_bad_input_in_one_line(capsys, words):
+    assert main(["plan", *words.split()]) == 2
+    assert capsys.readouterr().err.count("\n") == 1

@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [{field: getattr(chip, field) for field in _FIELDS} for chip in ts.devices()]
 
 
-def describe(chips: list[dict[str, Any]]) -> str:
+def describe(chips: list[dict[str, Any]], arguments: argparse.Namespace) -> str:
     header = ("device", "architecture", "tiles", "grid", "GHz", "bytes/tile", "dtypes")
     rows = [
         (

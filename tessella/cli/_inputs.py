@@ -1,11 +1,28 @@
-"""Reads a shape, or an array from a file."""
+"""What the commands take: a device, a dtype, a shape, or an array from a file."""
 
+import argparse
 import re
 
 import jax.numpy as jnp
 import numpy as np
 
-from tessella.errors import _ArgumentError
+from tessella.chips._description import Device
+from tessella.errors import UnsupportedError, _ArgumentError
+
+
+def add_device_arguments(parser: argparse.ArgumentParser, *, dtype_help: str) -> None:
+    parser.add_argument(
+        "--device", help="see 'tessella devices' (default: $TESSELLA_DEVICE or p150)"
+    )
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help=dtype_help)
+
+
+def checked_dtype(name: str, device: Device) -> str:
+    if name not in device.dtypes:
+        raise UnsupportedError(
+            f"{device.name} has no {name}; pass --dtype {' or '.join(device.dtypes)}"
+        )
+    return name
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tessella as ts
-from tessella.cli import _devices, _norm
+from tessella.cli import _devices, _norm, _plan
 from tessella.errors import _ArgumentError
 
 
@@ -25,11 +25,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tessella", description=ts.__doc__)
     parser.add_argument("--version", action="version", version=f"tessella {ts.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in (("norm", _norm), ("devices", _devices)):
+    for name, command in (("norm", _norm), ("plan", _plan), ("devices", _devices)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.add_argument("--json", action="store_true", help="print JSON, not a table")
         subparser.set_defaults(command=command)
     _norm.add_arguments(commands.choices["norm"])
+    _plan.add_arguments(commands.choices["plan"])
     return parser
 
 
@@ -47,5 +48,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
-        print(arguments.command.describe(result))
+        print(arguments.command.describe(result, arguments))
     return 0

@@ -10,23 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import tessella as ts
-from tessella.cli._inputs import load_array, parse_shape
+from tessella.cli._inputs import add_device_arguments, checked_dtype, load_array, parse_shape
 from tessella.planning._plan import STRATEGIES
 from tessella.profiling._table import format_shape, format_table
+from tessella.sim._state import Cause
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--shape", help="of a random x (default: 352x256)")
     source.add_argument("--input", metavar="FILE", help="a .npy file that holds x")
-    parser.add_argument(
-        "--device", help="see 'tessella devices' (default: $TESSELLA_DEVICE or p150)"
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        help="default: float32, or float16 for a file of that type",
-    )
+    add_device_arguments(parser, dtype_help="default: float32, or float16 for a file of that type")
     parser.add_argument("--residual", action="store_true", help="add a random gated residual")
     parser.add_argument("--strategy", help=f"only this one: auto, {', '.join(STRATEGIES)}")
     parser.add_argument("--eps", type=float, default=1e-5, help="default: 1e-5")
@@ -38,10 +32,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     text = "352x256" if arguments.shape is None else arguments.shape
     shape = parse_shape(text) if x is None else x.shape
     dtype = jnp.dtype((arguments.dtype or "float32") if x is None else x.dtype)
-    if dtype.name not in device.dtypes:
-        raise ts.UnsupportedError(
-            f"{device.name} has no {dtype.name}; pass --dtype {' or '.join(device.dtypes)}"
-        )
+    checked_dtype(dtype.name, device)
     shapes = {"x": shape, "gamma": shape[-1:], "beta": shape[-1:]}
     shapes |= {"residual": shape, "gate": shape[-1:]} if arguments.residual else {}
     name = "residual_layer_norm" if arguments.residual else "layer_norm"
@@ -70,6 +61,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             "num_tiles": timed.num_tiles,
             "peak_tile_bytes": timed.peak_tile_bytes,
             "bound": timed.bound,
+            "critical_path": timed.critical_path,
             "basis": timed.basis,
             "max_abs_error": _largest_error(op(**operands, strategy=strategy), expected),
         }
@@ -95,7 +87,7 @@ def _largest_error(actual: Any, expected: Any) -> float | None:
     return largest if math.isfinite(largest) else None
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: dict[str, Any], arguments: argparse.Namespace) -> str:
     entries = {entry["strategy"]: entry for entry in result["strategies"]}
     fitting = {strategy: entry for strategy, entry in entries.items() if entry["fits"]}
     header = ("strategy", "cycles", "us", "tiles", "peak bytes/tile", "bound", "max error", "basis")
@@ -115,8 +107,28 @@ def describe(result: dict[str, Any]) -> str:
     device, shape = ts.device(result["device"]), format_shape(result["shape"])
     lines = [f"{result['op']} of {result['dtype']} {shape} on {device}"]
     lines += [format_table(header, rows, align="lrrrrlrl")]
+    paths = {strategy: entry["critical_path"] for strategy, entry in fitting.items()}
+    causes = [c.name.lower() for c in Cause if any(c.name.lower() in p for p in paths.values())]
+    parts = [(strategy, *(path.get(c, "-") for c in causes)) for strategy, path in paths.items()]
+    lines += [
+        "",
+        format_table(("critical path", *causes), parts, align="l" + "r" * len(causes)),
+        "",
+    ]
     lines += [f"{s} does not fit: {e['reason']}" for s, e in entries.items() if not e["fits"]]
     if "rows" in fitting and "unfused" in fitting:
         ratio = fitting["unfused"]["cycles"] / fitting["rows"]["cycles"]
         lines += [f"unfused takes {ratio:.2f}x the cycles of rows"]
-    return "\n".join(lines)
+    if "rows" in fitting and "split" in fitting:
+        lines += [_split_against_rows(fitting["split"], fitting["rows"], causes)]
+    return "\n".join(lines).rstrip()
+
+
+def _split_against_rows(split: dict[str, Any], rows: dict[str, Any], causes: list[str]) -> str:
+    changes = {
+        c: split["critical_path"].get(c, 0) - rows["critical_path"].get(c, 0) for c in causes
+    }
+    ordered = sorted((change, cause) for cause, change in changes.items() if change)
+    return f"split takes {split['cycles'] / rows['cycles']:.2f}x the cycles of rows: " + ", ".join(
+        f"{change:+,} {cause}" for change, cause in ordered
+    )

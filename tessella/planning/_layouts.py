@@ -1,0 +1,158 @@
+"""Ranks the ways to lay out a norm's input, by simulating each."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from jax.typing import DTypeLike
+
+from tessella.arrays._cores import CoreGrid, first_cores
+from tessella.arrays._memory_config import (
+    DRAM_MEMORY_CONFIG,
+    L1_MEMORY_CONFIG,
+    MemoryConfig,
+    ShardOrientation,
+    ShardStrategy,
+    checked_shape,
+    create_sharded_memory_config,
+)
+from tessella.chips import _catalog
+from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import PAGE, Device
+from tessella.errors import TileMemoryError, _ArgumentError
+from tessella.kernels._homes import home_of
+from tessella.kernels._request import NormRequest, ReshardRequest, extent_of
+from tessella.numerics._expression import Extent
+from tessella.planning._plan import STRATEGIES, check_fit
+from tessella.planning._rules import even_shard_grid
+from tessella.planning._timing import timing
+from tessella.sim._index import ceil_div
+
+OPS = {
+    "layer_norm": (("x", "gamma", "beta"), ("y",)),
+    "rms_norm": (("x", "gamma"), ("y",)),
+    "residual_layer_norm": (("x", "residual", "gamma", "beta"), ("h", "y")),
+    "residual_rms_norm": (("x", "residual", "gamma"), ("h", "y")),
+}
+"""The operands and results that each is planned with."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RankedLayout:
+    """One way to run a norm. Most fields are those of the op that `profile` reports for it."""
+
+    memory_config: MemoryConfig | None
+    """Of x, the residual and the results, for `grid_put`. None on an IPU: a plain array."""
+    strategy: str
+    cycles: int
+    num_tiles: int
+    peak_tile_bytes: int
+    bound: str
+    reshard_cycles: int
+    """To bring x there from interleaved DRAM. It is not part of `cycles`."""
+    is_even_shard_rule: bool
+    """Whether it is tt-metal's choice for this width, which allows only equal shards."""
+
+
+def rank_layouts(
+    shape: Sequence[int],
+    dtype: DTypeLike = "float32",
+    *,
+    op: str = "layer_norm",
+    device: DeviceLike = None,
+    sfpu_broadcast: bool = False,
+) -> list[RankedLayout]:
+    """Every layout that fits an x of `shape`, fastest first. Of equals, the fewest tiles lead.
+
+    Interleaved DRAM, or an IPU's plain array, is listed with each strategy. Interleaved L1 and each
+    height, width and block sharding are listed with their fastest.
+
+    Args:
+        op: `layer_norm`, `rms_norm`, or either with `residual_` in front. It is planned with gamma,
+            and a LayerNorm's beta, in DRAM.
+    """
+    request = _request(checked_shape("shape", shape), dtype, op, _catalog.device(device))
+    request = dataclasses.replace(request, sfpu_broadcast=bool(sfpu_broadcast))
+    check_fit(request)
+    grid, size = request.device.grid, (math.prod(request.shape[:-1]), request.shape[-1])
+    choices = [(DRAM_MEMORY_CONFIG if grid else None, strategy) for strategy in STRATEGIES]
+    rule = None
+    if grid:
+        rule = create_sharded_memory_config(
+            size, even_shard_grid(ceil_div(size[1], PAGE), grid), ShardStrategy.WIDTH
+        )
+        # Of the grids that give the same shards, the last is kept.
+        sharded = {c.shard_spec and c.shard_spec.shape: c for c in [*_shardings(size, grid), rule]}
+        choices += [(config, "auto") for config in (L1_MEMORY_CONFIG, *sharded.values())]
+    ranked = []
+    for config, strategy in choices:
+        with contextlib.suppress(TileMemoryError):
+            ranked.append(
+                _simulated(request, config, strategy, is_rule=config is rule and bool(grid))
+            )
+    return sorted(ranked, key=lambda each: (each.cycles, each.num_tiles))
+
+
+def _request(shape: tuple[int, ...], dtype: DTypeLike, op: str, device: Device) -> NormRequest:
+    if not isinstance(op, str) or op not in OPS:
+        raise _ArgumentError(f"unknown op {op!r}; use one of {', '.join(OPS)}")
+    name = device._checked_dtype("dtype", dtype)
+    operands, results = (tuple((each, name) for each in names) for names in OPS[op])
+    return NormRequest(
+        mode="forward",
+        operands=operands,
+        results=results,
+        shape=shape,
+        group_axes=0,
+        tiles=None,
+        tile_axis=0,
+        eps=0,
+        strategy="auto",
+        device=device,
+        subtracts_mean="layer" in op,
+    )
+
+
+def _shardings(size: tuple[int, int], grid: tuple[int, int]) -> Iterator[MemoryConfig]:
+    """Grids with no idle core. Of two that give the same shards, the later is the simpler."""
+    bands, columns = (ceil_div(each, PAGE) for each in size)
+
+    def counts(pages: int, most: int) -> list[int]:
+        return sorted({ceil_div(pages, ceil_div(pages, n)) for n in range(1, most + 1)})
+
+    for y in counts(columns, grid[1]):
+        for x in counts(bands, grid[0]):
+            by_column = ShardOrientation.COL_MAJOR
+            yield create_sharded_memory_config(
+                size, CoreGrid(x=x, y=y), ShardStrategy.BLOCK, by_column
+            )
+    for y in counts(bands, grid[1]):
+        for x in counts(columns, grid[0]):
+            yield create_sharded_memory_config(size, CoreGrid(x=x, y=y), ShardStrategy.BLOCK)
+    for strategy, pages in ((ShardStrategy.WIDTH, columns), (ShardStrategy.HEIGHT, bands)):
+        for cores in counts(pages, math.prod(grid)):
+            yield create_sharded_memory_config(size, first_cores(cores, grid[0]), strategy)
+
+
+def _simulated(
+    request: NormRequest, config: MemoryConfig | None, strategy: str, *, is_rule: bool
+) -> RankedLayout:
+    shape, device = request.shape, request.device
+    home = home_of("x", config, device, shape, batch_axes=0)
+    names = (name for name, _ in request.operands + request.results)
+    homes = tuple((name, home) for name in names if home and extent_of(name) == Extent.FULL)
+    timed = timing(dataclasses.replace(request, homes=homes, strategy=strategy))
+    reshard = ReshardRequest(
+        shape=shape, dtype=request.dtype, source=None, target=home, device=device
+    )
+    return RankedLayout(
+        memory_config=config,
+        strategy=timed.strategy,
+        cycles=timed.cycles,
+        num_tiles=len(timed.tile_cycles),
+        peak_tile_bytes=timed.peak_tile_bytes,
+        bound=timed.bound,
+        reshard_cycles=timing(reshard).cycles if home else 0,
+        is_even_shard_rule=is_rule,
+    )
