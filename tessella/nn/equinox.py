@@ -1,0 +1,48 @@
+"""Drop-in norm layers for Equinox. They need the `equinox` extra."""
+
+from typing import Any
+
+import equinox
+import jax
+
+from tessella.errors import _ArgumentError
+from tessella.nn._apply import normalise, values_of
+
+__all__ = ["LayerNorm", "RMSNorm"]
+
+_NO_STATE: Any = object()
+
+
+class LayerNorm(equinox.nn.LayerNorm):
+    """`equinox.nn.LayerNorm`, on Tessella's kernel. Under `jax.vmap`, a batch is one launch."""
+
+    def __call__(self, x: Any, state: Any = _NO_STATE, *, key: jax.Array | None = None) -> Any:
+        return _call(self, x, state, subtracts_mean=True)
+
+
+class RMSNorm(equinox.nn.RMSNorm):
+    """`equinox.nn.RMSNorm`, with its bias, on Tessella's kernel."""
+
+    def __call__(self, x: Any, state: Any = _NO_STATE, *, key: jax.Array | None = None) -> Any:
+        return _call(self, x, state, subtracts_mean=False)
+
+
+def _call(layer: Any, x: Any, state: Any, *, subtracts_mean: bool) -> Any:
+    values = values_of(x)
+    if values.shape != layer.shape:
+        raise _ArgumentError(
+            f"{type(layer).__name__} has shape {layer.shape} but x has {values.shape}; they must "
+            "be equal, so map over a batch with jax.vmap(layer)(x)"
+        )
+    axes = range(values.ndim)
+    y = normalise(
+        x,
+        layer.weight if layer.use_weight else None,
+        layer.bias if layer.use_bias else None,
+        reduction_axes=axes,
+        feature_axes=axes,
+        dtype=values.dtype,
+        eps=layer.eps,
+        subtracts_mean=subtracts_mean,
+    )
+    return y if state is _NO_STATE else (y, state)
