@@ -50,5 +50,9 @@ def test_examples(page):
     assert run_python("-c", code)
 
 
-def test_the_documented_table_is_what_the_command_prints():
-    assert run_python("-m", "tessella", "norm") in (ROOT / "README.md").read_text()
+@pytest.mark.parametrize("page", ["README.md", "docs/layouts.md"])
+def test_the_documented_table_is_what_the_command_prints(page):
+    ((command, table),) = re.findall(
+        r"```text\n\$ (.*?)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL
+    )
+    assert run_python("-m", *command.split()) == table
