@@ -9,37 +9,22 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from tessella.kernels._building import FIRST_COLUMN, Code, group_by_share, in_chunks, repeat
+from tessella.kernels._building import Code, group_by_share, repeat
+from tessella.kernels._collective_steps import IpuWorker, Piece, Step, TensixWorker
 from tessella.kernels._homes import Home
 from tessella.kernels._layout import deal
 from tessella.kernels._move import SOURCE, TARGET
 from tessella.kernels._request import Collective, CollectiveRequest
 from tessella.kernels._reshard import matrix
 from tessella.kernels._shards import l1_set_aside, tensor_bytes
-from tessella.kernels._tensix_rings import BLOCK, fetch, ring, whole
-from tessella.numerics._expression import Extent, operand
 from tessella.sim import _program as ir
 from tessella.sim._index import Index, Variable, ceil_div
 
 _CHIP = Variable("chip")
-_ARRIVED = "piece arrived"
 _WORKERS_FOR_A_LINK = 8
 """Tensix cores, about as many as tt-metal's collectives use."""
 
-_Piece = tuple[ir.Tensor, Index]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    """Adds up what it reads, and writes the sum here, on the next chip, or both."""
-
-    reads: Sequence[_Piece]
-    here: _Piece | None = None
-    there: _Piece | None = None
-    waits: bool = True
-
-
-_Steps = list[tuple[int, Callable[[Index], _Step]]]
+_Steps = list[tuple[int, Callable[[Index], Step]]]
 """How often each kind of step is taken, and what the i-th one is."""
 
 
@@ -98,41 +83,41 @@ class _Line:
         groups = self.simulated * pieces
         return dataclasses.replace(tensor, groups=groups, rows=height, width=self.pages * width)
 
-    def _own(self, tensor: ir.Tensor, piece: Index = 0) -> _Piece:
+    def _own(self, tensor: ir.Tensor, piece: Index = 0) -> Piece:
         return tensor, _CHIP * (tensor.groups // self.simulated) + piece
 
-    def _next(self, tensor: ir.Tensor, piece: Index = 0) -> _Piece:
+    def _next(self, tensor: ir.Tensor, piece: Index = 0) -> Piece:
         return tensor, (_CHIP + 1) % self.simulated * (tensor.groups // self.simulated) + piece
 
     def _behind(self, places: Index) -> Index:
         return (_CHIP + places * (self.chips - 1)) % self.chips
 
     def all_gather(self, source: ir.Tensor) -> _Steps:
-        def passed_on(i: Index) -> _Step:
+        def passed_on(i: Index) -> Step:
             piece = self._behind(i + 1)
-            return _Step([self._own(self.target, piece)], there=self._next(self.target, piece))
+            return Step([self._own(self.target, piece)], there=self._next(self.target, piece))
 
         ends = self._own(self.target, _CHIP), self._next(self.target, _CHIP)
         return [
-            (1, lambda _: _Step([self._own(source)], *ends, waits=False)),
+            (1, lambda _: Step([self._own(source)], *ends, waits=False)),
             (self.chips - 2, passed_on),
-            (1, lambda _: _Step([])),
+            (1, lambda _: Step([])),
         ]
 
     def reduce_scatter(self, target: ir.Tensor) -> _Steps:
-        def terms(i: Index) -> list[_Piece]:
+        def terms(i: Index) -> list[Piece]:
             return [self._own(self.partial, i), self._own(self.source, self._behind(i + 2))]
 
         first = self._own(self.source, self._behind(1))
         return [
-            (1, lambda _: _Step([first], there=self._next(self.partial), waits=False)),
-            (self.chips - 2, lambda i: _Step(terms(i), there=self._next(self.partial, i + 1))),
-            (1, lambda _: _Step(terms(self.chips - 2), here=self._own(target))),
+            (1, lambda _: Step([first], there=self._next(self.partial), waits=False)),
+            (self.chips - 2, lambda i: Step(terms(i), there=self._next(self.partial, i + 1))),
+            (1, lambda _: Step(terms(self.chips - 2), here=self._own(target))),
         ]
 
     def permute(self) -> _Steps:
-        step = _Step([self._own(self.source)], there=self._next(self.target), waits=False)
-        return [(1, lambda _: step), (1, lambda _: _Step([]))]
+        step = Step([self._own(self.source)], there=self._next(self.target), waits=False)
+        return [(1, lambda _: step), (1, lambda _: Step([]))]
 
     def program(self, steps: _Steps) -> ir.Program:
         device, tiles = self.request.device, self.request.device.num_tiles
@@ -148,7 +133,7 @@ class _Line:
         chips = range(self.simulated)
         cohorts = []
         for share, alike in group_by_share(blocks, {}, self.pages, page_width=1).items():
-            worker = (_TensixWorker if device.family == "tensix" else _IpuWorker)(
+            worker = (TensixWorker if device.family == "tensix" else IpuWorker)(
                 self.request.dtype, share.columns
             )
             threads = {
@@ -166,94 +151,5 @@ class _Line:
         return ir.Program(self.page_shape, cohorts, True, dram_bytes, teams)
 
 
-def _repeated(count: int, step: Callable[[Index], _Step], code: Callable[[_Step], Code]) -> Code:
+def _repeated(count: int, step: Callable[[Index], Step], code: Callable[[Step], Code]) -> Code:
     return repeat("step", count, lambda i: code(step(i)))
-
-
-def _window(piece: _Piece, first: Index, pages: int) -> ir.Window:
-    return ir.Window(*piece, FIRST_COLUMN + first, 1, pages)
-
-
-def _arrival(step: _Step) -> Code:
-    return [ir.Await(_ARRIVED, 1, "link")] if step.waits else []
-
-
-def _departure(step: _Step) -> Code:
-    return [ir.Signal(_ARRIVED, "next")] if step.there else []
-
-
-def _writes(step: _Step, source: ir.Span, first: Index) -> Code:
-    ends = ((step.here, False), (step.there, True))
-    return [ir.Transfer(source, _window(p, first, source.pages), far) for p, far in ends if p]
-
-
-def _addition(terms: Sequence[ir.Span], total: ir.Span) -> ir.Compute:
-    a, b = (operand(span.buffer.name, Extent.FULL, span.buffer.dtype) for span in terms)
-    return ir.Compute(((a, terms[0]), (b, terms[1])), ((a + b, total),), columns=total.pages)
-
-
-class _TensixWorker:
-    def __init__(self, dtype: str, pages: int) -> None:
-        self.pages = pages
-        self.buffers = [ring(name, dtype, 2 * BLOCK) for name in ("copy", "theirs", "ours", "sum")]
-        self.copy, *self.terms, self.total = self.buffers
-        self.threads = {"reader": self._read, "compute thread": self._add, "writer": self._write}
-
-    def _read(self, step: _Step) -> Code:
-        rings = self.terms if len(step.reads) > 1 else [self.copy]
-
-        def read_block(block: Index, pages: int) -> Code:
-            windows = (_window(piece, block * BLOCK, pages) for piece in step.reads)
-            return fetch(list(zip(windows, rings, strict=True)))
-
-        pages = self.pages if step.reads else 0
-        return _arrival(step) + in_chunks("block", pages, BLOCK, read_block)
-
-    def _add(self, step: _Step) -> Code:
-        def add_block(block: Index, pages: int) -> Code:
-            return [
-                *(ir.Wait(buffer, pages) for buffer in self.terms),
-                ir.Reserve(self.total, pages),
-                _addition(
-                    [whole(buffer, pages) for buffer in self.terms], whole(self.total, pages)
-                ),
-                ir.Push(self.total, pages),
-                *(ir.Pop(buffer, pages) for buffer in self.terms),
-            ]
-
-        if len(step.reads) < 2:
-            return []
-        return [ir.Configure(), *in_chunks("block", self.pages, BLOCK, add_block)]
-
-    def _write(self, step: _Step) -> Code:
-        source = self.total if len(step.reads) > 1 else self.copy
-
-        def write_block(block: Index, pages: int) -> Code:
-            writes = _writes(step, whole(source, pages), block * BLOCK)
-            return [ir.Wait(source, pages), *writes, ir.Barrier(), ir.Pop(source, pages)]
-
-        pages = self.pages if step.reads else 0
-        return in_chunks("block", pages, BLOCK, write_block) + _departure(step)
-
-
-class _IpuWorker:
-    def __init__(self, dtype: str, pages: int) -> None:
-        self.buffers = [ir.Buffer(name, dtype, pages) for name in ("theirs", "ours")]
-        self.spans = [ir.Span(buffer, 0, pages) for buffer in self.buffers]
-        self.threads = {"supervisor": self._superstep}
-
-    def _superstep(self, step: _Step) -> Code:
-        if not step.reads:
-            return _arrival(step)
-        reads = zip(step.reads, self.spans, strict=False)
-        return [
-            *_arrival(step),
-            ir.Sync(),
-            *(ir.Transfer(_window(piece, 0, span.pages), span) for piece, span in reads),
-            ir.Barrier(),
-            *([_addition(self.spans, self.spans[0])] if len(step.reads) > 1 else []),
-            ir.Sync(),
-            *_writes(step, self.spans[0], 0),
-            ir.Barrier(),
-            *_departure(step),
-        ]

@@ -32,45 +32,37 @@ def matrix(
 
 def reshard_program(request: ReshardRequest) -> ir.Program:
     """The cores with the new shards read them. Failing that, those with the old ones write."""
-    device, homes = request.device, (request.source, request.target)
-    source, target = (
-        matrix(name, request.shape, request.dtype, home, device)
-        for name, home in zip((SOURCE, TARGET), homes, strict=True)
-    )
-    ends = list(zip((source, target), homes, strict=True))
-    sharded = [(tensor, home) for tensor, home in ends if home and home.shard]
-    local, local_home = sharded[-1] if sharded else (None, None)
-    layout = Layout(
-        (source.rows, source.width), device, 0, homes={"x": local_home} if local_home else {}
-    )
-    blocks = _work.any_pages(layout).blocks
-    in_l1 = [(tensor, home) for tensor, home in ends if home]
+    device = request.device
+    source = matrix(SOURCE, request.shape, request.dtype, request.source, device)
+    target = matrix(TARGET, request.shape, request.dtype, request.target, device)
+    homes = {source: request.source, target: request.target}
+    in_l1 = {tensor: home for tensor, home in homes.items() if home}
+    local = next((end for end in (target, source) if end in in_l1 and in_l1[end].shard), None)
 
-    cohorts = []
-    for share, arguments in group_by_share(blocks, {}, source.width, PAGE).items():
+    def cohort(share: Share, arguments: dict[int, dict[str, int]]) -> ir.Cohort:
         if local is None:
             pipe = ring("pipe", request.dtype, 2 * BLOCK)
-            cohorts.append(
-                ir.Cohort(
-                    arguments, [pipe, *l1_set_aside(in_l1)], _relay(share, source, pipe, target)
-                )
-            )
-            continue
+            buffers = [pipe, *l1_set_aside(in_l1.items())]
+            return ir.Cohort(arguments, buffers, _relay(share, source, pipe, target))
         shard = ir.Buffer(f"shard of {local.name}", request.dtype, share.bands * share.columns)
-        span, buffers = ir.Span(shard, 0, shard.pages), [shard, *l1_set_aside(in_l1, [shard])]
-        windows = (
-            ir.Window(t, FIRST_BAND, FIRST_COLUMN, share.bands, share.columns)
-            for t in (source, target)
+        span, buffers = (
+            ir.Span(shard, 0, shard.pages),
+            [shard, *l1_set_aside(in_l1.items(), [shard])],
         )
-        read, write = ir.Transfer(next(windows), span), ir.Transfer(span, next(windows))
+        block = FIRST_BAND, FIRST_COLUMN, share.bands, share.columns
+        read = ir.Transfer(ir.Window(source, *block), span)
+        write = ir.Transfer(span, ir.Window(target, *block))
         if local is target:
-            cohorts.append(
-                ir.Cohort(arguments, buffers, {"reader": [read, ir.Barrier()]}, [], [write])
-            )
-        else:
-            cohorts.append(ir.Cohort(arguments, buffers, {"writer": [write, ir.Barrier()]}, [read]))
-    dram_bytes = sum(tensor_bytes(tensor, (PAGE, PAGE)) for tensor, home in ends if not home)
-    return ir.Program((PAGE, PAGE), cohorts, synchronises_chip=not sharded, dram_bytes=dram_bytes)
+            return ir.Cohort(arguments, buffers, {"reader": [read, ir.Barrier()]}, [], [write])
+        return ir.Cohort(arguments, buffers, {"writer": [write, ir.Barrier()]}, [read])
+
+    layout = Layout(
+        (source.rows, source.width), device, 0, homes={"x": in_l1[local]} if local else {}
+    )
+    shares = group_by_share(_work.any_pages(layout).blocks, {}, source.width, PAGE)
+    cohorts = [cohort(share, arguments) for share, arguments in shares.items()]
+    dram_bytes = sum(tensor_bytes(end, (PAGE, PAGE)) for end in homes if end not in in_l1)
+    return ir.Program((PAGE, PAGE), cohorts, synchronises_chip=not local, dram_bytes=dram_bytes)
 
 
 def _relay(share: Share, source: ir.Tensor, pipe: ir.Buffer, target: ir.Tensor) -> dict[str, Code]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from tessella.arrays._memory_config import MemoryConfig
 from tessella.arrays._placement import (
     check_same_tiles,
     common_device,
@@ -14,6 +15,7 @@ from tessella.arrays._placement import (
     result_config,
 )
 from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import Device
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.ops import _meshes
 from tessella.ops import _norm_arguments as arguments
@@ -22,6 +24,7 @@ from tessella.ops._norm_call import NormCall, is_parameter
 from tessella.ops._norm_primitives import bind
 
 _OPERANDS = ("x", "residual", "gate", "gamma", "beta")
+_TRANSPOSES = {"residual": "transpose_residual", "y": "transpose_out"}
 _FLAGS = {
     "write_h": False,
     "interpret": False,
@@ -53,30 +56,18 @@ def norm(
     }
     x, chip = operands["x"], common_device(operands.items(), device)
     check_same_tiles(operands)
-    arrays = {
-        n: arguments.full_operand(n, a, chip) for n, a in operands.items() if not is_parameter(n)
-    }
+    transposed = tuple(name for name, option in _TRANSPOSES.items() if flags[option])
+    arrays, group_axes = _checked_arrays(operands, transposed, chip)
     shape, dtype = arrays["x"].shape, arrays["x"].dtype.name
-    transposes = {"residual": "transpose_residual", "y": "transpose_out"}
-    transposed = tuple(name for name, option in transposes.items() if flags[option])
-    for name in transposed:
-        arguments.check_transposable(x, shape, transposes[name])
-    if "residual" in arrays:
-        given = arrays["residual"].shape
-        arguments.check_residual(x, operands["residual"], shape, given, "residual" in transposed)
     if kcat_pages is not None:
         kcat_pages = arguments.checked_kcat_pages(kcat_pages, shape[-1])
         if flags["transpose_out"]:
             raise _ArgumentError("kcat_pages and transpose_out each replace y; leave one out")
-
-    parameters = {name: value for name, value in operands.items() if is_parameter(name)}
-    groups = shape[: x._tile_axis + 1] if any(map(is_on_tiles, parameters.values())) else ()
-    arrays |= {n: arguments.parameter(n, p, shape, groups, chip) for n, p in parameters.items()}
     call = NormCall(
         mode="forward",
         operands=tuple(arrays),
         results=tuple((name, dtype) for name in (("h", "y") if flags["write_h"] else ("y",))),
-        group_axes=len(groups),
+        group_axes=group_axes,
         tiles=x.tiles if is_on_tiles(x) else None,
         tile_axis=x._tile_axis if is_on_tiles(x) else 0,
         eps=arguments.checked_eps(eps),
@@ -91,20 +82,11 @@ def norm(
         sfpu_broadcast=flags["sfpu_broadcast"],
     )
 
+    keeps_shape = {"h": True, "y": not (kcat_pages or flags["transpose_out"])}
     configs = {
-        name: result_config(
-            x, memory_config, keeps_shape=name == "h" or not (kcat_pages or name in transposed)
-        )
-        for name, _ in call.results
+        n: result_config(x, memory_config, keeps_shape=keeps_shape[n]) for n, _ in call.results
     }
-    on_chip = _meshes.shape_on_chip(jax.typeof(arrays["x"]))
-    homes = {name: home(name, operand) for name, operand in operands.items()}
-    homes |= {n: home_beside(x, n, c, chip, call.shape_of(n, on_chip)) for n, c in configs.items()}
-    call = dataclasses.replace(call, homes=tuple((n, each) for n, each in homes.items() if each))
-    if call.homes and _meshes.cutting(jax.typeof(arrays["x"]), [-1]):
-        raise UnsupportedError(
-            "explicit mesh axes cut the rows of an array in L1; use shard_map, with axis_name="
-        )
+    call = _with_homes(call, operands, configs, jax.typeof(arrays["x"]))
 
     names, chips = _meshes.axis_names(axis_name), _meshes.checked_axis_size(axis_name)
     if chips > 1 and not all(map(_meshes.is_mesh_axis, names)):
@@ -120,6 +102,39 @@ def norm(
     return results[0] if flags["write_h"] else None, results[-1]
 
 
+def _checked_arrays(
+    operands: dict[str, Any], transposed: tuple[str, ...], chip: Device
+) -> tuple[dict[str, jax.Array], int]:
+    """The operands in the primitive's form, and how many leading axes have their own parameters."""
+    x, parameters = operands["x"], {n: p for n, p in operands.items() if is_parameter(n)}
+    arrays = {
+        n: arguments.full_operand(n, a, chip) for n, a in operands.items() if n not in parameters
+    }
+    shape = arrays["x"].shape
+    for name in transposed:
+        arguments.check_transposable(x, shape, _TRANSPOSES[name])
+    if "residual" in arrays:
+        given = arrays["residual"].shape
+        arguments.check_residual(x, operands["residual"], shape, given, "residual" in transposed)
+    groups = shape[: x._tile_axis + 1] if any(map(is_on_tiles, parameters.values())) else ()
+    arrays |= {n: arguments.parameter(n, p, shape, groups, chip) for n, p in parameters.items()}
+    return arrays, len(groups)
+
+
+def _with_homes(
+    call: NormCall, operands: dict[str, Any], results: dict[str, MemoryConfig | None], x: Any
+) -> NormCall:
+    homes = {name: home(name, operand) for name, operand in operands.items()}
+    for name, config in results.items():
+        shape = call.shape_of(name, _meshes.shape_on_chip(x))
+        homes[name] = home_beside(operands["x"], name, config, call.device, shape)
+    if any(homes.values()) and _meshes.cutting(x, [-1]):
+        raise UnsupportedError(
+            "explicit mesh axes cut the rows of an array in L1; use shard_map, with axis_name="
+        )
+    return dataclasses.replace(call, homes=tuple((n, each) for n, each in homes.items() if each))
+
+
 def _bound(
     call: NormCall, arrays: dict[str, jax.Array], chip_axes: tuple[str, ...] = (), chips: int = 1
 ) -> list[jax.Array]:
@@ -132,13 +147,14 @@ def _over_vmap_axis(
     call: NormCall, parts: dict[str, jax.Array], names: tuple[str, ...]
 ) -> list[jax.Array]:
     """The members of a batch are on one chip, so their rows are simply put together."""
-
-    def axis(name: str, array: jax.Array) -> int:
-        return array.ndim - (2 if call.is_transposed(name) else 1)
-
-    whole = {n: jax.lax.all_gather(a, names, axis=axis(n, a), tiled=True) for n, a in parts.items()}
+    whole = {
+        n: jax.lax.all_gather(a, names, axis=call.width_axis(n, a), tiled=True)
+        for n, a in parts.items()
+    }
     width = parts["x"].shape[-1]
     return [
-        jax.lax.dynamic_slice_in_dim(y, jax.lax.axis_index(names) * width, width, axis(name, y))
+        jax.lax.dynamic_slice_in_dim(
+            y, jax.lax.axis_index(names) * width, width, call.width_axis(name, y)
+        )
         for (name, _), y in zip(call.results, _bound(call, whole), strict=True)
     ]

@@ -27,6 +27,9 @@ class NormCall(NormOptions):
     def sums_rows(self) -> bool:
         return any(is_parameter(name) for name, _ in self.results)
 
+    def width_axis(self, name: str, array: jax.Array) -> int:
+        return array.ndim - (2 if self.is_transposed(name) else 1)
+
     def spec_of(self, name: str, x_spec: Sequence[Any]) -> Any:
         """How an operand or a result is sharded beside x."""
         *rows, width = x_spec
