@@ -89,7 +89,7 @@ class Job:
         """For tiles that each work on their own shard of x, and so hold those sharded like it."""
         layout = self.layout
         alike = {name for name, home in layout.homes.items() if home == layout.homes["x"]}
-        alike &= {array.name for array in self.live if array.extent == Extent.FULL}
+        alike &= {a.name for a in self.live if a.extent == Extent.FULL and a.name != "dy again"}
         resident = alike - layout.transposed - set(layout.widths)
         return dataclasses.replace(self, resident=frozenset(resident))
 

@@ -33,7 +33,9 @@ class Shards:
     @property
     def buffers(self) -> list[ir.Buffer]:
         homes = self._layout.homes
-        held = [(_stored(self._job, a), homes[a.name]) for a in self._job.live if a.name in homes]
+        # "dy again" is another part of the array that holds dy.
+        arrays = (a for a in self._job.live if a.name in homes and a.name != "dy again")
+        held = [(_stored(self._job, array), homes[array.name]) for array in arrays]
         return [*self._buffers.values(), *l1_set_aside(held, self._buffers.values())]
 
     def span(self, operand: Operand, band: Index, column: Index, pages: int) -> ir.Span:

@@ -21,6 +21,7 @@ from tessella.ops._arrays import is_symbolic
 from tessella.ops._register import define_primitive, is_zero
 from tessella.ops._tags import lower_tagged
 from tessella.planning._plan import check_fit
+from tessella.sim._index import ceil_div
 
 _TRANSPOSES: dict[Collective, Collective] = {
     "all_gather": "reduce_scatter",
@@ -36,6 +37,8 @@ class CollectiveCall:
     device: Device
     source: Home | None = None
     target: Home | None = None
+    is_stack: bool = False
+    """The operand stands for several arrays, along axis 0, that each have pages of their own."""
 
     def bind(self, x: Any) -> jax.Array:
         result: jax.Array = _collective_p.bind(x, call=self)[0]
@@ -45,9 +48,12 @@ class CollectiveCall:
         return math.prod(aval.sharding.mesh.shape[axis] for axis in self.chip_axes)
 
     def request(self, aval: Any) -> CollectiveRequest:
+        shape, page = _meshes.shape_on_chip(aval), self.device._page_shape[0]
+        if self.is_stack:
+            shape = shape[0], ceil_div(math.prod(shape[1:-1]), page) * page, shape[-1]
         return CollectiveRequest(
             name=self.name,
-            shape=_meshes.shape_on_chip(aval),
+            shape=shape,
             dtype=aval.dtype.name,
             axis=self.axis,
             chips=self.chips(aval),

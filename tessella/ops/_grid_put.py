@@ -15,12 +15,12 @@ from tessella.arrays._grid_sharded import GridShardedArray
 from tessella.arrays._memory_config import MemoryConfig, checked_config
 from tessella.arrays._placement import common_device, is_on_tiles, placed_like
 from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import PAGE, Device
 from tessella.errors import PlacementError, TileMemoryError, UnsupportedError
 from tessella.kernels._homes import Home, home_of
 from tessella.kernels._request import ReshardRequest
 from tessella.kernels._reshard import matrix
-from tessella.kernels._shards import l1_set_aside, tensor_bytes
+from tessella.kernels._shards import tensor_bytes
 from tessella.ops import _meshes
 from tessella.ops._arrays import as_array, is_symbolic
 from tessella.ops._register import define_primitive, is_zero
@@ -52,6 +52,8 @@ def grid_put(
     chip, config = common_device([("x", x)], device), checked_config(memory_config)
     if not isinstance(x, GridShardedArray):
         values = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
+        if jnp.issubdtype(values.dtype, jax.dtypes.extended):
+            raise UnsupportedError(f"x is {values.dtype}; place its jax.random.key_data instead")
         placed = GridShardedArray(values, config, chip)
         return _checked_size(placed._holding(_converted(values, data_format, chip)))
     if _converted(jax.ShapeDtypeStruct(x.shape, x.dtype), data_format, chip).dtype != x.dtype:
@@ -102,9 +104,10 @@ def _checked_size(placed: GridShardedArray) -> GridShardedArray:
     tensor = matrix("x", shape, placed.dtype.name, None, device)
     size, room, place = tensor_bytes(tensor, device._page_shape), device._dram_bytes, "in DRAM"
     if where:
-        pages = sum(buffer.pages for buffer in l1_set_aside([(tensor, where)]))
-        size = pages * tensor_bytes(
-            matrix("page", (), tensor.dtype, None, device), device._page_shape
+        size = (
+            where.pages_on_a_core(*tensor.pages(device._page_shape))
+            * PAGE**2
+            * placed.dtype.itemsize
         )
         room, place = device._usable_memory, "on one core"
     if size > room:

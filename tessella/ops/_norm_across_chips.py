@@ -1,7 +1,6 @@
 """A norm that needs other chips' data, as kernels on one chip with collectives between them."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from tessella.kernels._request import NormRequest
 from tessella.ops import _meshes
 from tessella.ops._collective_primitive import CollectiveCall
 from tessella.ops._norm_call import NormCall, is_parameter
-from tessella.sim._index import ceil_div
 
 Bind = Callable[..., list[jax.Array]]
 """Binds a `NormCall` to its operands."""
@@ -48,15 +46,10 @@ def in_phases(bind: Bind, call: NormCall, *operands: jax.Array) -> list[jax.Arra
     if not first:
         return bind(last, *operands)
     own = bind(first[0], *operands)
-    # Each statistic of a band of rows travels as a page of its own.
-    rows, page = math.prod(shape[:-1]), call.device._page_shape[0]
-    padding = (0, 0), (0, ceil_div(rows, page) * page - rows), (0, 0)
-    pages = jnp.pad(jnp.stack(own).reshape(len(own), rows, 1), padding)
-    everyones = CollectiveCall("all_gather", call.chip_axes, 0, call.device).bind(pages)
+    gather = CollectiveCall("all_gather", call.chip_axes, 0, call.device, is_stack=True)
+    everyones = gather.bind(jnp.stack(own))
     gathered = (
-        everyones[chip * len(own) + i, :rows].reshape(own[i].shape)
-        for i in range(len(own))
-        for chip in range(call.chips)
+        everyones[chip * len(own) + i] for i in range(len(own)) for chip in range(call.chips)
     )
     return bind(last, *operands, *gathered)
 
@@ -79,17 +72,16 @@ def on_each_chip(bind: Bind, call: NormCall, *operands: jax.Array) -> list[jax.A
     x = jax.typeof(operands[0])
     over_rows, over_width = _cutting(call, x)
 
-    def width_axis(name: str, array: jax.Array) -> int:
-        return array.ndim - (2 if call.is_transposed(name) else 1)
-
     def whole(name: str, part: jax.Array) -> jax.Array:
-        gather = CollectiveCall("all_gather", over_width, width_axis(name, part), call.device)
+        gather = CollectiveCall("all_gather", over_width, call.width_axis(name, part), call.device)
         return gather.bind(part) if over_width else part
 
     def own_part(name: str, result: jax.Array, width: int) -> jax.Array:
         if over_width and not (name == "y" and call.kcat_pages):
             first = jax.lax.axis_index(over_width) * width
-            result = jax.lax.dynamic_slice_in_dim(result, first, width, width_axis(name, result))
+            result = jax.lax.dynamic_slice_in_dim(
+                result, first, width, call.width_axis(name, result)
+            )
         if over_rows and is_parameter(name):
             result = CollectiveCall("all_reduce", over_rows, 0, call.device).bind(result)
         return result

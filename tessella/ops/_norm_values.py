@@ -55,7 +55,7 @@ def _evaluate(
     request = _request(call, operands)
     shape = request.shape
     if is_empty(request):
-        return [jnp.zeros_like(operands[0], t, call.shape_of(n, shape)) for n, t in call.results]
+        return [_of_nothing(call, name, dtype, operands[0]) for name, dtype in call.results]
 
     def turned(name: str, array: jax.Array) -> jax.Array:
         return array.mT if call.is_transposed(name) else array
@@ -75,3 +75,9 @@ def _evaluate(
         return turned(name, next(values)).reshape(call.shape_of(name, shape))
 
     return [result(name) for name, _ in call.results]
+
+
+def _of_nothing(call: NormCall, name: str, dtype: str, x: jax.Array) -> jax.Array:
+    if name == "y" and call.kcat_pages:
+        return _kcat.joined([x] * 3, call.kcat_pages)
+    return jnp.zeros_like(x, dtype, call.shape_of(name, x.shape))

@@ -184,6 +184,17 @@ class DistributedNormTest(parameterized.TestCase):
         x = normal(2, 3, 40)
         assert_close(second(spread)(x), second(functools.partial(total, ts.reference))(x))
 
+    def test_with_the_rows_on_an_explicit_axis(self):
+        x, gamma, spec = normal(2, 40, 64), normal(64), P(None, None, "d")
+        norm = functools.partial(ts.layer_norm, axis_name="d")
+        expected = gradients(ts.reference.layer_norm)(x, gamma)
+        with jax.set_mesh(mesh_of(AxisType.Explicit, r=2, d=2)):
+            args = jax.device_put((x, gamma), (P(None, "r", "d"), P("d")))
+            spread = jax.shard_map(norm, in_specs=(spec, P("d")), out_specs=spec, axis_names={"d"})
+            assert_close(jax.jit(gradients(spread))(*args), expected)
+            shapes = [op.shape for op in ts.profile(spread)(*args).ops]
+        self.assertEqual(shapes, [(2, 20, 32), (2, 64, 1), (2, 20, 32)])
+
     def test_placed_parts(self):
         def part(x, place):
             return ts.layer_norm(place(x), axis_name="d", interpret=True).array

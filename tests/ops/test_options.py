@@ -9,7 +9,17 @@ from absl.testing import parameterized
 import tessella as ts
 from tessella.testing import assert_close_to_reference, assert_same_bits
 
-from support import FAMILIES, HALF, assert_close, float64_norm, normal, only_op, pulled_back, shaped
+from support import (
+    FAMILIES,
+    HALF,
+    assert_close,
+    float64_norm,
+    normal,
+    only_op,
+    pulled_back,
+    shaped,
+    sharded,
+)
 
 OPS = ("layer_norm", "rms_norm", "residual_layer_norm", "residual_rms_norm")
 X, RESIDUAL, GAMMA, GATE = (
@@ -174,6 +184,19 @@ class KcatTest(parameterized.TestCase):
 
         args = X[0], normal(72, 8), normal(8)
         assert_close(pulled_back(kcat, *args), pulled_back(plain, *args))
+
+    def test_rows_of_no_width_still_have_their_ones(self):
+        np.testing.assert_array_equal(ts.layer_norm(X[..., :0], kcat_pages=1), 1)
+
+    def test_its_gradient_in_l1_is_counted_once(self):
+        def backward_pages(config):
+            norm = functools.partial(
+                ts.layer_norm, kcat_pages=25, memory_config=config, strategy="rows"
+            )
+            report = ts.profile(functools.partial(pulled_back, norm))(shaped(32, 256))
+            return report.ops[-1].peak_tile_bytes // 4096
+
+        self.assertEqual(backward_pages(sharded((32, 800), "height", 1)), backward_pages(None) + 25)
 
     def test_bad_weights(self):
         with self.assertRaisesRegex(ValueError, r"bias has shape \(3,\).*\(8,\)"):
