@@ -57,9 +57,9 @@ class _Line:
         self.request, self.simulated, self.chips = request, simulated, request.chips
         device, name = request.device, request.name
         self.page_shape = device._page_shape
-        source = matrix(SOURCE, request.shape, request.dtype, request.source, device)
+        source = matrix(SOURCE, request.shape, request.dtype, request.source)
         shape = result_shape(name, request.shape, request.axis, request.chips)
-        target = matrix(TARGET, shape, request.dtype, request.target, device)
+        target = matrix(TARGET, shape, request.dtype, request.target)
         self.pages = min(math.prod(end.pages(self.page_shape)) for end in (source, target))
         if name == "all_reduce":
             self.pages = ceil_div(self.pages, self.chips)
@@ -69,7 +69,7 @@ class _Line:
         )
         self.source = self._pieces(source, self.chips if reduces else 1)
         self.target = self._pieces(target, self.chips if gathers else 1)
-        scratch = matrix("partial sums", (1,), request.dtype, None, device)
+        scratch = matrix("partial sums", (1,), request.dtype)
         self.partial = self._pieces(scratch, self.chips - 1)
         self.sums = self._pieces(dataclasses.replace(scratch, name="sums"), 1)
         self.arrays: list[tuple[ir.Tensor, Home | None]] = [

@@ -31,10 +31,10 @@ class Home:
         return dataclasses.replace(self, shard=(self.shard[0] * size, self.shard[1]))
 
     def shards(self, bands: int, columns: int) -> Blocks:
-        """The parts of a matrix of so many pages. Padding between matrices makes them taller."""
+        """The parts of a matrix of so many pages."""
         if self.shard is None:
             return {}
-        height, width = self._shard_bands(bands), self.shard[1]
+        height, width = self.shard
         return {
             self.cores[i * self.across + j]: (
                 range(band, min(band + height, bands)),
@@ -50,11 +50,7 @@ class Home:
     def pages_on_a_core(self, bands: int, columns: int) -> int:
         if self.shard is None:
             return ceil_div(bands * columns, len(self.cores))
-        return self._shard_bands(bands) * self.shard[1]
-
-    def _shard_bands(self, bands: int) -> int:
-        own = self.shard[0] if self.shard else 0
-        return max(own, ceil_div(bands, len(self.cores) // self.across))
+        return math.prod(self.shard)
 
 
 def home_of(

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from tessella.chips._description import Device
+from tessella.chips._description import PAGE, Device
 from tessella.kernels._homes import Blocks, Home
 from tessella.numerics._expression import Extent
 from tessella.sim._index import ceil_div
@@ -112,14 +112,23 @@ class Layout:
 
     @functools.cached_property
     def shards(self) -> Blocks:
-        """x's, if it is sharded over a grid."""
-        return self.homes["x"].shards(self.bands, self.columns) if "x" in self.homes else {}
+        """x's, if it is sharded over a grid, and its pages there are the kernel's.
+
+        They are not if a transpose pads each of several matrices to pages on its own.
+        """
+        repacks = self.transposed and self.rows % PAGE and self.groups * self.matrices > 1
+        if "x" not in self.homes or repacks:
+            return {}
+        return self.homes["x"].shards(self.bands, self.columns)
 
     @property
     def working_tiles(self) -> Sequence[int]:
         if self.tiles is not None:
             return sorted(set(self.tiles))
-        return list(self.shards) or range(self.device.num_tiles)
+        if self.shards or "x" not in self.homes:
+            return list(self.shards) or range(self.device.num_tiles)
+        packed = ceil_div(math.prod(self.shape[:-1]), PAGE)
+        return list(self.homes["x"].shards(packed, self.columns)) or range(self.device.num_tiles)
 
     def share_out(self, per_group: int) -> dict[int, range]:
         """Which pieces each tile gets, when every group has `per_group` of them."""
@@ -145,7 +154,7 @@ class Layout:
         self, operand: Operand, groups: int, rows: int, width: int, order: RowOrder | None
     ) -> Tensor:
         tensor = Tensor(operand.name, operand.dtype, groups, rows, width, order)
-        return at_home(tensor, self.homes.get(operand.name), self.device)
+        return at_home(tensor, self.homes.get(operand.name))
 
     def _order(self, leading: tuple[int, ...]) -> RowOrder | None:
         if self.tiles is None:
@@ -158,10 +167,11 @@ class Layout:
         return self._order(self.shape[: self.group_axes])
 
 
-def at_home(tensor: Tensor, home: Home | None, device: Device) -> Tensor:
+def at_home(tensor: Tensor, home: Home | None) -> Tensor:
     if home is None:
         return tensor
-    return dataclasses.replace(tensor, holders=home.holders(*tensor.pages(device._page_shape)))
+    bands, columns = ceil_div(tensor.groups * tensor.rows, PAGE), ceil_div(tensor.width, PAGE)
+    return dataclasses.replace(tensor, holders=home.holders(bands, columns))
 
 
 def deal(count: int, tiles: Sequence[int]) -> dict[int, range]:

@@ -2,7 +2,7 @@
 
 import math
 
-from tessella.chips._description import PAGE, Device
+from tessella.chips._description import PAGE
 from tessella.kernels import _work
 from tessella.kernels._building import (
     FIRST_BAND,
@@ -23,18 +23,16 @@ from tessella.sim import _program as ir
 from tessella.sim._index import Index
 
 
-def matrix(
-    name: str, shape: tuple[int, ...], dtype: str, home: Home | None, device: Device
-) -> ir.Tensor:
+def matrix(name: str, shape: tuple[int, ...], dtype: str, home: Home | None = None) -> ir.Tensor:
     tensor = ir.Tensor(name, dtype, 1, math.prod(shape[:-1]), math.prod(shape[-1:]))
-    return at_home(tensor, home, device)
+    return at_home(tensor, home)
 
 
 def reshard_program(request: ReshardRequest) -> ir.Program:
     """The cores with the new shards read them. Failing that, those with the old ones write."""
     device = request.device
-    source = matrix(SOURCE, request.shape, request.dtype, request.source, device)
-    target = matrix(TARGET, request.shape, request.dtype, request.target, device)
+    source = matrix(SOURCE, request.shape, request.dtype, request.source)
+    target = matrix(TARGET, request.shape, request.dtype, request.target)
     homes = {source: request.source, target: request.target}
     in_l1 = {tensor: home for tensor, home in homes.items() if home}
     local = next((end for end in (target, source) if end in in_l1 and in_l1[end].shard), None)
@@ -62,7 +60,8 @@ def reshard_program(request: ReshardRequest) -> ir.Program:
     shares = group_by_share(_work.any_pages(layout).blocks, {}, source.width, PAGE)
     cohorts = [cohort(share, arguments) for share, arguments in shares.items()]
     dram_bytes = sum(tensor_bytes(end, (PAGE, PAGE)) for end in homes if end not in in_l1)
-    return ir.Program((PAGE, PAGE), cohorts, synchronises_chip=not local, dram_bytes=dram_bytes)
+    interleaves = not all(home and home.shard for home in homes.values())
+    return ir.Program((PAGE, PAGE), cohorts, synchronises_chip=interleaves, dram_bytes=dram_bytes)
 
 
 def _relay(share: Share, source: ir.Tensor, pipe: ir.Buffer, target: ir.Tensor) -> dict[str, Code]:

@@ -43,8 +43,10 @@ def tensix_program(job: Job, strategy: str) -> ir.Program:
             "writer": written + rows.writer() + sums.writer(),
         }
         cohorts.append(shards.cohort(arguments, rows.buffers + sums.buffers + pages, threads))
-    is_interleaved = layout.tiles is None and not layout.shards
-    return ir.Program((PAGE, PAGE), cohorts, is_interleaved, bytes_outside(job), teams)
+    # Launches that overlap would each be given all of an interleaved memory's bandwidth.
+    homes = (layout.homes.get(array.name) for array in job.arrays if array.extent == Extent.FULL)
+    interleaves = layout.tiles is None and not all(home and home.shard for home in homes)
+    return ir.Program((PAGE, PAGE), cohorts, interleaves, bytes_outside(job), teams)
 
 
 def _share_out(job: Job, strategy: str) -> _work.Work:
@@ -54,6 +56,6 @@ def _share_out(job: Job, strategy: str) -> _work.Work:
     needs_whole_rows = any(node.operation == "row_mean" for node in nodes) or any(
         result.operand.extent == Extent.PER_ROW for result in job.results
     )
-    if strategy == "rows" or needs_whole_rows:
+    if strategy != "unfused" or needs_whole_rows:
         return _work.whole_rows(job.layout)
     return _work.any_pages(job.layout)

@@ -31,26 +31,27 @@ def any_pages(layout: Layout) -> Work:
     if layout.shards or layout.tiles is not None:
         return Work(layout.shards) if layout.shards else whole_rows(layout)
     bands = layout.share_out(layout.group_bands).values()
-    parts = deal(layout.columns, range(layout.device.num_tiles // len(bands))).values()
-    return Work(dict(enumerate(itertools.product(bands, parts))))
+    tiles = layout.working_tiles
+    parts = deal(layout.columns, range(len(tiles) // len(bands))).values()
+    return Work(dict(zip(tiles, itertools.product(bands, parts), strict=False)))
 
 
 def split_rows(layout: Layout) -> Work:
     """A sharded x is split as it lies. Otherwise, of G teams, team g takes bands g, g + G, ..."""
     blocks = layout.shards
     if not blocks:
-        tiles, columns, each = layout.device.num_tiles, layout.columns, _columns_each(layout)
+        tiles, columns, each = layout.working_tiles, layout.columns, _columns_each(layout)
         parts = [range(first, min(first + each, columns)) for first in range(0, columns, each)]
-        teams = min(layout.bands, tiles // len(parts))
+        teams = min(layout.bands, len(tiles) // len(parts))
         bands = (range(team, layout.bands, teams) for team in range(teams))
-        blocks = dict(enumerate(itertools.product(bands, parts)))
+        blocks = dict(zip(tiles, itertools.product(bands, parts), strict=False))
     by_bands = itertools.groupby(blocks, key=lambda tile: blocks[tile][0])
     return Work(blocks, tuple(tuple(team) for _, team in by_bands))
 
 
 def _columns_each(layout: Layout) -> int:
     """On Tensix one page, until a row has more pages than the chip has cores."""
-    tiles = layout.device.num_tiles
+    tiles = len(layout.working_tiles)
     if layout.device.family == "tensix":
         return ceil_div(layout.columns, tiles)
     return max(ceil_div(layout.columns, max(tiles // layout.bands, 1)), _FEWEST_IPU_COLUMNS)

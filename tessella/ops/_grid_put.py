@@ -101,7 +101,7 @@ def _checked_size(placed: GridShardedArray) -> GridShardedArray:
     shape = _meshes.shape_on_chip(jax.typeof(placed.array))
     if is_symbolic(shape):
         return placed
-    tensor = matrix("x", shape, placed.dtype.name, None, device)
+    tensor = matrix("x", shape, placed.dtype.name)
     size, room, place = tensor_bytes(tensor, device._page_shape), device._dram_bytes, "in DRAM"
     if where:
         size = (

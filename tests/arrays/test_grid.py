@@ -216,6 +216,26 @@ class NormTest(parameterized.TestCase):
         _, count = jax.jit(lambda x: ts.cycle_count(ts.layer_norm(x)))(xs[1])
         self.assertEqual((count.tiles, ts.elapsed(count).max()), ((59, 60, 61), report.cycles))
 
+    def test_launches_that_share_dram_do_not_overlap(self):
+        cores = (rectangle(i, 0, i, 0) for i in range(4))
+        xs = [ts.grid_put(X, config_of("HEIGHT", core, [96, 160])) for core in cores]
+        for fn in (
+            lambda x: ts.grid_put(x, CONFIGS["dram"]),
+            lambda x: ts.layer_norm(x, memory_config=CONFIGS["l1"]),
+            lambda x: ts.residual_layer_norm(x, X),
+        ):
+            report = ts.profile(lambda xs, fn=fn: [fn(x) for x in xs])(xs)
+            self.assertGreater(report.cycles, sum(op.cycles for op in report.ops))
+
+    @parameterized.parameters(*STRATEGIES)
+    def test_a_transpose_moves_no_shard(self, strategy):
+        """All 32 rows are in core 0's page, though the kernel pads each matrix to its own."""
+        x = normal(8, 4, 64)
+        placed = ts.grid_put(x, sharded(x.shape, "height", 8))
+        norm = functools.partial(ts.layer_norm, transpose_out=True, strategy=strategy)
+        self.assertEqual(list(only_op(norm, placed).tile_cycles), [0])
+        assert_same_bits(norm(placed, interpret=True).array, ts.layer_norm(x).mT)
+
     def test_placement_survives_transformations(self):
         x = ts.grid_put(X, CONFIGS["block"])
         (dx,) = pulled_back(ts.layer_norm, x)[1]
