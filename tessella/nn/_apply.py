@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tessella.arrays._placement import is_placed
+from tessella.chips import _catalog
 from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.ops._mesh_reshard import with_sharding
 from tessella.ops._norm_binding import norm
 
 Axes = int | Sequence[int]
@@ -59,16 +61,22 @@ def normalise(
     parameters = [p if p is None else p.reshape(spread) for p in (scale, bias)]
     last = tuple(range(rank - len(reduced), rank))
     row = [shape[axis] for axis in reduced]
-    rows = jnp.moveaxis(values, reduced, last)
+    sharding, chip = jax.typeof(values).sharding, _catalog.device()
+    uncut = jax.P(*(None if axis in reduced else names for axis, names in enumerate(sharding.spec)))
+    rows = jnp.moveaxis(with_sharding(values, sharding.update(spec=uncut), chip), reduced, last)
+
+    def restored(y: jax.Array) -> jax.Array:
+        return with_sharding(jnp.moveaxis(y.reshape(rows.shape), last, reduced), sharding, chip)
+
     flat = rows.reshape(*rows.shape[: rank - len(reduced)], math.prod(row))
     if set(features) <= set(reduced):
         whole = [size if axis in reduced else 1 for axis, size in enumerate(shape)]
         gamma, beta = (p if p is None else jnp.broadcast_to(p, whole).ravel() for p in parameters)
         _, y = norm(x=flat, gamma=gamma, beta=beta, **options)
-        return jnp.moveaxis(y.reshape(rows.shape), last, reduced).astype(dtype)
+        return restored(y).astype(dtype)
     # Parameters that differ between rows are applied on the host.
     _, y = norm(x=flat, **options)
-    y = jnp.moveaxis(y.reshape(rows.shape), last, reduced).astype(jnp.float32)
+    y = restored(y).astype(jnp.float32)
     for parameter, apply in zip(parameters, (jnp.multiply, jnp.add), strict=True):
         y = y if parameter is None else apply(y, parameter.astype(jnp.float32))
     return y.astype(dtype)

@@ -41,6 +41,8 @@ class CollectiveCall:
     """The operand stands for several arrays, along axis 0, that each have pages of their own."""
 
     def bind(self, x: Any) -> jax.Array:
+        if self.chips(jax.typeof(x)) == 1:
+            return jnp.asarray(x)
         result: jax.Array = _collective_p.bind(x, call=self)[0]
         return result
 

@@ -17,7 +17,7 @@ from tessella.ops import _meshes
 from tessella.ops._arrays import as_array
 from tessella.ops._collective_primitive import CollectiveCall
 from tessella.ops._grid_put import home, home_beside, resharded
-from tessella.ops._norm_arguments import check_dtype
+from tessella.ops._norm_arguments import check_type
 
 
 def all_gather(
@@ -63,7 +63,7 @@ def _collective(
     if is_on_tiles(x):
         raise PlacementError(f"x is {x._whereabouts}; {name} takes x.array, or an array on a grid")
     chip, array = common_device([("x", x)], device), as_array("x", x)
-    check_dtype("x", array, chip)
+    check_type("x", array, chip)
     chip_axes, chips = _meshes.axis_names(axis_name), _meshes.checked_axis_size(axis_name)
     if not chip_axes or not all(map(_meshes.is_mesh_axis, chip_axes)):
         raise _ArgumentError(
@@ -81,7 +81,7 @@ def _collective(
     config = result_config(x, memory_config, keeps_shape=False)
     shape = result_shape(name, _meshes.shape_on_chip(jax.typeof(array)), axis, chips)
     source, target = home("x", x), home_beside(x, "the result", config, chip, shape)
-    (array,) = _meshes.conformed([array], [jax.typeof(array).sharding], chip_axes)
+    (array,) = _meshes.varying_alike([array], chip_axes)
     if chips == 1:
         return placed_like(x, resharded(array, source, target, chip), config, chip)
     call = CollectiveCall(name, chip_axes, axis, chip, source, target)

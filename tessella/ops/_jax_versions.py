@@ -43,7 +43,9 @@ def mesh_axis_sizes(mesh: Any, symbols: Any) -> dict[str, int]:
     """Of an MLIR attribute that is a mesh, or the name of one."""
     if isinstance(mesh, ir.FlatSymbolRefAttr):
         mesh = symbols[mesh.value].mesh
-    return {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+    # JAX 0.12 puts a StableHLO mesh in replica groups, until the whole module has been lowered.
+    dialect: Any = stablehlo if str(mesh).startswith("#stablehlo.") else sdy
+    return {axis.name: axis.size for axis in map(dialect.MeshAxisAttr, dialect.MeshAttr(mesh).axes)}
 
 
 def replica_group_size(groups: Any, symbols: Any) -> int:

@@ -11,6 +11,7 @@ from tessella.errors import _ArgumentError
 from tessella.kernels import _kcat
 from tessella.numerics._alu import XlaAlu
 from tessella.ops._arrays import as_array
+from tessella.ops._meshes import mesh_of
 from tessella.ops._norm_arguments import checked_kcat_pages
 
 
@@ -47,6 +48,11 @@ def kcat_weights(
     pages = (
         _kcat.fewest_pages(width) if kcat_pages is None else checked_kcat_pages(kcat_pages, width)
     )
+
+    if (mesh := mesh_of(map(jax.typeof, (matrix, row)))).explicit_axes:
+        columns = jax.typeof(matrix).sharding.spec[1]
+        matrix = jax.sharding.reshard(matrix, jax.NamedSharding(mesh, jax.P(None, columns)))
+        row = jax.sharding.reshard(row, jax.NamedSharding(mesh, jax.P(columns)))
 
     def high_and_low(values: jax.Array) -> list[jax.Array]:
         # Without the seal, XLA may skip the rounding.

@@ -48,9 +48,14 @@ def cutting(aval: Any, axes: Iterable[int]) -> tuple[str, ...]:
     return tuple(n for axis in axes for n in axis_names(aval.sharding.spec[axis]) if sizes[n] > 1)
 
 
+def mesh_of(avals: Iterable[Any]) -> Any:
+    """An array that was made outside any mesh is replicated over the others', or the context's."""
+    meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
+    return next(meshes, jax.sharding.get_abstract_mesh())
+
+
 def is_left_to_compiler(ctx: mlir.LoweringRuleContext) -> bool:
-    aval: Any = ctx.avals_in[0]
-    mesh = aval.sharding.mesh
+    mesh = mesh_of(ctx.avals_in)
     known = math.prod(mesh.shape[axis] for axis in (*mesh.manual_axes, *mesh.explicit_axes))
     return device_count(ctx) > known
 
@@ -82,20 +87,20 @@ def with_free_sharding(ctx: mlir.LoweringRuleContext, compute: Callable[..., Any
     return jax.sharding.auto_axes(compute, axes=axes, out_sharding=[a.sharding for a in avals])
 
 
-def conformed(
-    arrays: Sequence[jax.Array], shardings: Sequence[Any], axes: Iterable[str] = ()
-) -> list[jax.Array]:
-    """Gives all operands one mesh type, which varies over `axes` too.
-
-    Under `shard_map`, the cast transposes to a psum.
-    """
+def varying_alike(arrays: Sequence[jax.Array], axes: Iterable[str] = ()) -> list[jax.Array]:
+    """Casts all to vary over `axes` and one another's manual axes. That transposes to a psum."""
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
     everywhere = frozenset(axes).union(*varying)
-    conforming = []
-    for array, own, sharding in zip(arrays, varying, shardings, strict=True):
-        if sharding.mesh.explicit_axes and jax.typeof(array).sharding.spec != sharding.spec:
-            array = jax.sharding.reshard(array, sharding)
-        if missing := tuple(sorted(everywhere - own)):
-            array = jax.lax.pcast(array, missing, to="varying")
-        conforming.append(array)
-    return conforming
+    missing = (tuple(sorted(everywhere - own)) for own in varying)
+    return [
+        jax.lax.pcast(array, names, to="varying") if names else array
+        for array, names in zip(arrays, missing, strict=True)
+    ]
+
+
+def per_chip(fn: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Any:
+    """`fn` on each chip's part of arrays that explicit axes shard."""
+    specs = {"in_specs": in_specs, "out_specs": out_specs}
+    return jax.shard_map(
+        fn, mesh=mesh, axis_names=set(mesh.explicit_axes), check_vma=False, **specs
+    )

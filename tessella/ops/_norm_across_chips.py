@@ -91,13 +91,6 @@ def on_each_chip(bind: Bind, call: NormCall, *operands: jax.Array) -> list[jax.A
         names = (name for name, _ in call.results)
         return [own_part(*each, parts[0].shape[-1]) for each in zip(names, results, strict=True)]
 
-    mesh, spec = x.sharding.mesh, x.sharding.spec
-    results: list[jax.Array] = jax.shard_map(
-        run,
-        mesh=mesh,
-        in_specs=tuple(call.spec_of(name, spec) for name in call.operands),
-        out_specs=[call.spec_of(name, spec) for name, _ in call.results],
-        axis_names=set(mesh.explicit_axes),
-        check_vma=False,
-    )(*operands)
-    return results
+    in_specs = tuple(call.spec_of(name, x.sharding.spec) for name in call.operands)
+    out_specs = [call.spec_of(name, x.sharding.spec) for name, _ in call.results]
+    return list(_meshes.per_chip(run, x.sharding.mesh, in_specs, out_specs)(*operands))

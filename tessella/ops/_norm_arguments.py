@@ -76,7 +76,7 @@ def check_transposable(x: Any, shape: _Shape, option: str) -> None:
 
 def full_operand(name: str, operand: Any, device: Device) -> jax.Array:
     array = as_array(name, operand)
-    check_dtype(name, array, device)
+    check_type(name, array, device)
     if array.ndim == 0:
         raise _ArgumentError(f"{name} is a scalar; give it a last axis to normalise over")
     if is_on_tiles(operand) and operand._shard_rank == 0:
@@ -115,7 +115,7 @@ def parameter(
     is_scalar_gate = name == "gate" and array.ndim == 0
     if is_scalar_gate and not isinstance(operand, bool) and jax.typeof(array).weak_type:
         array = array.astype(np.float32)
-    check_dtype(name, array, device)
+    check_type(name, array, device)
     own_groups = array.shape[: operand._tile_axis + 1] if is_on_tiles(operand) else ()
     row = array.shape[len(own_groups) :]
     if not is_scalar_gate and (
@@ -138,7 +138,12 @@ def parameter(
     return array if array.shape == (*groups, width) else jnp.broadcast_to(array, (*groups, width))
 
 
-def check_dtype(name: str, array: jax.Array, device: Device) -> None:
+def check_type(name: str, array: jax.Array, device: Device) -> None:
+    if (spec := jax.typeof(array).sharding.spec).unreduced or spec.reduced:
+        raise UnsupportedError(
+            f"{name} is sharded as {spec}, and the kernels take neither reduced nor unreduced "
+            "axes; pass it through jax.sharding.reshard first"
+        )
     if array.dtype.name not in device.dtypes:
         raise UnsupportedError(
             f"{name} is {array.dtype.name}, and {device.name} computes in "

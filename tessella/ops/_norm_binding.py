@@ -16,14 +16,15 @@ from tessella.arrays._placement import (
 )
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
-from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.errors import PlacementError, UnsupportedError, _ArgumentError
 from tessella.ops import _meshes
 from tessella.ops import _norm_arguments as arguments
 from tessella.ops._grid_put import home, home_beside
+from tessella.ops._mesh_reshard import conformed
 from tessella.ops._norm_call import NormCall, is_parameter
 from tessella.ops._norm_primitives import bind
 
-_OPERANDS = ("x", "residual", "gate", "gamma", "beta")
+OPERANDS = ("x", "residual", "gate", "gamma", "beta")
 _TRANSPOSES = {"residual": "transpose_residual", "y": "transpose_out"}
 _FLAGS = {
     "write_h": False,
@@ -51,7 +52,7 @@ def norm(
     flags = {n: arguments.checked_flag(n, others.get(n, default)) for n, default in _FLAGS.items()}
     operands = {
         name: others[name]
-        for name in _OPERANDS
+        for name in OPERANDS
         if name in others and (others[name] is not None or not is_parameter(name))
     }
     x, chip = operands["x"], common_device(operands.items(), device)
@@ -90,10 +91,10 @@ def norm(
 
     names, chips = _meshes.axis_names(axis_name), _meshes.checked_axis_size(axis_name)
     if chips > 1 and not all(map(_meshes.is_mesh_axis, names)):
-        if kcat_pages or is_placed(x) or memory_config:
+        if kcat_pages or is_placed(x) or memory_config or any(map(_meshes.is_mesh_axis, names)):
             raise UnsupportedError(
-                f"axis_name={axis_name!r} is bound by vmap, which takes neither placed arrays nor "
-                "kcat_pages here; use jax.shard_map"
+                f"axis_name={axis_name!r} is bound by vmap, which here takes no mesh axis beside "
+                "it, placed array or kcat_pages; use jax.shard_map"
             )
         outputs = _over_vmap_axis(call, arrays, names)
     else:
@@ -127,7 +128,8 @@ def _with_homes(
     homes = {name: home(name, operand) for name, operand in operands.items()}
     for name, config in results.items():
         shape = call.shape_of(name, _meshes.shape_on_chip(x))
-        homes[name] = home_beside(operands["x"], name, config, call.device, shape)
+        subject = "h, which memory_config places too unless write_h=False" if name == "h" else name
+        homes[name] = home_beside(operands["x"], subject, config, call.device, shape)
     if any(homes.values()) and _meshes.cutting(x, [-1]):
         raise UnsupportedError(
             "explicit mesh axes cut the rows of an array in L1; use shard_map, with axis_name="
@@ -138,9 +140,29 @@ def _with_homes(
 def _bound(
     call: NormCall, arrays: dict[str, jax.Array], chip_axes: tuple[str, ...] = (), chips: int = 1
 ) -> list[jax.Array]:
-    shardings = [call.sharding_of(name, jax.typeof(arrays["x"])) for name in arrays]
-    conformed = _meshes.conformed(list(arrays.values()), shardings, chip_axes)
-    return bind(dataclasses.replace(call, chip_axes=chip_axes, chips=chips), *conformed)
+    call = dataclasses.replace(call, chip_axes=chip_axes, chips=chips)
+    mesh = _meshes.mesh_of(map(jax.typeof, arrays.values()))
+    # Without a mesh context, only a jit over all operands knows which devices to reshard one to.
+    needs_jit = mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+    return list(
+        (_jitted_conform_and_bind if needs_jit else _conform_and_bind)(call, *arrays.values())
+    )
+
+
+def _conform_and_bind(call: NormCall, *arrays: jax.Array) -> list[jax.Array]:
+    x, mesh = jax.typeof(arrays[0]), _meshes.mesh_of(map(jax.typeof, arrays))
+    shardings = [jax.NamedSharding(mesh, call.spec_of(n, x.sharding.spec)) for n in call.operands]
+    for name, array, sharding in zip(call.operands, arrays, shardings, strict=True):
+        own = jax.typeof(array).sharding.spec
+        if call.home(name) and own != sharding.spec:
+            raise PlacementError(
+                f"{name} is in L1 and sharded over the mesh as {own}, but beside x it must be "
+                f"{sharding.spec}; reshard it before grid_put"
+            )
+    return bind(call, *conformed(arrays, shardings, call.device, call.chip_axes))
+
+
+_jitted_conform_and_bind = jax.jit(_conform_and_bind, static_argnums=0)
 
 
 def _over_vmap_axis(

@@ -6,6 +6,7 @@ Full-size operands have shape [*groups, *rows, width]; gamma, beta and the gate 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,11 +22,13 @@ from tessella.ops import _meshes
 from tessella.ops import _norm_across_chips as across_chips
 from tessella.ops import _norm_values as values
 from tessella.ops._arrays import is_symbolic
+from tessella.ops._mesh_reshard import conformed
 from tessella.ops._norm_call import NormCall, is_parameter
 from tessella.ops._register import define_primitive, is_zero, zero_like
 from tessella.ops._tags import lower_tagged
 from tessella.ops._unpriced import unpriced
 from tessella.planning._plan import check_fit, is_empty, why_not_linked
+from tessella.sim._index import ceil_div
 
 _PRIMALS = ("x", "residual", "gate", "gamma")
 """What a derivative needs of the forward kernel's operands."""
@@ -58,12 +61,21 @@ def _result_types(*operands: Any, call: NormCall) -> list[Any]:
     return call.result_types(operands[0])
 
 
+def _smallest_shape_on_chip(call: NormCall, x: Any) -> tuple[int, ...]:
+    """Rows are whole. Under auto axes, the compiler may cut the longest other axis."""
+    leading, mesh = list(_meshes.shape_on_chip(x)[:-1]), x.sharding.mesh
+    if leading and call.tiles is None and not call.homes:
+        ways = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        leading[leading.index(max(leading))] = ceil_div(max(leading), ways)
+    return *leading, x.shape[-1]
+
+
 def _checked_abstract_eval(*operands: Any, call: NormCall) -> list[Any]:
     x = operands[0]
     if call.chip_axes and (reason := why_not_linked(call.device, call.chips)):
         raise UnsupportedError(reason)
     if not _meshes.cutting(x, _tile_axes(call)) and not is_symbolic(x.shape):
-        shape = (*_meshes.shape_on_chip(x)[:-1], x.shape[-1])
+        shape = _smallest_shape_on_chip(call, x)
         for request in across_chips.phase_requests(call, [a.dtype for a in operands], shape):
             check_fit(request)
     return call.result_types(x)
@@ -122,7 +134,7 @@ def _forward_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: NormC
     found = _derive(call, "tangent", needed | changes, wanted) if changes else {}
     if found and call.kcat_pages:
         parts = [*(found[name] for name in _PARTS_OF_DY), jnp.zeros_like(primals[0])]
-        parts = _meshes.conformed(parts, [jax.typeof(results[-1]).sharding] * len(parts))
+        parts = conformed(parts, [jax.typeof(results[-1]).sharding] * len(parts), call.device)
         found["dy"] = _kcat.joined(parts, call.kcat_pages, ones=0)
     names = (f"d{name}" for name, _ in call.results)
     return results, [found.get(n, zero_like(r)) for n, r in zip(names, results, strict=True)]

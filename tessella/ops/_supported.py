@@ -1,5 +1,6 @@
 """Asking whether a norm can run, without running it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 
 from tessella.errors import PlacementError, TileMemoryError, UnsupportedError, _ArgumentError
 from tessella.ops._counted_calls import Arguments
+from tessella.ops._norm_binding import OPERANDS
 from tessella.ops._norms import layer_norm
 
 
@@ -40,9 +42,10 @@ def supported(
     """
     if not callable(op):
         raise _ArgumentError(f"op={op!r} is not a function; pass one such as tessella.rms_norm")
-    arguments = Arguments((x, *operands), {"strategy": strategy, **options})
+    named = {name: options.pop(name) for name in OPERANDS if name in options}
+    call = functools.partial(op, strategy=strategy, **options)
     try:
-        jax.eval_shape(lambda traced: traced.apply(op), arguments)
+        jax.eval_shape(lambda traced: traced.apply(call), Arguments((x, *operands), named))
     except (PlacementError, TileMemoryError, UnsupportedError) as error:
         return Support(False, str(error))
     return Support(True, "")

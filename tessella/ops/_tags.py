@@ -27,9 +27,12 @@ from tessella.kernels._request import (
 )
 from tessella.ops import _emit
 from tessella.ops._arrays import is_symbolic
+from tessella.ops._jax_versions import device_count
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
+DEVICES = "devices"
+"""The attribute that says for how many devices the program was lowered."""
 VERSION = 2
 """Format 2 adds kinds, and fields that have defaults, so format 1 is read as it is."""
 
@@ -109,7 +112,7 @@ def lower_tagged(
 def emit_tagged(
     ctx: mlir.LoweringRuleContext, operands: Sequence[Any], tag: Tag, body: Callable[..., Any]
 ) -> Any:
-    attributes = {ATTRIBUTE: encode(tag)}
+    attributes = {ATTRIBUTE: encode(tag), DEVICES: str(device_count(ctx))}
     return _emit.composite(
         ctx, operands, body, name=COMPOSITE, version=VERSION, attributes=attributes
     )

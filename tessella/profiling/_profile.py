@@ -12,7 +12,12 @@ from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._request import Request
-from tessella.ops._clock._schedule import Schedule, Scheduler, possible_launches
+from tessella.ops._clock._schedule import (
+    Schedule,
+    Scheduler,
+    possible_launches,
+    refuse_respread_kernels,
+)
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import DONE
 from tessella.ops._counted_calls import Arguments, check_callable, counting
@@ -49,6 +54,9 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         if counted != chip:
             scheduler = Scheduler(symbols, counted, counts_reads=False)
         schedule = scheduler.function("main")
+        refuse_respread_kernels(
+            schedule.steps, module.operation.attributes["mhlo.num_partitions"].value
+        )
         requests = tuple(dict.fromkeys(each.request for each in possible_launches(schedule.steps)))
         if schedule.is_static:
             cycles, launches = _walk(schedule, counted)

@@ -54,16 +54,16 @@ class Report:
         rows = [
             (
                 *(op.name, format_shape(op.shape), op.dtype, op.strategy, calls, op.num_tiles),
-                *(op.cycles, op.peak_tile_bytes, op.basis, _largest_parts(op)),
+                *(op.cycles, op.peak_tile_bytes, op.bound, op.basis, _largest_parts(op)),
             )
             for op, calls in collections.Counter(self.ops).items()
         ]
         header = (
             *("op", "shape", "dtype", "strategy", "calls", "tiles"),
-            *("cycles/call", "peak bytes/tile", "basis", "critical path"),
+            *("cycles/call", "peak bytes/tile", "bound", "basis", "critical path"),
         )
         lines = [f"{self.device}: {self.cycles:,} cycles, {self.seconds * 1e6:,.2f} us"]
-        lines += [format_table(header, rows, align="llllrrrrll") if rows else "No kernels."]
+        lines += [format_table(header, rows, align="llllrrrrlll") if rows else "No kernels."]
         if self.host_ops:
             lines += [f"Left out, as host work: {', '.join(self.host_ops)}"]
         return "\n".join(lines)

@@ -88,6 +88,14 @@ class LinenTest(LayerTestCase):
         )
         assert_close(jax.jit(spread)(parameters, X), linen.LayerNorm().apply(parameters, X))
 
+    def test_several_axes_of_an_explicitly_sharded_input(self):
+        layers = (library.LayerNorm(reduction_axes=(1, 2)) for library in (ts.nn.linen, linen))
+        with jax.set_mesh(mesh_of(jax.sharding.AxisType.Explicit, d=2)):
+            x = jax.device_put(X, jax.P(None, None, "d"))
+            ours, theirs = (layer.init_with_output(jax.random.key(0), x)[0] for layer in layers)
+        assert_close(ours, theirs)
+        self.assertEqual(jax.typeof(ours), jax.typeof(theirs))
+
     def test_a_mask_is_refused(self):
         with self.assertRaisesRegex(ts.UnsupportedError, "no mask"):
             ts.nn.linen.LayerNorm().init(jax.random.key(0), X, mask=X > 0)

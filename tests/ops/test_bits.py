@@ -122,7 +122,8 @@ def operands(shape, dtype="float32"):
 class InterpreterTest(parameterized.TestCase):
     def assert_all_roads_agree(self, args, fn=everything, **options):
         compiled = jax.jit(functools.partial(fn, **options))(*args)
-        for strategy in STRATEGIES:
+        splits = options.get("tiles") is None  # a row on a tile stays there
+        for strategy in (each for each in STRATEGIES if splits or each != "split"):
             run = jax.jit(functools.partial(fn, strategy=strategy, interpret=True, **options))
             assert_same_bits(run(*args), compiled)
         return compiled

@@ -117,8 +117,72 @@ class ShardedJitTest(parameterized.TestCase):
             )
             self.assertEqual(ts.elapsed(ts.measure(ts.layer_norm)(columns)[1]).max(), report.cycles)
 
+    @parameterized.parameters(
+        (P("d"), P("d"), P(), []),
+        (P("d"), P(), P(), []),
+        (P("d"), COLUMNS, P(), [(256, 18)]),
+        (P(), P("d"), P(), [(64, 72)]),
+        (P("d"), P("d"), P("d"), [(18,)]),
+    )
+    def test_an_operand_that_is_sharded_unlike_x_is_gathered(self, x, residual, gamma, gathered):
+        args = X, X[::-1], GAMMA
+        step = jax.jit(jax.grad(lambda *a: jnp.sin(ts.residual_rms_norm(*a)[1]).sum(), (0, 1, 2)))
+        expected = ts.residual_rms_norm(*args), step(*args)
+        with jax.set_mesh(mesh_of(AxisType.Explicit, d=4)):
+            args = jax.device_put(args, (x, residual, gamma))
+            assert_same_bits(ts.residual_rms_norm(*args), expected[0])
+            assert_close(step(*args), expected[1])
+            batch = jax.tree.map(lambda a: jnp.stack([a, a]), args)
+            assert_same_bits(jax.vmap(ts.residual_rms_norm)(*batch)[1][1], expected[0][1])
+            ops = ts.profile(ts.residual_rms_norm)(*args).ops
+            self.assertEqual([op.shape for op in ops if op.name == "all_gather"], gathered)
+            if (x, residual) == (P("d"), P()):  # the residual's gradient must be whole again
+                self.assertIn("all_gather", names(step, *args))
+
+    def test_an_array_from_outside_an_explicit_mesh_is_replicated(self):
+        expected = only_op(ts.layer_norm, X, GAMMA)
+        with jax.set_mesh(mesh_of(AxisType.Explicit, d=4)):
+            self.assertEqual(only_op(ts.layer_norm, shaped(*X.shape), GAMMA), expected)
+            ops = ts.profile(ts.layer_norm)(X, jax.device_put(GAMMA, P("d"))).ops
+        self.assertEqual([ops[0].name, ops[1]], ["all_gather", expected])
+
+    def test_refused_under_explicit_axes(self):
+        with jax.set_mesh(mesh_of(AxisType.Explicit, d=4)):
+            gamma = ts.grid_put(jax.device_put(GAMMA, P("d")), sharded((1, 18), "width", 1))
+            with self.assertRaisesRegex(ts.PlacementError, "gamma is in L1.*before grid_put"):
+                ts.layer_norm(X, gamma)
+            with self.assertRaisesRegex(ts.UnsupportedError, "gamma is sharded as.*reduced"):
+                ts.layer_norm(X, jax.sharding.reshard(GAMMA, P(reduced={"d"})))
+
+    @parameterized.parameters(("d", None), (None, "d"))
+    def test_kcat_weights_of_sharded_weights(self, *spec):
+        expected = ts.kcat_weights(X)
+        with jax.set_mesh(mesh_of(AxisType.Explicit, d=4)):
+            assert_same_bits(ts.kcat_weights(jax.device_put(X, P(*spec))), expected)
+
+    def test_under_auto_axes_one_shard_has_to_fit(self):
+        def norm(rows):
+            sharding = jax.NamedSharding(mesh_of(d=4), P("d"))
+            x = jax.ShapeDtypeStruct((rows, 1024), "float32", sharding=sharding)
+            return jax.eval_shape(functools.partial(ts.layer_norm, device="gc2"), x)
+
+        self.assertEqual(norm(2**16).shape, (2**16, 1024))
+        self.assertRaises(ts.TileMemoryError, norm, 2**18)
+
+    def test_an_exported_kernel_is_counted_only_where_its_shard_is_known(self):
+        exported = jax.export.export(jax.jit(ts.layer_norm))(shaped(64, 72))
+        x = jax.device_put(X[:64], jax.NamedSharding(mesh_of(d=4), P("d")))
+        for count in (ts.measure, ts.profile):
+            with self.assertRaisesRegex(ts.ClockError, "exported kernel.*4 devices"):
+                count(exported.call)(x)
+        mapped = jax.shard_map(
+            exported.call, mesh=mesh_of(d=4), in_specs=P("d"), out_specs=P("d"), check_vma=False
+        )
+        self.assertEqual(only_op(mapped, X), only_op(ts.layer_norm, X[:64]))
+
     def test_a_cut_row_needs_no_mesh_context(self):
         x = jax.device_put(X, jax.NamedSharding(mesh_of(AxisType.Explicit, d=4), COLUMNS))
+        assert_same_bits(ts.layer_norm(x, GAMMA), ts.layer_norm(X, GAMMA))
         assert_same_bits(jax.jit(ts.layer_norm)(x), ts.layer_norm(X))
 
     def test_auto_axes_have_no_count(self):
@@ -228,6 +292,9 @@ class DistributedNormTest(parameterized.TestCase):
     def test_errors(self):
         with self.assertRaisesRegex(ValueError, "axis_name='d' is not bound.*shard_map"):
             ts.layer_norm(X, axis_name="d")
+        mixed = jax.vmap(functools.partial(ts.layer_norm, axis_name=("v", "d")), axis_name="v")
+        with self.assertRaisesRegex(ts.UnsupportedError, "no mesh axis beside"):
+            jax.eval_shape(over_columns(mixed), X)
         with self.assertRaisesRegex(ts.UnsupportedError, "p100 has no links"):
             jax.eval_shape(over_columns(lambda x: ts.rms_norm(x, axis_name="d", device="p100")), X)
 

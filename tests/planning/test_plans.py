@@ -4,6 +4,7 @@ import itertools
 from unittest import mock
 
 import jax
+import numpy as np
 from absl.testing import parameterized
 
 import tessella as ts
@@ -92,7 +93,7 @@ class PlanTest(parameterized.TestCase):
         wide = ts.supported(shaped(32, 8192), strategy="rows")
         self.assertFalse(wide)
         self.assertRegex(wide.reason, "needs 4,214,784 bytes.*use strategy='stream'")
-        self.assertTrue(ts.supported(shaped(32, 8192)))
+        self.assertTrue(ts.supported(shaped(32, 8192), gamma=shaped(8192), eps=np.float32(1e-3)))
         on_tiles = ts.tile_put_sharded(shaped(2, 8, 64), (0, 1))
         self.assertIn("own tile", ts.supported(on_tiles, strategy="split").reason)
         self.assertIn("bfloat16", ts.supported(shaped(8, dtype="bfloat16"), device="bow").reason)

@@ -10,10 +10,15 @@ from tessella.chips._description import Device
 from tessella.kernels._request import Request
 from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import Block, Value
-from tessella.ops._clock._schedule import Scheduler, refuse_bare_collectives
+from tessella.ops._clock._schedule import (
+    Scheduler,
+    refuse_bare_collectives,
+    refuse_respread_kernels,
+)
 from tessella.ops._clock._shadows import Shadows
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import Time
+from tessella.ops._jax_versions import device_count
 from tessella.ops._tags import CounterRead
 
 
@@ -33,6 +38,7 @@ class Reader:
         mesh = jax.sharding.get_abstract_mesh()
         free = (size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
         self._is_partly_manual = bool(mesh.manual_axes) and math.prod(free) > 1
+        self._devices = 1 if mesh.manual_axes else device_count(ctx)
         self._scheduler = Scheduler(
             ctx.module_context.symbol_table, device, counts_reads=counts_reads
         )
@@ -43,6 +49,7 @@ class Reader:
     def tiles_done(self) -> Time:
         ops = _hlo.operations(self._block)
         steps, self._walked = self._scheduler.steps(ops[self._walked :]), len(ops)
+        refuse_respread_kernels(steps, self._devices)
         if self._is_partly_manual:
             refuse_bare_collectives(steps)
         self._timeline.advance(steps, self._now)

@@ -97,6 +97,21 @@ def refuse_bare_collectives(steps: Iterable[Step]) -> None:
         )
 
 
+def refuse_respread_kernels(steps: Iterable[Step], devices: int) -> None:
+    """For steps outside any `shard_map`, in a program for so many devices."""
+    for step in steps:
+        if isinstance(step, Flow) and step.kind != "shard_map":
+            for body in step.bodies:
+                refuse_respread_kernels(body.steps, devices)
+        elif isinstance(step, Launch) and step.op is not step.collective:
+            attributes = step.op.attributes["composite_attributes"]
+            if _tags.DEVICES in attributes and int(attributes[_tags.DEVICES].value) < devices:
+                raise ClockError(
+                    f"cannot count cycles: the compiler chooses how an exported kernel is spread "
+                    f"over {devices} devices; call it in a shard_map, or export it for this mesh"
+                )
+
+
 class Scheduler:
     """Schedules the blocks of one module. JAX's own collectives name no chip, and get `device`."""
 
