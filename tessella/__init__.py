@@ -42,8 +42,9 @@ from tessella.ops._norm_primitives import (
 from tessella.ops._norms import layer_norm, residual_layer_norm, residual_rms_norm, rms_norm
 from tessella.ops._put import tile_put_replicated, tile_put_sharded
 from tessella.ops._supported import supported
+from tessella.profiling._op_report import OpReport
 from tessella.profiling._profile import profile
-from tessella.profiling._report import OpReport, Report
+from tessella.profiling._report import Report
 
 __version__ = "0.1.0"
 

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import math
+import os
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 import tessella as ts
 from tessella.cli._inputs import add_device_arguments, checked_dtype, load_array, parse_shape
+from tessella.errors import _ArgumentError
 from tessella.planning._plan import STRATEGIES
 from tessella.profiling._table import format_shape, format_table
 from tessella.sim._state import Cause
@@ -24,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--residual", action="store_true", help="add a random gated residual")
     parser.add_argument("--strategy", help=f"only this one: auto, {', '.join(STRATEGIES)}")
     parser.add_argument("--eps", type=float, default=1e-5, help="default: 1e-5")
+    parser.add_argument(
+        "--trace", metavar="FILE", help="write the chosen strategy's Perfetto trace"
+    )
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -41,7 +46,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     # From shapes first, so that a bad request is refused before anything is allocated.
     abstract = {key: jax.ShapeDtypeStruct(size, dtype) for key, size in shapes.items()}
     asked = "auto" if arguments.strategy is None else arguments.strategy
-    (chosen,) = ts.profile(op)(**abstract, strategy=asked).ops
+    report = ts.profile(op)(**abstract, strategy=asked)
+    (chosen,) = report.ops
+    if arguments.trace is not None:
+        _save_trace(report, arguments.trace, arguments.input)
 
     random = np.random.default_rng(0)
     operands = {k: random.standard_normal(s, np.float32).astype(dtype) for k, s in shapes.items()}
@@ -76,6 +84,15 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "auto": chosen.strategy if asked == "auto" else None,
         "strategies": [entry(strategy) for strategy in strategies],
     }
+
+
+def _save_trace(report: ts.Report, path: str, input_path: str | None) -> None:
+    if input_path is not None and os.path.exists(path) and os.path.samefile(path, input_path):
+        raise _ArgumentError(f"--trace {path!r} would overwrite the input; name another file")
+    try:
+        report.save_trace(path)
+    except OSError as error:
+        raise _ArgumentError(f"cannot write {path!r}: {error.strerror}") from None
 
 
 def _largest_error(actual: Any, expected: Any) -> float | None:

@@ -8,7 +8,8 @@ from absl import logging
 
 from tessella.kernels._request import Request
 from tessella.planning._plan import Plan, candidates, check_fit, plan
-from tessella.sim._engine import time_program
+from tessella.sim._engine import record_program, time_program
+from tessella.sim._slices import Slice
 from tessella.sim._state import Cause
 
 
@@ -56,3 +57,23 @@ def _time(timed: Plan) -> Timing:
         critical_path={cause.name.lower(): int(path[cause]) for cause in Cause if path[cause]},
         synchronises_chip=any(program.synchronises_chip for program in timed.launches),
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Track:
+    """What one thread does on each of some alike tiles, counted from the start."""
+
+    tiles: tuple[int, ...]
+    thread: str
+    slices: list[Slice]
+
+
+def tracks(request: Request) -> list[Track]:
+    start, found = 0, []
+    for program in plan(request, timing(request).strategy).launches:
+        run, recorded = record_program(program, request.device)
+        for thread, slices in recorded.items():
+            moved = [Slice(each.label, start + each.start, start + each.end) for each in slices]
+            found.append(Track(thread.tile.ids, thread.name, moved))
+        start += run.cycles + request.device._costs.launch_gap
+    return found

@@ -22,7 +22,10 @@ from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import DONE
 from tessella.ops._counted_calls import Arguments, check_callable, counting
 from tessella.ops._counters import elapsed
-from tessella.profiling._report import Report, op_reports
+from tessella.profiling import _sites
+from tessella.profiling._op_report import op_reports
+from tessella.profiling._report import Report
+from tessella.profiling._sites import Site
 
 
 def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., Report]:
@@ -57,31 +60,33 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         refuse_respread_kernels(
             schedule.steps, module.operation.attributes["mhlo.num_partitions"].value
         )
-        requests = tuple(dict.fromkeys(each.request for each in possible_launches(schedule.steps)))
         if schedule.is_static:
-            cycles, launches = _walk(schedule, counted)
+            (cycles, starts), sites = _walk(schedule, counted), _sites.launched(schedule)
         else:
-            cycles, launches = _run(fn, arguments, requests, chip, counted)
+            (cycles, sites), starts = _run(fn, arguments, schedule, chip, counted), None
         host_ops = tuple(sorted(scheduler.host_ops))
-        return Report(device=counted, cycles=cycles, ops=op_reports(launches), host_ops=host_ops)
+        return Report(
+            device=counted, cycles=cycles, ops=op_reports(sites), starts=starts, host_ops=host_ops
+        )
 
     return profiled
 
 
-def _walk(schedule: Schedule, device: Device) -> tuple[int, list[Request]]:
+def _walk(schedule: Schedule, device: Device) -> tuple[int, tuple[int, ...] | None]:
     timeline = Timeline(device)
+    timeline.launch_starts = []
     now = Moment(timeline.start)
     timeline.advance(schedule.steps, now)
-    return int(now.tiles[DONE].max()), schedule.launches()
+    return int(now.tiles[DONE].max()), tuple(timeline.launch_starts)
 
 
 def _run(
     fn: Callable[..., Any],
     arguments: Arguments,
-    requests: tuple[Request, ...],
+    schedule: Schedule,
     default: Device,
     device: Device,
-) -> tuple[int, list[Request]]:
+) -> tuple[int, list[Site]]:
     """Only the number of launches of each request comes back, so equal ones are listed together."""
     abstract = (jax.ShapeDtypeStruct, jax.core.Tracer)
     if any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(arguments)):
@@ -94,6 +99,14 @@ def _run(
         with _catalog.default_device(default):
             return fn(*args, **kwargs)
 
-    counts = elapsed(counting(with_default, requests)(arguments, device)[1]).tolist()
-    tallies = zip(requests, counts[device.num_tiles :], strict=True)
-    return max(counts[: device.num_tiles]), [r for r, calls in tallies for _ in range(calls)]
+    sites: dict[Request, Site] = {}
+    for site in _sites.possible(schedule):  # calls from several places cannot be told apart
+        first = sites.get(site.request, site)
+        scope, source = (
+            new if new == old else ""
+            for new, old in ((site.scope, first.scope), (site.source, first.source))
+        )
+        sites[site.request] = Site(site.request, scope, source)
+    counts = elapsed(counting(with_default, tuple(sites))(arguments, device)[1]).tolist()
+    tallies = zip(sites.values(), counts[device.num_tiles :], strict=True)
+    return max(counts[: device.num_tiles]), [s for s, calls in tallies for _ in range(calls)]

@@ -1,48 +1,29 @@
 """What `profile` returns."""
 
-import collections
+from __future__ import annotations
+
 import dataclasses
-import functools
+import os
+from typing import Any
 
 from tessella.chips._description import Device
-from tessella.kernels._request import Request
-from tessella.planning._timing import timing
-from tessella.profiling._table import format_shape, format_table
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OpReport:
-    """One kernel call."""
-
-    name: str
-    strategy: str
-    shape: tuple[int, ...]
-    """On one chip, after vmap. For a move, the shape of one shard."""
-    dtype: str
-    num_tiles: int
-    cycles: int
-    """From the kernel's start to its last tile's end."""
-    peak_tile_bytes: int
-    bound: str
-    """The largest part of `critical_path`."""
-    basis: str
-    """`extrapolated`: this kind of kernel has not been compared with silicon."""
-    critical_path: dict[str, int] = dataclasses.field(hash=False)
-    """The chain of work that `cycles` is made of: compute, broadcast, dram, noc, exchange, sync,
-    launch and link."""
-    tile_cycles: dict[int, int] = dataclasses.field(hash=False, repr=False)
-    """When each working tile is done."""
+from tessella.errors import ClockError
+from tessella.profiling import _json, _summary, _trace
+from tessella.profiling._op_report import OpReport
+from tessella.profiling._plot import plot
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
-    """The kernels of one call of a function. Print it for a table."""
+    """The kernels of one call of a function. Print it for tables; a notebook shows them as HTML."""
 
     device: Device
     cycles: int
     """Until the last tile is done, with overlaps and with the gaps between launches."""
     ops: tuple[OpReport, ...]
     """One for each call of a kernel, in program order."""
+    starts: tuple[int, ...] | None
+    """The cycle at which each op starts. None if data decided a loop or a branch."""
     host_ops: tuple[str, ...]
     """The kinds of ordinary JAX op that were left out, by their StableHLO names."""
 
@@ -50,49 +31,51 @@ class Report:
     def seconds(self) -> float:
         return self.cycles / self.device.clock_hz
 
-    def __repr__(self) -> str:
-        rows = [
-            (
-                *(op.name, format_shape(op.shape), op.dtype, op.strategy, calls, op.num_tiles),
-                *(op.cycles, op.peak_tile_bytes, op.bound, op.basis, _largest_parts(op)),
+    def by_scope(self) -> dict[str, int]:
+        """The ops' cycles for each `scope`, largest first. Overlaps and gaps are left out."""
+        return {name: cycles for name, _, cycles in _summary.grouped(self.ops, "scope")}
+
+    def by_source(self) -> dict[str, int]:
+        """As `by_scope`, for each calling line."""
+        return {name: cycles for name, _, cycles in _summary.grouped(self.ops, "source")}
+
+    def to_json(self) -> str:
+        """The whole report, in a versioned format that `from_json` reads."""
+        return _json.encode(self.device, self.cycles, self.ops, self.starts, self.host_ops)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Report:
+        return cls(**_json.decode(text))
+
+    def save_trace(self, path: str | os.PathLike[str], *, max_events: int = 500_000) -> None:
+        """Writes a trace for ui.perfetto.dev, with a track for each tile's threads.
+
+        Args:
+            max_events: once there are so many, later ops appear only on the chip's own track.
+        """
+        _trace.save(path, self.device, self._scheduled(), max_events)
+
+    def plot(self) -> Any:
+        """A matplotlib figure: a timeline, a heat map of busy tiles, and a roofline.
+
+        It needs the `plot` extra.
+        """
+        scheduled = None if self.starts is None else self._scheduled()
+        return plot(self.device, self.cycles, self.ops, scheduled)
+
+    def _scheduled(self) -> list[tuple[OpReport, int]]:
+        if self.starts is None:
+            raise ClockError(
+                "data decided a loop or a branch, so the order of the launches is unknown; for a "
+                "trace, give the loop a fixed length, or profile its body"
             )
-            for op, calls in collections.Counter(self.ops).items()
-        ]
-        header = (
-            *("op", "shape", "dtype", "strategy", "calls", "tiles"),
-            *("cycles/call", "peak bytes/tile", "bound", "basis", "critical path"),
-        )
-        lines = [f"{self.device}: {self.cycles:,} cycles, {self.seconds * 1e6:,.2f} us"]
-        lines += [format_table(header, rows, align="llllrrrrlll") if rows else "No kernels."]
-        if self.host_ops:
-            lines += [f"Left out, as host work: {', '.join(self.host_ops)}"]
-        return "\n".join(lines)
+        return list(zip(self.ops, self.starts, strict=True))
 
+    def __repr__(self) -> str:
+        return _summary.as_text(self._sections())
 
-def _largest_parts(op: OpReport) -> str:
-    parts = collections.Counter(op.critical_path).most_common(3)
-    return ", ".join(f"{cause} {cycles / op.cycles:.0%}" for cause, cycles in parts)
+    def _repr_html_(self) -> str:
+        return _summary.as_html(self._sections())
 
-
-def op_reports(launches: list[Request]) -> tuple[OpReport, ...]:
-    by_identity = {id(request): request for request in launches}  # a loop repeats one object
-    report = functools.cache(_op_report)
-    reports = {key: report(request) for key, request in by_identity.items()}
-    return tuple(reports[id(request)] for request in launches)
-
-
-def _op_report(request: Request) -> OpReport:
-    timed = timing(request)
-    return OpReport(
-        name=request.name,
-        strategy=timed.strategy,
-        shape=request.shape,
-        dtype=request.dtype,
-        num_tiles=len(timed.tile_cycles),
-        cycles=timed.cycles,
-        peak_tile_bytes=timed.peak_tile_bytes,
-        bound=timed.bound,
-        basis="extrapolated",
-        critical_path=dict(timed.critical_path),
-        tile_cycles=dict(timed.tile_cycles),
-    )
+    def _sections(self) -> list[_summary.Section]:
+        return _summary.sections(self.device, self.cycles, self.ops, self.host_ops)

@@ -12,6 +12,7 @@ from tessella.sim._interpreter import Interpreter
 from tessella.sim._ipu import IpuMachine
 from tessella.sim._machine import Machine
 from tessella.sim._memory import Storage
+from tessella.sim._slices import Recorder, Slice, label_of
 from tessella.sim._state import Cause, Frame, Repeat, Ring, Step, Thread, Tile
 from tessella.sim._steady_state import SteadyState
 from tessella.sim._symmetry import alike_tiles, join_teams
@@ -38,6 +39,19 @@ def time_program(program: ir.Program, device: Device, *, shortcuts: bool = True)
     return _Engine(program, device, None, shortcuts).run()
 
 
+def record_program(program: ir.Program, device: Device) -> tuple[Run, dict[Thread, list[Slice]]]:
+    """As `time_program`, with what each thread did. A skipped steady state is one slice."""
+    recorder = Recorder()
+    return _Engine(program, device, None, True, recorder).run(), recorder.slices
+
+
+def machine_of(program: ir.Program, device: Device) -> Machine:
+    costs = device._costs
+    if isinstance(costs, TensixCosts):
+        return TensixMachine(device, costs, program)
+    return IpuMachine(device, costs, program)
+
+
 def execute_program(program: ir.Program, device: Device, storage: Storage) -> Run:
     """Runs a program on every tile's own memory, reading and writing the tensors in `storage`."""
     return _Engine(program, device, storage, shortcuts=False).run()
@@ -45,20 +59,20 @@ def execute_program(program: ir.Program, device: Device, storage: Storage) -> Ru
 
 class _Engine:
     def __init__(
-        self, program: ir.Program, device: Device, storage: Storage | None, shortcuts: bool
+        self,
+        program: ir.Program,
+        device: Device,
+        storage: Storage | None,
+        shortcuts: bool,
+        recorder: Recorder | None = None,
     ) -> None:
-        costs = device._costs
-        self.machine: Machine = (
-            TensixMachine(device, costs, program)
-            if isinstance(costs, TensixCosts)
-            else IpuMachine(device, costs, program)
-        )
+        self.machine, self.recorder = machine_of(program, device), recorder
         self.tiles: list[Tile] = []
         self.threads: list[Thread] = []
         for cohort, alike in zip(program.cohorts, alike_tiles(program), strict=True):
             code = {name: self._flatten(body, []) for name, body in cohort.threads.items()}
             for together in alike if shortcuts else [(tile,) for tile in cohort.arguments]:
-                self._add_tile(together, cohort, code, costs.launch)
+                self._add_tile(together, cohort, code, device._costs.launch)
         join_teams(program, self.tiles)
         self.queue = [(thread.time, thread.number) for thread in self.threads]
         self.at_sync: list[Thread] = []
@@ -72,6 +86,8 @@ class _Engine:
         tile = Tile(ids, cohort, {b.name: Ring(b.pages) for b in cohort.buffers if b.circular})
         for name, steps in code.items():
             thread = Thread(len(self.threads), name, tile, steps)
+            if self.recorder:
+                self.recorder.record(thread, "launch", launch)
             thread.spend(launch, Cause.LAUNCH)
             tile.threads.append(thread)
             self.threads.append(thread)
@@ -117,9 +133,11 @@ class _Engine:
                     self._arrive(thread, step)
                 return now
             if isinstance(instruction, ir.Barrier) and thread.copies_done > now:
+                self._record(thread, thread.copies_done)
                 thread.spend(thread.copies_done - now, thread.copies_cause)
             else:
                 self._perform(thread, instruction)
+                self._record(thread, now + step.cycles)
                 thread.position += 1
                 thread.spend(step.cycles, step.cause)
             if thread.time > now:
@@ -127,6 +145,10 @@ class _Engine:
                 return now
         thread.finished = True
         return thread.time
+
+    def _record(self, thread: Thread, end: int) -> None:
+        if self.recorder and end > thread.time:
+            self.recorder.record(thread, label_of(thread.code[thread.position].instruction), end)
 
     def _repeat(self, thread: Thread, repeat: Repeat) -> None:
         frame = thread.frames[-1]
@@ -138,6 +160,9 @@ class _Engine:
         thread.position = repeat.start
         if self.steady and (skipped := self.steady.skip(thread)):
             self.queue = [(time + skipped, number) for time, number in self.queue]
+            for each in self.threads:
+                if self.recorder and not each.finished:
+                    self.recorder.record(each, "steady state", each.time, each.time - skipped)
 
     def _is_ready(self, thread: Thread, instruction: ir.Instruction | Repeat) -> bool:
         match instruction:
@@ -207,12 +232,15 @@ class _Engine:
     def _wake(self, candidates: Sequence[Thread], waker: Thread) -> None:
         for thread in candidates:
             if thread.blocked and self._is_ready(thread, thread.code[thread.position].instruction):
+                self._record(thread, waker.time)
                 self._resume(thread, waker.time, waker.path)
 
     def _arrive(self, thread: Thread, step: Step) -> None:
         self.at_sync.append(thread)
         if len(self.at_sync) < len(self.threads):
             return
+        for waiting in self.at_sync:
+            self._record(waiting, thread.time + step.cycles)
         thread.spend(step.cycles, step.cause)
         for waiting in self.at_sync:
             waiting.position += 1

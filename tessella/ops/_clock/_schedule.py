@@ -67,16 +67,6 @@ class Schedule:
         passed = dict(zip(self.arguments, operands, strict=True))
         return [_union([passed.get(s, frozenset([s])) for s in each]) for each in self.results]
 
-    def launches(self) -> list[Request]:
-        """What a static schedule launches, with its loops unrolled."""
-        launched = []
-        for step in self.steps:
-            if isinstance(step, Launch):
-                launched.append(step.request)
-            elif isinstance(step, Flow) and step.runs:
-                launched += step.runs[0].launches() * step.runs[1]
-        return launched
-
 
 def possible_launches(steps: Iterable[Step]) -> Iterator[Launch]:
     """In program order."""

@@ -52,6 +52,8 @@ class Timeline:
         """
         self.device, self._follow_data, self._tallied = device, follow_data, list(tallied)
         self.start = np.zeros((2, device.num_tiles + len(tallied)), np.int64)
+        self.launch_starts: list[int] | None = None
+        """Set it to a list to have each launch's start added, where no data decides the flow."""
         self._durations = functools.cache(self._uncached_durations)
 
     def advance(self, steps: Iterable[Step], now: Moment) -> None:
@@ -75,6 +77,8 @@ class Timeline:
         mask, durations = self._durations(step.request)
         waits = latest([shifted(now.tiles, mask), now.when(*step.operands), now.control])
         start = slowest(waits, each_row=False)
+        if self.launch_starts is not None:
+            self.launch_starts.append(int(start[0, 0]))
         finish = shifted(
             with_peers(start, step.collective) if step.collective else start, durations
         )
@@ -141,22 +145,42 @@ class Timeline:
             carried = self.run(body, state[1:], inside)
             return stacked(inside.tiles, carried)
 
-        now.tiles, *carried = _iterate(iteration, stacked(now.tiles, times), count)
+        now.tiles, *carried = _iterate(
+            iteration, stacked(now.tiles, times), count, self.launch_starts
+        )
         now.bind(step.op.results, carried)
 
 
-def _iterate(step: Callable[[np.ndarray], np.ndarray], state: np.ndarray, count: int) -> np.ndarray:
+def _iterate(
+    step: Callable[[np.ndarray], np.ndarray], state: np.ndarray, count: int, log: list[int] | None
+) -> np.ndarray:
     """Applies `step` `count` times, in one jump once the state moves in a straight line.
 
     A step is made of maxima and sums, so it is convex. If it adds the same stride at three points
-    of a line, it does so at all points between them.
+    of a line, it does so at all points between them. The same goes for the times that it adds to
+    `log`, and those of the steps that are jumped over are filled in.
     """
-    stride = None
+    entries = [] if log is None else log
+
+    def logged(state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first = len(entries)
+        after, added = step(state), np.array(entries[first:], np.int64)
+        del entries[first:]
+        return after, added
+
+    stride = times = None
     for left in reversed(range(count)):
-        previous, before, state = stride, state, step(state)
+        previous, earlier, before = stride, times, state
+        state, times = logged(state)
         stride = state - before
+        entries += times.tolist()
         if left and previous is not None and np.array_equal(stride, previous):
-            last = state + (left - 1) * stride
-            if np.array_equal(end := step(last), last + stride):
+            last, pace = state + (left - 1) * stride, times - earlier
+            end, last_times = logged(last)
+            if np.array_equal(end, last + stride) and np.array_equal(
+                last_times, times + left * pace
+            ):
+                if len(times):
+                    entries += (times + np.arange(1, left + 1)[:, None] * pace).ravel().tolist()
                 return end
     return state

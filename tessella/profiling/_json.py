@@ -1,0 +1,102 @@
+"""The stored form of a report. Every later release must read each version whole."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tessella.chips import _catalog
+from tessella.chips._description import Device
+from tessella.errors import _ArgumentError
+from tessella.profiling._op_report import OpReport, distinct
+
+FORMAT, VERSION = "tessella.report", 1
+
+_FIELDS = [field.name for field in dataclasses.fields(OpReport) if not field.name.startswith("_")]
+_BY_TILE = ("tile_cycles", "tile_busy_cycles", "tile_bytes")
+_TEXTS = ("name", "strategy", "dtype", "bound", "basis", "scope", "source")
+
+
+def encode(
+    device: Device,
+    cycles: int,
+    ops: Sequence[OpReport],
+    starts: Sequence[int] | None,
+    host_ops: Sequence[str],
+) -> str:
+    sites = distinct(ops)
+    numbers = {id(op): number for number, (op, _) in enumerate(sites)}
+    stored = {
+        "format": FORMAT,
+        "version": VERSION,
+        "device": {"name": device.name, "grid": device.grid},
+        "cycles": cycles,
+        "seconds": cycles / device.clock_hz,
+        "host_ops": host_ops,
+        "ops": [{name: getattr(op, name) for name in _FIELDS} | {"calls": n} for op, n in sites],
+        "order": [numbers[id(op)] for op in ops],
+        "starts": starts,
+    }
+    return json.dumps(stored)
+
+
+def decode(text: str | bytes) -> dict[str, Any]:
+    """The fields of a `Report`."""
+    try:
+        stored = json.loads(text)
+        is_report = stored["format"] == FORMAT
+        version = _integer(stored["version"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        is_report = False
+    if not is_report:
+        raise _ArgumentError(
+            f"{str(text)[:40]!r} is not a Tessella report; pass the text that Report.to_json "
+            "returned, not a file's name"
+        )
+    if not 1 <= version <= VERSION:
+        raise _ArgumentError(
+            f"the report is in format {version}, and this Tessella reads formats up to {VERSION}; "
+            "upgrade Tessella"
+        )
+    try:
+        return _fields(stored)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise _ArgumentError(f"the report is damaged ({error!r}); write it again") from None
+
+
+def _fields(stored: dict[str, Any]) -> dict[str, Any]:
+    device = _catalog.device(stored["device"]["name"], grid=stored["device"]["grid"])
+    sites = dict(enumerate(_op(op, device) for op in stored["ops"]))
+    ops = tuple(sites[number] for number in stored["order"])
+    starts = None if stored["starts"] is None else tuple(map(_integer, stored["starts"]))
+    if starts is not None and len(starts) != len(ops):
+        raise ValueError(f"{len(starts)} starts for {len(ops)} ops")
+    return {
+        "device": device,
+        "cycles": _integer(stored["cycles"], least=len(ops) and 1),
+        "ops": ops,
+        "starts": starts,
+        "host_ops": tuple(map(str, stored["host_ops"])),
+    }
+
+
+def _op(stored: dict[str, Any], device: Device) -> OpReport:
+    fields: dict[str, Any] = {name: str(stored[name]) for name in _TEXTS}
+    fields["shape"] = tuple(map(_integer, stored["shape"]))
+    fields["cycles"] = _integer(stored["cycles"], least=1)
+    fields["critical_path"] = {k: _integer(v) for k, v in stored["critical_path"].items()}
+    tiles = list(stored["tile_cycles"])
+    if not tiles or not all(0 <= int(tile) < device.num_tiles for tile in tiles):
+        raise ValueError(f"an op is not on the tiles of {device}")
+    fields |= {
+        name: {int(tile): _integer(stored[name][tile]) for tile in tiles} for name in _BY_TILE
+    }
+    return OpReport(
+        **{name: _integer(stored[name]) for name in _FIELDS if name not in fields}, **fields
+    )
+
+
+def _integer(value: Any, least: int = 0) -> Any:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{value!r} is not a count")
+    return value

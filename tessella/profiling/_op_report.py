@@ -1,0 +1,113 @@
+"""What a report says about one kernel call."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from tessella.kernels._request import Request
+from tessella.planning._plan import plan
+from tessella.planning._timing import timing
+from tessella.profiling._sites import Site
+from tessella.sim._workload import workload
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OpReport:
+    """One kernel call. Two are equal if the kernels are, wherever they were called from."""
+
+    name: str
+    strategy: str
+    shape: tuple[int, ...]
+    """On one chip, after vmap. For a move, the shape of one shard."""
+    dtype: str
+    num_tiles: int
+    cycles: int
+    """From the kernel's start to its last tile's end."""
+    peak_tile_bytes: int
+    bound: str
+    """The largest part of `critical_path`."""
+    basis: str
+    """`extrapolated`: this kind of kernel has not been compared with silicon."""
+    critical_path: dict[str, int] = dataclasses.field(hash=False)
+    """The chain of work that `cycles` is made of: compute, broadcast, dram, noc, exchange, sync,
+    launch and link."""
+    operations: int
+    """Arithmetic on one element each, padding included."""
+    bytes_moved: int
+    """To and from DRAM on Tensix, and to and from plain arrays on an IPU."""
+    tile_cycles: dict[int, int] = dataclasses.field(hash=False, repr=False)
+    """When each working tile is done."""
+    tile_busy_cycles: dict[int, int] = dataclasses.field(hash=False, repr=False)
+    """For how long its compute units work."""
+    tile_bytes: dict[int, int] = dataclasses.field(hash=False, repr=False)
+    """How much of its memory is in use."""
+    scope: str = dataclasses.field(default="", compare=False)
+    """The Flax modules and `jax.named_scope`s around the call, joined by slashes."""
+    source: str = dataclasses.field(default="", compare=False)
+    """The calling file and line."""
+    _request: Request | None = dataclasses.field(default=None, compare=False, repr=False)
+
+
+def op_reports(sites: Sequence[Site]) -> tuple[OpReport, ...]:
+    reports = {  # a loop repeats one site
+        site: dataclasses.replace(_op_report(site.request), scope=site.scope, source=site.source)
+        for site in dict.fromkeys(sites)
+    }
+    return tuple(map(reports.__getitem__, sites))
+
+
+def _op_report(request: Request) -> OpReport:
+    """With dictionaries of its own, which the caller may change."""
+    cached = _shared_op_report(request)
+    copies = {name: dict(value) for name, value in vars(cached).items() if isinstance(value, dict)}
+    return dataclasses.replace(cached, **copies)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_op_report(request: Request) -> OpReport:
+    timed = timing(request)
+    programs = plan(request, timed.strategy).launches
+    workloads = [workload(program, request.device) for program in programs]
+    busy: collections.Counter[int] = collections.Counter()
+    memory: collections.Counter[int] = collections.Counter()
+    for program, work in zip(programs, workloads, strict=True):
+        busy.update(work.busy)
+        for cohort in program.cohorts:
+            memory |= collections.Counter(
+                dict.fromkeys(cohort.arguments, program.tile_bytes(cohort))
+            )
+    return OpReport(
+        name=request.name,
+        strategy=timed.strategy,
+        shape=request.shape,
+        dtype=request.dtype,
+        num_tiles=len(timed.tile_cycles),
+        cycles=timed.cycles,
+        peak_tile_bytes=timed.peak_tile_bytes,
+        bound=timed.bound,
+        basis="extrapolated",
+        critical_path=timed.critical_path,
+        operations=sum(work.operations for work in workloads),
+        bytes_moved=sum(work.bytes_moved for work in workloads),
+        tile_cycles=timed.tile_cycles,
+        tile_busy_cycles={tile: busy[tile] for tile in timed.tile_cycles},
+        tile_bytes={tile: memory[tile] for tile in timed.tile_cycles},
+        _request=request,
+    )
+
+
+def distinct(ops: Sequence[OpReport]) -> list[tuple[OpReport, int]]:
+    """Each call site's op, and how often it is launched."""
+    calls = collections.Counter(map(id, ops))
+    return [(op, calls[key]) for key, op in dict(zip(map(id, ops), ops, strict=True)).items()]
+
+
+def tile_totals(ops: Sequence[OpReport]) -> dict[int, tuple[int, int]]:
+    """Each working tile's busy cycles, and the most memory that it uses."""
+    totals: dict[int, tuple[int, int]] = {}
+    for op, calls in distinct(ops):
+        for tile, busy in op.tile_busy_cycles.items():
+            so_far, most = totals.get(tile, (0, 0))
+            totals[tile] = so_far + calls * busy, max(most, op.tile_bytes[tile])
+    return totals

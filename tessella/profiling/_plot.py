@@ -1,0 +1,131 @@
+"""A report as a figure: a timeline, a heat map of the tiles, and a roofline."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tessella.chips._description import Device
+from tessella.profiling._op_report import OpReport, distinct, tile_totals
+from tessella.profiling._table import format_cell, format_shape
+from tessella.sim._state import Cause
+from tessella.sim._workload import peaks
+
+_MOST_ROWS, _MOST_BARS, _MOST_POINTS, _LONGEST_LABEL = 24, 2000, 8, 48
+_COLOURS = {cause.name.lower(): f"C{int(cause)}" for cause in Cause}
+
+
+def plot(
+    device: Device,
+    cycles: int,
+    ops: Sequence[OpReport],
+    scheduled: Sequence[tuple[OpReport, int]] | None,
+) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Report.plot needs matplotlib; install Tessella's plot extra") from error
+
+    rows = min(len({_label(op) for op, _ in distinct(ops)}), _MOST_ROWS)
+    heights = [0.9 + 0.22 * rows, 3.6]
+    # A user's names are text, not mathematics.
+    with pyplot.rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure: Any = pyplot.figure(figsize=(11, sum(heights) + 0.6), layout="constrained")
+        figure.suptitle(f"{device}: {cycles:,} cycles, {cycles / device.clock_hz * 1e6:,.2f} us")
+        top, bottom = figure.subfigures(2, 1, height_ratios=heights)
+        _timeline(top.subplots(), device, cycles, scheduled)
+        left, right = bottom.subplots(1, 2)
+        _heat_map(left, device, cycles, ops)
+    _roofline(right, device, ops)
+    pyplot.close(figure)  # or a notebook shows it twice
+    return figure
+
+
+def _label(op: OpReport) -> str:
+    label = format_cell(f"{op.scope}: {op.name}" if op.scope else op.name)
+    return label if len(label) <= _LONGEST_LABEL else "..." + label[3 - _LONGEST_LABEL :]
+
+
+def _timeline(
+    axes: Any, device: Device, cycles: int, scheduled: Sequence[tuple[OpReport, int]] | None
+) -> None:
+    if not scheduled:
+        unknown = "No timeline: data decided a loop or a branch."
+        axes.text(0.5, 0.5, unknown if scheduled is None else "No kernels.", ha="center")
+        axes.set_axis_off()
+        return
+    labels = {id(op): _label(op) for op, _ in distinct([op for op, _ in scheduled])}
+    names = list(dict.fromkeys(labels.values()))
+    if len(names) > _MOST_ROWS:  # too many scopes
+        labels = {id(op): format_cell(op.name) for op, _ in scheduled}
+        names = list(dict.fromkeys(labels.values()))
+    bars: dict[tuple[str, str], list[list[int]]] = collections.defaultdict(list)
+    for op, start in scheduled:
+        bars[labels[id(op)], op.bound].append([start, start + op.cycles])
+    scale, in_legend = 1e6 / device.clock_hz, set()
+    for (name, bound), spans in bars.items():
+        axes.broken_barh(
+            [(start * scale, (end - start) * scale) for start, end in _joined(spans, cycles)],
+            (names.index(name) - 0.4, 0.8),
+            facecolors=_COLOURS.get(bound, "grey"),
+            label=None if bound in in_legend else bound,
+        )
+        in_legend.add(bound)
+    axes.set_yticks(range(len(names)), names, fontsize="small")
+    axes.set(xlabel="time (us)", xlim=(0, cycles * scale), ylim=(len(names) - 0.4, -0.6))
+    axes.legend(title="bound by", loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+
+
+def _joined(spans: list[list[int]], cycles: int) -> list[list[int]]:
+    """Closes the gaps that are too narrow to see, if there are many."""
+    if len(spans) <= _MOST_BARS:
+        return spans
+    joined: list[list[int]] = []
+    for start, end in sorted(spans):
+        if joined and start - joined[-1][1] < cycles / _MOST_BARS:
+            joined[-1][1] = max(joined[-1][1], end)
+        else:
+            joined.append([start, end])
+    return joined
+
+
+def _heat_map(axes: Any, device: Device, cycles: int, ops: Sequence[OpReport]) -> None:
+    columns = device.grid[0] if device.grid else 64
+    shares = np.full(math.ceil(device.num_tiles / columns) * columns, np.nan)
+    for tile, (busy, _) in tile_totals(ops).items():
+        shares[tile] = 100 * busy / cycles
+    image = axes.imshow(shares.reshape(-1, columns), vmin=0, vmax=100, aspect="auto")
+    axes.figure.colorbar(image, ax=axes, label="% of the time spent computing")
+    x, y = ("core x", "core y") if device.grid else (f"tile % {columns}", f"tile // {columns}")
+    axes.set(title="Tiles (grey: unused)", xlabel=x, ylabel=y, facecolor="0.88")
+    axes.locator_params(integer=True, min_n_ticks=1)
+
+
+def _roofline(axes: Any, device: Device, ops: Sequence[OpReport]) -> None:
+    """The ops that take longest. One that moves no byte is drawn at the right edge."""
+    totals: collections.Counter[OpReport] = collections.Counter()
+    for op, calls in distinct(ops):
+        totals[op] += calls * op.cycles if op.operations else 0
+    shown = [op for op, total in totals.most_common(_MOST_POINTS) if total]
+    most_operations, most_bytes = peaks(device)
+    ridge = most_operations / most_bytes
+    known = [ridge, *(op.operations / op.bytes_moved for op in shown if op.bytes_moved)]
+    edges = np.array([min(known) / 4, ridge, max(known) * 4])
+    axes.loglog(edges, np.minimum(edges * most_bytes, most_operations), color="black")
+    for op, marker in zip(shown, "os^DvP*X", strict=False):
+        intensity = op.operations / op.bytes_moved if op.bytes_moved else edges[-1]
+        label = f"{op.name} {format_shape(op.shape)}, {op.strategy}"
+        colour = _COLOURS.get(op.bound, "grey")
+        axes.plot(intensity, op.operations / op.cycles, marker, color=colour, label=label)
+    memory = "DRAM" if device.grid else "exchange"
+    axes.set(
+        title="Roofline", xlabel=f"operations per byte of {memory}", ylabel="operations per cycle"
+    )
+    if shown:
+        legend = axes.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.18), fontsize="x-small", ncols=2
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
