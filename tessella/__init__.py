@@ -20,6 +20,7 @@ from tessella.arrays._memory_config import (
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._catalog import default_device, device, devices
 from tessella.chips._description import Device
+from tessella.chips._formats import bfloat4_b, bfloat8_b
 from tessella.errors import (
     ClockError,
     DeadlockError,
@@ -42,6 +43,7 @@ from tessella.ops._norm_primitives import (
 from tessella.ops._norms import layer_norm, residual_layer_norm, residual_rms_norm, rms_norm
 from tessella.ops._put import tile_put_replicated, tile_put_sharded
 from tessella.ops._supported import supported
+from tessella.profiling._offload import offload
 from tessella.profiling._op_report import OpReport
 from tessella.profiling._profile import profile
 from tessella.profiling._report import Report
@@ -73,6 +75,8 @@ __all__ = [
     "TileShardedArray",
     "UnsupportedError",
     "all_gather",
+    "bfloat4_b",
+    "bfloat8_b",
     "create_sharded_memory_config",
     "cycle_count",
     "cycle_count_p",
@@ -87,6 +91,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_p",
     "measure",
+    "offload",
     "planning",
     "profile",
     "reduce_scatter",

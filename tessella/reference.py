@@ -1,7 +1,7 @@
 """Textbook `jax.numpy` twins of Tessella's ops, to compare them with.
 
 They take the same arguments as the ops and keep a placement, but simulate nothing: `strategy`,
-`interpret`, `lean` and `sfpu_broadcast` change nothing, and every floating-point type is accepted.
+`interpret` and the options of Tensix's units change nothing, and every float type is accepted.
 """
 
 from typing import Any
@@ -10,9 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from tessella.arrays._memory_config import MemoryConfig
-from tessella.arrays._placement import device_of, is_on_tiles, is_placed, placed_like, result_config
+from tessella.arrays._placement import (
+    block_float_of,
+    device_of,
+    is_on_tiles,
+    is_placed,
+    placed_like,
+    result_config,
+)
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._catalog import DeviceLike
+from tessella.chips._formats import BLOCK, BlockFloat
 from tessella.errors import UnsupportedError, _ArgumentError
 
 __all__ = ["cycle_count", "layer_norm", "residual_layer_norm", "residual_rms_norm", "rms_norm"]
@@ -33,6 +41,9 @@ def layer_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> Any:
     """(x - mean) / sqrt(variance + eps) * gamma + beta over the last axis, in float32 or wider."""
@@ -53,6 +64,9 @@ def rms_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> Any:
     """x / sqrt(mean(x * x) + eps) * gamma over the last axis, in float32 or wider."""
@@ -78,6 +92,9 @@ def residual_layer_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate, rounded to x's dtype, and its `layer_norm`."""
@@ -102,6 +119,9 @@ def residual_rms_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate, rounded to x's dtype, and its `rms_norm`."""
@@ -142,7 +162,9 @@ def _norm(
     dtype, chip, h = _values(x).dtype, device_of(x, device), _widened(x, x)
     if residual is not None:
         update = _widened(residual, x).mT if transpose_residual else _widened(residual, x)
-        h = _rounded(h + (update if gate is None else update * _widened(gate, x)), dtype)
+        h = _rounded(
+            h + (update if gate is None else update * _widened(gate, x)), block_float_of(x) or dtype
+        )
     centred = h - mean(h) if subtracts_mean else h
     y = centred / jnp.sqrt(mean(centred * centred) + float(eps))
     if gamma is not None:
@@ -154,6 +176,7 @@ def _norm(
 
     def placed(values: jax.Array, keeps_shape: bool) -> Any:
         config = result_config(x, memory_config, keeps_shape=keeps_shape)
+        values = _rounded(values, block_float_of(x) or dtype)
         return placed_like(x, values.astype(dtype), config, chip)
 
     y = placed(y.mT if transpose_out else y, not transpose_out and kcat_pages is None)
@@ -175,7 +198,16 @@ def _kcat(y: jax.Array, pages: int, narrow: str) -> jax.Array:
 
 
 def _rounded(values: jax.Array, dtype: Any) -> jax.Array:
-    return values.astype(dtype).astype(values.dtype)
+    if not isinstance(dtype, BlockFloat):
+        return values.astype(dtype).astype(values.dtype)
+    *leading, width = values.shape
+    padded = jnp.pad(jax.lax.stop_gradient(values), [*[(0, 0)] * len(leading), (0, -width % BLOCK)])
+    blocks = padded.reshape(*leading, padded.shape[-1] // BLOCK, BLOCK)
+    _, exponent = jnp.frexp(abs(blocks).max(-1, keepdims=True))
+    steps = jnp.minimum(jnp.floor(jnp.ldexp(abs(blocks), 7 - exponent) + 0.5), 127)
+    steps -= steps % 2 ** (7 - dtype.magnitude_bits)  # the chip truncates bfloat4_b
+    error = jnp.sign(blocks) * jnp.ldexp(steps, exponent - 7) - blocks
+    return values + error.reshape(padded.shape)[..., :width]
 
 
 def _values(x: Any) -> jax.Array:

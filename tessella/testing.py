@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tessella as ts
-from tessella.arrays._placement import is_placed
+from tessella.arrays._placement import block_float_of, is_placed
 from tessella.arrays._tile_sharded import describe_tiles
 from tessella.chips._catalog import DeviceLike
 from tessella.errors import _ArgumentError
@@ -49,13 +49,17 @@ def assert_close_to_reference(
         width = np.shape(jax.tree.leaves(args[0] if args else kwargs["x"])[0])[-1]
         path, *operands = pairs.pop()
         pairs.append((path, _as_y(operands[0], width), _as_y(operands[1], width)))
-    for path, got, wanted in pairs:
+    formats = [block_float_of(each) for each in jax.tree.leaves(actual, is_leaf=is_placed)]
+    for (path, got, wanted), block_float in zip(pairs, formats, strict=True):
+        # Values that differ in their last bit may round to different steps of a block float.
+        steps = 2.0 ** (2 - block_float.magnitude_bits) if block_float else 0
+        allowed = max(atol, steps * float(abs(wanted).max(initial=0))) if steps else atol
         ulp = float(jnp.finfo(got.dtype).eps) if jnp.issubdtype(got.dtype, jnp.floating) else 0
         chex.assert_trees_all_close(
             got.astype(np.float64),
             wanted.astype(np.float64),
             rtol=max(ulp, 1e-5 if ulp else 0) if rtol is None else rtol,
-            atol=atol,
+            atol=allowed,
             custom_message=f"{name}{path} differs from the reference",
         )
 

@@ -92,7 +92,10 @@ class ShardSpec:
 
 @dataclasses.dataclass(frozen=True)
 class MemoryConfig:
-    """Pages interleaved over the DRAM banks or over every core's L1, or shards in L1."""
+    """Pages interleaved over the DRAM banks or over every core's L1, or shards in L1.
+
+    A matmul's weights may also be width-sharded in DRAM, where the grid stands for the banks.
+    """
 
     memory_layout: TensorMemoryLayout = TensorMemoryLayout.INTERLEAVED
     buffer_type: BufferType = BufferType.DRAM
@@ -106,7 +109,8 @@ class MemoryConfig:
         if not (isinstance(spec, ShardSpec) if self.is_sharded() else spec is None):
             needs = "a ShardSpec" if self.is_sharded() else "no shard_spec"
             raise _ArgumentError(f"{layout.name} takes {needs}; got {spec!r}")
-        if spec and self.buffer_type == BufferType.DRAM:
+        in_dram = self.buffer_type == BufferType.DRAM
+        if spec and in_dram and layout != TensorMemoryLayout.WIDTH_SHARDED:
             raise UnsupportedError(f"{layout.name} is supported in L1 only; pass BufferType.L1")
         if spec and layout == TensorMemoryLayout.BLOCK_SHARDED and len(spec.grid.ranges()) > 1:
             raise _ArgumentError(f"BLOCK_SHARDED needs one rectangle of cores; got {spec.grid}")
@@ -120,6 +124,8 @@ class MemoryConfig:
         size = spec.grid.bounding_box().grid_size()
         cores = f"{size.x}x{size.y}" if len(spec.grid.ranges()) == 1 else spec.num_cores()
         layout = self.memory_layout.value.replace("_", "-")
+        if self.buffer_type == BufferType.DRAM:
+            return f"{layout} {spec.shape[0]}x{spec.shape[1]} in {spec.num_cores()} DRAM banks"
         order = ", by column" if spec.orientation == ShardOrientation.COL_MAJOR else ""
         return f"{layout} {spec.shape[0]}x{spec.shape[1]} on {cores} cores{order}"
 

@@ -12,6 +12,7 @@ from tessella.arrays._tile_sharded import TileShardedArray, describe_tiles
 from tessella.chips import _catalog
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
+from tessella.chips._formats import BlockFloat
 from tessella.errors import PlacementError
 
 
@@ -77,8 +78,12 @@ def placed_like(
         return x._holding(values)
     if memory_config is None or (memory_config == DRAM_MEMORY_CONFIG and not is_placed(x)):
         return values
-    batch_axes = x._batch_axes if isinstance(x, GridShardedArray) else 0
-    return GridShardedArray._unchecked(values, memory_config, device, values.ndim - batch_axes)
+    rank = values.ndim - (x._batch_axes if isinstance(x, GridShardedArray) else 0)
+    return GridShardedArray._unchecked(values, memory_config, device, rank, block_float_of(x))
+
+
+def block_float_of(x: Any) -> BlockFloat | None:
+    return x._block_float if isinstance(x, GridShardedArray) else None
 
 
 def result_config(x: Any, asked: Any, *, keeps_shape: bool = True) -> MemoryConfig | None:

@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-import numpy as np
-
+from tessella.chips._formats import format_name
 from tessella.errors import UnsupportedError
 
 Family = Literal["tensix", "ipu"]
@@ -38,11 +37,52 @@ class TensixCosts:
     scalar_store: int
     """A RISC-V core's store of one word to L1."""
 
+    sfpu_simple: int
+    """A comparison, a select, a maximum, a change of sign or a ReLU."""
+    sfpu_exp: int
+    """Also any function that has no cost of its own."""
+    sfpu_rough_exp: int
+    """The approximation that softmax uses."""
+    sfpu_sqrt: int
+    sfpu_reciprocal: int
+    sfpu_div: int
+    sfpu_tanh: int
+    sfpu_sigmoid: int
+    sfpu_silu: int
+    sfpu_gelu: int
+    sfpu_gelu_tanh: int
+    sfpu_to_integer: int
+    multiply_phase: float
+    """One fidelity phase of the matrix unit, on one page."""
+    reduce_phase: float
+    matmul_phase: float
+    page_overhead: float
+    """A stock kernel's handshakes between unpacker, math and packer."""
+    row_fill: int
+    """A RISC-V core's copying a page's first row to the others."""
+    scalar_fill: int
+
     transfer_issue: int
+    piece_issue: int
+    """Issuing the transfer of a small part of a page."""
     dram_page_issue: int
     """Finding an interleaved page's bank and issuing its transfer."""
     dram_latency: int
-    dram_bank_rate: float
+    dram_read_rate: float
+    """Of one bank, while interleaved pages contend for the NoC."""
+    dram_write_rate: float
+    dram_crossed_rate: float
+    """Of one bank, reading over the writers' NoC or writing over the readers'."""
+    dram_direct_rate: float
+    """Of one bank, to a core beside it."""
+    dram_request: float
+    """The least time that a transfer keeps a bank busy."""
+    queue_drain: int
+    """From a queue's last page to its arrival. Other requests hide the rest of the latency."""
+    l1_latency: int
+    """A round trip to another core's L1."""
+    l1_rate: float
+    """At which one core's L1 serves the others."""
     noc_rate: float
     noc_latency: int
     noc_hop: int
@@ -75,6 +115,22 @@ class IpuCosts:
     combine_workers: int
     """Adding up the workers' partial sums."""
 
+    vertex_steps: tuple[tuple[str, tuple[float, float]], ...]
+    """Each stock loop's steps for a vector, in float32 and in float16."""
+    scaled_add_start: int
+    gelu_start: int
+    gelu_steps: float
+    """For four vectors of float16."""
+    reduction_start: int
+    column_steps: float
+    """Around the loop that sums two vectors of columns."""
+    reduction_stage: int
+    amp_rate: int
+    """Float16 multiply-accumulates in a cycle."""
+    amp_start: int
+    amp_block: int
+    """Loading a block of weights."""
+
     exchange_rate: float
     exchange_latency: int
 
@@ -105,7 +161,7 @@ class Device:
     tile_memory: int
     """Bytes of memory on each tile."""
     dtypes: tuple[str, ...]
-    """The floating-point types that kernels take on this chip."""
+    """The floating-point types that kernels take on this chip, block floats included."""
     grid: tuple[int, int] | None = None
     """A Tensix chip's compute grid, as (columns, rows)."""
 
@@ -129,13 +185,10 @@ class Device:
         return "bfloat16" if self.family == "tensix" else "float16"
 
     def _checked_dtype(self, what: str, dtype: Any) -> str:
-        try:
-            name: str = np.dtype(dtype).name
-        except TypeError:
-            name = ""
+        name = format_name(dtype)
         if name not in self.dtypes:
             raise UnsupportedError(
-                f"{what}={dtype!r} is not supported on {self.name}; use {' or '.join(self.dtypes)}"
+                f"{what}={dtype!r} is not supported on {self.name}; use {', '.join(self.dtypes)}"
             )
         return name
 

@@ -4,12 +4,15 @@ Sources: JIA is Jia et al., arXiv:1912.03413, GUIDE Graphcore's IPU Programmer's
 graphcore/poplibs, TESSELLATE graphcore-research/tessellate-ipu and STACK osmarks/ipu-stack.
 """
 
+import dataclasses
+
+from tessella.chips._calibration import calibrated
 from tessella.chips._description import Device, IpuCosts, Links
 
 _KIB = 1024
 
 # No sync or exchange latency is published for Mk2, so every generation has Mk1's.
-_COSTS = IpuCosts(
+COSTS = IpuCosts(
     launch=82,  # fitted: TESSELLATE's add on Bow, less POPLIBS' estimate and the counter read
     launch_gap=0,  # the tiles run one stored program; no host stands between two launches
     counter_read=45,  # TESSELLATE tile_interpreter_hw_primitives.py
@@ -20,6 +23,22 @@ _COSTS = IpuCosts(
     accumulator_bytes=16,  # POPLIBS reduction/CycleEstimationFunctions.cpp
     rsqrt_steps=8,  # POPLIBS popopsCycleEstimators.cpp
     combine_workers=400,  # fitted: a float16 LayerNorm row has a fixed cost of 1548 (STACK)
+    vertex_steps=(  # POPLIBS popopsCycleEstimators.cpp
+        *((name, (3, 3)) for name in ("add", "sub", "mul", "scaled_add", "simple")),
+        *((name, (2, 2)) for name in ("scalar", "relu", "row_sum", "copy", "transpose", "gather")),
+        *(("cast", (1, 2)), ("div", (10, 21)), ("reciprocal", (6, 15)), ("sqrt", (10, 23))),
+        *(("rsqrt", (8, 19)), ("exp", (6, 4)), ("tanh", (12, 4)), ("sigmoid", (12, 6))),
+        ("silu", (15, 9)),  # a sigmoid and a multiply
+    ),
+    scaled_add_start=189,  # POPLIBS popopsCycleEstimators.cpp
+    gelu_start=185,  # assumed equal to any vertex's
+    gelu_steps=64,  # POPLIBS: 16 for a vector of float16
+    reduction_start=185,  # assumed equal to any vertex's
+    column_steps=12,  # POPLIBS reduction/CycleEstimationFunctions.cpp
+    reduction_stage=400,  # assumed equal to combining the workers
+    amp_rate=64,  # GUIDE; Mk1 has half (JIA 5.1)
+    amp_start=185,  # assumed equal to any vertex's
+    amp_block=160,  # STACK, ipu-codegen's cost.rs
     exchange_rate=4,  # JIA 4.1.6
     exchange_latency=122,  # derived: one word between two tiles takes 213 with its sync (JIA 4.1)
 )
@@ -47,7 +66,9 @@ def _ipu(
         tile_memory=memory,
         dtypes=("float32", "float16"),
         _reserved_memory=reserved,
-        _costs=_COSTS,
+        _costs=calibrated(
+            dataclasses.replace(COSTS, amp_rate=32) if name == "gc2" else COSTS, "IPU"
+        ),
         _links=Links(
             count=1,
             rate=link_speed / clock_hz,

@@ -20,7 +20,7 @@ def add_device_arguments(parser: argparse.ArgumentParser, *, dtype_help: str) ->
 def checked_dtype(name: str, device: Device) -> str:
     if name not in device.dtypes:
         raise UnsupportedError(
-            f"{device.name} has no {name}; pass --dtype {' or '.join(device.dtypes)}"
+            f"{device.name} has no {name}; pass --dtype {' or '.join(device.dtypes[:2])}"
         )
     return name
 

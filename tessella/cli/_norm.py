@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--input", metavar="FILE", help="a .npy file that holds x")
     add_device_arguments(parser, dtype_help="default: float32, or float16 for a file of that type")
     parser.add_argument("--residual", action="store_true", help="add a random gated residual")
-    parser.add_argument("--strategy", help=f"only this one: auto, {', '.join(STRATEGIES)}")
+    parser.add_argument("--strategy", help=f"only this one: auto, {', '.join(STRATEGIES)} or ttnn")
     parser.add_argument("--eps", type=float, default=1e-5, help="default: 1e-5")
     parser.add_argument(
         "--trace", metavar="FILE", help="write the chosen strategy's Perfetto trace"

@@ -71,5 +71,7 @@ def home_of(
             f"but {config} holds {covered[0]} of width {covered[1]}; use larger shards or more "
             "cores, as create_sharded_memory_config(shape, ...) does"
         )
+    if config.buffer_type == BufferType.DRAM:
+        return None
     home = Home(cores, (spec.shape[0] // PAGE, spec.shape[1] // PAGE), across)
     return home.batched(max(math.prod(shape[:batch_axes]), 1))

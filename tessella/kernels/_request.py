@@ -5,6 +5,7 @@ from typing import Literal
 
 from tessella.chips._description import PAGE, Device
 from tessella.kernels._homes import Home
+from tessella.kernels.stock._request import StockRequest
 from tessella.numerics._expression import Extent
 
 Mode = Literal["forward", "tangent", "backward"]
@@ -44,6 +45,10 @@ class NormOptions:
     kcat_pages: int | None = None
     lean: bool = True
     sfpu_broadcast: bool = False
+    math_fidelity: str = "HiFi4"
+    """This and the next two are for strategy "ttnn" alone."""
+    fp32_accumulate: bool = True
+    gamma_layout: str = "tile"
     homes: tuple[tuple[str, Home], ...] = ()
     """Of the primals that are in L1."""
     phase: Phase = "whole"
@@ -144,4 +149,4 @@ class CollectiveRequest:
     target: Home | None = None
 
 
-Request = NormRequest | MoveRequest | ReshardRequest | CollectiveRequest
+Request = NormRequest | MoveRequest | ReshardRequest | CollectiveRequest | StockRequest

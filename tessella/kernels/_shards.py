@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-import jax.numpy as jnp
-
 from tessella.chips._description import PAGE
+from tessella.chips._formats import size_in_bytes
 from tessella.kernels._building import FIRST_BAND, FIRST_COLUMN, Share
 from tessella.kernels._homes import Home
 from tessella.kernels._job import Job
@@ -126,7 +125,7 @@ def l1_set_aside(
 
 
 def tensor_bytes(tensor: ir.Tensor, page_shape: tuple[int, int]) -> int:
-    return math.prod((*tensor.pages(page_shape), *page_shape)) * jnp.dtype(tensor.dtype).itemsize
+    return size_in_bytes(math.prod((*tensor.pages(page_shape), *page_shape)), tensor.dtype)
 
 
 def bytes_outside(job: Job) -> int:

@@ -6,7 +6,9 @@ import functools
 import numpy as np
 
 from tessella.chips._description import Family
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.numerics._alu import Alu, NumpyAlu, Values
+from tessella.numerics._block_float import round_on_device
 from tessella.numerics._expression import Node
 from tessella.numerics._mad import multiply_add
 
@@ -33,6 +35,8 @@ class Arithmetic(abc.ABC):
     def rsqrt(self, values: Values) -> Values: ...
 
     def narrow(self, values: Values, dtype: str) -> Values:
+        if dtype in BLOCK_FLOATS:
+            return round_on_device(self.alu, values, dtype)
         return self.alu.seal(values.astype(dtype))
 
     def result(self, node: Node, values: Values, dtype: str) -> Values:

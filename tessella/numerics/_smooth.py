@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
+from tessella.chips._formats import value_dtype
 from tessella.numerics._expression import Extent, Node, Operation, ancestry
 
 
@@ -31,7 +32,7 @@ def evaluate_smoothly(
         "sub": lambda node, a, b: a - b,
         "mul": lambda node, a, b: a * b,
         "rsqrt": lambda node, a: jax.lax.rsqrt(a),
-        "round": lambda node, a: a.astype(node.dtype).astype(jnp.float32),
+        "round": lambda node, a: a.astype(value_dtype(node.dtype)).astype(jnp.float32),
         "row_mean": lambda node, a: jax.lax.pmean(a.mean(-1, keepdims=True), chip_axes),
         "column_sum": lambda node, a: a.sum(row_axes, keepdims=True),
     }
@@ -39,4 +40,4 @@ def evaluate_smoothly(
     for node in ancestry(node for node, _ in results):
         value = rules[node.operation](node, *(values[argument] for argument in node.arguments))
         values[node] = jnp.broadcast_to(value, shape) if node.extent == Extent.FULL else value
-    return [values[node].astype(dtype) for node, dtype in results]
+    return [values[node].astype(value_dtype(dtype)) for node, dtype in results]

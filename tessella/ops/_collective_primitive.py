@@ -37,6 +37,7 @@ class CollectiveCall:
     device: Device
     source: Home | None = None
     target: Home | None = None
+    data_format: str | None = None
     is_stack: bool = False
     """The operand stands for several arrays, along axis 0, that each have pages of their own."""
 
@@ -56,7 +57,7 @@ class CollectiveCall:
         return CollectiveRequest(
             name=self.name,
             shape=shape,
-            dtype=aval.dtype.name,
+            dtype=self.data_format or aval.dtype.name,
             axis=self.axis,
             chips=self.chips(aval),
             device=self.device,

@@ -8,7 +8,13 @@ from jax.typing import ArrayLike
 
 from tessella.arrays._grid_sharded import GridShardedArray
 from tessella.arrays._memory_config import MemoryConfig
-from tessella.arrays._placement import common_device, is_on_tiles, placed_like, result_config
+from tessella.arrays._placement import (
+    block_float_of,
+    common_device,
+    is_on_tiles,
+    placed_like,
+    result_config,
+)
 from tessella.chips._catalog import DeviceLike
 from tessella.errors import PlacementError, _ArgumentError
 from tessella.kernels._collective import result_shape
@@ -16,8 +22,10 @@ from tessella.kernels._request import Collective
 from tessella.ops import _meshes
 from tessella.ops._arrays import as_array
 from tessella.ops._collective_primitive import CollectiveCall
-from tessella.ops._grid_put import home, home_beside, resharded
+from tessella.ops._conversions import converted
+from tessella.ops._grid_put import home, home_beside
 from tessella.ops._norm_arguments import check_type
+from tessella.ops._reshard_primitive import Reshard, resharded
 
 
 def all_gather(
@@ -82,7 +90,11 @@ def _collective(
     shape = result_shape(name, _meshes.shape_on_chip(jax.typeof(array)), axis, chips)
     source, target = home("x", x), home_beside(x, "the result", config, chip, shape)
     (array,) = _meshes.varying_alike([array], chip_axes)
+    block_float = block_float_of(x)
+    stored = str(block_float or array.dtype)
     if chips == 1:
-        return placed_like(x, resharded(array, source, target, chip), config, chip)
-    call = CollectiveCall(name, chip_axes, axis, chip, source, target)
-    return placed_like(x, call.bind(array), config, chip)
+        array = resharded(array, Reshard(source, target, chip, stored, stored))
+    else:
+        array = CollectiveCall(name, chip_axes, axis, chip, source, target, stored).bind(array)
+    array = converted(array, stored, on_device=True) if block_float else array
+    return placed_like(x, array, config, chip)

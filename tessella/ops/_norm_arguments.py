@@ -1,6 +1,7 @@
 """Checks the arguments of a norm, and brings them into the primitives' form."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -37,11 +38,19 @@ def checked_eps(eps: Any) -> float:
 
 
 def checked_strategy(strategy: Any) -> str:
-    if not isinstance(strategy, str) or strategy not in ("auto", *STRATEGIES):
+    if not isinstance(strategy, str) or strategy not in ("auto", *STRATEGIES, "ttnn"):
         raise _ArgumentError(
-            f"unknown strategy {strategy!r}; use one of auto, {', '.join(STRATEGIES)}"
+            f"unknown strategy {strategy!r}; use one of auto, {', '.join(STRATEGIES)}, ttnn"
         )
     return strategy
+
+
+def checked_choice(name: str, value: Any, choices: Iterable[str]) -> str:
+    """In any letter case."""
+    known = {choice.lower(): choice for choice in choices}
+    if not isinstance(value, str) or value.lower() not in known:
+        raise _ArgumentError(f"unknown {name} {value!r}; use one of {', '.join(known.values())}")
+    return known[value.lower()]
 
 
 def checked_flag(name: str, value: Any) -> bool:
@@ -147,5 +156,5 @@ def check_type(name: str, array: jax.Array, device: Device) -> None:
     if array.dtype.name not in device.dtypes:
         raise UnsupportedError(
             f"{name} is {array.dtype.name}, and {device.name} computes in "
-            f"{' or '.join(device.dtypes)}; cast it, as in {name}.astype(jnp.float32)"
+            f"{' or '.join(device.dtypes[:2])}; cast it, as in {name}.astype(jnp.float32)"
         )

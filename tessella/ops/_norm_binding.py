@@ -7,6 +7,7 @@ import jax
 
 from tessella.arrays._memory_config import MemoryConfig
 from tessella.arrays._placement import (
+    block_float_of,
     check_same_tiles,
     common_device,
     is_on_tiles,
@@ -23,6 +24,7 @@ from tessella.ops._grid_put import home, home_beside
 from tessella.ops._mesh_reshard import conformed
 from tessella.ops._norm_call import NormCall, is_parameter
 from tessella.ops._norm_primitives import bind
+from tessella.ops._ttnn_options import with_ttnn_options
 
 OPERANDS = ("x", "residual", "gate", "gamma", "beta")
 _TRANSPOSES = {"residual": "transpose_residual", "y": "transpose_out"}
@@ -81,12 +83,14 @@ def norm(
         kcat_pages=kcat_pages,
         lean=flags["lean"],
         sfpu_broadcast=flags["sfpu_broadcast"],
+        block_floats=_block_floats(operands, (*transposed, *["y"] * bool(kcat_pages))),
     )
 
     keeps_shape = {"h": True, "y": not (kcat_pages or flags["transpose_out"])}
     configs = {
         n: result_config(x, memory_config, keeps_shape=keeps_shape[n]) for n, _ in call.results
     }
+    call = with_ttnn_options(call, others, axis_name)
     call = _with_homes(call, operands, configs, jax.typeof(arrays["x"]))
 
     names, chips = _meshes.axis_names(axis_name), _meshes.checked_axis_size(axis_name)
@@ -120,6 +124,19 @@ def _checked_arrays(
     groups = shape[: x._tile_axis + 1] if any(map(is_on_tiles, parameters.values())) else ()
     arrays |= {n: arguments.parameter(n, p, shape, groups, chip) for n, p in parameters.items()}
     return arrays, len(groups)
+
+
+def _block_floats(
+    operands: dict[str, Any], reshaped: tuple[str, ...]
+) -> tuple[tuple[str, str], ...]:
+    arrays = operands | dict.fromkeys(("h", "y"), operands["x"])
+    formats = {name: str(each) for name, array in arrays.items() if (each := block_float_of(array))}
+    if name := next((name for name in reshaped if name in formats), None):
+        raise UnsupportedError(
+            f"{name} would be {formats[name]}, whose blocks can be neither transposed nor made a "
+            "kcat operand; convert it with grid_put(..., data_format=jnp.bfloat16) first"
+        )
+    return tuple(formats.items())
 
 
 def _with_homes(

@@ -17,10 +17,17 @@ class NormCall(NormOptions):
     interpret: bool
     chip_axes: tuple[str, ...] = ()
     """The manual mesh axes over which each row is spread."""
+    block_floats: tuple[tuple[str, str], ...] = ()
+    """The primals that are stored as one. So are their derivatives, except for a parameter's."""
+
+    def stored_as(self, name: str, dtype: Any) -> str:
+        primal = name if is_parameter(name) else name.removeprefix("d")
+        return dict(self.block_floats).get(primal, jnp.dtype(dtype).name)
 
     def request(self, dtypes: Sequence[Any], shape: Sequence[int]) -> NormRequest:
         options = {f.name: getattr(self, f.name) for f in dataclasses.fields(NormOptions)}
-        typed = tuple((n, jnp.dtype(t).name) for n, t in zip(self.operands, dtypes, strict=True))
+        options["results"] = tuple((n, self.stored_as(n, dtype)) for n, dtype in self.results)
+        typed = tuple((n, self.stored_as(n, t)) for n, t in zip(self.operands, dtypes, strict=True))
         return NormRequest(operands=typed, shape=tuple(shape), **options)
 
     @property

@@ -46,7 +46,8 @@ def bind(call: NormCall, *operands: Any) -> list[jax.Array]:
 def _derive(
     call: NormCall, mode: Mode, operands: Mapping[str, Any], results: Mapping[str, str]
 ) -> dict[str, jax.Array]:
-    """Binds a related kernel, with the same options."""
+    """Binds a related kernel, with the same options. ttnn has none, so it gets a fused one."""
+    call = dataclasses.replace(call, strategy="auto") if call.strategy == "ttnn" else call
     related = dataclasses.replace(
         call, mode=mode, operands=tuple(operands), results=tuple(results.items())
     )
@@ -157,7 +158,10 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: NormCall) -> lis
     if call.mode == "tangent" and given.keys().isdisjoint(_PARTS_OF_DY):
         wanted = {name: dtype for name, dtype in wanted.items() if name not in ("dgamma", "dbeta")}
     # Without a gate, x and a residual that is stored like it have one gradient, written once.
-    x, residual = ((wanted.get(n), call.is_transposed(n), call.home(n)) for n in _PARTS_OF_DH[:2])
+    x, residual = (
+        (wanted.get(n), call.stored_as(n, bool), call.is_transposed(n), call.home(n))
+        for n in _PARTS_OF_DH[:2]
+    )
     shared = "gate" not in named and "dx" in wanted and x == residual
     if shared:
         del wanted["dresidual"]

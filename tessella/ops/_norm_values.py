@@ -11,6 +11,8 @@ import numpy as np
 from tessella.kernels import _kcat
 from tessella.kernels._norm_math import norm_results
 from tessella.kernels._request import NormRequest
+from tessella.kernels.stock._request import FIDELITIES
+from tessella.numerics._matrix_unit import ttnn_norm
 from tessella.numerics._smooth import evaluate_smoothly
 from tessella.numerics._xla import evaluate_exactly
 from tessella.ops._norm_call import NormCall, is_parameter
@@ -40,7 +42,8 @@ def interpreted(call: NormCall, operands: Sequence[jax.Array]) -> list[jax.Array
     types = [jax.ShapeDtypeStruct(call.shape_of(n, request.shape), t) for n, t in call.results]
 
     def run(*arrays: Any) -> list[np.ndarray]:
-        return interpret(request, [np.asarray(array) for array in arrays])
+        results = interpret(request, [np.asarray(array) for array in arrays])
+        return [result.astype(each.dtype) for result, each in zip(results, types, strict=True)]
 
     return list(jax.pure_callback(run, types, *operands))
 
@@ -65,8 +68,18 @@ def _evaluate(
         name: jnp.expand_dims(array, row_axes) if is_parameter(name) else turned(name, array)
         for name, array in zip(call.operands, operands, strict=True)
     }
+    if call.strategy == "ttnn":
+        found = ttnn_norm(
+            named,
+            dtype=request.dtype,
+            eps=call.eps,
+            subtracts_mean=call.subtracts_mean,
+            phases=FIDELITIES[call.math_fidelity],
+            fp32_accumulate=call.fp32_accumulate,
+        )
+        return [found[name].astype(dtype) for name, dtype in call.results]
     nodes = norm_results(request)
-    wanted = [(node, dtype) for name, dtype in call.results for node in nodes[name]]
+    wanted = [(node, dtype) for name, dtype in request.results for node in nodes[name]]
     values = iter(evaluate(wanted, named, shape=shape, group_axes=call.group_axes))
 
     def result(name: str) -> jax.Array:
@@ -74,7 +87,7 @@ def _evaluate(
             return _kcat.joined([next(values) for _ in nodes[name]], call.kcat_pages)
         return turned(name, next(values)).reshape(call.shape_of(name, shape))
 
-    return [result(name) for name, _ in call.results]
+    return [result(name).astype(dtype) for name, dtype in call.results]
 
 
 def _of_nothing(call: NormCall, name: str, dtype: str, x: jax.Array) -> jax.Array:

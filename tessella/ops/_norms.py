@@ -28,6 +28,9 @@ def layer_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: AxisName | None = None,
 ) -> Any:
     """y = (x - mean) / sqrt(variance + eps) * gamma + beta over the last axis, with a chip's bits.
@@ -39,7 +42,8 @@ def layer_norm(
         beta: as `gamma`.
         eps: a fixed number, not negative.
         strategy: `rows`, `stream`, `split`, `unfused`, or `auto` for the fastest that fits. It
-            changes the cycles and never the bits.
+            changes the cycles and never the bits. `ttnn` models Tenstorrent's own kernel, with its
+            rounding; `auto` never picks it.
         device: the chip; if None, that of the placed operands, else the default device.
         interpret: run the tile program on simulated memory. Much slower, with the same bits.
         memory_config: where the results go, on Tensix. If None, where x is; but a result that x's
@@ -51,6 +55,9 @@ def layer_norm(
         lean: set up Tensix's compute units once for each pass, not for each page. Timing only.
         sfpu_broadcast: Tensix's vector unit spreads the row statistics over their pages, and not
             a scalar core. Timing only.
+        math_fidelity: for `ttnn`: `LoFi`, `HiFi2`, `HiFi3` or, by default, `HiFi4`.
+        fp32_accumulate: for `ttnn`. By default True for LayerNorm and False for RMSNorm.
+        gamma_layout: for `ttnn`: `tile`, the default, or `row_major`. Timing only.
         axis_name: inside `jax.shard_map`, the mesh axes over which each row is spread. x, gamma
             and beta are then this chip's columns.
 
@@ -80,6 +87,9 @@ def rms_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: AxisName | None = None,
 ) -> Any:
     """y = x / sqrt(mean(x * x) + eps) * gamma over the last axis. Otherwise as `layer_norm`."""
@@ -105,6 +115,9 @@ def residual_layer_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: AxisName | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate and y = layer_norm(h), in one kernel.
@@ -141,6 +154,9 @@ def residual_rms_norm(
     kcat_pages: int | None = None,
     lean: bool = True,
     sfpu_broadcast: bool = False,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
+    gamma_layout: str | None = None,
     axis_name: AxisName | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate and y = rms_norm(h). Otherwise as `residual_layer_norm`."""

@@ -25,9 +25,11 @@ from tessella.kernels._request import (
     Request,
     ReshardRequest,
 )
+from tessella.kernels.stock._request import Array, StockRequest
 from tessella.ops import _emit
 from tessella.ops._arrays import is_symbolic
 from tessella.ops._jax_versions import device_count
+from tessella.ops._outline import is_outline, placeholders
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
@@ -51,13 +53,25 @@ class Unpriced:
     reason: str
 
 
-Tag = Request | CounterRead | Unpriced
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Located:
+    """Says where an argument or a result of an offloaded function is. It costs nothing."""
+
+    home: Home | None = None
+    block_float: str | None = None
+    in_banks: bool = False
+    tiles: tuple[int, ...] | None = None
+
+
+Tag = Request | Located | CounterRead | Unpriced
 
 _KINDS: dict[str, type[Tag]] = {
     "norm": NormRequest,
     "move": MoveRequest,
     "reshard": ReshardRequest,
     "collective": CollectiveRequest,
+    "stock": StockRequest,
+    "located": Located,
     "read": CounterRead,
     "unpriced": Unpriced,
 }
@@ -86,9 +100,16 @@ def decode(text: str, version: int) -> Tag:
     return _KINDS[kind](**fields)
 
 
+def tag_of(composite: Any) -> Tag:
+    attributes = composite.attributes
+    return decode(attributes["composite_attributes"][ATTRIBUTE].value, attributes["version"].value)
+
+
 def _frozen(value: Any) -> Any:
     if isinstance(value, dict):
-        return Home(**{name: _frozen(field) for name, field in value.items()})
+        return (Home if "cores" in value else Array)(
+            **{name: _frozen(field) for name, field in value.items()}
+        )
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
@@ -100,6 +121,8 @@ def lower_tagged(
     avals: Any = ctx.avals_in
     if any(is_symbolic(aval.shape) for aval in avals):
         return _marked(ctx, lower(ctx, *args), tag)
+    if is_outline(ctx) and isinstance(tag, NormRequest):
+        return emit_tagged(ctx, args, tag, lambda *_: placeholders(ctx))
     # Under jax.export a function also takes the platform's index and the symbolic sizes.
     extra = len(ctx.dim_var_values)
 

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
+from tessella.chips._formats import value_dtype
 from tessella.kernels._request import NormRequest
 from tessella.planning._plan import plan
 from tessella.planning._timing import timing
@@ -31,4 +31,4 @@ def interpret(request: NormRequest, operands: Sequence[np.ndarray]) -> list[np.n
 def rehearse(request: NormRequest) -> None:
     """Runs the plan on zeros. No check depends on data, and JAX rewraps a callback's errors."""
     shapes = ((request.shape_of(name, request.shape), dtype) for name, dtype in request.operands)
-    interpret(request, [np.zeros(shape, jnp.dtype(dtype)) for shape, dtype in shapes])
+    interpret(request, [np.zeros(shape, value_dtype(dtype)) for shape, dtype in shapes])

@@ -20,6 +20,7 @@ from tessella.arrays._memory_config import (
 from tessella.chips import _catalog
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import PAGE, Device
+from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
 from tessella.errors import TileMemoryError, _ArgumentError
 from tessella.kernels._homes import home_of
 from tessella.kernels._request import NormRequest, ReshardRequest, extent_of
@@ -57,7 +58,7 @@ class RankedLayout:
 
 def rank_layouts(
     shape: Sequence[int],
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | BlockFloat = "float32",
     *,
     op: str = "layer_norm",
     device: DeviceLike = None,
@@ -94,11 +95,12 @@ def rank_layouts(
     return sorted(ranked, key=lambda each: (each.cycles, each.num_tiles))
 
 
-def _request(shape: tuple[int, ...], dtype: DTypeLike, op: str, device: Device) -> NormRequest:
+def _request(shape: tuple[int, ...], dtype: object, op: str, device: Device) -> NormRequest:
     if not isinstance(op, str) or op not in OPS:
         raise _ArgumentError(f"unknown op {op!r}; use one of {', '.join(OPS)}")
     name = device._checked_dtype("dtype", dtype)
-    operands, results = (tuple((each, name) for each in names) for names in OPS[op])
+    dtypes = {Extent.FULL: name, Extent.PER_COLUMN: "bfloat16" if name in BLOCK_FLOATS else name}
+    operands, results = (tuple((n, dtypes[extent_of(n)]) for n in names) for names in OPS[op])
     return NormRequest(
         mode="forward",
         operands=operands,

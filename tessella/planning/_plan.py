@@ -20,6 +20,9 @@ from tessella.kernels._request import (
 from tessella.kernels._reshard import reshard_program
 from tessella.kernels._tensix_norm import tensix_program
 from tessella.kernels._unfused import unfuse
+from tessella.kernels.stock._programs import stock_programs
+from tessella.kernels.stock._request import StockRequest
+from tessella.kernels.stock._ttnn_norm import ttnn_programs
 from tessella.sim._program import Program
 
 STRATEGIES = ("rows", "stream", "split", "unfused")
@@ -60,6 +63,8 @@ def candidates(request: Request) -> tuple[str, ...]:
             return ("copy",)
         case CollectiveRequest():
             return ("line",)
+        case StockRequest():
+            return ("stock",)
     return _applicable(request) if request.strategy == "auto" else (request.strategy,)
 
 
@@ -80,6 +85,10 @@ def _launches(request: Request, strategy: str) -> list[Program]:
             return [reshard_program(request)]
         case CollectiveRequest():
             return collective_programs(request)
+        case StockRequest():
+            return stock_programs(request)
+    if strategy == "ttnn":
+        return ttnn_programs(request)
     job = fused_job(request)
     program = tensix_program if request.device.family == "tensix" else ipu_program
     return [program(each, strategy) for each in (unfuse(job) if strategy == "unfused" else [job])]
@@ -99,7 +108,11 @@ def why_not_linked(device: Device, chips: int) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def check_fit(request: Request) -> None:
     """Raises unless a plan that the request allows applies and fits. Nothing is simulated."""
-    if isinstance(request, NormRequest) and candidates(request)[0] not in _applicable(request):
+    if (
+        isinstance(request, NormRequest)
+        and request.strategy == "split"
+        and request.tiles is not None
+    ):
         raise UnsupportedError(
             f"strategy {request.strategy!r} spreads a row over tiles, but a TileShardedArray keeps "
             "each row on its own tile; use strategy='auto', or pass x.array"

@@ -5,11 +5,27 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from tessella.kernels._request import Request
+from tessella.chips._calibration import known_error
+from tessella.kernels._request import NormRequest, Request
+from tessella.kernels.stock._request import StockRequest
 from tessella.planning._plan import plan
 from tessella.planning._timing import timing
 from tessella.profiling._sites import Site
 from tessella.sim._workload import workload
+
+_TIMED_ELEMENTWISE = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "scaled_add",
+    "exp",
+    "relu",
+    "sqrt",
+    "silu",
+    "gelu_tanh",
+    "cast",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +44,9 @@ class OpReport:
     bound: str
     """The largest part of `critical_path`."""
     basis: str
-    """`extrapolated`: this kind of kernel has not been compared with silicon."""
+    """`calibrated` if this kind of kernel has been compared with silicon, else `extrapolated`."""
+    error: float | None
+    """If calibrated, the kind's median relative error on shapes that were held out of the fit."""
     critical_path: dict[str, int] = dataclasses.field(hash=False)
     """The chain of work that `cycles` is made of: compute, broadcast, dram, noc, exchange, sync,
     launch and link."""
@@ -66,7 +84,7 @@ def _op_report(request: Request) -> OpReport:
 
 @functools.lru_cache(maxsize=256)
 def _shared_op_report(request: Request) -> OpReport:
-    timed = timing(request)
+    timed, error = timing(request), known_error(request.device, _kind(request))
     programs = plan(request, timed.strategy).launches
     workloads = [workload(program, request.device) for program in programs]
     busy: collections.Counter[int] = collections.Counter()
@@ -86,7 +104,8 @@ def _shared_op_report(request: Request) -> OpReport:
         cycles=timed.cycles,
         peak_tile_bytes=timed.peak_tile_bytes,
         bound=timed.bound,
-        basis="extrapolated",
+        basis="extrapolated" if error is None else "calibrated",
+        error=error,
         critical_path=timed.critical_path,
         operations=sum(work.operations for work in workloads),
         bytes_moved=sum(work.bytes_moved for work in workloads),
@@ -94,6 +113,25 @@ def _shared_op_report(request: Request) -> OpReport:
         tile_busy_cycles={tile: busy[tile] for tile in timed.tile_cycles},
         tile_bytes={tile: memory[tile] for tile in timed.tile_cycles},
         _request=request,
+    )
+
+
+def _kind(request: Request) -> str:
+    """As the published timings are grouped. All that there are of an IPU had placed arrays."""
+    if isinstance(request, NormRequest):
+        is_stock = request.strategy == "ttnn"
+        is_published_for_ipu = (
+            request.tiles and request.subtracts_mean and request.dtype == "float16"
+        )
+        return "norm" if request.mode == "forward" and (is_stock or is_published_for_ipu) else ""
+    if not isinstance(request, StockRequest) or (
+        request.device.family == "ipu" and not request.tiles
+    ):
+        return ""
+    return (
+        "elementwise"
+        if request.name in _TIMED_ELEMENTWISE
+        else {"reduce": "sum"}.get(request.name, request.name)
     )
 
 

@@ -22,6 +22,7 @@ from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import DONE
 from tessella.ops._counted_calls import Arguments, check_callable, counting
 from tessella.ops._counters import elapsed
+from tessella.ops._outline import OUTLINE
 from tessella.profiling import _sites
 from tessella.profiling._op_report import op_reports
 from tessella.profiling._report import Report
@@ -47,7 +48,7 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
             if isinstance(fn, jax.stages.Wrapped):  # it may read counters, so it stays outermost
                 lowered = fn.lower(*args, **kwargs)
             else:
-                lowered = jax.jit(lambda traced: traced.apply(fn)).lower(arguments)
+                lowered = jax.jit(_outline(fn)).lower(arguments)
         module: Any = lowered.compiler_ir("stablehlo")
         symbols = ir.SymbolTable(module.operation)
         scheduler = Scheduler(symbols, chip, counts_reads=False)
@@ -70,6 +71,14 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         )
 
     return profiled
+
+
+def _outline(fn: Callable[..., Any]) -> Callable[[Arguments], Any]:
+    def outline(arguments: Arguments) -> Any:
+        return arguments.apply(fn)
+
+    outline.__name__ = outline.__qualname__ = OUTLINE
+    return outline
 
 
 def _walk(schedule: Schedule, device: Device) -> tuple[int, tuple[int, ...] | None]:

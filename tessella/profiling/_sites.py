@@ -12,13 +12,14 @@ from tessella.kernels._request import Request
 from tessella.ops._clock._hlo import Operation
 from tessella.ops._clock._schedule import Flow, Launch, Schedule
 
-# Locations then start at the caller's line, as they do for Flax and Equinox.
+# Locations then start at the caller's line.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
+_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:flax|equinox|haiku|optax|chex)[/\\]")
 _TRANSFORMATION = re.compile(r"(?:jvp|transpose|vmap)\((.*)\)", re.DOTALL)
-_CONTROL_FLOW = re.compile(
-    r"|jit\(.*\)|while|body|cond|branch_\d+_fun|closed_call|checkpoint|rematted_computation"
-    r"|shard_map|call_exported"
+_BRANCH = re.compile(r"(?:^|(?<=/))(?:while/(?:body|cond)|cond/branch_\d+_fun)/")
+_WRAPPER = re.compile(
+    r"|jit\(.*\)|closed_call|checkpoint|rematted_computation|shard_map|call_exported"
 )
 
 
@@ -29,39 +30,52 @@ class Site:
     source: str
 
 
-def launched(schedule: Schedule, outer: tuple[str, ...] = ()) -> list[Site]:
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    scopes: tuple[str, ...] = ()
+    lines: tuple[str, ...] = ()
+    """The call stack, innermost first."""
+
+    def of(self, op: Operation) -> "_Place":
+        return _Place((*self.scopes, *_scopes(op)), (*_lines(op.location), *self.lines))
+
+    def inside(self, flow: Flow) -> "_Place":
+        """Names start afresh in a function or a `shard_map`, but not in a loop or a branch."""
+        return self.of(flow.op) if flow.kind in ("call", "shard_map") else self
+
+    def site(self, launch: Launch) -> Site:
+        here = self.of(launch.op)
+        own = (line for line in here.lines if not _LIBRARY.search(line))
+        return Site(launch.request, "/".join(here.scopes), next(own, "".join(here.lines[:1])))
+
+
+_OUTERMOST = _Place()
+
+
+def launched(schedule: Schedule, outer: _Place = _OUTERMOST) -> list[Site]:
     """What a static schedule launches, with its loops unrolled."""
     sites = []
     for step in schedule.steps:
         if isinstance(step, Launch):
-            sites.append(_site(step, outer))
+            sites.append(outer.site(step))
         elif isinstance(step, Flow) and step.runs:
-            sites += launched(step.runs[0], _inside(step, outer)) * step.runs[1]
+            sites += launched(step.runs[0], outer.inside(step)) * step.runs[1]
     return sites
 
 
-def possible(schedule: Schedule, outer: tuple[str, ...] = ()) -> Iterator[Site]:
+def possible(schedule: Schedule, outer: _Place = _OUTERMOST) -> Iterator[Site]:
     for step in schedule.steps:
         if isinstance(step, Launch):
-            yield _site(step, outer)
+            yield outer.site(step)
         elif isinstance(step, Flow):
             for body in step.bodies:
-                yield from possible(body, _inside(step, outer))
-
-
-def _site(launch: Launch, outer: tuple[str, ...]) -> Site:
-    scope = "/".join((*outer, *_scopes(launch.op)))
-    return Site(launch.request, scope, _source(launch.op.location))
-
-
-def _inside(flow: Flow, outer: tuple[str, ...]) -> tuple[str, ...]:
-    """Names start afresh in a function or a `shard_map`, but carry on into a loop or a branch."""
-    return (*outer, *_scopes(flow.op)) if flow.kind in ("call", "shard_map") else outer
+                yield from possible(body, outer.inside(step))
 
 
 def _scopes(op: Operation) -> list[str]:
-    *names, _primitive = str(getattr(op.location, "name_str", "")).split("/")
-    return [name for name in map(_untransformed, names) if not _CONTROL_FLOW.fullmatch(name)]
+    path = "/".join(map(_untransformed, str(getattr(op.location, "name_str", "")).split("/")))
+    *names, _primitive = _BRANCH.sub("", path).split("/")
+    return [name for name in names if not _WRAPPER.fullmatch(name)]
 
 
 def _untransformed(name: str) -> str:
@@ -70,8 +84,9 @@ def _untransformed(name: str) -> str:
     return name
 
 
-def _source(location: Any) -> str:
-    for inner in ("child_loc", "callee"):
-        if hasattr(location, inner):
-            return _source(getattr(location, inner))
-    return f"{location.filename}:{location.start_line}" if hasattr(location, "filename") else ""
+def _lines(location: Any) -> list[str]:
+    if hasattr(location, "child_loc"):
+        return _lines(location.child_loc)
+    if hasattr(location, "callee"):
+        return _lines(location.callee) + _lines(location.caller)
+    return [f"{location.filename}:{location.start_line}"] if hasattr(location, "filename") else []

@@ -58,11 +58,15 @@ def _kernels(ops: Sequence[OpReport]) -> Table:
     rows = [
         (
             *(op.name, format_shape(op.shape), op.dtype, op.strategy, calls, op.num_tiles),
-            *(op.cycles, op.peak_tile_bytes, op.bound, op.basis, _largest_parts(op)),
+            *(op.cycles, op.peak_tile_bytes, op.bound, _basis(op), _largest_parts(op)),
         )
         for op, calls in equal.items()
     ]
     return Table(header, rows, "llllrrrrlll")
+
+
+def _basis(op: OpReport) -> str:
+    return op.basis if op.error is None else f"{op.basis}, {op.error:.0%} error"
 
 
 def _largest_parts(op: OpReport) -> str:

@@ -188,6 +188,8 @@ class _Engine:
                 self._signal(thread, instruction)
             case ir.Await():
                 thread.tile.semaphores[instruction.semaphore] -= instruction.count
+            case ir.Burst():
+                self.machine.start_burst(thread, instruction)
             case ir.Multicast():
                 self.machine.start_multicast(thread, instruction)
             case ir.Transfer():

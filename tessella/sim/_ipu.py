@@ -1,6 +1,7 @@
 """An IPU: supersteps of compute, sync and exchange, with six workers on each tile."""
 
 import math
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,7 @@ from tessella.numerics._expression import Extent, Node
 from tessella.sim import _program as ir
 from tessella.sim._machine import Machine
 from tessella.sim._state import Cause, Thread
+from tessella.sim._stock_prices import ipu_cycles
 
 _HALF_BYTES, _SINGLE_BYTES = 2, 4
 
@@ -28,6 +30,8 @@ class IpuMachine(Machine):
                 return self._scalar_cycles(instruction), Cause.COMPUTE
             case ir.Compute():
                 return self._vertex_cycles(instruction), Cause.COMPUTE
+            case ir.Operate():
+                return ipu_cycles(self._costs, instruction), Cause.COMPUTE
             case ir.Sync():
                 return self._costs.sync, Cause.SYNC
             case ir.Await(sender="link"):
@@ -83,10 +87,14 @@ class IpuMachine(Machine):
         element, window = self.program.page_bytes(transfer.local.buffer.dtype), transfer.window
         if window and window.columns == 1:  # scattered elements take a word each
             element = max(element, _SINGLE_BYTES)
-        cycles = math.ceil(transfer.local.pages * element / self._costs.exchange_rate)
         if transfer.over_link:
             self._send_over_link(thread, transfer)
-        if isinstance(transfer.target, ir.Span):
+        kind: Literal["read", "write"] = "read" if isinstance(transfer.target, ir.Span) else "write"
+        self.start_burst(thread, ir.Burst("", transfer.local.pages, element, kind))
+
+    def start_burst(self, thread: Thread, burst: ir.Burst) -> None:
+        cycles = math.ceil(burst.count * burst.size / self._costs.exchange_rate)
+        if burst.kind == "read":
             done = thread.inbound_free = max(thread.inbound_free, thread.time) + cycles
         else:
             done = thread.outbound_free = max(thread.outbound_free, thread.time) + cycles

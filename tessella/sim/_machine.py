@@ -8,7 +8,7 @@ import numpy as np
 
 from tessella.chips._description import Device, Links
 from tessella.errors import UnsupportedError
-from tessella.sim._program import Instruction, Multicast, Program, Send, Transfer
+from tessella.sim._program import Burst, Instruction, Multicast, Program, Send, Transfer
 from tessella.sim._servers import Servers
 from tessella.sim._state import Cause, Thread
 
@@ -31,6 +31,9 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def start_send(self, thread: Thread, send: Send) -> None: ...
+
+    @abc.abstractmethod
+    def start_burst(self, thread: Thread, burst: Burst) -> None: ...
 
     def start_multicast(self, thread: Thread, multicast: Multicast) -> None:
         raise UnsupportedError("this chip has no multicast; let the receivers read a TeamSpan")

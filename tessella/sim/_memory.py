@@ -5,11 +5,12 @@ Fresh bytes are 0xFF, a NaN in every float format, and reading one that nothing 
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from tessella.chips._description import Device
+from tessella.chips._formats import BLOCK_FLOATS, value_dtype
 from tessella.errors import TileMemoryError
 from tessella.sim._index import ceil_div, resolve
 from tessella.sim._program import Buffer, Cohort, Program, RowOrder, Tensor, Window
@@ -18,7 +19,7 @@ POISON = 0xFF
 
 
 def poisoned(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    element = jnp.dtype(dtype)
+    element: np.dtype[Any] = value_dtype(dtype)
     return np.full((*shape[:-1], shape[-1] * element.itemsize), POISON, np.uint8).view(element)
 
 
@@ -37,7 +38,10 @@ class TileMemory:
         address = 0
         for buffer in cohort.buffers:
             end = address + buffer.pages * program.page_bytes(buffer.dtype)
-            elements = self.bytes[address:end].view(jnp.dtype(buffer.dtype))
+            if buffer.dtype in BLOCK_FLOATS:  # they have no NaN, so their values are kept apart
+                elements = poisoned((buffer.pages, *program.page_shape), buffer.dtype)
+            else:
+                elements = self.bytes[address:end].view(value_dtype(buffer.dtype))
             self._pages[buffer.name] = elements.reshape(buffer.pages, *program.page_shape)
             self._written[buffer.name] = np.zeros(buffer.pages, bool)
             address += program.buffer_bytes(buffer)

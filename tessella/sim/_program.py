@@ -12,9 +12,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-import jax.numpy as jnp
 import numpy as np
 
+from tessella.chips._formats import size_in_bytes
 from tessella.numerics._expression import Node, ancestry
 from tessella.sim._index import Index, ceil_div
 
@@ -238,6 +238,44 @@ class Compute:
 
 
 @dataclasses.dataclass(frozen=True)
+class Operate:
+    """A stock kernel's `Compute`: one operation on so many pages, without their data."""
+
+    operation: str
+    pages: int
+    inputs: tuple[str, ...]
+    """The dtypes that are unpacked for each."""
+    output: str | None
+    phases: int = 1
+    depth: int = 1
+    """On Tensix, how many make one page of output. On an IPU, the terms of each sum, or a matmul's
+    blocks of weights."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Burst:
+    """A stock kernel's `Transfer`: starts `count` copies of `size` bytes, without their data."""
+
+    name: str
+    count: int
+    size: int
+    kind: Literal["read", "write", "bank", "multicast"]
+    """`bank` reads from the DRAM bank beside the core."""
+    holders: int = 0
+    """As a `Tensor`'s."""
+    crossed: bool = False
+    """It takes the NoC whose routes to DRAM crowd together for its direction."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stores:
+    """A scalar core fills pages from their first row, column or element."""
+
+    broadcast: Literal["row", "column", "scalar"]
+    pages: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
 class Loop:
     variable: str
     count: int
@@ -246,7 +284,7 @@ class Loop:
 
 Instruction = (
     Reserve | Push | Wait | Pop | Transfer | Multicast | Send | Barrier | Sync | Signal | Await
-    | Configure | Fill | Spread | Compute | Loop
+    | Configure | Fill | Spread | Compute | Operate | Burst | Stores | Loop
 )  # fmt: skip
 
 
@@ -274,7 +312,7 @@ class Program:
     """Disjoint lists of tiles that work together. The first of each is its leader."""
 
     def page_bytes(self, dtype: str) -> int:
-        return math.prod(self.page_shape) * jnp.dtype(dtype).itemsize
+        return size_in_bytes(math.prod(self.page_shape), dtype)
 
     def buffer_bytes(self, buffer: Buffer) -> int:
         return ceil_div(buffer.pages * self.page_bytes(buffer.dtype), _ALIGNMENT) * _ALIGNMENT

@@ -35,6 +35,10 @@ def label_of(instruction: object) -> str:
                 " ".join(dict.fromkeys(steps + ["accumulate"] * len(instruction.accumulates)))
                 or "copy"
             )
+        case ir.Operate(operation):
+            return operation
+        case ir.Burst(name, kind=kind):
+            return f"{'read' if kind == 'bank' else kind} {name}"
         case ir.Transfer(ir.Window(tensor)):
             return f"read {tensor.name}"
         case ir.Transfer(_, ir.Window(tensor), over_link):

@@ -1,6 +1,7 @@
 """A Tensix chip: reader, compute and writer threads on each core, a NoC and DRAM banks."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from tessella.sim import _program as ir
 from tessella.sim._machine import Machine
 from tessella.sim._servers import Servers
 from tessella.sim._state import Cause, Thread
+from tessella.sim._stock_prices import tensix_cycles, tensix_store_cycles
+
+_LARGEST_PIECE = 256
 
 
 class TensixMachine(Machine):
@@ -29,6 +33,15 @@ class TensixMachine(Machine):
         match instruction:
             case ir.Compute():
                 return self._compute_cycles(instruction), Cause.COMPUTE
+            case ir.Operate():
+                return tensix_cycles(costs, instruction), Cause.COMPUTE
+            case ir.Stores():
+                return tensix_store_cycles(costs, instruction), Cause.BROADCAST
+            case ir.Burst(kind="multicast"):
+                return costs.transfer_issue, Cause.NOC
+            case ir.Burst():
+                cause = Cause.NOC if instruction.holders else Cause.DRAM
+                return instruction.count * self._issue(instruction.size), cause
             case ir.Configure():
                 return costs.pass_init, Cause.COMPUTE
             case ir.Fill():
@@ -77,36 +90,68 @@ class TensixMachine(Machine):
                 return self._costs.sfpu_row_sum
         return self._costs.sfpu_binary
 
+    def _issue(self, size: int) -> int:
+        """Pieces of one page share the work of finding its bank."""
+        return self._costs.dram_page_issue if size > _LARGEST_PIECE else self._costs.piece_issue
+
+    def _use_noc(self, thread: Thread, count: int, size: int, issue: int) -> int:
+        """When the last copy is off the thread's link. It has one, whichever way its data goes."""
+        on_noc = math.ceil(size / self._costs.noc_rate)
+        thread.inbound_free = max(thread.inbound_free, thread.time + issue) + count * on_noc
+        return max(thread.inbound_free, thread.time + count * issue + on_noc)
+
     def start_transfer(self, thread: Thread, transfer: ir.Transfer) -> None:
         costs, pages, window = self._costs, transfer.local.pages, transfer.window
-        page_bytes = self.program.page_bytes(transfer.local.buffer.dtype)
-        on_noc = math.ceil(page_bytes / costs.noc_rate)
-        issue = costs.dram_page_issue if window else costs.transfer_issue
-        # A thread has one NoC to itself, whichever way its data goes.
-        thread.inbound_free = max(thread.inbound_free, thread.time + issue) + pages * on_noc
+        size = self.program.page_bytes(transfer.local.buffer.dtype)
         if window is None:
+            self._use_noc(thread, pages, size, costs.transfer_issue)
             is_remote = isinstance(transfer.source, ir.TeamSpan)
-            latency = costs.sync if is_remote else costs.loopback_latency
+            latency = costs.l1_latency if is_remote else costs.loopback_latency
             thread.expect_copy(thread.inbound_free + latency, Cause.NOC)
-            return
-        sent = max(thread.inbound_free, thread.time + pages * issue + on_noc)
-        if transfer.over_link:
-            thread.expect_copy(sent, Cause.LINK)
+        elif transfer.over_link:
+            thread.expect_copy(
+                self._use_noc(thread, pages, size, costs.dram_page_issue), Cause.LINK
+            )
             self._send_over_link(thread, transfer)
+        else:
+            kind: Literal["read", "write"] = "read" if window is transfer.source else "write"
+            self.start_burst(thread, ir.Burst("", pages, size, kind, window.tensor.holders))
+
+    def start_burst(self, thread: Thread, burst: ir.Burst) -> None:
+        costs, size, holders = self._costs, burst.size, burst.holders
+        if burst.kind == "multicast":
+            self._multicast(thread, burst.count * size)
             return
-        holders, cause = window.tensor.holders, _cause(transfer, window)
-        latency = costs.sync if holders else costs.dram_latency
-        thread.expect_copy(sent + latency, cause)
-        if holders not in self._servers:
-            self._servers[holders] = Servers(holders or self._dram_banks, cause)
-        each = on_noc if holders else math.ceil(page_bytes / costs.dram_bank_rate)
-        self._servers[holders].request(thread, pages, each, travel=issue + on_noc + latency)
+        if burst.kind == "bank":  # nothing else uses that bank meanwhile
+            start = max(thread.inbound_free, thread.time + self._issue(size))
+            thread.inbound_free = start + math.ceil(burst.count * size / costs.dram_direct_rate)
+            thread.expect_copy(thread.inbound_free + costs.dram_latency, Cause.DRAM)
+            return
+        cause, latency = (
+            (Cause.NOC, costs.l1_latency) if holders else (Cause.DRAM, costs.dram_latency)
+        )
+        thread.expect_copy(
+            self._use_noc(thread, burst.count, size, self._issue(size)) + latency, cause
+        )
+        rate = costs.dram_read_rate if burst.kind == "read" else costs.dram_write_rate
+        queues: dict[int | str, float] = {
+            holders: size / costs.l1_rate if holders else max(size / rate, costs.dram_request)
+        }
+        if burst.crossed and not holders:
+            queues[burst.kind] = size / costs.dram_crossed_rate
+        for name, each in queues.items():
+            if name not in self._servers:
+                self._servers[name] = Servers(holders or self._dram_banks, cause)
+            self._servers[name].request(thread, burst.count, each, costs.queue_drain)
 
     def start_multicast(self, thread: Thread, multicast: ir.Multicast) -> None:
-        costs, source = self._costs, multicast.source
-        size = source.pages * self.program.page_bytes(source.buffer.dtype)
+        size = multicast.source.pages * self.program.page_bytes(multicast.source.buffer.dtype)
+        self._multicast(thread, multicast.rectangles * size)
+
+    def _multicast(self, thread: Thread, size: int) -> None:
+        costs = self._costs
         start = max(thread.inbound_free, thread.time + costs.transfer_issue)
-        thread.inbound_free = start + multicast.rectangles * math.ceil(size / costs.multicast_rate)
+        thread.inbound_free = start + math.ceil(size / costs.multicast_rate)
         thread.expect_copy(thread.inbound_free + costs.sync, Cause.NOC)
 
     def start_send(self, thread: Thread, send: ir.Send) -> None:

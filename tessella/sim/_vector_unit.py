@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tessella.chips._description import Family
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.errors import TileMemoryError
 from tessella.numerics._alu import NumpyAlu
 from tessella.numerics._arithmetic import arithmetic_of
@@ -38,20 +39,21 @@ class VectorUnit:
                     pages = to_pages(values[node.arguments[0]], self._page_shape)
                     values[node] = to_matrix(pages.swapaxes(1, 2), compute.bands)
                 else:
-                    arguments = (values[argument] for argument in node.arguments)
+                    arguments = (_for(node.dtype, values[a], compute) for a in node.arguments)
                     values[node] = self._arithmetic.apply(node, *arguments)
             for total in compute.accumulates:
                 self._accumulate(total, values[total.arguments[0]], compute.terms)
             height, width = self._page_shape
             shape = (compute.bands * height, compute.columns * width)
             stored = [
-                self._arithmetic.result(node, values[node], span.buffer.dtype)
+                self._arithmetic.result(
+                    node, _for(span.buffer.dtype, values[node], compute), span.buffer.dtype
+                )
                 for node, span in compute.stores
             ]
         stored = [np.broadcast_to(matrix, shape) for matrix in stored]
         if compute.clears_padding:
-            padding = (0, 0), (0, shape[1] - compute.terms)
-            stored = [np.pad(matrix[:, : compute.terms], padding) for matrix in stored]
+            stored = [_cleared(matrix, compute.terms) for matrix in stored]
         return [to_pages(matrix, self._page_shape) for matrix in stored]
 
     def _operand(self, node: Node, pages: np.ndarray, compute: Compute) -> np.ndarray:
@@ -85,3 +87,12 @@ class VectorUnit:
             matrix = poisoned((height, len(lanes)), "float32")
             matrix[:1] = self._arithmetic.combine_lanes(lanes).T
         return matrix
+
+
+def _cleared(matrix: np.ndarray, columns: int) -> np.ndarray:
+    return np.pad(matrix[:, :columns], ((0, 0), (0, matrix.shape[1] - columns)))
+
+
+def _for(dtype: str, matrix: np.ndarray, compute: Compute) -> np.ndarray:
+    """Padding must not have a say in a block float's shared exponent."""
+    return _cleared(matrix, compute.terms) if dtype in BLOCK_FLOATS else matrix

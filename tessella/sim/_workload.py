@@ -4,12 +4,10 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from tessella.chips._description import Device, TensixCosts
+from tessella.chips._description import PAGE, Device, TensixCosts
 from tessella.sim import _program as ir
 from tessella.sim._engine import machine_of
 from tessella.sim._state import Cause
-
-_FLOAT32_BYTES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,30 +29,39 @@ def workload(program: ir.Program, device: Device) -> Workload:
         cycles = sum(each * times for each, cause, times in prices if cause == Cause.COMPUTE)
         busy |= dict.fromkeys(cohort.arguments, cycles)
         for step, times in _executions(cohort):
-            times *= len(cohort.arguments)
-            if isinstance(step, ir.Compute):
-                arithmetic = (
-                    n for n in step.steps() if n.operation in ("add", "sub", "mul", "rsqrt")
-                )
-                each = len([*arithmetic, *step.accumulates])
-                operations += times * each * step.bands * step.columns * page
-            elif (
-                isinstance(step, ir.Transfer)
-                and (window := step.window)
-                and not window.tensor.holders
-            ):
-                moved += times * window.pages * program.page_bytes(window.tensor.dtype)
+            operations += times * len(cohort.arguments) * _operations(step, device) * page
+            moved += times * len(cohort.arguments) * _bytes_moved(step, program)
     return Workload(busy, operations, moved)
 
 
+def _operations(step: ir.Instruction, device: Device) -> int:
+    """For each element of a page."""
+    if isinstance(step, ir.Compute):
+        arithmetic = (n for n in step.steps() if n.operation in ("add", "sub", "mul", "rsqrt"))
+        return len([*arithmetic, *step.accumulates]) * step.bands * step.columns
+    if not isinstance(step, ir.Operate) or step.operation in ("copy", "gather", "transpose"):
+        return 0
+    products, depth = (PAGE, 1) if device.family == "tensix" else (16 * 16, step.depth)
+    return step.pages * depth * (2 * products if step.operation == "matmul" else 1)
+
+
+def _bytes_moved(step: ir.Instruction, program: ir.Program) -> int:
+    if isinstance(step, ir.Transfer) and (window := step.window) and not window.tensor.holders:
+        return window.pages * program.page_bytes(window.tensor.dtype)
+    if isinstance(step, ir.Burst) and not step.holders and step.kind != "multicast":
+        return step.count * step.size
+    return 0
+
+
 def peaks(device: Device) -> tuple[float, float]:
-    """The most operations, and the most bytes moved, in one cycle of the whole chip."""
+    """The most operations, on the matrix units, and the most bytes moved, in one cycle."""
     costs = device._costs
     if isinstance(costs, TensixCosts):
-        each = math.prod(device._page_shape) / costs.sfpu_binary
-        return device.num_tiles * each, device._dram_banks * costs.dram_bank_rate
-    multiply_accumulate = 2 * costs.accumulator_bytes / _FLOAT32_BYTES
-    return device.num_tiles * multiply_accumulate, device.num_tiles * 2 * costs.exchange_rate
+        each = 2 * PAGE**3 / costs.matmul_phase
+        return device.num_tiles * each, device._dram_banks * max(
+            costs.dram_direct_rate, costs.dram_read_rate
+        )
+    return device.num_tiles * 2 * costs.amp_rate, device.num_tiles * 2 * costs.exchange_rate
 
 
 def _executions(cohort: ir.Cohort) -> Iterator[tuple[ir.Instruction, int]]:

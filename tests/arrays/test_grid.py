@@ -146,8 +146,9 @@ class GridPutTest(parameterized.TestCase):
     def test_data_format(self):
         placed = ts.grid_put(X, CONFIGS["l1"], jnp.bfloat16)
         assert_same_bits(placed.array, X.astype(jnp.bfloat16))
-        with self.assertRaisesRegex(ts.UnsupportedError, "does not convert"):
-            ts.grid_put(placed, CONFIGS["dram"], "float32")
+        assert_same_bits(
+            ts.grid_put(placed, CONFIGS["dram"], "float32").array, placed.array.astype("float32")
+        )
 
     def test_placing_is_free_and_resharding_is_not(self):
         def through(*names):

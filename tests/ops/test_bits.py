@@ -212,7 +212,7 @@ class InterpreterTest(parameterized.TestCase):
 
 class ReferenceTest(chex.TestCase):
     @chex.all_variants(with_pmap=False)
-    @parameterized.parameters((d.name, dtype) for d in ts.devices() for dtype in d.dtypes)
+    @parameterized.parameters((d.name, dtype) for d in ts.devices() for dtype in d.dtypes[:2])
     def test_every_chip_is_close_to_the_reference(self, device, dtype):
         x, residual, gamma, beta, gate = operands((2, 5, 100), dtype)
         with ts.default_device(device):

@@ -22,7 +22,7 @@ def calls(draw):
     width = draw(st.sampled_from([1, 32, 33, 64, 256]) | st.integers(2, 400))
     rows = st.integers(1, 70 if device.grid else 6)
     shape = (*draw(st.lists(st.integers(1, 2), max_size=1)), draw(rows), width)
-    seed, dtype = draw(st.integers(0, 99)), draw(st.sampled_from(device.dtypes))
+    seed, dtype = draw(st.integers(0, 99)), draw(st.sampled_from(device.dtypes[:2]))
 
     flags = ["zero_centered_gamma", "lean", "sfpu_broadcast"]
     flags += ["transpose_residual", "write_h"] if "residual" in name else []

@@ -1,6 +1,5 @@
 """StableHLO's collectives: what each asks of a chip, and making the chips wait for one another."""
 
-import math
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -10,7 +9,7 @@ from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._request import Collective, CollectiveRequest
 from tessella.ops._clock import _hlo
-from tessella.ops._clock._hlo import Operation, Value
+from tessella.ops._clock._hlo import Operation
 from tessella.ops._clock._times import Time, is_known, latest, with_maximum_body
 from tessella.ops._jax_versions import replica_group_size
 
@@ -22,7 +21,6 @@ _PRICED: dict[str, Collective] = {
 }
 _UNPRICED = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
 _PEERS = ("replica_groups", "source_target_pairs", "channel_handle", "use_global_device_ids")
-_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64"}
 _MUTED = "tessella.muted"
 
 
@@ -57,19 +55,11 @@ def request(op: Operation, symbols: Any, device: Device) -> CollectiveRequest | 
     return CollectiveRequest(
         name=name,
         shape=tuple(op.operands[0].type.shape),
-        dtype=_dtype(op.operands[0]),
+        dtype=_hlo.dtype_of(op.operands[0]),
         axis=_hlo.attribute(op, "all_gather_dim", _hlo.attribute(op, "scatter_dimension", 0)),
         chips=chips,
         device=device,
     )
-
-
-def _dtype(value: Value) -> str:
-    """Only its size matters."""
-    element = value.type.element_type
-    if isinstance(element, ir.ComplexType):
-        return f"complex{2 * element.element_type.width}"  # type: ignore[attr-defined]
-    return _DTYPES.get(str(element), f"uint{8 * math.ceil(element.width / 8)}")
 
 
 def inside(function: Operation, symbols: Any) -> Operation | None:

@@ -1,5 +1,6 @@
 """Small questions about StableHLO operations."""
 
+import math
 from typing import Any, TypeAlias
 
 from jax.extend.mlir import ir
@@ -13,6 +14,7 @@ Value: TypeAlias = Any
 SHADOW = "tessella.shadow"
 """The name that a tagged composite takes in a copy that must not be counted again."""
 
+_NAMES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64", "i1": "bool"}
 _ANNOTATIONS = ("sdy.sharding_constraint", "sdy.reshard")
 
 CALLEE_ATTRIBUTES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
@@ -52,6 +54,23 @@ def mesh_of(shard_map: Operation) -> Any:
 def manual_axes(shard_map: Operation) -> list[str]:
     axes: Any = sdy.ManualAxesAttr(shard_map.attributes["manual_axes"])
     return list(axes)
+
+
+def dtype_of(value: Value) -> str:
+    """NumPy's name for it. For a type that is narrower than a byte or rare, one of its size."""
+    element: Any = value.type.element_type
+    if str(element).startswith("complex"):
+        return f"complex{2 * element.element_type.width}"
+    kind = "int" if str(element).startswith("i") else "uint"
+    return _NAMES.get(str(element), f"{kind}{8 * math.ceil(element.width / 8)}")
+
+
+def splat(constant: Operation) -> float | None:
+    """The constant's value, if it is the same float or integer everywhere."""
+    values: Any = constant.attributes["value"]
+    if not getattr(values, "is_splat", False) or "complex" in str(constant.results[0].type):
+        return None
+    return float(values.get_splat_value().value)
 
 
 def is_token(value: Value) -> bool:

@@ -12,8 +12,8 @@ from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import Block, Value
 from tessella.ops._clock._schedule import (
     Scheduler,
-    refuse_bare_collectives,
     refuse_respread_kernels,
+    refuse_untagged,
 )
 from tessella.ops._clock._shadows import Shadows
 from tessella.ops._clock._timeline import Moment, Timeline
@@ -51,7 +51,7 @@ class Reader:
         steps, self._walked = self._scheduler.steps(ops[self._walked :]), len(ops)
         refuse_respread_kernels(steps, self._devices)
         if self._is_partly_manual:
-            refuse_bare_collectives(steps)
+            refuse_untagged(steps)
         self._timeline.advance(steps, self._now)
         return self._now.tiles
 

@@ -7,6 +7,7 @@ steps, and the block arguments, that it was computed from.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -16,6 +17,9 @@ from tessella.kernels._request import CollectiveRequest, Request
 from tessella.ops import _tags
 from tessella.ops._clock import _collectives, _hlo
 from tessella.ops._clock._hlo import Block, Operation, Value
+from tessella.ops._clock._offloaded._graph import Entry, Pricing
+from tessella.ops._clock._offloaded._requests import pricing_of
+from tessella.ops._clock._offloaded._scope import scope_of
 from tessella.ops._jax_versions import mesh_axis_sizes
 from tessella.planning._plan import is_empty
 
@@ -35,6 +39,11 @@ class Launch(Step):
     request: Request
     collective: Operation | None = None
     """The op that names the chips which it waits for."""
+
+    @property
+    def is_tagged(self) -> bool:
+        """If not, its shapes are StableHLO's, which are one chip's only under manual axes."""
+        return _hlo.composite_name(self.op) == _tags.COMPOSITE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +66,8 @@ class Schedule:
     arguments: list[Value]
     steps: list[Step]
     results: list[Sources]
+    pricing: Pricing | None
+    """Of its ordinary ops, if it is offloaded."""
 
     @property
     def is_static(self) -> bool:
@@ -78,12 +89,12 @@ def possible_launches(steps: Iterable[Step]) -> Iterator[Launch]:
                 yield from possible_launches(body.steps)
 
 
-def refuse_bare_collectives(steps: Iterable[Step]) -> None:
+def refuse_untagged(steps: Iterable[Step]) -> None:
     """For steps under a `shard_map` that leaves some mesh axes to the compiler."""
-    if any(launch.op is launch.collective for launch in possible_launches(steps)):
+    if not all(launch.is_tagged for launch in possible_launches(steps)):
         raise ClockError(
-            "cannot count cycles: a collective is in a shard_map over only some mesh axes, so its "
-            "size on one chip is unknown; map over all of them"
+            "cannot count cycles: a collective or an offloaded op is in a shard_map over only some "
+            "mesh axes, so its size on one chip is unknown; map over all of them"
         )
 
 
@@ -93,7 +104,12 @@ def refuse_respread_kernels(steps: Iterable[Step], devices: int) -> None:
         if isinstance(step, Flow) and step.kind != "shard_map":
             for body in step.bodies:
                 refuse_respread_kernels(body.steps, devices)
-        elif isinstance(step, Launch) and step.op is not step.collective:
+        elif isinstance(step, Launch) and not step.is_tagged and devices > 1:
+            raise ClockError(
+                f"cannot count cycles: the compiler chooses how an offloaded op is spread over "
+                f"{devices} devices; use shard_map"
+            )
+        elif isinstance(step, Launch) and step.is_tagged:
             attributes = step.op.attributes["composite_attributes"]
             if _tags.DEVICES in attributes and int(attributes[_tags.DEVICES].value) < devices:
                 raise ClockError(
@@ -114,28 +130,45 @@ class Scheduler:
     def sources(self, value: Value) -> Sources:
         return self._sources.get(value, frozenset([value]))
 
-    def function(self, name: str) -> Schedule:
+    def function(self, name: str, pricing: Pricing | None = None) -> Schedule:
+        (block,) = _hlo.blocks(self.symbols[name].operation)
+        if pricing is not None:  # that depends on the caller's arrays
+            return self.block(block, pricing)
         if name not in self._functions:
-            self._functions[name] = self.block(_hlo.blocks(self.symbols[name].operation)[0])
+            scope = scope_of(name)
+            self._functions[name] = self.block(
+                block, pricing_of(self.symbols, name, scope) if scope else None
+            )
         return self._functions[name]
 
-    def block(self, block: Block) -> Schedule:
+    def block(self, block: Block, pricing: Pricing | None = None) -> Schedule:
         *body, end = _hlo.operations(block)
-        steps = self.steps(body)
-        return Schedule(list(block.arguments), steps, [self.sources(v) for v in end.operands])
+        steps = self.steps(body, pricing)
+        return Schedule(
+            list(block.arguments), steps, [self.sources(v) for v in end.operands], pricing
+        )
 
-    def steps(self, ops: Iterable[Operation]) -> list[Step]:
-        return [step for op in ops if (step := self._step(op))]
+    def steps(self, ops: Iterable[Operation], pricing: Pricing | None = None) -> list[Step]:
+        entries = itertools.repeat(Entry()) if pricing is None else pricing
+        return [
+            step for op, entry in zip(ops, entries, strict=False) if (step := self._step(op, entry))
+        ]
 
-    def _step(self, op: Operation) -> Step | None:
+    def _step(self, op: Operation, entry: Entry) -> Step | None:
         operands = [self.sources(value) for value in op.operands]
+        if entry.request and not is_empty(entry.request):
+            return Launch(op, operands, entry.request)
+        if entry.is_free:
+            return self._on_host(op, operands)
         composite = _hlo.composite_name(op)
         if composite == _tags.COMPOSITE:
             return self._tagged(op, operands)
         if composite == _hlo.SHADOW:
             return self._on_host(op, operands)
         if op.name in _hlo.CALLEE_ATTRIBUTES:
-            callee = self.function(_hlo.attribute(op, _hlo.CALLEE_ATTRIBUTES[op.name]))
+            callee = self.function(
+                _hlo.attribute(op, _hlo.CALLEE_ATTRIBUTES[op.name]), *entry.bodies
+            )
             return self._call(op, operands, "call", callee)
         if _collectives.is_collective(op):
             request = _collectives.request(op, self.symbols, self.device)
@@ -144,10 +177,12 @@ class Scheduler:
             return Launch(op, operands, request, op)
         if op.name == "stablehlo.custom_call":
             self._check_transparent(op)
-        bodies = [self.block(block) for block in _hlo.blocks(op)]
+        bodies = [
+            self.block(*each) for each in itertools.zip_longest(_hlo.blocks(op), entry.bodies)
+        ]
         if op.name == "sdy.manual_computation":
             if bodies[0].steps and self._leaves_axes_free(op):
-                refuse_bare_collectives(bodies[0].steps)
+                refuse_untagged(bodies[0].steps)
             return self._call(op, operands, "shard_map", bodies[0])
         if any(body.steps for body in bodies):
             return _branching(op, operands, bodies)
@@ -170,8 +205,9 @@ class Scheduler:
         return None
 
     def _tagged(self, op: Operation, operands: list[Sources]) -> Step | None:
-        description = op.attributes["composite_attributes"][_tags.ATTRIBUTE].value
-        tag = _tags.decode(description, _hlo.attribute(op, "version"))
+        tag = _tags.tag_of(op)
+        if isinstance(tag, _tags.Located):
+            return self._on_host(op, operands)
         if isinstance(tag, _tags.Unpriced):
             raise ClockError(f"cannot count cycles: {tag.reason}")
         if isinstance(tag, CollectiveRequest) and not is_empty(tag):

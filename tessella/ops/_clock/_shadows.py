@@ -17,7 +17,8 @@ from tessella.errors import ClockError
 from tessella.ops import _emit, _tags
 from tessella.ops._clock import _collectives, _hlo
 from tessella.ops._clock._hlo import Block, Operation, Value
-from tessella.ops._clock._schedule import Flow, Scheduler
+from tessella.ops._clock._offloaded._scope import without_scope
+from tessella.ops._clock._schedule import Flow, Schedule, Scheduler
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import Time, emitted, latest, maximum_over, tensor_type
 from tessella.ops._jax_versions import mesh_axis_sizes
@@ -48,20 +49,20 @@ class Shadows:
         for operand in step.op.operands:
             block.arguments[0].replace_all_uses_with(operand)
             block.erase_argument(0)
-        self._branch(timeline, block, Moment(now.tiles, now.values, now.control))
+        self._branch(timeline, block, step.bodies[0], Moment(now.tiles, now.values, now.control))
         return list(shadow.results)
 
     def _case(self, timeline: Timeline, step: Flow, now: Moment) -> list[Time]:
         control = latest([now.control, now.when(*step.operands)])
         types = _time_types(timeline, 1 + len(step.op.results))
         shadow = hlo.CaseOp(types, step.op.operands[0], len(step.bodies))
-        for block in _copy_blocks(step.op, shadow):
-            self._branch(timeline, block, Moment(now.tiles, now.values, control))
+        for block, original in zip(_copy_blocks(step.op, shadow), step.bodies, strict=True):
+            self._branch(timeline, block, original, Moment(now.tiles, now.values, control))
         tiles, *results = shadow.results
         return [tiles, *(latest([result, control]) for result in results)]
 
-    def _branch(self, timeline: Timeline, block: Block, inside: Moment) -> None:
-        body, end = self._scheduler.block(block), _hlo.operations(block)[-1]
+    def _branch(self, timeline: Timeline, block: Block, original: Schedule, inside: Moment) -> None:
+        body, end = self._scheduler.block(block, original.pricing), _hlo.operations(block)[-1]
         with ir.InsertionPoint(end):
             results = timeline.run(body, [], inside)
             hlo.return_(_emit_all(timeline, [inside.tiles, *results]))
@@ -76,7 +77,10 @@ class Shadows:
         types = _time_types(timeline, len(extra))
         shadow = hlo.WhileOp([*op.results.types, *types], [*op.operands, *extra])
         test_block, body_block = _copy_blocks(op, shadow)
-        test, body = self._scheduler.block(test_block), self._scheduler.block(body_block)
+        test, body = (
+            self._scheduler.block(test_block, step.bodies[0].pricing),
+            self._scheduler.block(body_block, step.bodies[1].pricing),
+        )
 
         def enter(tiles: Time, control: Time, *changed: Time) -> tuple[Moment, list[Time]]:
             """The clock once the condition has been tested on the carried values."""
@@ -127,7 +131,7 @@ class Shadows:
             op.attributes["manual_axes"],
         )
         (block,) = _copy_blocks(op, shadow)
-        body, end = self._scheduler.block(block), _hlo.operations(block)[-1]
+        body, end = self._scheduler.block(block, step.bodies[0].pricing), _hlo.operations(block)[-1]
         tiles, control, *arguments = (block.add_argument(t.type, op.location) for t in extra)
         with ir.InsertionPoint(end):
             inside = Moment(tiles, {}, control)
@@ -158,6 +162,7 @@ class Shadows:
         if name not in self._muted_functions:
             symbols = self._scheduler.symbols
             copy = symbols[name].operation.clone(ip=False)
+            copy.attributes["sym_name"] = ir.StringAttr.get(without_scope(name))
             self._module.body.append(copy)
             self._muted_functions[name] = symbols.insert(copy).value
             self._mute(_hlo.blocks(copy)[0])

@@ -1,0 +1,76 @@
+"""What the stock kernels' work costs on each family."""
+
+import math
+
+from tessella.chips._description import PAGE, IpuCosts, TensixCosts
+from tessella.chips._formats import size_in_bytes
+from tessella.sim._index import ceil_div
+from tessella.sim._program import Operate, Stores
+
+_ON_MATRIX_UNIT = (
+    "add",
+    "sub",
+    "scaled_add",
+    "mul",
+    "reduce",
+    "matmul",
+    "copy",
+    "gather",
+    "transpose",
+)
+_AMP_PRODUCTS = 16 * 16
+
+
+def tensix_cycles(costs: TensixCosts, work: Operate) -> int:
+    """Unpacking, the matrix unit and packing overlap. The vector unit waits for its operands."""
+    unpack = sum(size_in_bytes(PAGE**2, dtype) for dtype in work.inputs) / costs.unpack_rate
+    pack = size_in_bytes(PAGE**2, work.output) / costs.pack_rate / work.depth if work.output else 0
+    if work.operation in _ON_MATRIX_UNIT:
+        phase = {
+            "mul": costs.multiply_phase,
+            "reduce": costs.reduce_phase,
+            "matmul": costs.matmul_phase,
+        }
+        busy = max(unpack, work.phases * phase.get(work.operation, 0))
+    else:
+        busy = unpack + getattr(costs, f"sfpu_{work.operation}", costs.sfpu_exp)
+    overhead = 0 if work.operation == "matmul" else costs.page_overhead
+    return math.ceil(work.pages * (max(busy, pack) + overhead))
+
+
+def tensix_store_cycles(costs: TensixCosts, stores: Stores) -> int:
+    each = {
+        "row": costs.row_fill,
+        "scalar": costs.scalar_fill,
+        "column": PAGE**2 * costs.scalar_store,
+    }
+    return stores.pages * each[stores.broadcast]
+
+
+def ipu_cycles(costs: IpuCosts, work: Operate) -> int:
+    """A loop takes some steps for each vector of a worker's share."""
+    element = size_in_bytes(1, work.inputs[0])
+    vector, start = max(costs.datapath_bytes // element, 1), costs.vertex_start
+    match work.operation:
+        case "matmul":
+            rate = costs.amp_rate // (4 if element > 2 else 2 if work.output == "float32" else 1)
+            return costs.amp_start + work.depth * (
+                costs.amp_block + work.pages * _AMP_PRODUCTS // rate
+            )
+        case "combine":  # Poplibs' second stage, over the workers' partial sums
+            return costs.reduction_stage * (1 if work.pages == 1 else 3)
+        case "statistic":
+            return costs.combine_workers
+        case "column_sum":
+            vector, start = 2 * vector, costs.reduction_start
+            steps = costs.column_steps + 2 * work.depth
+        case "gelu" | "gelu_tanh":
+            vector, start, steps = 4 * vector, costs.gelu_start, costs.gelu_steps * element / 2
+        case name:
+            table = dict(costs.vertex_steps)
+            steps = table.get(name, table["tanh"])[element <= 2]
+            starts = {"scaled_add": costs.scaled_add_start, "row_sum": costs.reduction_start}
+            start = starts.get(name, start)
+    return start + math.ceil(
+        costs.workers * steps * ceil_div(ceil_div(work.pages, costs.workers), vector)
+    )

@@ -1,0 +1,89 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import tessella as ts
+
+from support import DATA, float64_norm, normal, only_op, pulled_back, shaped, sharded
+
+ttnn = functools.partial(ts.layer_norm, strategy="ttnn")
+CALLS = {
+    "ln_default": lambda ops, x, r, g, b, **o: ops.layer_norm(x, g, b, **o),
+    "ln_noaffine": lambda ops, x, r, g, b, **o: ops.layer_norm(x, **o),
+    "ln_residual": lambda ops, x, r, g, b, **o: ops.residual_layer_norm(x, r, g, b, **o)[1],
+    "rms_default": lambda ops, x, r, g, b, **o: ops.rms_norm(x, g, eps=1e-5, **o),
+    "rms_hifi": lambda ops, x, r, g, b, **o: ops.rms_norm(
+        x, g, eps=1e-5, fp32_accumulate=True, **o
+    ),
+}
+
+
+def against_ttsim(dtype, offset, name):
+    """The share of identical bits, and the ratio of the errors against float64."""
+    with np.load(DATA / f"ttsim_ttnn_{dtype}{offset}.npz") as golden:
+        args, theirs = [golden[n] for n in ("x", "residual", "gamma", "beta")], golden[name]
+    ours = np.float32(CALLS[name](ts, *(a.astype(jnp.dtype(dtype)) for a in args), strategy="ttnn"))
+    with jax.enable_x64():
+        exact = np.asarray(CALLS[name](ts.reference, *map(np.float64, args)))
+    errors = [np.sqrt(np.mean((y - exact) ** 2)) for y in (ours, theirs)]
+    return (ours == theirs).mean(), errors[0] / errors[1]
+
+
+class TtnnTest(parameterized.TestCase):
+    @parameterized.product(
+        dtype=("bfloat16", "float32"), offset=("", "_offset100"), name=list(CALLS)
+    )
+    def test_it_rounds_as_ttsim_does(self, dtype, offset, name):
+        identical, error_ratio = against_ttsim(dtype, offset, name)
+        self.assertBetween(error_ratio, 0.5, 2)
+        self.assertGreater(identical, 0.75 if name == "rms_default" else 0.9)
+
+    def test_a_lower_fidelity_is_faster_and_less_accurate(self):
+        x, errors, cycles = normal(32, 200), [], []
+        for options in ({}, {"math_fidelity": "LoFi", "fp32_accumulate": False}):
+            errors.append(np.abs(ttnn(x, **options) - float64_norm(x)).max())
+            cycles.append(only_op(ttnn, x, **options).cycles)
+        self.assertBetween(errors[0], 1e-4, errors[1] / 5)
+        self.assertGreater(cycles[0], cycles[1])
+
+    def test_auto_never_picks_it_although_it_is_faster(self):
+        x = shaped(352, 256)
+        self.assertLess(only_op(ttnn, x).cycles, only_op(ts.layer_norm, x).cycles)
+
+    def test_its_variants(self):
+        def op(shape, config=ts.DRAM_MEMORY_CONFIG, **options):
+            return only_op(
+                ttnn,
+                ts.grid_put(shaped(*shape, dtype="bfloat16"), config),
+                shaped(shape[-1], dtype="bfloat16"),
+                **options,
+            )
+
+        self.assertEqual(op((32, 1024)).bytes_moved, 3 * 32 * 2048)
+        self.assertEqual(op((32, 8192)).bytes_moved, 5 * 256 * 2048)  # x is read three times
+        self.assertEqual(op((32, 1024), gamma_layout="row_major").bytes_moved, 32 * (2 * 2048 + 64))
+        for layout in ("width", "block"):
+            spread = op((64, 1024), sharded((64, 1024), layout, 4, 2))
+            self.assertEqual(spread.num_tiles, 8)
+            self.assertLess(spread.cycles, op((64, 1024)).cycles)
+        self.assertEqual(op((32, 1024)).basis, "calibrated")
+
+    def test_its_gradient_is_the_fused_kernels(self):
+        args = normal(3, 40), normal(40)
+        ts.testing.assert_same_bits(
+            pulled_back(ttnn, *args)[1], pulled_back(ts.layer_norm, *args)[1]
+        )
+
+    @parameterized.parameters(
+        ({"device": "bow"}, "does not take bow"),
+        ({"interpret": True}, "carries no data"),
+        ({"transpose_out": True}, "a transpose"),
+        ({"math_fidelity": "HiFi9"}, "LoFi, HiFi2"),
+        ({"math_fidelity": "LoFi", "strategy": "rows"}, "would change nothing"),
+    )
+    def test_refused(self, options, message):
+        with self.assertRaisesRegex(ValueError, message):
+            ttnn(normal(4, 4), **options)
