@@ -23,12 +23,13 @@ print(*(output.get("text", "") for cell in notebook.cells for output in cell.get
 """
 
 
-def run_python(*arguments):
+def run_python(*arguments, cwd=None):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     done = subprocess.run(
         [sys.executable, *arguments],
         capture_output=True,
         text=True,
+        cwd=cwd,
         env=os.environ | {"PATH": path},
     )
     assert done.returncode == 0, done.stderr
@@ -42,12 +43,23 @@ def test_first_notebook():
     assert "bow: ' Berlin'" in printed
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("02_fused_unfused_split", "256: 'split', 512: 'rows'"),
+        ("03_profiling_a_transformer", "left out: ()"),
+    ],
+)
+def test_other_notebooks(name, expected):
+    assert expected in run_python("-c", RUN_NOTEBOOK, str(ROOT / f"notebooks/{name}.ipynb"))
+
+
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_examples(page):
+def test_examples(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "load_gpt2" in code:
         require_distilgpt2()
-    assert run_python("-c", code)
+    assert run_python("-c", code, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/layouts.md"])
