@@ -40,7 +40,7 @@ TENSIX = (
     *("dram_request", "queue_drain", "l1_latency", "l1_rate", "multicast_rate"),
 )
 IPU = (
-    *("combine_workers", "scaled_add_start", "gelu_start", "gelu_steps"),
+    *("scaled_add_start", "gelu_start", "gelu_steps"),
     *("reduction_start", "column_steps", "reduction_stage", "amp_start", "amp_block"),
 )
 ARCHITECTURES = {
@@ -51,10 +51,10 @@ ARCHITECTURES = {
 
 
 def limits(costs):
-    """What the hardware allows. A bank's peak is 288 GB/s over 12, or 512 over 8."""
+    """What the hardware allows."""
     if isinstance(costs, IpuCosts):
         return {}
-    bank = (0, 24 if costs is _tenstorrent.WORMHOLE else 47.4)
+    bank = (0, costs.dram_direct_rate)
     return {
         "dram_read_rate": bank,
         "dram_write_rate": bank,

@@ -93,6 +93,8 @@ class Call:
             str, {k: v or "" for k, v in row.items() if k not in UNSEEN}
         )
         self.device = ts.device(row["device"], grid=sizes(row["grid"]) if row["grid"] else None)
+        if row["device"] == "p150" and not row["grid"] and int(row["cores"] or 0) > 110:
+            self.device = ts.device("p150", grid=(13, 10))  # before firmware 19.5
         self.on_ipu = self.device.family == "ipu"
         self.cores = min(int(row["cores"] or self.device.num_tiles), self.device.num_tiles)
         self.shape = sizes(row["shape"])
@@ -161,7 +163,8 @@ class Call:
         dtype = "bfloat16" if row["dtype"].endswith("_b") else row["dtype"]
         count = 0 if names == "none" else len(names.split("_"))
         arrays = [self.x, *[self.array((width,), dtype, memory)] * count]
-        options = {"strategy": "rows"}
+        # The published residual kernel adds the residual again in each pass.
+        options = {"strategy": "stream" if row["op"] == "add_layer_norm" else "rows"}
         if not self.on_ipu:
             options = {  # what is not stated is as in tt-metal's language models
                 "strategy": "ttnn",
@@ -181,24 +184,24 @@ class Call:
             (chips,), ("chips",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:chips]
         )
 
+        dtype = self.row["dtype"]
+
         def each_chip(x):
-            placed = (
-                x
-                if self.on_ipu
-                else ts.grid_put(x, self.config(self.row["memory"], self.shape), device=self.device)
+            op = functools.partial(
+                getattr(ts, self.row["op"]), axis_name="chips", device=self.device
             )
-            op = getattr(ts, self.row["op"])
+            if self.on_ipu:
+                return op(x)
+            placed = ts.grid_put(x, self.config(self.row["memory"], self.shape), dtype, self.device)
             return op(
                 placed,
-                "chips",
-                device=self.device,
-                memory_config=None if self.on_ipu else ts.DRAM_MEMORY_CONFIG,
+                memory_config=ts.L1_MEMORY_CONFIG
+                if self.row["out_memory"] == "l1"
+                else ts.DRAM_MEMORY_CONFIG,
             )
 
-        whole = jax.P()
-        x = jax.ShapeDtypeStruct(
-            self.shape, self.row["dtype"], sharding=jax.NamedSharding(mesh, whole)
-        )
+        whole, values = jax.P(), "bfloat16" if dtype.endswith("_b") else dtype
+        x = jax.ShapeDtypeStruct(self.shape, values, sharding=jax.NamedSharding(mesh, whole))
         return jax.shard_map(
             each_chip, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
         ), [x]
@@ -206,7 +209,8 @@ class Call:
     def cast(self):
         target = self.row["other_dtype"]
         if self.on_ipu or "uint32" in (target, self.row["dtype"]):
-            return self.offloaded(lambda x: x.astype(target), self.x)
+            values, stored = ("bfloat16", target) if target.endswith("_b") else (target, None)
+            return self.offloaded(lambda x: x.astype(values), self.x, data_format=stored)
         config = self.out_config(self.shape)
         return lambda x: ts.grid_put(x, config, target), [self.x]
 
@@ -242,6 +246,10 @@ def matmul(on_tiles, a, b):
     if math.prod(b.shape[:-2]) == 1 and not on_tiles:
         return jnp.tensordot(a, b.reshape(b.shape[-2:]), 1)
     batch = tuple(range(b.ndim - 2))
+    if math.prod(a.shape[:-2]) > math.prod(
+        b.shape[:-2]
+    ):  # several of a's matrices share one of b's
+        a = a.reshape(*b.shape[:-2], -1, a.shape[-1])
     a = jnp.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:]))
     return jax.lax.dot_general(a, b, (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)))
 
@@ -252,7 +260,7 @@ def report_of(row):
         call = Call(row)
         fn, arrays = call.function()
         report = ts.profile(fn, call.device)(*arrays)
-    except (ts.TessellaError, KeyError, TypeError, ValueError) as error:
+    except Exception as error:  # one row must not cost the others their predictions
         print(f"{row['op']} {row['shape']}: no prediction: {error!r}", file=sys.stderr)
         return None
     return report if report.ops else None

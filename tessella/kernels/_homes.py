@@ -30,6 +30,10 @@ class Home:
             return self
         return dataclasses.replace(self, shard=(self.shard[0] * size, self.shard[1]))
 
+    def covers(self, bands: int, columns: int) -> bool:
+        height, width = self.shard or (bands, columns)
+        return bands <= height * (len(self.cores) // self.across) and columns <= width * self.across
+
     def shards(self, bands: int, columns: int) -> Blocks:
         """The parts of a matrix of so many pages."""
         if self.shard is None:

@@ -24,8 +24,9 @@ from tessella.ops import _norm_values as values
 from tessella.ops._arrays import is_symbolic
 from tessella.ops._mesh_reshard import conformed
 from tessella.ops._norm_call import NormCall, is_parameter
+from tessella.ops._outline import is_outline, placeholders
 from tessella.ops._register import define_primitive, is_zero, zero_like
-from tessella.ops._tags import lower_tagged
+from tessella.ops._tags import emit_tagged, lower_tagged
 from tessella.ops._unpriced import unpriced
 from tessella.planning._plan import check_fit, is_empty, why_not_linked
 from tessella.sim._index import ceil_div
@@ -92,6 +93,8 @@ def _lowering(ctx: mlir.LoweringRuleContext, *args: Any, call: NormCall) -> Any:
         return mlir.lower_fun(functools.partial(across_chips.on_each_chip, bind, call))(ctx, *args)
     if tag is request:
         check_fit(request)
+        if is_outline(ctx) and not call.interpret:
+            return emit_tagged(ctx, args, tag, lambda *_: placeholders(ctx))
     on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
     # One order over all rows would make the compiler all-gather them.
     ordered = not _meshes.is_left_to_compiler(ctx)

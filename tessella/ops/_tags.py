@@ -29,7 +29,6 @@ from tessella.kernels.stock._request import Array, StockRequest
 from tessella.ops import _emit
 from tessella.ops._arrays import is_symbolic
 from tessella.ops._jax_versions import device_count
-from tessella.ops._outline import is_outline, placeholders
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
@@ -55,12 +54,14 @@ class Unpriced:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Located:
-    """Says where an argument or a result of an offloaded function is. It costs nothing."""
+    """Says where an argument or a result of an offloaded function is."""
 
     home: Home | None = None
     block_float: str | None = None
     in_banks: bool = False
     tiles: tuple[int, ...] | None = None
+    is_result: bool = False
+    """Then it is copied there, unless the kernel that makes it can write it there."""
 
 
 Tag = Request | Located | CounterRead | Unpriced
@@ -121,8 +122,6 @@ def lower_tagged(
     avals: Any = ctx.avals_in
     if any(is_symbolic(aval.shape) for aval in avals):
         return _marked(ctx, lower(ctx, *args), tag)
-    if is_outline(ctx) and isinstance(tag, NormRequest):
-        return emit_tagged(ctx, args, tag, lambda *_: placeholders(ctx))
     # Under jax.export a function also takes the platform's index and the symbolic sizes.
     extra = len(ctx.dim_var_values)
 

@@ -11,6 +11,7 @@ from tessella.planning._plan import Plan, candidates, check_fit, plan
 from tessella.sim._engine import record_program, time_program
 from tessella.sim._slices import Slice
 from tessella.sim._state import Cause
+from tessella.sim._workload import least_cycles
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,9 +33,19 @@ class Timing:
 def timing(request: Request) -> Timing:
     check_fit(request)
     plans = (plan(request, strategy) for strategy in candidates(request))
-    timings = [_time(each) for each in plans if each.fits]
-    logging.debug("%s %s: %s", request.name, request.shape, {t.strategy: t.cycles for t in timings})
-    return min(timings, key=lambda timed: timed.cycles)
+    first, *others = (each for each in plans if each.fits)
+    best = _time(first)
+    for each in others:
+        if _least_cycles(each) < best.cycles:
+            best = min(best, _time(each), key=lambda timed: timed.cycles)
+    logging.debug("%s %s: %s, %d cycles", request.name, request.shape, best.strategy, best.cycles)
+    return best
+
+
+def _least_cycles(timed: Plan) -> int:
+    """A bound that needs no simulation, and rules most plans out."""
+    gap = timed.device._costs.launch_gap
+    return sum(least_cycles(program, timed.device) + gap for program in timed.launches) - gap
 
 
 def _time(timed: Plan) -> Timing:

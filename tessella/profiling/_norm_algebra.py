@@ -78,7 +78,7 @@ class Norm:
 def read(eqns: Iterable[JaxprEqn], known: dict[Any, Product]) -> dict[Any, Product]:
     """Adds each variable that is more than itself to `known`."""
     for eqn in eqns:
-        given = [product_of(each, known) for each in eqn.invars]
+        given = [_operand(eqn, each, known) for each in eqn.invars]
         if eqn.primitive.name == "jit":
             inner = eqn.params["jaxpr"].jaxpr
             inside = read(inner.eqns, dict(zip(inner.invars, given, strict=True)))
@@ -90,6 +90,26 @@ def read(eqns: Iterable[JaxprEqn], known: dict[Any, Product]) -> dict[Any, Produ
         elif len(eqn.outvars) == 1 and (result := _applied(eqn, given)):
             known[eqn.outvars[0]] = result
     return known
+
+
+def _operand(eqn: JaxprEqn, var: Any, known: dict[Any, Product]) -> Product:
+    """A finished norm is a variable of its own, except to its gamma, its beta and its rounding."""
+    product, shape = product_of(var, known), _shape(var)
+    if not norm_of(product, shape):
+        return product
+    others = [product_of(each, known).only for each in eqn.invars if each is not var]
+    is_affine = eqn.primitive.name in ("mul", "add") and others and _is_row(others[0], shape)
+    is_rounding = eqn.primitive.name == "convert_element_type" and _narrows(eqn)
+    return product if is_affine or is_rounding else _of(var)
+
+
+def _narrows(convert: Any) -> bool:
+    before, after = convert.invars[0].aval.dtype, convert.outvars[0].aval.dtype
+    return bool(before != after and after.itemsize <= before.itemsize)
+
+
+def _is_plain(product: Product) -> bool:
+    return all(isinstance(factor, Var) for factor, _ in product.factors)
 
 
 def product_of(var: Any, known: dict[Any, Product]) -> Product:
@@ -117,7 +137,7 @@ def norm_of(product: Product, shape: tuple[int, ...]) -> Norm | None:
 
 
 def _shape(var: Any) -> tuple[int, ...]:
-    return tuple(var.aval.shape)
+    return tuple(getattr(var.aval, "shape", ()))
 
 
 def _is_row(factor: Any, shape: tuple[int, ...]) -> bool:
@@ -161,14 +181,16 @@ def _applied(eqn: Any, given: Sequence[Product]) -> Product | None:
     if not jnp.issubdtype(out.dtype, jnp.floating):
         return None
     match name:
-        case "convert_element_type":
-            return (
-                first
-                if not first.factors or jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
-                else None
-            )
+        case "convert_element_type" if not first.factors:
+            return first
+        case "convert_element_type" if jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
+            # Rounding a variable, or anything to fewer than 16 bits, is the caller's to keep.
+            is_meant = _narrows(eqn) and (isinstance(first.only, Var) or out.dtype.itemsize < 2)
+            return None if is_meant else first
         case "mul" | "div" if given[1].number and sum(len(each.factors) for each in given) <= 4:
-            return first * given[1] ** (1 if name == "mul" else -1)
+            product = first * given[1] ** (1 if name == "mul" else -1)
+            is_square = [power for _, power in product.factors] == [2]
+            return None if product.factors and _is_plain(product) and not is_square else product
         case "square" | "integer_pow" if eqn.params.get("y", 2) == 2:
             return first**2
         case "reduce_sum" if first.factors and tuple(eqn.params["axes"]) == (len(out.shape),):

@@ -89,8 +89,13 @@ def with_fused_norms(jaxpr: Any, device: Device, placed: Mapping[Var, Any]) -> A
     return jaxpr.replace(eqns=eqns, outvars=current(jaxpr.outvars))
 
 
+def _computed_in(x: Any, y: Any) -> Any:
+    """The dtype of the fused norm. x is never rounded."""
+    return x.aval.dtype if x.aval.dtype.itemsize >= y.aval.dtype.itemsize else y.aval.dtype
+
+
 def _is_residual_add(add: Any, y: Any) -> bool:
-    kind = y.aval.shape, y.aval.dtype
+    kind = y.aval.shape, _computed_in(add.outvars[0], y)
     return add.primitive.name == "add" and all(
         not hasattr(term, "val") and (term.aval.shape, term.aval.dtype) == kind
         for term in add.invars
@@ -117,7 +122,12 @@ def _fused_eqn(
     def fused_norm_call(*arrays: jax.Array) -> list[jax.Array]:
         operands: dict[str, Any] = {}
         for (name, var), array in zip(named.items(), arrays, strict=True):
-            array = jnp.ravel(array) if name in ("gamma", "beta") else array.astype(y.aval.dtype)
+            if name in ("gamma", "beta"):
+                array = jnp.ravel(
+                    array if array.dtype.name in device.dtypes else array.astype(jnp.float32)
+                )
+            else:
+                array = array.astype(_computed_in(norm.x, y))
             keeps_place = var in placed and array.shape == var.aval.shape
             operands[name] = placed[var]._holding(array) if keeps_place else array
         results = fused_norm(
@@ -127,7 +137,8 @@ def _fused_eqn(
             write_h=write_h,
             device=device,
         )
-        return [each.array if is_placed(each) else each for each in results if each is not None]
+        *h, normalised = (r.array if is_placed(r) else r for r in results if r is not None)
+        return [*h, normalised.astype(y.aval.dtype)]
 
     kinds = tuple((name, var.aval, var if var in placed else None) for name, var in named.items())
     key = kinds, y.aval, norm.subtracts_mean, norm.eps, write_h

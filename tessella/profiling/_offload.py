@@ -1,10 +1,12 @@
 """`offload`: puts a function's ordinary JAX ops on the chip."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.typing import DTypeLike
 
@@ -24,7 +26,6 @@ from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
 from tessella.errors import UnsupportedError
 from tessella.kernels.stock._request import FIDELITIES
 from tessella.ops._clock._offloaded._scope import Scope
-from tessella.ops._conversions import converted
 from tessella.ops._counted_calls import Arguments, check_callable
 from tessella.ops._grid_put import home
 from tessella.ops._located import located
@@ -59,7 +60,7 @@ def offload(
         fp32_accumulate: keep partial sums in float32. Timing only.
         max_cores: the most tiles that a stock kernel may use.
         memory_config: where the results go, on Tensix. They are then `GridShardedArray`s.
-        data_format: the results' format, as for `grid_put`.
+        data_format: the format of the floating-point results, as for `grid_put`.
     """
     check_callable(fn, "offload")
     fuse, accumulates = checked_flag("fuse", fuse), checked_flag("fp32_accumulate", fp32_accumulate)
@@ -78,11 +79,15 @@ def offload(
         def result(array: Any) -> Any:
             if config is None or is_placed(array):
                 return array
-            placed = GridShardedArray(
-                array.astype(stored) if stored and not block_float else array, config, chip
-            )
-            placed._block_float = block_float
-            return placed._holding(located(placed.array, _location(placed)))
+            if not (stored and jnp.issubdtype(array.dtype, jnp.floating)):
+                placed = GridShardedArray(array, config, chip)
+            else:
+                placed = GridShardedArray(
+                    array if block_float else array.astype(stored), config, chip
+                )
+                placed._block_float = block_float
+            where = dataclasses.replace(_location(placed), is_result=True)
+            return placed._holding(located(placed.array, where, rounds=True))
 
         def on_chip(arguments: Arguments) -> Any:
             with _catalog.default_device(chip):
@@ -94,20 +99,9 @@ def offload(
     @functools.wraps(fn, updated=())
     def offloaded(*args: Any, **kwargs: Any) -> Any:
         with jax.disable_jit(False):
-            results = jitted(device_of((args, kwargs), device))(Arguments(args, kwargs))
-        # The packer rounds as it stores, so this is outside what is priced.
-        return jax.tree.map(_rounded, results, is_leaf=is_placed) if data_format else results
+            return jitted(device_of((args, kwargs), device))(Arguments(args, kwargs))
 
     return offloaded
-
-
-def _rounded(result: Any) -> Any:
-    block_float = block_float_of(result)
-    return (
-        result._holding(converted(result.array, str(block_float), on_device=True))
-        if block_float
-        else result
-    )
 
 
 def _location(placed: Any) -> Located:

@@ -34,6 +34,17 @@ def workload(program: ir.Program, device: Device) -> Workload:
     return Workload(busy, operations, moved)
 
 
+def least_cycles(program: ir.Program, device: Device) -> int:
+    """No run is shorter than its busiest thread, or than its transfers at the peak rate."""
+    machine, busiest, moved = machine_of(program, device), 0, 0
+    for cohort in program.cohorts:
+        for body in cohort.threads.values():
+            steps = list(ir.executions(body))
+            busiest = max(busiest, sum(times * machine.price(step)[0] for step, times in steps))
+            moved += len(cohort.arguments) * sum(n * _bytes_moved(s, program) for s, n in steps)
+    return device._costs.launch + max(busiest, int(moved / peaks(device)[1]))
+
+
 def _operations(step: ir.Instruction, device: Device) -> int:
     """For each element of a page."""
     if isinstance(step, ir.Compute):

@@ -420,4 +420,4 @@ class ExtrapolationTest(parameterized.TestCase):
         expected = start = np.array([0, 1000])
         for _ in range(count):
             expected = step(expected)
-        np.testing.assert_array_equal(_iterate(step, start, count), expected)
+        np.testing.assert_array_equal(_iterate(step, start, count, None), expected)

@@ -81,6 +81,34 @@ class FusionTest(OffloadTestCase):
         norm, x = of_flax(linen.LayerNorm(1e-3, dtype=jnp.bfloat16)), X.astype(jnp.bfloat16)
         assert_same_bits(ts.offload(norm)(x, GAMMA, BETA), ts.layer_norm(x, GAMMA, BETA, eps=1e-3))
 
+    def test_a_narrow_result_does_not_round_x(self):
+        norm, x = of_flax(linen.LayerNorm(1e-3, dtype=jnp.bfloat16)), X + 1000
+        expected = ts.layer_norm(x, GAMMA, BETA, eps=1e-3).astype(jnp.bfloat16)
+        assert_same_bits(ts.offload(norm)(x, GAMMA, BETA), expected)
+
+    @parameterized.product(dtype=(jnp.float8_e5m2, jnp.bfloat16), rounded=("x", "gamma", "y"))
+    def test_deliberate_rounding_is_kept(self, dtype, rounded):
+        def fn(norm, x, gamma):
+            cut = lambda name, a: a.astype(dtype).astype(a.dtype) if name == rounded else a
+            return cut("y", norm(cut("x", x), cut("gamma", gamma), None))
+
+        primitive = lambda x, gamma, _: ts.rms_norm(x, gamma, eps=1e-3)
+        assert_same_bits(
+            ts.offload(fn)(llama, X, GAMMA), jax.jit(fn, static_argnums=0)(primitive, X, GAMMA)
+        )
+
+    @parameterized.parameters(
+        (lambda x: x * 8.0, ["mul"]),
+        (jax.nn.gelu, ["gelu_tanh"]),
+        (lambda x: textbook(x, GAMMA, BETA), ["layer_norm"]),
+        (lambda x: llama(x, GAMMA, None), ["rms_norm"]),
+    )
+    def test_whatever_comes_before(self, before, launches):
+        for norm, name in ((llama, "rms_norm"), (of_flax(linen.LayerNorm(1e-3)), "layer_norm")):
+            fn = lambda x, norm=norm: norm(before(x), GAMMA, BETA)
+            assert_close(ts.offload(fn)(X), fn(X))
+            self.assertEqual(names(ts.offload(fn), X), [*launches, name])
+
     @parameterized.parameters(True, False)
     def test_the_residual_add_goes_with_it(self, keeps_h):
         def fn(x, r):
@@ -224,6 +252,51 @@ class PricingTest(OffloadTestCase):
                 ts.grid_put(jnp.exp(X), ts.DRAM_MEMORY_CONFIG), ts.DRAM_MEMORY_CONFIG, ts.bfloat4_b
             ),
         )
+
+    def test_what_a_function_closes_over_is_priced(self):
+        x, w = jnp.asarray(X), jnp.asarray(W)
+        self.assertEqual(
+            ts.profile(ts.offload(lambda: mlp(x, w)))(), ts.profile(ts.offload(mlp))(x, w)
+        )
+
+    def test_weights_keep_their_format_in_a_scan_over_layers(self):
+        x, layer = shaped(32, 1024), lambda x, w: (x @ w, None)
+        one, stack = (
+            ts.grid_put(shaped(*s, 1024, 1024), ts.DRAM_MEMORY_CONFIG, ts.bfloat4_b)
+            for s in ((), (4,))
+        )
+        scanned = ts.profile(ts.offload(lambda x, ws: lax.scan(layer, x, ws)[0]))(x, stack)
+        self.assertEqual(scanned.ops, (only_op(ts.offload(jnp.matmul), x, one),) * 4)
+
+    @parameterized.parameters(
+        lambda x: jnp.repeat(x, 8, 0), lambda x: jnp.broadcast_to(x, (8, *x.shape))
+    )
+    def test_a_broadcast_that_is_stored_is_priced(self, fn):
+        self.assertGreaterEqual(only_op(ts.offload(fn), X).bytes_moved, 8 * X.nbytes)
+
+    def test_a_result_that_no_stock_kernel_makes_is_copied(self):
+        to_l1 = functools.partial(ts.offload, memory_config=ts.L1_MEMORY_CONFIG)
+        report = ts.profile(to_l1(lambda x: (x, x + 1)))(X)
+        self.assertEqual(
+            {op.name: op.bytes_moved for op in report.ops}, dict.fromkeys(("add", "copy"), X.nbytes)
+        )
+        self.assertEqual(names(to_l1(llama), X, GAMMA, None), ["rms_norm", "copy"])
+
+    def test_a_format_is_for_floats(self):
+        fn = ts.offload(lambda ids, x: (ids + 1, -x), data_format=ts.bfloat8_b)
+        ids = jnp.arange(1000, 1032)
+        assert_same_bits(fn(ids, X)[0].array, ids + 1)
+        self.assertEqual(ts.profile(fn)(ids, X).host_ops, ())
+
+    @parameterized.parameters(
+        lambda x: x.reshape(256, 4, 64).transpose(1, 0, 2),
+        lambda x: x.reshape(-1, 32) + 1,
+        lambda x: jnp.concatenate([x, x]),
+    )
+    def test_a_sharded_array_in_another_shape_is_read_over_the_noc(self, fn):
+        x = ts.grid_put(shaped(256, 256), sharded((256, 256), "height", 8))
+        op = only_op(ts.offload(fn), x)
+        self.assertEqual(op.bytes_moved, jax.eval_shape(fn, x.array).size * 4)
 
     def test_an_ipu_works_on_shards_where_they_lie(self):
         x = ts.tile_put_sharded(normal(3, 8, 64), (4, 9, 4), "bow")

@@ -80,18 +80,19 @@ class ShortcutTest(parameterized.TestCase):
 
 
 class CostTest(parameterized.TestCase):
-    def read_cycles(self, cores, pages):
+    def dram_cycles(self, cores, pages, *, writes=False):
         buffer, tensor = ir.Buffer("in", "float32", pages), ir.Tensor("x", "float32", 1, 32, 2**20)
-        read = ir.Transfer(ir.Window(tensor, 0, 0, 1, pages), ir.Span(buffer, 0, pages))
-        cohort = ir.Cohort(
-            {n: {} for n in range(cores)}, [buffer], {"reader": [read, ir.Barrier()]}
-        )
+        ends = ir.Window(tensor, 0, 0, 1, pages), ir.Span(buffer, 0, pages)
+        threads = {"reader": [ir.Transfer(*ends), ir.Barrier()]}
+        threads |= {"writer": [ir.Transfer(*ends[::-1]), ir.Barrier()]} if writes else {}
+        cohort = ir.Cohort({n: {} for n in range(cores)}, [buffer], threads)
         device = ts.device("p150")
         return time_program(ir.Program((32, 32), [cohort]), device).cycles - device._costs.launch
 
     def test_one_core_is_held_to_its_link_and_many_to_the_banks(self):
-        self.assertBetween(300 * 4096 / self.read_cycles(1, 300), 55, 60.9)
-        gigabytes_a_second = 110 * 300 * 4096 / self.read_cycles(110, 300) * 1.35
+        self.assertBetween(300 * 4096 / self.dram_cycles(1, 300), 55, 60.9)
+        # The published range is for streams that read and write.
+        gigabytes_a_second = 2 * 110 * 300 * 4096 / self.dram_cycles(110, 300, writes=True) * 1.35
         self.assertBetween(gigabytes_a_second, 340, 410)
 
     @parameterized.parameters(*FAMILIES)

@@ -27,6 +27,11 @@ class Array:
     in_banks: bool = False
     """Width-sharded in DRAM."""
 
+    def __post_init__(self) -> None:
+        """Seen in another shape, a sharded array's pages are somewhere on its cores."""
+        if self.home and not self.home.covers(self.bands, self.columns):
+            object.__setattr__(self, "home", Home(self.home.cores))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -5,17 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from tessella.ops._clock._offloaded._graph import ELEMENTWISE, View, Work, folded
+from tessella.ops._clock._offloaded._folding import folded
+from tessella.ops._clock._offloaded._graph import ELEMENTWISE, View, Work
 
 _PROBE = np.array([-2.75, -1.5, -0.25, 0.5, 1.25, 2.75])
 _ACTIVATIONS = {
     "relu": np.maximum(_PROBE, 0),
     "reciprocal": 1 / _PROBE,
     "sigmoid": folded("logistic", [_PROBE]),
+    "erf": folded("erf", [_PROBE]),
+    "erfc": folded("erfc", [_PROBE]),
     "silu": _PROBE * folded("logistic", [_PROBE]),
     "gelu": _PROBE * folded("erfc", [-_PROBE / np.sqrt(2)]) / 2,
     "gelu_tanh": _PROBE * (1 + np.tanh(np.sqrt(2 / np.pi) * (_PROBE + 0.044715 * _PROBE**3))) / 2,
 }
+_LONGEST_CHAIN = 40
+"""JAX 0.12 spells erfc out as a polynomial."""
 _TOLERANCE = 5e-3
 """A bfloat16 function's constants are rounded."""
 
@@ -69,7 +74,8 @@ def _chains(works: Sequence[Work]) -> dict[Work, list[_Chain]]:
                     options[v][root][0] if v in options else v.stored.scalar for v in work.inputs
                 ]
                 inner = frozenset({work}).union(*(each[root][1] for each in options.values()))
-                if (value := folded(work.name, values)) is not None and len(inner) <= 16:
+                value = folded(work.name, values, work.op)
+                if value is not None and len(inner) <= _LONGEST_CHAIN:
                     chains[work].append((root, value, inner))
     return chains
 

@@ -17,6 +17,7 @@ from tessella.kernels.stock._request import SIMPLE, StockRequest
 from tessella.ops import _tags
 from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import Block, Operation, Value
+from tessella.ops._clock._offloaded._folding import folded
 from tessella.ops._clock._offloaded._scope import Scope, scope_of
 
 _LIKE_EXP = (
@@ -27,6 +28,7 @@ ELEMENTWISE = {
     "subtract": "sub",
     "multiply": "mul",
     "square": "mul",
+    "fma": "mul",
     "divide": "div",
     "exponential": "exp",
     "logistic": "sigmoid",
@@ -87,6 +89,12 @@ class Graph:
     def __init__(self, symbols: Any) -> None:
         self._symbols = symbols
         self.works: list[Work] = []
+        self._broadcasts: dict[View, Work] = {}
+
+    def store(self, results: Sequence[View]) -> None:
+        """A broadcast is free only while kernels read through it."""
+        use(results)
+        self.works += dict.fromkeys(filter(None, map(self._broadcasts.get, results)))
 
     def function(
         self, name: str, scope: Scope, arguments: Sequence[View] = ()
@@ -105,7 +113,7 @@ class Graph:
         inputs, composite = [_view(views, value) for value in op.operands], _hlo.composite_name(op)
         name = (composite if composite.startswith("chlo.") else op.name).partition(".")[2]
         if composite in (_tags.COMPOSITE, _hlo.SHADOW):
-            return self._tagged(op, inputs, views)
+            return self._tagged(op, scope, inputs, views)
         if name in ("call", "composite"):
             callee = _hlo.attribute(op, _hlo.CALLEE_ATTRIBUTES[op.name])
             pricing, results = self.function(callee, scope_of(callee) or scope, inputs)
@@ -118,7 +126,11 @@ class Graph:
             return self._opaque(op, scope, inputs, views)
         if free := _free_views(name, op, inputs):
             views.update(zip(op.results, free, strict=True))
-            return Entry(is_free=True)
+            entry = Entry(is_free=True)
+            if name == "broadcast_in_dim" and _is_broadcast(free[0], op.results[0]):
+                whole = View(Stored(free[0].stored.dtype), tuple(op.results[0].type.shape))
+                self._broadcasts[free[0]] = Work("reshape", free, whole, op, scope, entry)
+            return entry
         if len(op.results) != 1 or name not in (*ELEMENTWISE, *_OTHER_KERNELS, "reshape"):
             return self._opaque(op, scope, inputs, views)
         shape = tuple(op.results[0].type.shape)
@@ -126,9 +138,14 @@ class Graph:
             shape = np.broadcast_shapes(*(each.shape for each in inputs))
         result = views[op.results[0]] = View(Stored(_hlo.dtype_of(op.results[0])), shape)
         entry = Entry(is_free=True)
-        if all(each.stored.is_constant for each in inputs):  # the compiler works it out
+        if name in (*COPIES, "transpose", "gather", "reshape"):
+            result.stored.location = _tags.Located(
+                block_float=inputs[0].stored.location.block_float
+            )
+        # The compiler works out masks and the like.
+        if name not in ("dot_general", "gather") and all(e.stored.is_constant for e in inputs):
             result.stored.is_constant = True
-            result.stored.scalar = folded(name, [each.stored.scalar for each in inputs])
+            result.stored.scalar = folded(name, [each.stored.scalar for each in inputs], op)
             return entry
         result.stored.producer = Work(name, inputs, result, op, scope, entry)
         use(inputs)
@@ -140,20 +157,42 @@ class Graph:
     def _opaque(
         self, op: Operation, scope: Scope, inputs: list[View], views: dict[Value, View]
     ) -> Entry:
-        """Control flow, whose arguments and results are in DRAM, or an op that has no kernel."""
+        """Control flow, whose changing values are in DRAM, or an op that has no kernel."""
         use(inputs)
         if op.name not in ("stablehlo.while", "stablehlo.case", "sdy.manual_computation"):
             return Entry()
+        if op.name == "stablehlo.while":  # what the loop never changes stays where it is
+            *_, body = blocks = _hlo.blocks(op)
+            for i, value in enumerate(_hlo.operations(body)[-1].operands):
+                if value == body.arguments[i]:
+                    views |= {block.arguments[i]: inputs[i] for block in blocks}
         bodies = [self._block(block, scope, views) for block in _hlo.blocks(op)]
         for _, results in bodies:
             use(results)
         return Entry(bodies=[pricing for pricing, _ in bodies])
 
-    def _tagged(self, op: Operation, inputs: list[View], views: dict[Value, View]) -> Entry:
+    def _located(
+        self, tag: _tags.Located, op: Operation, scope: Scope, x: View, views: dict[Value, View]
+    ) -> Entry:
+        where, entry = dataclasses.replace(tag, is_result=False), Entry(is_free=True)
+        own = x.stored.location
+        is_own_to_place = x.stored.producer and not (own.home or own.tiles or own.in_banks)
+        is_whole = not _is_broadcast(x, op.results[0])
+        if not tag.is_result or (is_whole and (is_own_to_place or own == where)):
+            x.stored.location, views[op.results[0]] = where, x
+            return entry
+        copy = View(Stored(x.stored.dtype, location=where), tuple(op.results[0].type.shape))
+        views[op.results[0]] = copy
+        use([x])
+        self.works.append(Work("reshape", [x], copy, op, scope, entry))
+        return entry
+
+    def _tagged(
+        self, op: Operation, scope: Scope, inputs: list[View], views: dict[Value, View]
+    ) -> Entry:
         tag = _tags.tag_of(op)
         if isinstance(tag, _tags.Located):
-            inputs[-1].stored.location, views[op.results[0]] = tag, inputs[-1]
-            return Entry(is_free=True)
+            return self._located(tag, op, scope, inputs[-1], views)
         use(inputs)
         places = []
         if isinstance(tag, NormRequest):
@@ -194,7 +233,8 @@ def _free_views(name: str, op: Operation, inputs: list[View]) -> list[View]:
     shape = tuple(op.results[0].type.shape) if len(op.results) == 1 else ()
     if name in ("constant", "iota"):
         scalar = _hlo.splat(op) if name == "constant" else None
-        stored = Stored(_hlo.dtype_of(op.results[0]), is_constant=True, scalar=scalar)
+        is_data = name == "constant" and scalar is None  # such as weights that fn closes over
+        stored = Stored(_hlo.dtype_of(op.results[0]), is_constant=not is_data, scalar=scalar)
         return [View(stored, shape if scalar is None else (1,) * len(shape))]
     if name == "broadcast_in_dim":
         sizes = dict(zip(op.attributes["broadcast_dimensions"], inputs[0].shape, strict=True))
@@ -204,35 +244,31 @@ def _free_views(name: str, op: Operation, inputs: list[View]) -> list[View]:
     if name == "reshape":
         if math.prod(inputs[0].shape) == 1:
             return [View(inputs[0].stored, (1,) * len(shape))]
+        if _is_broadcast(inputs[0], op.operands[0]):
+            return _without_unit_axes(inputs[0], tuple(op.operands[0].type.shape), shape)
         widths = {math.prod(op.operands[0].type.shape[-1:]), math.prod(shape[-1:])} - {1}
         if len(widths) <= 1 or not any(width % PAGE for width in widths):
             return [View(inputs[0].stored, shape)]
+    if name in ("slice", "dynamic_slice") and _takes_whole_matrices(inputs[0], op):
+        return [View(inputs[0].stored, shape)]
     return []
 
 
-_erf = np.vectorize(math.erf)
-_NUMPY: dict[str, Any] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.divide,
-    "maximum": np.maximum,
-    "negate": np.negative,
-    "square": np.square,
-    "power": np.power,
-    "exponential": np.exp,
-    "tanh": np.tanh,
-    "sqrt": np.sqrt,
-    "convert": np.positive,
-    "erf": _erf,
-    "erfc": lambda x: 1 - _erf(x),
-    "logistic": lambda x: 1 / (1 + np.exp(-x)),
-}
+def _is_broadcast(view: View, value: Value) -> bool:
+    return math.prod(view.shape) < math.prod(value.type.shape)
 
 
-def folded(name: str, operands: Sequence[Any]) -> Any:
-    """The op's value, if it and its operands' values are known here."""
-    if name not in _NUMPY or any(each is None for each in operands):
-        return None
-    with np.errstate(all="ignore"):
-        return _NUMPY[name](*operands)
+def _without_unit_axes(view: View, before: tuple[int, ...], after: tuple[int, ...]) -> list[View]:
+    """The reshaped view, if the reshape only adds or drops axes of size 1."""
+    if [size for size in before if size != 1] != [size for size in after if size != 1]:
+        return []
+    sizes = (own for own, size in zip(view.shape, before, strict=True) if size != 1)
+    return [View(view.stored, tuple(1 if size == 1 else next(sizes) for size in after))]
+
+
+def _takes_whole_matrices(view: View, op: Operation) -> bool:
+    """As a scan over layers does. In DRAM that is only another address."""
+    before, after = (tuple(value.type.shape) for value in (op.operands[0], op.results[0]))
+    where = view.stored.location
+    is_in_dram = not where.home and not where.tiles and view.shape == before
+    return is_in_dram and len(before) > 2 and before[1:] == after[1:] and after[0] == 1

@@ -15,7 +15,6 @@ from tessella.ops._clock._offloaded._graph import (
     Pricing,
     View,
     Work,
-    use,
 )
 from tessella.ops._clock._offloaded._scope import Scope
 
@@ -25,7 +24,7 @@ _KERNELS = ELEMENTWISE | {"dot_general": "matmul"} | dict.fromkeys((*COPIES, "re
 def pricing_of(symbols: Any, function: str, scope: Scope) -> Pricing:
     graph = Graph(symbols)
     pricing, results = graph.function(function, scope)
-    use(results)
+    graph.store(results)
     for work in fused(graph.works):
         work.entry.request = _request(work)
     return pricing
