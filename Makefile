@@ -24,6 +24,7 @@ lint: $(VENV)/installed
 benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/forward_speed.py
 	$(VENV)/bin/python benchmarks/profile_speed.py
+	$(VENV)/bin/python benchmarks/tile_map_speed.py
 
 define make_environment
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tessella needs Python 3.11 or newer; run make PYTHON=/path/to/python")'

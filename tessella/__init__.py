@@ -41,8 +41,17 @@ from tessella.ops._norm_primitives import (
     rms_norm_p,
 )
 from tessella.ops._norms import layer_norm, residual_layer_norm, residual_rms_norm, rms_norm
-from tessella.ops._put import tile_put_replicated, tile_put_sharded
+from tessella.ops._put import (
+    tile_constant_replicated,
+    tile_constant_sharded,
+    tile_data_barrier,
+    tile_gather,
+    tile_put_replicated,
+    tile_put_sharded,
+)
 from tessella.ops._supported import supported
+from tessella.ops._tile_made import tile_copy, tile_fill, tile_random_normal, tile_random_uniform
+from tessella.ops._tile_map import tile_map
 from tessella.profiling._offload import offload
 from tessella.profiling._op_report import OpReport
 from tessella.profiling._profile import profile
@@ -103,12 +112,27 @@ __all__ = [
     "rms_norm",
     "rms_norm_p",
     "supported",
+    "tile_constant_replicated",
+    "tile_constant_sharded",
+    "tile_copy",
+    "tile_data_barrier",
+    "tile_fill",
+    "tile_gather",
+    "tile_map",
     "tile_put_replicated",
     "tile_put_sharded",
+    "tile_random_normal",
+    "tile_random_uniform",
 ]
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("llm", "nn", "testing"):  # loaded on first use, since chex is slow to import
+    if name in (
+        "compat",
+        "llm",
+        "nn",
+        "rows",
+        "testing",
+    ):  # loaded on first use, since chex is slow to import
         return _importlib.import_module(f"tessella.{name}")
     raise AttributeError(f"module 'tessella' has no attribute {name!r}")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from tessella.arrays._placed import PlacedArray
+from tessella.arrays._tile_slices import checked_key
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._description import Device
 from tessella.errors import PlacementError
@@ -44,6 +47,61 @@ class TileShardedArray(PlacedArray):
     def tiles(self) -> tuple[int, ...]:
         return self._tiles
 
+    @property
+    def num_tiles(self) -> int:
+        return len(self._tiles)
+
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        """Of one shard."""
+        return self.shape[self._tile_axis + 1 :]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Self:
+        """A view, so each shard must stay in one piece. The first index picks tiles."""
+        first, *inner = checked_key(key, self.shape[self._tile_axis :])
+        array = self.array[(*[slice(None)] * self._tile_axis, first, *inner)]
+        return self._viewed(array, checked_tiles(np.array(self._tiles)[first], self._device))
+
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        """The first size is the number of tiles, or -1."""
+        first, *rest = np.hstack([*shape, 0]).astype(int).tolist()[:-1] or [None]
+        if first not in (-1, self.num_tiles):
+            raise PlacementError(
+                f"an array on {self.num_tiles} tiles cannot have {first} as its first size; keep "
+                "that, or use tile_gather"
+            )
+        return self.tile_reshape(rest)
+
+    def tile_reshape(self, shape: Sequence[int]) -> Self:
+        """Gives each shard this shape."""
+        sizes = (*self.shape[: self._tile_axis + 1], *np.atleast_1d(shape).astype(int).tolist())
+        return self._viewed(self.array.reshape(sizes), self._tiles)
+
+    def squeeze(self) -> Self:
+        """Drops the shards' axes of size 1."""
+        return self.tile_reshape([size for size in self.tile_shape if size != 1])
+
+    @classmethod
+    def concatenate(cls, arrays: Sequence[TileShardedArray]) -> TileShardedArray:
+        """Joins the lists of shards. None of them moves."""
+        kinds = {
+            (x.tile_shape, x.dtype.name, x.device) if isinstance(x, TileShardedArray) else type(x)
+            for x in arrays
+        }
+        if len(kinds) != 1 or not isinstance(arrays[0], TileShardedArray):
+            raise PlacementError(
+                f"cannot concatenate {sorted(map(str, kinds))}; pass TileShardedArrays with one "
+                "shard shape, dtype and device"
+            )
+        joined = jnp.concatenate([x.array for x in arrays], arrays[0]._tile_axis)
+        return arrays[0]._viewed(joined, tuple(tile for x in arrays for tile in x.tiles))
+
+    def _viewed(self, array: Any, tiles: tuple[int, ...]) -> Self:
+        return self._unchecked(array, tiles, self._device, array.ndim - self._tile_axis - 1)
+
     def __repr__(self) -> str:
         return (
             f"TileShardedArray({self._array!r}, tiles={describe_tiles(self._tiles)}, "
@@ -58,7 +116,7 @@ class TileShardedArray(PlacedArray):
     def _tile_axis(self) -> int:
         return self.ndim - self._shard_rank - 1
 
-    def _holding(self, array: Any) -> TileShardedArray:
+    def _holding(self, array: Any) -> Self:
         return self._unchecked(array, self._tiles, self._device, self._shard_rank)
 
     def _check_axes(self) -> None:
@@ -76,7 +134,7 @@ class TileShardedArray(PlacedArray):
     @classmethod
     def _unchecked(
         cls, array: Any, tiles: tuple[int, ...], device: Device, shard_rank: int
-    ) -> TileShardedArray:
+    ) -> Self:
         placed = object.__new__(cls)
         placed._array, placed._tiles, placed._device = array, tiles, device
         placed._shard_rank = shard_rank

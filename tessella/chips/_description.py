@@ -111,12 +111,13 @@ class IpuCosts:
     datapath_bytes: int
     accumulator_bytes: int
     """Input bytes that one accumulating instruction takes."""
-    rsqrt_steps: int
     combine_workers: int
     """Adding up the workers' partial sums."""
 
     vertex_steps: tuple[tuple[str, tuple[float, float]], ...]
     """Each stock loop's steps for a vector, in float32 and in float16."""
+    integer_steps: tuple[tuple[str, int], ...]
+    """For one element. Any op that is not listed takes as many as an add."""
     scaled_add_start: int
     gelu_start: int
     gelu_steps: float

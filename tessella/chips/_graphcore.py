@@ -21,15 +21,27 @@ COSTS = IpuCosts(
     vertex_start=185,  # POPLIBS popopsCycleEstimators.cpp, a float32 binary vertex
     datapath_bytes=8,  # POPLIBS popopsCycleEstimators.hpp
     accumulator_bytes=16,  # POPLIBS reduction/CycleEstimationFunctions.cpp
-    rsqrt_steps=8,  # POPLIBS popopsCycleEstimators.cpp
     combine_workers=400,  # fitted: a float16 LayerNorm row has a fixed cost of 1548 (STACK)
     vertex_steps=(  # POPLIBS popopsCycleEstimators.cpp
         *((name, (3, 3)) for name in ("add", "sub", "mul", "scaled_add", "simple")),
         *((name, (2, 2)) for name in ("scalar", "relu", "row_sum", "copy", "transpose", "gather")),
         *(("cast", (1, 2)), ("div", (10, 21)), ("reciprocal", (6, 15)), ("sqrt", (10, 23))),
         *(("rsqrt", (8, 19)), ("exp", (6, 4)), ("tanh", (12, 4)), ("sigmoid", (12, 6))),
+        *(("compare", (7, 9)), ("negate", (2, 2)), ("abs", (10, 20)), ("sign", (9, 9))),
+        *((name, (6, 6)) for name in ("floor", "ceil", "round_nearest_afz", "round_nearest_even")),
+        *(("log", (12, 4)), ("log_plus_one", (22, 22)), ("exponential_minus_one", (16, 9))),
+        *(("cbrt", (31, 21)), ("erf", (82, 52)), ("erfc", (82, 52)), ("asin", (212, 424))),
+        *(("power", (624, 1300)), ("remainder", (133, 300)), ("tan", (10200, 22800))),
+        *(("sine", (4608, 100)), ("cosine", (4608, 100))),
         ("silu", (15, 9)),  # a sigmoid and a multiply
     ),
+    integer_steps=(
+        ("add", 7),
+        ("div", 277),
+        ("remainder", 292),
+        ("power", 32),
+        ("cast", 2),
+    ),  # POPLIBS
     scaled_add_start=189,  # POPLIBS popopsCycleEstimators.cpp
     gelu_start=185,  # assumed equal to any vertex's
     gelu_steps=64,  # POPLIBS: 16 for a vector of float16

@@ -137,6 +137,7 @@ def fused_job(request: NormRequest) -> Job:
         array.name
         for array in arrays.values()
         if array.extent == Extent.FULL
+        or (array.extent == Extent.PER_ROW and request.formula)
         or (array.extent == Extent.PER_COLUMN and array.name not in summed)
     )
     return Job(

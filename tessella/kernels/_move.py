@@ -21,8 +21,10 @@ def move_program(request: MoveRequest) -> ir.Program:
     sources = _End(SOURCE, request, request.sources, page_shape)
     targets = _End(TARGET, request, request.targets, page_shape)
     sends: dict[int, Code] = {tile: [] for tile in sorted({*request.sources, *request.targets})}
+    everyone = np.arange(len(request.targets))
+    picks = everyone if request.picks is None else np.array(request.picks)
     for shard, tile in enumerate(request.sources):
-        to = np.array([shard]) if request.pattern == "shards" else np.arange(len(request.targets))
+        to = np.flatnonzero(picks == shard) if request.pattern == "shards" else everyone
         starts = sources.starts(np.full_like(to, shard), to)
         target_starts = targets.starts(to, np.full_like(to, shard))
         buffer, tiles = sources.buffer(tile), targets.tiles[to]

@@ -18,10 +18,14 @@ from tessella.numerics._expression import (
     shifted,
     transposed,
 )
+from tessella.numerics._formula import from_formula
 
 
 def norm_results(request: NormRequest) -> dict[str, list[Node]]:
     """The expression of each of the request's results. A kcat operand has three."""
+    if request.formula:
+        by_name = from_formula(request.formula)
+        return {name: [_computed(by_name[name])] for name, _ in request.results}
     norm = _MergedNorm(request) if request.phase == "merge" else _Norm(request)
     nodes = {"forward": norm.forward, "tangent": norm.tangent, "backward": norm.backward}
     by_name = nodes[request.mode]() | norm.statistics

@@ -5,8 +5,10 @@ from typing import Literal
 
 from tessella.chips._description import PAGE, Device
 from tessella.kernels._homes import Home
+from tessella.kernels._map import MapRequest
 from tessella.kernels.stock._request import StockRequest
 from tessella.numerics._expression import Extent
+from tessella.numerics._formula import Formula
 
 Mode = Literal["forward", "tangent", "backward"]
 Phase = Literal["whole", "statistics", "merge"]
@@ -18,9 +20,11 @@ STATISTICS = ("mean", "variance", "mean_change", "covariance")
 
 
 def extent_of(name: str) -> Extent:
-    if name.partition(" ")[0] in STATISTICS:
+    """By its first word. A user's kernel has `row`, `column` and `full` arrays."""
+    kind = name.partition(" ")[0]
+    if kind in (*STATISTICS, "row"):
         return Extent.PER_ROW
-    is_parameter = name.removeprefix("d") in ("gamma", "beta", "gate")
+    is_parameter = kind.removeprefix("d") in ("gamma", "beta", "gate", "column")
     return Extent.PER_COLUMN if is_parameter else Extent.FULL
 
 
@@ -54,6 +58,9 @@ class NormOptions:
     phase: Phase = "whole"
     chips: int = 1
     """How many share each row. Their kernels have two phases, with an all-gather between."""
+    formula: Formula | None = None
+    """A user's arithmetic, in place of a norm's."""
+    label: str = ""
 
     def is_transposed(self, name: str) -> bool:
         return name.removeprefix("d") in self.transposed
@@ -87,7 +94,7 @@ class NormRequest(NormOptions):
     def name(self) -> str:
         words = (
             "residual" if "residual" in dict(self.operands) else "",
-            "layer_norm" if self.subtracts_mean else "rms_norm",
+            self.label or ("layer_norm" if self.subtracts_mean else "rms_norm"),
             "" if self.mode == "forward" else self.mode,
             "" if self.phase == "whole" else self.phase,
         )
@@ -112,6 +119,8 @@ class MoveRequest:
     sources: tuple[int, ...]
     targets: tuple[int, ...]
     device: Device
+    picks: tuple[int, ...] | None = None
+    """Which shard each target gets, if some get the same one."""
 
     @property
     def name(self) -> str:
@@ -149,4 +158,4 @@ class CollectiveRequest:
     target: Home | None = None
 
 
-Request = NormRequest | MoveRequest | ReshardRequest | CollectiveRequest | StockRequest
+Request = NormRequest | MoveRequest | ReshardRequest | CollectiveRequest | StockRequest | MapRequest

@@ -53,7 +53,7 @@ def _share_out(job: Job, strategy: str) -> _work.Work:
     if strategy == "split":
         return _work.split_rows(job.layout)
     nodes = ancestry(result.node for result in job.results)
-    needs_whole_rows = any(node.operation == "row_mean" for node in nodes) or any(
+    needs_whole_rows = any(node.folds_row for node in nodes) or any(
         result.operand.extent == Extent.PER_ROW for result in job.results
     )
     if strategy != "unfused" or needs_whole_rows:

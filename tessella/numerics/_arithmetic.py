@@ -7,6 +7,7 @@ import numpy as np
 
 from tessella.chips._description import Family
 from tessella.chips._formats import BLOCK_FLOATS
+from tessella.numerics import _functions
 from tessella.numerics._alu import Alu, NumpyAlu, Values
 from tessella.numerics._block_float import round_on_device
 from tessella.numerics._expression import Node
@@ -45,11 +46,17 @@ class Arithmetic(abc.ABC):
             return values
         return self.narrow(values, dtype)
 
-    def mean(self, lanes: Values, width: int) -> Values:
-        return self.alu.mul(self.combine_lanes(lanes), _F32(1 / width))
+    def finish(self, fold: Node, lanes: Values, width: int) -> Values:
+        """A row's mean, sum or maximum, from its lanes."""
+        if fold.operation == "row_max":  # the order would decide a zero's sign and a NaN's bits
+            largest = self.alu.seal(lanes.max(-1, keepdims=True))
+            return self.alu.xp.where(largest == 0, _F32(0), largest)
+        total = self.combine_lanes(lanes)
+        return self.alu.mul(total, _F32(1 / width)) if fold.operation == "row_mean" else total
 
     def apply(self, node: Node, *arguments: Values) -> Values:
         """The value of an elementwise node."""
+        where = self.alu.xp.where
         match node.operation:
             case "constant":
                 return NumpyAlu().flush(_F32(node.value))
@@ -63,6 +70,17 @@ class Arithmetic(abc.ABC):
                 return self.alu.mul(*arguments)
             case "rsqrt":
                 return self.rsqrt(*arguments)
+            case "exp" | "log":
+                return getattr(_functions, node.operation)(self.alu, *arguments)
+            case "reciprocal":
+                return self.alu.flush(self.alu.seal(_F32(1) / arguments[0]))
+            case "at_least":
+                return where(arguments[0] >= arguments[1], _F32(1), _F32(0))
+            case "maximum":
+                a, b = arguments
+                return self.alu.flush(where((a >= b) | (a != a), a, b))
+            case "select":
+                return self.alu.flush(where(arguments[0] != 0, *arguments[1:]))
             case "round":
                 return self.alu.widen(self.narrow(arguments[0], node.dtype))
         raise NotImplementedError(f"{node.operation} is not elementwise")

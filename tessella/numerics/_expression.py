@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import operator
 from collections.abc import Container, Iterable
 from typing import Literal
 
 Operation = Literal[
     "input", "constant", "copy", "transpose", "add", "sub", "mul", "rsqrt", "round",
-    "row_mean", "column_sum",
+    "exp", "log", "reciprocal", "maximum", "at_least", "select", "stop",
+    "row_mean", "row_sum", "row_max", "column_sum",
 ]  # fmt: skip
 
 
@@ -40,8 +43,13 @@ class Node:
     """A float32 result skips the step that gives every NaN the same bits."""
 
     @property
+    def folds_row(self) -> bool:
+        return self.operation in ("row_mean", "row_sum", "row_max")
+
+    @property
     def is_sum(self) -> bool:
-        return self.operation in ("row_mean", "column_sum")
+        """Whether it takes an accumulator, as a maximum does too."""
+        return self.folds_row or self.operation == "column_sum"
 
     def __add__(self, other: Node) -> Node:
         return Node("add", self.extent | other.extent, (self, other))
@@ -58,12 +66,21 @@ def operand(name: str, extent: Extent, dtype: str) -> Node:
 
 
 def constant(value: float) -> Node:
-    return Node("constant", Extent.SCALAR, value=value)
+    return Node("constant", Extent.SCALAR, value=float(value))
 
 
 def copy(node: Node) -> Node:
     """`node` at every row and column, after one trip through the vector unit."""
     return Node("copy", Extent.FULL, (node,))
+
+
+def full(node: Node) -> Node:
+    """As something that a kernel can store or sum."""
+    return copy(node) if node.extent != Extent.FULL or node.operation == "input" else node
+
+
+def elementwise(operation: Operation, *arguments: Node) -> Node:
+    return Node(operation, functools.reduce(operator.or_, (a.extent for a in arguments)), arguments)
 
 
 def transposed(node: Node) -> Node:
@@ -93,6 +110,10 @@ def rounded(node: Node, dtype: str) -> Node:
 
 def row_mean(node: Node) -> Node:
     return Node("row_mean", Extent.PER_ROW, (node,))
+
+
+def row_fold(operation: Operation, node: Node) -> Node:
+    return Node(operation, Extent.PER_ROW, (node if node.extent == Extent.FULL else copy(node),))
 
 
 def column_sum(node: Node) -> Node:

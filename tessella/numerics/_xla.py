@@ -65,7 +65,7 @@ class _Evaluator:
             *(argument for n in nodes if n.operation != "mul" for argument in n.arguments),
         }
         broadcast = {a for node in nodes if node.extent == Extent.FULL for a in node.arguments}
-        summed = {node.arguments[0] for node in nodes if node.operation == "row_mean"}
+        summed = {node.arguments[0] for node in nodes if node.folds_row}
         self.kept: dict[Node, jax.Array] = {}
         self.stored = {node: operands[node.name] for node in nodes if node.operation == "input"}
         for node in nodes:
@@ -89,9 +89,13 @@ class _Evaluator:
             return self._elementwise(node)
         (term,) = node.arguments
         leaves = self._leaves(term)
-        if node.operation == "row_mean":
-            mean: jax.Array = self.arithmetic.mean(self._fold(term, leaves, -1), self.shape[-1])
-            return mean
+        is_max = node.operation == "row_max"
+        if is_max or jnp.broadcast_shapes(*(a.shape for a in leaves.values())) != self.shape:
+            leaves = {term: jnp.broadcast_to(self._elementwise(term), self.shape)}
+        if node.folds_row:
+            lanes = leaves[term] if is_max else self._fold(term, leaves, -1)
+            finished: jax.Array = self.arithmetic.finish(node, lanes, self.shape[-1])
+            return finished
         if not self.orders_column_sums:
             row_axes = tuple(range(self.group_axes, len(self.shape) - 1))
             return self._elementwise(term, leaves).sum(row_axes, keepdims=True)
@@ -115,7 +119,11 @@ class _Evaluator:
         for node in ancestry([root], set(values)):
             if node in self.kept:
                 continue
-            if node in self.stored:
+            if node in values and node not in self.stored:
+                continue
+            if node.operation == "constant":  # else XLA would fold (x + 1) + 2 into x + 3
+                values[node] = lax.optimization_barrier(self.arithmetic.apply(node))
+            elif node in self.stored:
                 # Nothing fuses into a loop, so there a float32 operand needs no seal.
                 if not (in_loop and self.alu.on_cpu and node.dtype == "float32"):
                     values[node] = self.alu.widen(values[node])

@@ -91,7 +91,7 @@ def norm(
         n: result_config(x, memory_config, keeps_shape=keeps_shape[n]) for n, _ in call.results
     }
     call = with_ttnn_options(call, others, axis_name)
-    call = _with_homes(call, operands, configs, jax.typeof(arrays["x"]))
+    call = with_homes(call, operands, configs, jax.typeof(arrays["x"]))
 
     names, chips = _meshes.axis_names(axis_name), _meshes.checked_axis_size(axis_name)
     if chips > 1 and not all(map(_meshes.is_mesh_axis, names)):
@@ -102,7 +102,7 @@ def norm(
             )
         outputs = _over_vmap_axis(call, arrays, names)
     else:
-        outputs = _bound(call, arrays, names if chips > 1 else (), chips)
+        outputs = bound(call, arrays, names if chips > 1 else (), chips)
     results = [placed_like(x, *each, chip) for each in zip(outputs, configs.values(), strict=True)]
     return results[0] if flags["write_h"] else None, results[-1]
 
@@ -139,7 +139,7 @@ def _block_floats(
     return tuple(formats.items())
 
 
-def _with_homes(
+def with_homes(
     call: NormCall, operands: dict[str, Any], results: dict[str, MemoryConfig | None], x: Any
 ) -> NormCall:
     homes = {name: home(name, operand) for name, operand in operands.items()}
@@ -154,7 +154,7 @@ def _with_homes(
     return dataclasses.replace(call, homes=tuple((n, each) for n, each in homes.items() if each))
 
 
-def _bound(
+def bound(
     call: NormCall, arrays: dict[str, jax.Array], chip_axes: tuple[str, ...] = (), chips: int = 1
 ) -> list[jax.Array]:
     call = dataclasses.replace(call, chip_axes=chip_axes, chips=chips)
@@ -195,5 +195,5 @@ def _over_vmap_axis(
         jax.lax.dynamic_slice_in_dim(
             y, jax.lax.axis_index(names) * width, width, call.width_axis(name, y)
         )
-        for (name, _), y in zip(call.results, _bound(call, whole), strict=True)
+        for (name, _), y in zip(call.results, bound(call, whole), strict=True)
     ]

@@ -1,4 +1,5 @@
 """The norm primitives: the forward kernels, their tangent, and its transpose, the backward kernel.
+A user's row kernel has the same rules, apart from its derivatives.
 
 Full-size operands have shape [*groups, *rows, width]; gamma, beta and the gate [*groups, width].
 """
@@ -18,7 +19,7 @@ from jax.interpreters import ad, mlir
 from tessella.errors import UnsupportedError
 from tessella.kernels import _kcat
 from tessella.kernels._request import Mode
-from tessella.ops import _meshes
+from tessella.ops import _formula_rules, _meshes
 from tessella.ops import _norm_across_chips as across_chips
 from tessella.ops import _norm_values as values
 from tessella.ops._arrays import is_symbolic
@@ -41,7 +42,7 @@ _PARTS_OF_DY = ("dy", "dy again")
 def bind(call: NormCall, *operands: Any) -> list[jax.Array]:
     forward = _FORWARD[call.subtracts_mean, "residual" in call.operands]
     primitive = {"forward": forward, "tangent": _tangent_p, "backward": _backward_p}[call.mode]
-    return list(primitive.bind(*operands, call=call))
+    return list((_row_kernel_p if call.formula else primitive).bind(*operands, call=call))
 
 
 def _derive(
@@ -207,3 +208,12 @@ _define_derivative = functools.partial(
 _backward_p = _define_derivative("norm_backward")
 # Under grad the tangent kernel is traced but never launched, so its fit is checked when lowered.
 _tangent_p = _define_derivative("norm_tangent", abstract_eval=_result_types)
+_row_kernel_p = _define(
+    "row_kernel",
+    abstract_eval=lambda *xs, call: (
+        _result_types if call.mode == "tangent" else _checked_abstract_eval
+    )(*xs, call=call),
+    jvp=functools.partial(_formula_rules.jvp, bind),
+    transpose=functools.partial(_formula_rules.transpose, bind),
+    dce=_drop_dead_results,
+)

@@ -1,28 +1,24 @@
 """Placing arrays on tiles. The host places a plain array for free; a placed one has to move."""
 
 import collections
-import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import mlir
+import numpy as np
 from jax.typing import ArrayLike
 
+from tessella.arrays._cores import checked_integer
 from tessella.arrays._grid_sharded import GridShardedArray
 from tessella.arrays._placement import common_device
-from tessella.arrays._tile_sharded import TileShardedArray, checked_tiles
+from tessella.arrays._tile_sharded import TileShardedArray, checked_tiles, describe_tiles
 from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
-from tessella.errors import PlacementError, TileMemoryError
-from tessella.kernels._request import MoveRequest, Pattern
+from tessella.errors import PlacementError, TileMemoryError, _ArgumentError
 from tessella.ops import _meshes
 from tessella.ops._arrays import as_array, is_symbolic
-from tessella.ops._register import define_primitive, is_zero
-from tessella.ops._tags import lower_tagged
-from tessella.planning._plan import check_fit
+from tessella.ops._move_primitive import Move
 
 _Placeable = ArrayLike | TileShardedArray | jax.ShapeDtypeStruct
 
@@ -41,9 +37,7 @@ def tile_put_sharded(
             f"x has {len(x.tiles)} shards but {len(targets)} tiles are given; give one tile for "
             "each shard, or reshape x.array and place that"
         )
-    if targets == x.tiles:
-        return x
-    move = _Move("shards", x.tiles, targets, x._shard_rank, x.device)
+    move = Move("shards", x.tiles, targets, x._shard_rank, x.device)
     return TileShardedArray._unchecked(
         move.bind(as_array("x", x)), targets, x.device, x._shard_rank
     )
@@ -63,10 +57,74 @@ def tile_put_replicated(
     array = as_array("x", x)
     axis = x._tile_axis if isinstance(x, TileShardedArray) else 0
     shape = (*array.shape[:axis], len(targets), *array.shape[axis:])
+    if not isinstance(array, jax.core.Tracer):  # before the copies fill the host's memory
+        _checked_size(
+            TileShardedArray._unchecked(
+                jax.ShapeDtypeStruct(shape, array.dtype), targets, chip, array.ndim - axis
+            )
+        )
     copies = jnp.broadcast_to(jnp.expand_dims(array, axis), shape)
     if isinstance(x, TileShardedArray):
-        copies = _Move("broadcast", x.tiles, targets, x._shard_rank, chip).bind(copies)
+        copies = Move("broadcast", x.tiles, targets, x._shard_rank, chip).bind(copies)
     return _checked_size(TileShardedArray._unchecked(copies, targets, chip, array.ndim - axis))
+
+
+def tile_constant_sharded(
+    data: ArrayLike, tiles: Iterable[int], device: DeviceLike = None
+) -> TileShardedArray:
+    """As `tile_put_sharded`, for values that are known when the program is traced."""
+    return tile_put_sharded(_constant(data, "tile_put_sharded"), tiles, device)
+
+
+def tile_constant_replicated(
+    data: ArrayLike, tiles: Iterable[int], device: DeviceLike = None
+) -> TileShardedArray:
+    """As `tile_put_replicated`, for values that are known when the program is traced."""
+    return tile_put_replicated(_constant(data, "tile_put_replicated"), tiles, device)
+
+
+def _constant(data: Any, instead: str) -> np.ndarray:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(data)):
+        raise _ArgumentError(f"the data is traced, so it is no constant; use {instead}")
+    return np.asarray(data)
+
+
+def tile_gather(
+    x: ArrayLike | TileShardedArray,
+    indices: Iterable[int],
+    tiles: Iterable[int],
+    copy: bool = False,
+    device: DeviceLike = None,
+) -> TileShardedArray:
+    """Puts `x[indices[k]]` on tile `tiles[k]`. The indices are fixed, and may repeat.
+
+    If x is placed, the shards that change tiles cost cycles. With `copy`, so do those that stay.
+    """
+    _check_not_on_grid(x)
+    chip, array = common_device([("x", x)], device), as_array("x", x)
+    axis, targets = (
+        x._tile_axis if isinstance(x, TileShardedArray) else 0,
+        checked_tiles(tiles, chip),
+    )
+    picks = tuple(checked_integer("each index", index) for index in indices)
+    count = math.prod(array.shape[axis : axis + 1]) if array.ndim else 0
+    if len(picks) != len(targets) or not all(0 <= index < count for index in picks):
+        raise PlacementError(
+            f"got the indices {describe_tiles(picks)} for {len(targets)} tiles; give one for each "
+            f"tile, from 0 to {count - 1}"
+        )
+    rows, rank = array[(*[slice(None)] * axis, np.array(picks))], array.ndim - axis - 1
+    if isinstance(x, TileShardedArray):
+        sources = tuple(x.tiles[index] for index in picks)
+        rows = Move("shards", sources, targets, rank, chip, picks, bool(copy)).bind(rows)
+    return _checked_size(TileShardedArray._unchecked(rows, targets, chip, rank))
+
+
+def tile_data_barrier(*xs: Any) -> tuple[Any, ...]:
+    """Returns the arrays, or pytrees, unchanged. What uses any of them then waits for all."""
+    leaves, structure = jax.tree.flatten(xs)
+    arrays = [as_array(f"array {i}", leaf) for i, leaf in enumerate(leaves)]
+    return tuple(jax.tree.unflatten(structure, jax.lax.optimization_barrier(arrays)))
 
 
 def _check_not_on_grid(x: object) -> None:
@@ -86,68 +144,7 @@ def _checked_size(placed: TileShardedArray) -> TileShardedArray:
     if size > placed.device._usable_memory:
         raise TileMemoryError(
             f"{placed.dtype} of shape {placed.shape} puts {size:,} bytes on tile {tile}, and "
-            f"{placed.device} has {placed.device._usable_memory:,}; shard it over more tiles"
+            f"{placed.device} has {placed.device._usable_memory:,}; its shards have shape "
+            f"{placed.tile_shape}, so shard it over more tiles, and do not replicate it"
         )
     return placed
-
-
-@dataclasses.dataclass(frozen=True)
-class _Move:
-    """The move primitive's parameter. The primitive leaves values as they are."""
-
-    pattern: Pattern
-    sources: tuple[int, ...]
-    targets: tuple[int, ...]
-    shard_rank: int
-    device: Device
-
-    def bind(self, x: Any) -> Any:
-        return x if is_zero(x) else _move_p.bind(x, move=self)[0]
-
-    def tile_axes(self, rank: int) -> range:
-        end = rank - self.shard_rank
-        return range(end - (1 if self.pattern == "shards" else 2), end)
-
-    def request(self, aval: Any) -> MoveRequest:
-        shape, axes = _meshes.shape_on_chip(aval), self.tile_axes(aval.ndim)
-        batch, shard = shape[: axes.start], shape[axes.stop :]
-        return MoveRequest(
-            pattern=self.pattern,
-            shape=(math.prod(batch), *shard) if batch else shard,
-            dtype=aval.dtype.name,
-            element_bytes=aval.dtype.itemsize,
-            sources=self.sources,
-            targets=self.targets,
-            device=self.device,
-        )
-
-    def transposed(self) -> "_Move":
-        reverse: dict[Pattern, Pattern] = {"broadcast": "gather", "gather": "broadcast"}
-        pattern = reverse.get(self.pattern, self.pattern)
-        return _Move(pattern, self.targets, self.sources, self.shard_rank, self.device)
-
-
-def _abstract_eval(x: Any, *, move: _Move) -> list[Any]:
-    if not is_symbolic(x.shape):
-        check_fit(move.request(x))
-    return [x]
-
-
-def _lowering(ctx: mlir.LoweringRuleContext, x: Any, *, move: _Move) -> Any:
-    aval: Any = ctx.avals_in[0]
-    tag = _meshes.why_unpriced(ctx, move.tile_axes(aval.ndim)) or move.request(aval)
-    return lower_tagged(ctx, [x], tag, lambda x: [x])
-
-
-def _batch(args: Sequence[Any], dims: Sequence[int], *, move: _Move) -> Any:
-    return [move.bind(jnp.moveaxis(args[0], dims[0], 0))], [0]
-
-
-_move_p = define_primitive(
-    "tile_move",
-    abstract_eval=_abstract_eval,
-    lowering=_lowering,
-    batch=_batch,
-    jvp=lambda primals, tangents, *, move: ([move.bind(*primals)], [move.bind(*tangents)]),
-    transpose=lambda cotangents, x, *, move: [move.transposed().bind(*cotangents)],
-)

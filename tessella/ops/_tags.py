@@ -18,6 +18,7 @@ from tessella.chips import _catalog
 from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._homes import Home
+from tessella.kernels._map import MapRequest
 from tessella.kernels._request import (
     CollectiveRequest,
     MoveRequest,
@@ -72,6 +73,7 @@ _KINDS: dict[str, type[Tag]] = {
     "reshard": ReshardRequest,
     "collective": CollectiveRequest,
     "stock": StockRequest,
+    "map": MapRequest,
     "located": Located,
     "read": CounterRead,
     "unpriced": Unpriced,
@@ -83,7 +85,11 @@ def encode(tag: Tag) -> str:
     if "device" in fields:
         fields["device"] = fields["device"].name, fields["device"].grid
     kind = next(name for name, cls in _KINDS.items() if isinstance(tag, cls))
-    return json.dumps([kind, fields], separators=(",", ":"), default=dataclasses.asdict)
+    return json.dumps([kind, fields], separators=(",", ":"), default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return int(value) if isinstance(value, np.integer) else dataclasses.asdict(value)
 
 
 @functools.lru_cache(maxsize=4096)

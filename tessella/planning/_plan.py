@@ -9,6 +9,7 @@ from tessella.errors import TileMemoryError, UnsupportedError
 from tessella.kernels._collective import collective_programs
 from tessella.kernels._ipu_norm import ipu_program
 from tessella.kernels._job import fused_job
+from tessella.kernels._map import MapRequest, map_program
 from tessella.kernels._move import move_program
 from tessella.kernels._request import (
     CollectiveRequest,
@@ -65,6 +66,8 @@ def candidates(request: Request) -> tuple[str, ...]:
             return ("line",)
         case StockRequest():
             return ("stock",)
+        case MapRequest():
+            return ("tile_map",)
     return _applicable(request) if request.strategy == "auto" else (request.strategy,)
 
 
@@ -87,6 +90,8 @@ def _launches(request: Request, strategy: str) -> list[Program]:
             return collective_programs(request)
         case StockRequest():
             return stock_programs(request)
+        case MapRequest():
+            return [map_program(request)]
     if strategy == "ttnn":
         return ttnn_programs(request)
     job = fused_job(request)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from tessella.chips._calibration import known_error
+from tessella.kernels._map import MapRequest, Pass
 from tessella.kernels._request import NormRequest, Request
 from tessella.kernels.stock._request import StockRequest
 from tessella.planning._plan import plan
@@ -124,6 +125,11 @@ def _kind(request: Request) -> str:
             request.tiles and request.subtracts_mean and request.dtype == "float16"
         )
         return "norm" if request.mode == "forward" and (is_stock or is_published_for_ipu) else ""
+    if isinstance(request, MapRequest) and request.device.family == "ipu":
+        name, *others = [Pass(*each).operation for each in request.passes] or [""]
+        kinds = dict.fromkeys(("add", "sub", "mul", "scaled_add"), "elementwise")
+        is_matrix = name == "matmul" and min(Pass(*request.passes[0]).shape[1:]) > 1
+        return "" if others or "float" not in request.dtype else kinds.get(name, name * is_matrix)
     if not isinstance(request, StockRequest) or (
         request.device.family == "ipu" and not request.tiles
     ):

@@ -42,8 +42,12 @@ class IpuMachine(Machine):
         """A row's statistics are finished by one worker, which gets one cycle in six."""
         costs, nodes = self._costs, compute.steps()
         steps = len(compute.loads) + len(compute.stores)
-        steps += sum(costs.rsqrt_steps if node.operation == "rsqrt" else 1 for node in nodes)
+        steps += sum(map(self._steps, nodes))
         return steps * costs.workers + sum(node.is_sum for node in nodes) * costs.combine_workers
+
+    def _steps(self, node: Node) -> int:
+        is_slow = node.operation in ("rsqrt", "reciprocal", "exp", "log")
+        return round(dict(self._costs.vertex_steps)[node.operation][0]) if is_slow else 1
 
     def _vertex_cycles(self, compute: ir.Compute) -> int:
         """A step pairs one memory instruction with one float instruction."""
@@ -54,7 +58,7 @@ class IpuMachine(Machine):
             for _, span in (*streamed, *compute.stores)
         ]
         per_element = max(sum(sizes) / costs.datapath_bytes, self._float_steps(compute))
-        vector = costs.datapath_bytes // min(sizes)
+        vector = costs.datapath_bytes // min(sizes, default=_SINGLE_BYTES)
         vectors = math.ceil(math.ceil(compute.bands * compute.columns / costs.workers) / vector)
         steps = math.ceil(vectors * vector * per_element)
         return costs.vertex_start + steps * costs.workers
@@ -77,7 +81,11 @@ class IpuMachine(Machine):
         terms = [total.arguments[0] for total in compute.accumulates]
         used |= {node for node, _ in compute.stores}
         absorbed = {term for term in terms if term.operation == "mul" and term not in used}
-        operations = sum(IpuArithmetic.lanes - 1 if n.is_sum else n not in absorbed for n in single)
+        operations = sum(
+            IpuArithmetic.lanes - 1 if n.is_sum else self._steps(n)
+            for n in single
+            if n not in absorbed
+        )
         processed = (operations + casts) * _SINGLE_BYTES + len(native) * _HALF_BYTES
         accumulated = sum(_HALF_BYTES if term in halves else _SINGLE_BYTES for term in terms)
         return processed / costs.datapath_bytes + accumulated / costs.accumulator_bytes

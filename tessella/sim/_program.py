@@ -250,6 +250,8 @@ class Operate:
     depth: int = 1
     """On Tensix, how many make one page of output. On an IPU, the terms of each sum, or a matmul's
     blocks of weights."""
+    starts: bool = True
+    """If not, an IPU's workers are running already."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,12 @@ from tessella.chips._formats import size_in_bytes
 from tessella.sim._index import ceil_div
 from tessella.sim._program import Operate, Stores
 
+SIMPLE = (
+    *("maximum", "minimum", "compare", "select", "clamp", "negate", "abs", "sign", "floor", "ceil"),
+    *("and", "or", "xor", "not", "is_finite", "round_nearest_even", "round_nearest_afz"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+)
+"""Elementwise ops that cost alike, unless a chip lists one."""
 _ON_MATRIX_UNIT = (
     "add",
     "sub",
@@ -18,11 +24,14 @@ _ON_MATRIX_UNIT = (
     "gather",
     "transpose",
 )
+_MOVES = ("copy", "gather", "transpose")
 _AMP_PRODUCTS = 16 * 16
 
 
 def tensix_cycles(costs: TensixCosts, work: Operate) -> int:
     """Unpacking, the matrix unit and packing overlap. The vector unit waits for its operands."""
+    if work.operation == "sequential":  # on a RISC-V core, at the pace of its stores
+        return work.pages * costs.scalar_store
     unpack = sum(size_in_bytes(PAGE**2, dtype) for dtype in work.inputs) / costs.unpack_rate
     pack = size_in_bytes(PAGE**2, work.output) / costs.pack_rate / work.depth if work.output else 0
     if work.operation in _ON_MATRIX_UNIT:
@@ -33,7 +42,8 @@ def tensix_cycles(costs: TensixCosts, work: Operate) -> int:
         }
         busy = max(unpack, work.phases * phase.get(work.operation, 0))
     else:
-        busy = unpack + getattr(costs, f"sfpu_{work.operation}", costs.sfpu_exp)
+        name = "simple" if work.operation in (*SIMPLE, "relu") else work.operation
+        busy = unpack + getattr(costs, f"sfpu_{name}", costs.sfpu_exp)
     overhead = 0 if work.operation == "matmul" else costs.page_overhead
     return math.ceil(work.pages * (max(busy, pack) + overhead))
 
@@ -66,11 +76,16 @@ def ipu_cycles(costs: IpuCosts, work: Operate) -> int:
             steps = costs.column_steps + 2 * work.depth
         case "gelu" | "gelu_tanh":
             vector, start, steps = 4 * vector, costs.gelu_start, costs.gelu_steps * element / 2
+        case "sequential":  # on one worker
+            return costs.vertex_start * work.starts + costs.workers * work.pages
+        case name if "float" not in work.inputs[0] and name not in _MOVES:
+            integer_table = dict(costs.integer_steps)
+            vector, steps = 1, integer_table.get(name, integer_table["add"])
         case name:
             table = dict(costs.vertex_steps)
-            steps = table.get(name, table["tanh"])[element <= 2]
+            steps = table.get(name, table["simple" if name in SIMPLE else "tanh"])[element <= 2]
             starts = {"scaled_add": costs.scaled_add_start, "row_sum": costs.reduction_start}
             start = starts.get(name, start)
-    return start + math.ceil(
+    return start * work.starts + math.ceil(
         costs.workers * steps * ceil_div(ceil_div(work.pages, costs.workers), vector)
     )

@@ -86,7 +86,11 @@ class TensixMachine(Machine):
                 return self._costs.sfpu_rsqrt
             case "row_mean":
                 return self._costs.sfpu_row_sum + self._costs.sfpu_binary
-            case "column_sum":
+            case "exp" | "log":
+                return self._costs.sfpu_exp
+            case "reciprocal":
+                return self._costs.sfpu_reciprocal
+            case "column_sum" | "row_sum" | "row_max":
                 return self._costs.sfpu_row_sum
         return self._costs.sfpu_binary
 

@@ -27,6 +27,8 @@ class VectorUnit:
 
     def run(self, who: object, compute: Compute, loaded: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Takes the pages of each load, and returns those of each store."""
+        height, width = self._page_shape
+        shape = (compute.bands * height, compute.columns * width)
         with np.errstate(all="ignore"):
             values = {
                 node: self._operand(node, pages, compute)
@@ -42,9 +44,8 @@ class VectorUnit:
                     arguments = (_for(node.dtype, values[a], compute) for a in node.arguments)
                     values[node] = self._arithmetic.apply(node, *arguments)
             for total in compute.accumulates:
-                self._accumulate(total, values[total.arguments[0]], compute.terms)
-            height, width = self._page_shape
-            shape = (compute.bands * height, compute.columns * width)
+                terms = np.broadcast_to(values[total.arguments[0]], shape)
+                self._accumulate(total, terms, compute.terms)
             stored = [
                 self._arithmetic.result(
                     node, _for(span.buffer.dtype, values[node], compute), span.buffer.dtype
@@ -66,7 +67,11 @@ class VectorUnit:
 
     def _accumulate(self, total: Node, matrix: np.ndarray, count: int) -> None:
         lanes = self._arithmetic.lanes
-        matrix = matrix if total.operation == "row_mean" else matrix.T
+        matrix = matrix if total.folds_row else matrix.T
+        if total.operation == "row_max":
+            earlier = [self._accumulators[total][0]] if total in self._accumulators else []
+            self._accumulators[total] = np.hstack([*earlier, matrix[:, :count]]).max(1)[:, None], 0
+            return
         terms = np.zeros((len(matrix), ceil_div(count, lanes) * lanes), np.float32)
         terms[:, :count] = matrix[:, :count]
         empty = np.full((len(matrix), lanes), -0.0, np.float32), 0
@@ -80,9 +85,9 @@ class VectorUnit:
             raise TileMemoryError(f"{who} reads an accumulator that is unwritten")
         lanes, count = self._accumulators.pop(total)
         height, width = self._page_shape
-        if total.operation == "row_mean":
+        if total.folds_row:
             matrix = poisoned((height, width), "float32")
-            matrix[:, :1] = self._arithmetic.mean(lanes, count)
+            matrix[:, :1] = self._arithmetic.finish(total, lanes, count)
         else:
             matrix = poisoned((height, len(lanes)), "float32")
             matrix[:1] = self._arithmetic.combine_lanes(lanes).T

@@ -9,6 +9,8 @@ from tessella.sim import _program as ir
 from tessella.sim._engine import machine_of
 from tessella.sim._state import Cause
 
+_NO_ARITHMETIC = ("constant", "copy", "transpose", "round", "gather", "sequential")
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -48,9 +50,9 @@ def least_cycles(program: ir.Program, device: Device) -> int:
 def _operations(step: ir.Instruction, device: Device) -> int:
     """For each element of a page."""
     if isinstance(step, ir.Compute):
-        arithmetic = (n for n in step.steps() if n.operation in ("add", "sub", "mul", "rsqrt"))
+        arithmetic = (n for n in step.steps() if n.operation not in _NO_ARITHMETIC and not n.is_sum)
         return len([*arithmetic, *step.accumulates]) * step.bands * step.columns
-    if not isinstance(step, ir.Operate) or step.operation in ("copy", "gather", "transpose"):
+    if not isinstance(step, ir.Operate) or step.operation in _NO_ARITHMETIC:
         return 0
     products, depth = (PAGE, 1) if device.family == "tensix" else (16 * 16, step.depth)
     return step.pages * depth * (2 * products if step.operation == "matmul" else 1)

@@ -24,7 +24,7 @@ def _bytes(array: Array, elements: int | None = None) -> int:
     return size_in_bytes(array.size if elements is None else elements, array.dtype)
 
 
-def _reduction(source: Array, axes: tuple[int, ...]) -> tuple[int, int, bool]:
+def reduction(source: Array, axes: tuple[int, ...]) -> tuple[int, int, bool]:
     """The number of results, the terms of each, and whether those lie side by side."""
     terms = math.prod(source.shape[axis] for axis in axes)
     after = (
@@ -35,7 +35,7 @@ def _reduction(source: Array, axes: tuple[int, ...]) -> tuple[int, int, bool]:
     return source.size // terms, terms, math.prod(after) == 1
 
 
-def _sums(dtype: str, results: int, terms: int, contiguous: bool) -> Code:
+def sums(dtype: str, results: int, terms: int, contiguous: bool) -> Code:
     if not contiguous or results >= 6:  # each worker makes results of its own
         return [ir.Operate("column_sum", results, (dtype,), dtype, depth=terms)]
     each: Code = [
@@ -53,12 +53,15 @@ def _softmax(dtype: str, rows: int, width: int) -> Code:
     return repeat("row", rows, lambda _: row)
 
 
-def _products(request: StockRequest, batch: int, m: int, k: int, n: int) -> Code:
+def products(dtype: str, partials: str, batch: int, m: int, k: int, n: int) -> Code:
     """Float32 partial sums leave one of the two sets of units idle."""
-    dtype = request.operands[0].dtype
-    partials = "float32" if request.fp32_accumulate else dtype
     blocks = batch * ceil_div(k, _AMP) * ceil_div(n, _AMP)
     return [ir.Operate("matmul", m, (dtype,), partials, depth=blocks)]
+
+
+def _products(request: StockRequest, *sizes: int) -> Code:
+    dtype = request.operands[0].dtype
+    return products(dtype, "float32" if request.fp32_accumulate else dtype, *sizes)
 
 
 def _vertices(request: StockRequest, elements: int) -> Code:
@@ -67,7 +70,7 @@ def _vertices(request: StockRequest, elements: int) -> Code:
     )
     return [
         ir.Operate(
-            "scalar" if has_scalar else request.operation,
+            "scalar" if has_scalar else request.name,
             elements,
             (request.dtype,),
             request.result.dtype,
@@ -86,7 +89,7 @@ def _on_tiles(request: StockRequest, tiles: tuple[int, ...]) -> ir.Program:
     elif request.name == "softmax":
         code = _softmax(source.dtype, source.size // source.shape[-1], source.shape[-1])
     elif request.name == "reduce":
-        code = _sums(source.dtype, *_reduction(source, request.axes))
+        code = sums(source.dtype, *reduction(source, request.axes))
     else:
         code = _vertices(request, result.size)
     tree = _across_tiles(result, len(shards)) if request.across_tiles else []
@@ -108,7 +111,7 @@ def _across_tiles(result: Array, tiles: int) -> Code:
     for count in (math.isqrt(tiles), ceil_div(tiles, math.isqrt(tiles))):
         if count > 1:
             code += _exchange("partial sums", count * _bytes(result))
-            code += _sums(result.dtype, result.size, count, contiguous=result.size == 1)
+            code += sums(result.dtype, result.size, count, contiguous=result.size == 1)
     return code
 
 
@@ -137,7 +140,7 @@ def _spread(request: StockRequest) -> ir.Program:
 def _spread_rows(request: StockRequest) -> tuple[int, int, Code]:
     """The tiles that work, their working bytes, and their code."""
     source, result = request.operands[0], request.result
-    rows, terms, contiguous = _reduction(source, request.axes)
+    rows, terms, contiguous = reduction(source, request.axes)
     teams = min(rows, request.cores)
     members = 1 if request.name == "softmax" else max(min(request.cores // teams, terms // 1024), 1)
     own_rows, own_terms = ceil_div(rows, teams), ceil_div(terms, members)
@@ -146,7 +149,7 @@ def _spread_rows(request: StockRequest) -> tuple[int, int, Code]:
         code = _softmax(source.dtype, own_rows, terms) + _exchange("result", size, writes=True)
     else:
         own = Array((own_rows,), result.dtype)
-        code = _sums(source.dtype, own_rows, own_terms, contiguous) + _across_tiles(own, members)
+        code = sums(source.dtype, own_rows, own_terms, contiguous) + _across_tiles(own, members)
         code += _exchange("result", _bytes(own), writes=True)
     return teams * members, size, _exchange("x", size) + code
 

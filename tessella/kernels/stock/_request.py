@@ -10,12 +10,6 @@ from tessella.sim._index import ceil_div
 
 FIDELITIES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 """How many phases a multiply takes on Tensix's matrix unit."""
-SIMPLE = (
-    *("maximum", "minimum", "compare", "select", "clamp", "negate", "abs", "sign", "floor", "ceil"),
-    *("and", "or", "xor", "not", "is_finite", "round_nearest_even", "round_nearest_afz"),
-    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
-)
-"""Elementwise kernels that all have one cost."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +75,6 @@ class StockRequest:
     @property
     def dtype(self) -> str:
         return max(self.operands, key=lambda each: each.size, default=self.result).dtype
-
-    @property
-    def operation(self) -> str:
-        return "simple" if self.name in SIMPLE else self.name
 
     @property
     def cores(self) -> int:

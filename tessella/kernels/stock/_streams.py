@@ -85,7 +85,7 @@ def _operation(request: StockRequest) -> str:
         return "copy" if "float" in request.result.dtype else "to_integer"
     if request.name == "div" and request.operands[1].size == 1:  # by its reciprocal
         return "mul"
-    return "simple" if request.name == "relu" else request.operation
+    return request.name
 
 
 def _even_shards(request: StockRequest, streamed: list[Array]) -> list[int]:

@@ -77,23 +77,23 @@ def is_token(value: Value) -> bool:
     return "token" in str(value.type)
 
 
-def _producer(value: Value) -> Operation | None:
+def producer(value: Value) -> Operation | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
 def _bare(value: Value) -> Value:
     """Under explicit mesh axes, JAX annotates every value with its sharding."""
-    op = _producer(value)
+    op = producer(value)
     return _bare(op.operands[0]) if op is not None and op.name in _ANNOTATIONS else value
 
 
 def _operands_if(value: Value, name: str) -> list[Value]:
-    op = _producer(_bare(value))
+    op = producer(_bare(value))
     return [] if op is None or op.name != name else [_bare(operand) for operand in op.operands]
 
 
 def constant_integer(value: Value) -> int | None:
-    op = _producer(_bare(value))
+    op = producer(_bare(value))
     if op is None or not isinstance(value.type.element_type, ir.IntegerType):
         return None
     if op.name == "stablehlo.constant":

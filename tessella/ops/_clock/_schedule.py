@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from tessella.chips._description import Device
 from tessella.errors import ClockError
+from tessella.kernels._map import MapRequest
 from tessella.kernels._request import CollectiveRequest, Request
 from tessella.ops import _tags
 from tessella.ops._clock import _collectives, _hlo
@@ -210,6 +211,12 @@ class Scheduler:
             return self._on_host(op, operands)
         if isinstance(tag, _tags.Unpriced):
             raise ClockError(f"cannot count cycles: {tag.reason}")
+        if (
+            isinstance(tag, MapRequest)
+            and tag.fetches
+            and not any(map(_hlo.producer, operands[-1]))
+        ):
+            return self._on_host(op, operands)
         if isinstance(tag, CollectiveRequest) and not is_empty(tag):
             function = self.symbols[_hlo.attribute(op, "decomposition")].operation
             return Launch(op, operands, tag, _collectives.inside(function, self.symbols))

@@ -12,13 +12,15 @@ from jax.extend.mlir import ir
 
 from tessella.chips._description import PAGE
 from tessella.chips._formats import BLOCK_FLOATS
+from tessella.kernels._map import MapRequest
 from tessella.kernels._request import CollectiveRequest, NormRequest, ReshardRequest
-from tessella.kernels.stock._request import SIMPLE, StockRequest
+from tessella.kernels.stock._request import StockRequest
 from tessella.ops import _tags
 from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import Block, Operation, Value
 from tessella.ops._clock._offloaded._folding import folded
 from tessella.ops._clock._offloaded._scope import Scope, scope_of
+from tessella.sim._stock_prices import SIMPLE
 
 _LIKE_EXP = (
     *("log", "log_plus_one", "exponential_minus_one", "erf", "erfc", "sine", "cosine", "power"),
@@ -201,6 +203,8 @@ class Graph:
             places = [(tag.target, tag.dtype, None)]
         elif isinstance(tag, StockRequest):
             places = [(tag.result.home, tag.result.dtype, None)]
+        elif isinstance(tag, MapRequest):
+            places = [(None, "", tag.tiles)] * len(op.results)
         for value, (home, dtype, tiles) in zip(op.results, places, strict=False):
             block_float = dtype if dtype in BLOCK_FLOATS else None
             _view(views, value).stored.location = _tags.Located(
