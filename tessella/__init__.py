@@ -127,12 +127,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in (
-        "compat",
-        "llm",
-        "nn",
-        "rows",
-        "testing",
-    ):  # loaded on first use, since chex is slow to import
+    # Loaded on first use, since some are slow to import.
+    if name in ("compat", "llm", "nn", "precision", "rows", "testing"):
         return _importlib.import_module(f"tessella.{name}")
     raise AttributeError(f"module 'tessella' has no attribute {name!r}")

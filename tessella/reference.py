@@ -4,6 +4,8 @@ They take the same arguments as the ops and keep a placement, but simulate nothi
 `interpret` and the options of Tensix's units change nothing, and every float type is accepted.
 """
 
+import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -18,9 +20,10 @@ from tessella.arrays._placement import (
     placed_like,
     result_config,
 )
+from tessella.arrays._quantized import Quantized, Quantizer
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._catalog import DeviceLike
-from tessella.chips._formats import BLOCK, BlockFloat
+from tessella.chips._formats import BLOCK, BLOCK_FLOATS, BlockFloat
 from tessella.errors import UnsupportedError, _ArgumentError
 
 __all__ = ["cycle_count", "layer_norm", "residual_layer_norm", "residual_rms_norm", "rms_norm"]
@@ -44,6 +47,7 @@ def layer_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> Any:
     """(x - mean) / sqrt(variance + eps) * gamma + beta over the last axis, in float32 or wider."""
@@ -67,6 +71,7 @@ def rms_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> Any:
     """x / sqrt(mean(x * x) + eps) * gamma over the last axis, in float32 or wider."""
@@ -95,6 +100,7 @@ def residual_layer_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate, rounded to x's dtype, and its `layer_norm`."""
@@ -122,6 +128,7 @@ def residual_rms_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: str | tuple[str, ...] | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate, rounded to x's dtype, and its `rms_norm`."""
@@ -148,6 +155,7 @@ def _norm(
     transpose_out: bool,
     kcat_pages: int | None,
     axis_name: Any,
+    quantize: Quantizer | None,
     beta: Any = None,
     residual: Any = None,
     gate: Any = None,
@@ -179,8 +187,45 @@ def _norm(
         values = _rounded(values, block_float_of(x) or dtype)
         return placed_like(x, values.astype(dtype), config, chip)
 
+    if quantize is not None:
+        data, scale = _quantized(y, quantize)
+        data = placed_like(x, data, result_config(x, memory_config), chip)
+        amax, rule = abs(y).max(initial=0), dataclasses.replace(quantize, scale=None)
+        return placed(h, True) if write_h else None, Quantized(data, scale, amax, rule)
     y = placed(y.mT if transpose_out else y, not transpose_out and kcat_pages is None)
     return placed(h, True) if write_h else None, y
+
+
+def _quantized(y: jax.Array, quantizer: Quantizer) -> tuple[jax.Array, jax.Array]:
+    """The data and its scales, for finite values of ordinary size."""
+    *leading, width = y.shape
+    size, scaling = (quantizer.block or (1, width))[1], quantizer.scaling
+    y = _rounded(y, BLOCK_FLOATS[quantizer.dtype]) if scaling == "block_float" else y
+    padded = jnp.pad(y, [*[(0, 0)] * len(leading), (0, -width % size)])
+    blocks = padded.reshape(*leading, -1, size)
+    amax = abs(blocks).max(-1 if quantizer.block else None, keepdims=True)
+    exponent, dtype = jnp.frexp(amax)[1] - 1, jnp.dtype(jnp.int8)
+    if scaling == "block_float":
+        scale = jnp.ldexp(1.0, exponent + 1 - BLOCK_FLOATS[quantizer.dtype].magnitude_bits)
+        scaled = jnp.round(blocks / scale)
+    else:
+        dtype = jnp.dtype(quantizer.dtype)
+        largest = float(jnp.finfo(dtype).max)
+        if scaling == "mxfp8":
+            scale = jnp.ldexp(1.0, exponent - int(math.log2(largest)))
+            clamps = (amax / scale > largest) & (quantizer.scale_rounding == "up")
+            scale = jnp.where(clamps, 2 * scale, scale)
+        elif scaling == "delayed":
+            scale = jnp.full_like(amax, quantizer.scale)
+        else:
+            scale = jnp.where(amax > 0, largest / jnp.maximum(amax, quantizer.amax_epsilon), 1)
+            scale = jnp.ldexp(1.0, jnp.frexp(scale)[1] - 1) if quantizer.power_of_two else scale
+        scaled = jnp.clip(
+            blocks / scale if scaling == "mxfp8" else blocks * scale, -largest, largest
+        )
+    scale = scale.astype(jnp.float8_e8m0fnu if scaling == "mxfp8" else jnp.float32)
+    data = scaled.reshape(padded.shape)[..., :width].astype(dtype)
+    return data, scale[..., 0] if quantizer.block else scale.reshape(())
 
 
 def _kcat(y: jax.Array, pages: int, narrow: str) -> jax.Array:

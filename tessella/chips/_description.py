@@ -128,6 +128,7 @@ class IpuCosts:
     reduction_stage: int
     amp_rate: int
     """Float16 multiply-accumulates in a cycle."""
+    amp_float8_gain: int
     amp_start: int
     amp_block: int
     """Loading a block of weights."""
@@ -166,6 +167,7 @@ class Device:
     grid: tuple[int, int] | None = None
     """A Tensix chip's compute grid, as (columns, rows)."""
 
+    _float8_dtypes: tuple[str, ...] = ()
     _reserved_memory: int
     _dram_banks: int = 0
     _dram_bytes: int = 0

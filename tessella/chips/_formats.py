@@ -35,12 +35,36 @@ def format_name(data_format: Any) -> str:
         return ""
 
 
+def held_format(element: str, block: int) -> str:
+    """A format of which the simulator knows only the size. It holds the values as float32.
+
+    Args:
+        block: how many neighbours share a scale, or 0 if all do.
+    """
+    return f"{element}|{block}"
+
+
+def element_of(name: str) -> str:
+    return name.partition("|")[0]
+
+
+def block_of(name: str) -> int:
+    """Of a `held_format`. For any other, 0."""
+    return int(name.partition("|")[2] or 0)
+
+
+def is_held_as_float32(name: str) -> bool:
+    return name in BLOCK_FLOATS or "|" in name
+
+
 def size_in_bytes(elements: int, name: str) -> int:
-    if name in BLOCK_FLOATS:
-        return elements * (1 + BLOCK_FLOATS[name].magnitude_bits) // 8 + elements // BLOCK
-    return elements * int(jnp.dtype(name).itemsize)
+    element, block = element_of(name), block_of(name)
+    if element in BLOCK_FLOATS:
+        return -(-elements * (1 + BLOCK_FLOATS[element].magnitude_bits) // 8) + elements // BLOCK
+    # A scale is a byte for 32 elements, or a float32 for 128.
+    return elements * int(jnp.dtype(element).itemsize) + (elements // 32 if block else 0)
 
 
 def value_dtype(name: str) -> Any:
     """A dtype that holds the format's values exactly."""
-    return jnp.dtype("float32" if name in BLOCK_FLOATS else name)
+    return jnp.dtype("float32" if is_held_as_float32(name) else name)

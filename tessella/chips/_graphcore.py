@@ -5,6 +5,7 @@ graphcore/poplibs, TESSELLATE graphcore-research/tessellate-ipu and STACK osmark
 """
 
 import dataclasses
+from typing import Any
 
 from tessella.chips._calibration import calibrated
 from tessella.chips._description import Device, IpuCosts, Links
@@ -49,12 +50,14 @@ COSTS = IpuCosts(
     column_steps=12,  # POPLIBS reduction/CycleEstimationFunctions.cpp
     reduction_stage=400,  # assumed equal to combining the workers
     amp_rate=64,  # GUIDE; Mk1 has half (JIA 5.1)
+    amp_float8_gain=1,  # STACK: 2 on the C600, which alone has FP8
     amp_start=185,  # assumed equal to any vertex's
     amp_block=160,  # STACK, ipu-codegen's cost.rs
     exchange_rate=4,  # JIA 4.1.6
     exchange_latency=122,  # derived: one word between two tiles takes 213 with its sync (JIA 4.1)
 )
 
+_OWN_COSTS: dict[str, dict[str, Any]] = {"gc2": {"amp_rate": 32}, "c600": {"amp_float8_gain": 2}}
 _LINK_LATENCY = 0.524e-6  # JIA 4.1, between neighbours; assumed for every generation
 
 
@@ -78,9 +81,8 @@ def _ipu(
         tile_memory=memory,
         dtypes=("float32", "float16"),
         _reserved_memory=reserved,
-        _costs=calibrated(
-            dataclasses.replace(COSTS, amp_rate=32) if name == "gc2" else COSTS, "IPU"
-        ),
+        _float8_dtypes=("float8_e4m3fnuz", "float8_e5m2fnuz") if name == "c600" else (),
+        _costs=calibrated(dataclasses.replace(COSTS, **_OWN_COSTS.get(name, {})), "IPU"),
         _links=Links(
             count=1,
             rate=link_speed / clock_hz,

@@ -38,6 +38,7 @@ def install(device: DeviceLike = "gc200") -> contextlib.AbstractContextManager[A
     replacements = {
         (jax, "jit"): _jit(jax.jit),
         (jax, "device_put"): _device_put(jax.device_put),
+        (jax, "default_device"): _default_device(jax.default_device),
         (jax, "default_backend"): lambda: "ipu",
         (jax, "devices"): _for_ipu(jax.devices, _ipus),
         (jax, "local_devices"): _for_ipu(jax.local_devices, _ipus),
@@ -86,12 +87,17 @@ def _device_put(original: Callable[..., Any]) -> Callable[..., Any]:
     return device_put
 
 
+def _default_device(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda device: original(None if isinstance(device, IpuDevice) else device)
+
+
 def _jit(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def jit(fun: Any = None, /, *, backend: Any = None, device: Any = None, **options: Any) -> Any:
         if fun is None:
             return functools.partial(jit, backend=backend, device=device, **options)
-        platform = backend or getattr(device, "platform", None)
+        # `jax.devices()[0]` was the IPU, so only `backend` asks for the CPU's path.
+        platform = backend or (device and "ipu")
         if platform is None:
             return original(fun, **options)
         if platform not in ("ipu", "cpu"):

@@ -2,8 +2,7 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-
+from tessella.chips._formats import size_in_bytes
 from tessella.kernels._building import Code, Share, in_chunks, repeat
 from tessella.kernels._job import Job, as_operand
 from tessella.kernels._layout import Operand
@@ -19,7 +18,7 @@ _ALIGNMENT_SLACK = 256
 
 
 def size_of(buffers: list[ir.Buffer]) -> int:
-    return sum(buffer.pages * jnp.dtype(buffer.dtype).itemsize for buffer in buffers)
+    return sum(buffer.pages * size_in_bytes(1, buffer.dtype) for buffer in buffers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Rows:
         ]
 
         def row_bytes(operands: list[Operand], width: int) -> int:
-            return sum(jnp.dtype(o.dtype).itemsize * _length(o.extent, width) for o in operands)
+            return sum(size_in_bytes(1, o.dtype) * _length(o.extent, width) for o in operands)
 
         staged = self.inputs + self.outputs
         each_row = [operand for operand in staged if operand not in self.read_once]

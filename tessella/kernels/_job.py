@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from tessella.chips._description import Device
+from tessella.chips._formats import block_of
 from tessella.kernels import _kcat
 from tessella.kernels._layout import Layout, Operand, deal
 from tessella.kernels._norm_math import norm_results
@@ -120,6 +121,7 @@ def fused_job(request: NormRequest) -> Job:
         transposed=frozenset(filter(request.is_transposed, arrays)),
         homes={name: home for name in arrays if (home := request.home(name))},
         widths={"y": request.shape_of("y", request.shape)[-1]} if kcat_pages else {},
+        block=max(1, *(block_of(dtype) for _, dtype in request.results)),
     )
 
     def part(name: str, first_column: int) -> Operand:

@@ -43,6 +43,8 @@ class Layout:
     homes: Mapping[str, Home] = dataclasses.field(default_factory=dict)
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Of the arrays that are wider than x."""
+    block: int = 1
+    """So many columns share a scale, and must be on one tile."""
 
     @property
     def width(self) -> int:

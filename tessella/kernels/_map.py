@@ -48,7 +48,7 @@ class MapRequest:
     device: Device
     sync: bool = False
     fetches: bool = False
-    """The shards first come through the exchange, if earlier launches made them."""
+    """The shards first come through the exchange, unless they are the program's inputs."""
 
 
 def bytes_on_tile(device: Device, shape: tuple[int, ...], itemsize: int) -> int:

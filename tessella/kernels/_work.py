@@ -51,7 +51,12 @@ def split_rows(layout: Layout) -> Work:
 
 def _columns_each(layout: Layout) -> int:
     """On Tensix one page, until a row has more pages than the chip has cores."""
-    tiles = len(layout.working_tiles)
+    tiles, together = (
+        len(layout.working_tiles),
+        ceil_div(layout.block, layout.device._page_shape[1]),
+    )
     if layout.device.family == "tensix":
-        return ceil_div(layout.columns, tiles)
-    return max(ceil_div(layout.columns, max(tiles // layout.bands, 1)), _FEWEST_IPU_COLUMNS)
+        columns = ceil_div(layout.columns, tiles)
+    else:
+        columns = max(ceil_div(layout.columns, max(tiles // layout.bands, 1)), _FEWEST_IPU_COLUMNS)
+    return ceil_div(columns, together) * together

@@ -7,8 +7,10 @@ import jax
 
 from tessella.errors import _ArgumentError
 from tessella.nn._apply import normalise, values_of
+from tessella.nn._norm_dense import call_norm_dense, init_norm_dense
+from tessella.precision import MixedPrecisionConfig, Scaling
 
-__all__ = ["LayerNorm", "RMSNorm"]
+__all__ = ["LayerNorm", "NormDense", "RMSNorm"]
 
 _NO_STATE: Any = object()
 
@@ -25,6 +27,37 @@ class RMSNorm(equinox.nn.RMSNorm):
 
     def __call__(self, x: Any, state: Any = _NO_STATE, *, key: jax.Array | None = None) -> Any:
         return _call(self, x, state, subtracts_mean=False)
+
+
+class NormDense(equinox.Module):
+    """A norm and a dense layer under a precision recipe; see `tessella.precision.norm_dense`.
+
+    Give it the whole batch, [..., in_features]. Under `jax.vmap`, each row is a tensor of its own.
+    """
+
+    parameters: dict[str, jax.Array]
+    config: MixedPrecisionConfig = equinox.field(static=True)
+    norm: str = equinox.field(static=True)
+    eps: float = equinox.field(static=True)
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        config: MixedPrecisionConfig,
+        *,
+        norm: str = "layer",
+        eps: float = 1e-5,
+        use_bias: bool = True,
+        key: jax.Array,
+    ) -> None:
+        self.parameters = init_norm_dense(key, in_features, out_features, norm, use_bias)
+        self.config, self.norm, self.eps = config, norm, eps
+
+    def __call__(
+        self, x: jax.Array, scaling: Scaling | None = None, *, key: Any = None
+    ) -> jax.Array:
+        return call_norm_dense(x, self.parameters, self.config, scaling, self.norm, self.eps)
 
 
 def _call(layer: Any, x: Any, state: Any, *, subtracts_mean: bool) -> Any:

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from tessella.chips._description import Family
-from tessella.chips._formats import BLOCK_FLOATS
+from tessella.chips._formats import BLOCK_FLOATS, value_dtype
 from tessella.numerics import _functions
 from tessella.numerics._alu import Alu, NumpyAlu, Values
 from tessella.numerics._block_float import round_on_device
@@ -38,7 +38,7 @@ class Arithmetic(abc.ABC):
     def narrow(self, values: Values, dtype: str) -> Values:
         if dtype in BLOCK_FLOATS:
             return round_on_device(self.alu, values, dtype)
-        return self.alu.seal(values.astype(dtype))
+        return self.alu.seal(values.astype(value_dtype(dtype)))
 
     def result(self, node: Node, values: Values, dtype: str) -> Values:
         """The value of `node` as it is stored."""

@@ -12,7 +12,8 @@ from tessella.chips._description import Device
 from tessella.errors import _ArgumentError
 from tessella.kernels._request import Request
 from tessella.ops._arrays import as_array
-from tessella.ops._counter_primitive import MEASURE_SCOPE, PROFILE_SCOPE, Total, cycle_count_p
+from tessella.ops._clock._hlo import MEASURE_SCOPE
+from tessella.ops._counter_primitive import PROFILE_SCOPE, Total, cycle_count_p
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 

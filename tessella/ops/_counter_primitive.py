@@ -15,13 +15,12 @@ from tessella.errors import ClockError
 from tessella.kernels._request import Request
 from tessella.ops import _tags
 from tessella.ops._clock import _hlo
+from tessella.ops._clock._hlo import MEASURE_SCOPE
 from tessella.ops._clock._reader import Reader
 from tessella.ops._clock._times import counter_words
 from tessella.ops._jax_versions import once_per_module
 from tessella.ops._register import define_primitive, zero_like
 
-MEASURE_SCOPE = "tessella_measure"
-"""The name of the jitted function that a `Total` counts."""
 PROFILE_SCOPE = f"{MEASURE_SCOPE}_for_profile"
 """The same, around a function that has already been lowered as the outermost one."""
 

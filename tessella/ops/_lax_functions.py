@@ -20,15 +20,14 @@ _IMPLIED = ("weak_type", "update_jaxpr", "update_consts")
 
 
 def applied(primitive: Primitive, *operands: Any, **params: Any) -> Any:
-    """A Python number takes the dtype of the last array."""
-    arrays = [each for each in operands if isinstance(each, jax.Array)]
-    dtype = arrays[-1].dtype if arrays and arrays[-1].dtype != bool else None
-    operands = tuple(
-        jnp.asarray(each, jnp.result_type(dtype, each) if dtype else None)
-        if isinstance(each, int | float)
-        else each
-        for each in operands
-    )
+    """A Python number, traced or not, takes the dtype of the last array."""
+    is_number = [jax.typeof(each).weak_type for each in operands]
+    dtypes = [x.dtype for x, weak in zip(operands, is_number, strict=True) if not weak]
+    if dtypes and dtypes[-1] != jnp.bool:
+        operands = tuple(
+            jnp.asarray(x, jnp.result_type(dtypes[-1], x)) if weak else x
+            for x, weak in zip(operands, is_number, strict=True)
+        )
     name = primitive.name.replace("-", "_")
     function = _SPELLED_OTHERWISE.get(name, getattr(lax, name, None))
     if function and getattr(lax, f"{name}_p", None) is primitive:

@@ -53,6 +53,7 @@ _CALLS = (
     *("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint"),
     *("custom_jvp_call", "custom_vjp_call"),
 )
+_BODIES = {"scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"], "cond": ["branches"]}
 _THREEFRY_OPERATIONS = 115
 """For two words: 20 rounds of an add, a rotation in three steps and an xor, and the key's adds."""
 _STEPS = {"cumulative": 3, "argument": 4, "index": 8, "comparison": 8}
@@ -80,7 +81,7 @@ class Op:
     inputs: list[Value]
     outputs: list[Value]
     params: dict[str, Any]
-    body: Sequence[Op] = ()
+    body: list[Op] = dataclasses.field(default_factory=list)
 
 
 class Body:
@@ -120,9 +121,12 @@ class Body:
             else:
                 outputs = [Value(var.aval) for var in eqn.outvars]
                 ops.append(Op(name, inputs, outputs, eqn.params))
-                if name == "scan":
-                    carried = [Value(var.aval) for var in getattr(inner, "jaxpr", inner).invars]
-                    ops[-1].body = self._live(inner, carried)[0]
+                for key in _BODIES.get(name, ()):
+                    bodies = eqn.params[key] if key == "branches" else [eqn.params[key]]
+                    for body in (getattr(each, "jaxpr", each) for each in bodies):
+                        ops[-1].body += self._live(body, [Value(v.aval) for v in body.invars])[0]
+                if name == "reshape" and eqn.params["dimensions"] is not None:
+                    ops[-1].name = "transpose"
             values.update(zip(eqn.outvars, outputs, strict=True))
         return [value(var) for var in jaxpr.outvars]
 

@@ -1,6 +1,7 @@
 """From a public norm's arguments to its primitive, and back to placed results."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from tessella.arrays._placement import (
     result_config,
 )
 from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import PAGE, Device
+from tessella.chips._formats import block_of
 from tessella.errors import PlacementError, UnsupportedError, _ArgumentError
-from tessella.ops import _meshes
+from tessella.ops import _meshes, _quantize
 from tessella.ops import _norm_arguments as arguments
 from tessella.ops._grid_put import home, home_beside
 from tessella.ops._mesh_reshard import conformed
@@ -48,9 +50,15 @@ def norm(
     memory_config: Any = None,
     kcat_pages: Any = None,
     axis_name: Any = None,
+    quantize: Any = None,
+    emulated: Mapping[str, str] | None = None,
     **others: Any,
 ) -> tuple[Any, Any]:
-    """Returns (h, y). `others` are the operands and the flags, by their public names."""
+    """Returns (h, y). `others` are the operands and the flags, by their public names.
+
+    Args:
+        emulated: formats that the chip lacks, for arrays whose values are held as float32.
+    """
     flags = {n: arguments.checked_flag(n, others.get(n, default)) for n, default in _FLAGS.items()}
     operands = {
         name: others[name]
@@ -85,6 +93,9 @@ def norm(
         sfpu_broadcast=flags["sfpu_broadcast"],
         block_floats=_block_floats(operands, (*transposed, *["y"] * bool(kcat_pages))),
     )
+    call = _storing(call, emulated or {})
+    if quantize is not None:
+        call = _quantising(call, quantize, x, axis_name)
 
     keeps_shape = {"h": True, "y": not (kcat_pages or flags["transpose_out"])}
     configs = {
@@ -104,7 +115,34 @@ def norm(
     else:
         outputs = bound(call, arrays, names if chips > 1 else (), chips)
     results = [placed_like(x, *each, chip) for each in zip(outputs, configs.values(), strict=True)]
-    return results[0] if flags["write_h"] else None, results[-1]
+    y = results[-1] if quantize is None else _quantize.finished(results[-1], quantize, chip)
+    return results[0] if flags["write_h"] else None, y
+
+
+def _storing(call: NormCall, formats: Mapping[str, str]) -> NormCall:
+    return dataclasses.replace(
+        call, block_floats=tuple({**dict(call.block_floats), **formats}.items())
+    )
+
+
+def _quantising(call: NormCall, quantizer: Any, x: Any, axis_name: Any) -> NormCall:
+    """y is not rounded to x's dtype first."""
+    shard = (where := home("x", x)) and where.shard
+    conflicts = {
+        "transpose_out": "y" in call.transposed,
+        "kcat_pages": call.kcat_pages,
+        "axis_name": axis_name is not None,
+        "strategy='ttnn'": call.strategy == "ttnn",
+        "a block-float x": block_float_of(x),
+    }
+    stored = _quantize.norm_format(quantizer, conflicts)
+    if shard and shard[1] * PAGE < x.shape[-1] and shard[1] * PAGE % (block_of(stored) or 1):
+        raise UnsupportedError(
+            f"x's shards are {shard[1] * PAGE} wide, which cuts the blocks of {block_of(stored)} "
+            "that share a scale; use shards that are a multiple of that"
+        )
+    results = (*call.results[:-1], ("y", "float32"))
+    return _storing(dataclasses.replace(call, results=results), {"y": stored})
 
 
 def _checked_arrays(

@@ -18,7 +18,9 @@ class NormCall(NormOptions):
     chip_axes: tuple[str, ...] = ()
     """The manual mesh axes over which each row is spread."""
     block_floats: tuple[tuple[str, str], ...] = ()
-    """The primals that are stored as one. So are their derivatives, except for a parameter's."""
+    """The primals that are stored as one, or in a held format.
+
+    So are their derivatives, except for a parameter's."""
 
     def stored_as(self, name: str, dtype: Any) -> str:
         primal = name if is_parameter(name) else name.removeprefix("d")

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from tessella.arrays._memory_config import MemoryConfig
 from tessella.arrays._placed import PlacedArray
+from tessella.arrays._quantized import Quantizer
 from tessella.chips._catalog import DeviceLike
 from tessella.ops._meshes import AxisName
 from tessella.ops._norm_binding import norm
@@ -31,6 +32,7 @@ def layer_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: AxisName | None = None,
 ) -> Any:
     """y = (x - mean) / sqrt(variance + eps) * gamma + beta over the last axis, with a chip's bits.
@@ -58,6 +60,8 @@ def layer_norm(
         math_fidelity: for `ttnn`: `LoFi`, `HiFi2`, `HiFi3` or, by default, `HiFi4`.
         fp32_accumulate: for `ttnn`. By default True for LayerNorm and False for RMSNorm.
         gamma_layout: for `ttnn`: `tile`, the default, or `row_major`. Timing only.
+        quantize: a `tessella.precision.Quantizer`. In place of y, return it as `Quantized`, from
+            the same launch. That has no derivative; `precision.norm_dense` has.
         axis_name: inside `jax.shard_map`, the mesh axes over which each row is spread. x, gamma
             and beta are then this chip's columns.
 
@@ -90,6 +94,7 @@ def rms_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: AxisName | None = None,
 ) -> Any:
     """y = x / sqrt(mean(x * x) + eps) * gamma over the last axis. Otherwise as `layer_norm`."""
@@ -118,6 +123,7 @@ def residual_layer_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: AxisName | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate and y = layer_norm(h), in one kernel.
@@ -157,6 +163,7 @@ def residual_rms_norm(
     math_fidelity: str | None = None,
     fp32_accumulate: bool | None = None,
     gamma_layout: str | None = None,
+    quantize: Quantizer | None = None,
     axis_name: AxisName | None = None,
 ) -> tuple[Any, Any]:
     """h = x + residual * gate and y = rms_norm(h). Otherwise as `residual_layer_norm`."""

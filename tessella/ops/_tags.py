@@ -65,7 +65,12 @@ class Located:
     """Then it is copied there, unless the kernel that makes it can write it there."""
 
 
-Tag = Request | Located | CounterRead | Unpriced
+@dataclasses.dataclass(frozen=True)
+class Included:
+    """Work whose cost is part of a neighbouring launch's."""
+
+
+Tag = Request | Located | Included | CounterRead | Unpriced
 
 _KINDS: dict[str, type[Tag]] = {
     "norm": NormRequest,
@@ -75,6 +80,7 @@ _KINDS: dict[str, type[Tag]] = {
     "stock": StockRequest,
     "map": MapRequest,
     "located": Located,
+    "included": Included,
     "read": CounterRead,
     "unpriced": Unpriced,
 }

@@ -60,6 +60,15 @@ def tile_map(
             f"tile_map takes a function or a primitive first, not {type(f).__name__}; write "
             "tile_map(f, x)"
         )
+    if key := next(
+        (
+            k
+            for k, value in params.items()
+            if any(map(is_placed, jax.tree.leaves(value, is_placed)))
+        ),
+        None,
+    ):
+        raise _ArgumentError(f"{key} is placed, but is a keyword argument; pass it by position")
     chip = device_of(arrays, device)
     mapping = Mapping(name, _common_tiles(arrays, tiles, chip), chip, checked_flag("sync", sync))
     return mapped(mapping, function, *arrays)
@@ -121,6 +130,8 @@ def mapped(mapping: Mapping, function: Callable[..., Any], *arrays: Any) -> Any:
 
 def _checked(mapping: Mapping, array: jax.Array) -> jax.Array:
     device = mapping.device
+    if jax.typeof(array).weak_type and array.dtype == np.float64:  # a Python number, under x64
+        array = jax.lax.convert_element_type(array, np.float32)
     if jnp.issubdtype(array.dtype, jnp.inexact) and array.dtype.name not in device.dtypes:
         raise UnsupportedError(
             f"tile_map of {mapping.name} has a {array.dtype.name} operand or result, and "

@@ -83,6 +83,7 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
 def _op(stored: dict[str, Any], device: Device) -> OpReport:
     fields: dict[str, Any] = {name: str(stored[name]) for name in _TEXTS}
     fields["error"] = None if stored["error"] is None else float(stored["error"])
+    fields["emulated"] = tuple(map(str, stored["emulated"]))
     fields["shape"] = tuple(map(_integer, stored["shape"]))
     fields["cycles"] = _integer(stored["cycles"], least=1)
     fields["critical_path"] = {k: _integer(v) for k, v in stored["critical_path"].items()}

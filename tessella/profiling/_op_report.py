@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from tessella.chips._calibration import known_error
+from tessella.chips._formats import block_of, element_of
 from tessella.kernels._map import MapRequest, Pass
 from tessella.kernels._request import NormRequest, Request
 from tessella.kernels.stock._request import StockRequest
@@ -48,6 +49,8 @@ class OpReport:
     """`calibrated` if this kind of kernel has been compared with silicon, else `extrapolated`."""
     error: float | None
     """If calibrated, the kind's median relative error on shapes that were held out of the fit."""
+    emulated: tuple[str, ...]
+    """The formats that it uses and the chip lacks. They are priced by their size."""
     critical_path: dict[str, int] = dataclasses.field(hash=False)
     """The chain of work that `cycles` is made of: compute, broadcast, dram, noc, exchange, sync,
     launch and link."""
@@ -85,7 +88,8 @@ def _op_report(request: Request) -> OpReport:
 
 @functools.lru_cache(maxsize=256)
 def _shared_op_report(request: Request) -> OpReport:
-    timed, error = timing(request), known_error(request.device, _kind(request))
+    timed, emulated = timing(request), _emulated(request)
+    error = None if emulated else known_error(request.device, _kind(request))
     programs = plan(request, timed.strategy).launches
     workloads = [workload(program, request.device) for program in programs]
     busy: collections.Counter[int] = collections.Counter()
@@ -100,13 +104,14 @@ def _shared_op_report(request: Request) -> OpReport:
         name=request.name,
         strategy=timed.strategy,
         shape=request.shape,
-        dtype=request.dtype,
+        dtype=element_of(request.dtype),
         num_tiles=len(timed.tile_cycles),
         cycles=timed.cycles,
         peak_tile_bytes=timed.peak_tile_bytes,
         bound=timed.bound,
         basis="extrapolated" if error is None else "calibrated",
         error=error,
+        emulated=emulated,
         critical_path=timed.critical_path,
         operations=sum(work.operations for work in workloads),
         bytes_moved=sum(work.bytes_moved for work in workloads),
@@ -115,6 +120,22 @@ def _shared_op_report(request: Request) -> OpReport:
         tile_bytes={tile: memory[tile] for tile in timed.tile_cycles},
         _request=request,
     )
+
+
+def _emulated(request: Request) -> tuple[str, ...]:
+    device, formats = request.device, []
+    if isinstance(request, NormRequest):
+        formats = [dtype for _, dtype in (*request.operands, *request.results)]
+    elif isinstance(request, StockRequest):
+        formats = [each.dtype for each in (*request.operands, request.result)]
+    lacking = (
+        element_of(name)
+        for name in formats
+        if "float" in name
+        and element_of(name)
+        not in (*device.dtypes, *(() if block_of(name) else device._float8_dtypes))
+    )
+    return tuple(sorted(set(lacking)))
 
 
 def _kind(request: Request) -> str:

@@ -66,6 +66,8 @@ def _kernels(ops: Sequence[OpReport]) -> Table:
 
 
 def _basis(op: OpReport) -> str:
+    if op.emulated:
+        return f"{op.basis}, emulated {' and '.join(op.emulated)}"
     return op.basis if op.error is None else f"{op.basis}, {op.error:.0%} error"
 
 
@@ -95,7 +97,7 @@ def _tiles(device: Device, cycles: int, ops: Sequence[OpReport]) -> str:
         f"Tiles: {len(busy):,} of {device.num_tiles:,} work. They compute for "
         f"{sum(busy) / len(busy) / cycles:.0%} of the time, and the busiest for "
         f"{max(busy) / cycles:.0%}. The fullest uses {max(memory) / device._usable_memory:.0%} of "
-        "its memory."
+        "its memory in one launch."
     )
 
 

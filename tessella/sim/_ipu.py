@@ -3,16 +3,16 @@
 import math
 from typing import Literal
 
-import jax.numpy as jnp
 import numpy as np
 
 from tessella.chips._description import Device, IpuCosts
+from tessella.chips._formats import element_of, size_in_bytes
 from tessella.numerics._arithmetic import IpuArithmetic
 from tessella.numerics._expression import Extent, Node
 from tessella.sim import _program as ir
 from tessella.sim._machine import Machine
 from tessella.sim._state import Cause, Thread
-from tessella.sim._stock_prices import ipu_cycles
+from tessella.sim._stock_prices import ipu_cycles, quantising_steps
 
 _HALF_BYTES, _SINGLE_BYTES = 2, 4
 
@@ -54,7 +54,7 @@ class IpuMachine(Machine):
         costs = self._costs
         streamed = [(n, span) for n, span in compute.loads if Extent.PER_COLUMN in n.extent]
         sizes = [
-            jnp.dtype(span.buffer.dtype).itemsize if span.stride == 1 else costs.datapath_bytes
+            size_in_bytes(1, span.buffer.dtype) if span.stride == 1 else costs.datapath_bytes
             for _, span in (*streamed, *compute.stores)
         ]
         per_element = max(sum(sizes) / costs.datapath_bytes, self._float_steps(compute))
@@ -66,7 +66,7 @@ class IpuMachine(Machine):
     def _float_steps(self, compute: ir.Compute) -> float:
         """Steps for one element. Arithmetic is in float32, so a float16 mostly needs a cast."""
         costs, nodes = self._costs, _operations(compute)
-        halves = {node for node, span in compute.loads if span.buffer.dtype == "float16"}
+        halves = {node for node, span in compute.loads if _is_half(span)}
         rounds = {node for node in nodes if node.operation == "round"}
         # Adding two float16s and rounding is the float16 add, which takes twice as many at once.
         native = {n.arguments[0] for n in rounds if halves.issuperset(n.arguments[0].arguments)}
@@ -74,9 +74,8 @@ class IpuMachine(Machine):
         single = [node for node in nodes if node not in native and node not in rounds]
         used = {argument for node in single for argument in node.arguments}
         casts = len(used & halves) + len(rounds) - len(native)
-        casts += sum(
-            (n in halves) != (span.buffer.dtype == "float16") for n, span in compute.stores
-        )
+        casts += sum((n in halves) != (_is_half(span)) for n, span in compute.stores)
+        casts += sum(quantising_steps(span.buffer.dtype) for _, span in compute.stores)
         # An accumulating instruction does a multiply for nothing, and takes float16 as it is.
         terms = [total.arguments[0] for total in compute.accumulates]
         used |= {node for node, _ in compute.stores}
@@ -122,3 +121,7 @@ def _operations(compute: ir.Compute) -> list[Node]:
 def _is_per_row(compute: ir.Compute) -> bool:
     stores_per_row = all(node.extent == Extent.PER_ROW for node, _ in compute.stores)
     return stores_per_row and not compute.accumulates
+
+
+def _is_half(span: ir.Span) -> bool:
+    return element_of(span.buffer.dtype) in ("float16", "bfloat16")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tessella.chips._description import Device
-from tessella.chips._formats import BLOCK_FLOATS, value_dtype
+from tessella.chips._formats import is_held_as_float32, value_dtype
 from tessella.errors import TileMemoryError
 from tessella.sim._index import ceil_div, resolve
 from tessella.sim._program import Buffer, Cohort, Program, RowOrder, Tensor, Window
@@ -38,7 +38,7 @@ class TileMemory:
         address = 0
         for buffer in cohort.buffers:
             end = address + buffer.pages * program.page_bytes(buffer.dtype)
-            if buffer.dtype in BLOCK_FLOATS:  # they have no NaN, so their values are kept apart
+            if is_held_as_float32(buffer.dtype):  # its bytes are too few for that
                 elements = poisoned((buffer.pages, *program.page_shape), buffer.dtype)
             else:
                 elements = self.bytes[address:end].view(value_dtype(buffer.dtype))

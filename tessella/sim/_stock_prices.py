@@ -22,6 +22,7 @@ _ON_MATRIX_UNIT = (
     "matmul",
     "copy",
     "gather",
+    "quantize",  # by the packer
     "transpose",
 )
 _MOVES = ("copy", "gather", "transpose")
@@ -57,6 +58,11 @@ def tensix_store_cycles(costs: TensixCosts, stores: Stores) -> int:
     return stores.pages * each[stores.broadcast]
 
 
+def quantising_steps(stored: str) -> int:
+    """For a vector of float32 on an IPU: its share of the amax, then scaling it and a cast."""
+    return 0 if "|" not in stored else {1: 3, 2: 0, 4: 1}[size_in_bytes(1, stored)]
+
+
 def ipu_cycles(costs: IpuCosts, work: Operate) -> int:
     """A loop takes some steps for each vector of a worker's share."""
     element = size_in_bytes(1, work.inputs[0])
@@ -64,6 +70,7 @@ def ipu_cycles(costs: IpuCosts, work: Operate) -> int:
     match work.operation:
         case "matmul":
             rate = costs.amp_rate // (4 if element > 2 else 2 if work.output == "float32" else 1)
+            rate *= costs.amp_float8_gain if element == 1 else 1
             return costs.amp_start + work.depth * (
                 costs.amp_block + work.pages * _AMP_PRODUCTS // rate
             )
@@ -76,6 +83,8 @@ def ipu_cycles(costs: IpuCosts, work: Operate) -> int:
             steps = costs.column_steps + 2 * work.depth
         case "gelu" | "gelu_tanh":
             vector, start, steps = 4 * vector, costs.gelu_start, costs.gelu_steps * element / 2
+        case "quantize":
+            steps = (1 + quantising_steps(work.output or "")) * vector / 2
         case "sequential":  # on one worker
             return costs.vertex_start * work.starts + costs.workers * work.pages
         case name if "float" not in work.inputs[0] and name not in _MOVES:

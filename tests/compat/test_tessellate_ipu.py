@@ -125,6 +125,12 @@ class ArrayTest(Installed):
         with self.assertRaises(AttributeError):
             placed.tiles = ()
 
+    def test_numpys_wide_types_are_sized_as_jax_will_hold_them(self):
+        wide = ipu.tile_constant_replicated(np.ones(100_000), TILES)
+        self.assertEqual(
+            on_ipu(lambda x: ipu.tile_data_barrier(put(x), wide))(X)[1].dtype, np.float32
+        )
+
     def test_placement(self):
         replicated = jax.jit(ipu.tile_put_replicated, static_argnums=1)(2.0, TILES)
         np.testing.assert_array_equal(replicated, [2, 2, 2])
@@ -275,6 +281,10 @@ class CounterTest(Installed):
             min(self.counted(lambda x: ipu.tile_put_replicated(x.array[0], TILES))), 200
         )
         self.assertEqual(ts.profile(lambda x: put(x.T.T))(X).cycles, 0)
+        self.assertEqual(self.counted(lambda x: put(x.array)), [0] * 3)
+        step = lambda _, x: ipu.tile_map(lax.sin_p, put(x)).array[::-1]
+        looped = self.counted(lambda x: put(lax.fori_loop(0, 2, step, x.array[::-1])))
+        self.assertEqual(looped, self.counted(lambda x: put(step(0, step(0, x.array[::-1])))))
 
 
 class LinalgTest(Installed):
@@ -286,6 +296,11 @@ class LinalgTest(Installed):
             (values, x @ vectors, vectors.T @ vectors),
             (np.linalg.eigvalsh(x), vectors * values[None], np.eye(size)),
         )
+
+    def test_a_converged_eigenvalue_has_a_gradient(self):
+        x = normal(8, 8) + normal(8, 8).T
+        ours = jax.grad(lambda x: ipu.linalg.ipu_eigh(x, num_iters=8, symmetrize_input=True)[1][0])
+        assert_close(ours(x), jax.grad(lambda x: jnp.linalg.eigvalsh(x)[0])(x))
 
     def test_a_sweep_meets_every_pair(self):
         pairs, met = ipu.linalg.jacobi_initial_rotation_set(8), set()

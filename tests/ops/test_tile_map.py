@@ -122,7 +122,9 @@ class ValueTest(parameterized.TestCase):
         expected = jax.vmap(lambda pair: f(pair, 0.5, w, power=2))(pair)
         assert_close(result, jax.tree.map(put, expected))
         half = put(X.astype(np.float16))
-        assert_same_bits(ts.tile_map(lax.mul_p, half, 2.0), put(half.array * 2))
+        scaled = functools.partial(ts.tile_map, lax.mul_p)
+        for run in (scaled, jax.jit(scaled)):
+            assert_same_bits(run(half, 2), put(half.array * 2))
 
     @parameterized.product(device=FAMILIES, closes_over=(False, True))
     def test_gradient(self, device, closes_over):
@@ -221,6 +223,16 @@ class CostTest(parameterized.TestCase):
         self.assertEqual(looped - nothing, 9 * (once - nothing))
         unused = lambda x: ts.tile_map(lambda x: (jnp.exp(x), jnp.sort(x)), x)[0]
         self.assertEqual(only_op(unused, put(shaped(3, 64, 64), device)).cycles, once)
+
+    def test_a_reshape_that_transposes_is_not_free(self):
+        self.assertEqual(
+            cycles(lambda x: x.ravel(order="F"), (64, 64)), cycles(jnp.transpose, (64, 64))
+        )
+
+    def test_a_branch_must_fit(self):
+        large = lambda x: jnp.outer(x, x).sum()
+        with self.assertRaisesRegex(ts.TileMemoryError, r"a temporary.*\(4096, 4096\)"):
+            ts.tile_map(lambda x: lax.cond(x[0] > 0, large, jnp.sum, x), put(normal(3, 4096)))
 
     def test_a_tile_works_through_its_shards_and_others_go_on(self):
         x, idle = put(normal(3, 600), tiles=(0, 2, 2)), put(normal(1, 600), tiles=(5,))

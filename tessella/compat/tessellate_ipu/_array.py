@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from tessella.arrays._tile_slices import checked_key
 from tessella.compat import _backend
 from tessella.ops._map_primitive import Mapping
 from tessella.ops._tile_map import mapped
+
+_tiles_of_tracers: dict[int, tuple[int, ...]] = {}
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -30,6 +33,15 @@ class TileShardedArray(ts.TileShardedArray):
                 f"an array of shape {array.shape} cannot be sharded over {len(self._tiles)} tiles; "
                 "give one tile for each row"
             )
+
+    @property
+    def array(self) -> Any:
+        """Placing it again moves only the shards that change tiles, as upstream's compiler does."""
+        array = super().array
+        if isinstance(array, jax.core.Tracer) and array.ndim == self._shard_rank + 1:
+            _tiles_of_tracers[id(array)] = self._tiles
+            weakref.finalize(array, _tiles_of_tracers.pop, id(array), None)
+        return array
 
     @property
     def aval(self) -> Any:
@@ -78,19 +90,29 @@ def tile_put_sharded(array: Any, tiles: Iterable[int]) -> Any:
         f"an array of shape {shape} cannot be sharded over {len(tiles)} tiles; give one a row",
     )
     if isinstance(array, np.ndarray):
-        ts.tile_put_sharded(jax.ShapeDtypeStruct(shape, array.dtype), tiles, _backend.chip())
+        ts.tile_put_sharded(_shape_of(array), tiles, _backend.chip())
         return TileShardedArray(array, tiles)
+    array = _where_it_is(array)
     return _fetched(array, ts.tile_put_sharded(array, tiles, _chip_for(array)))
 
 
 def tile_put_replicated(array: Any, tiles: Iterable[int]) -> Any:
     tiles = tuple(tiles)
     if isinstance(array, np.ndarray | np.generic):
-        ts.tile_put_replicated(
-            jax.ShapeDtypeStruct(array.shape, array.dtype), tiles, _backend.chip()
-        )
+        ts.tile_put_replicated(_shape_of(array), tiles, _backend.chip())
         return TileShardedArray(np.repeat(np.expand_dims(array, 0), len(tiles), 0), tiles)
+    array = _where_it_is(array)
     return _fetched(array, ts.tile_put_replicated(array, tiles, _chip_for(array)))
+
+
+def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    """As JAX will see it: NumPy's 64-bit types are kept only until then."""
+    return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _where_it_is(array: Any) -> Any:
+    tiles = _tiles_of_tracers.get(id(array))
+    return array if tiles is None else TileShardedArray(array, tiles)
 
 
 def _chip_for(array: Any) -> ts.Device:
@@ -129,6 +151,7 @@ def tile_gather(arr: Any, indices: Sequence[int], tiles: Sequence[int], copy: bo
         all(0 <= index < len(arr) for index in indices),
         f"the indices {indices} are not all from 0 to {len(arr) - 1}",
     )
+    arr = _where_it_is(arr)
     return _fetched(arr, ts.tile_gather(arr, indices, tiles, copy, _chip_for(arr)))
 
 
@@ -136,7 +159,7 @@ def tile_data_barrier(*args: Any) -> Any:
     require_placed("tile_data_barrier", args)
     if len(args) == 1:
         return args[0]
-    if len({each.dtype.itemsize for each in args}) > 1 and _backend.is_jitted_for_ipu():
+    if len({_shape_of(each).dtype.itemsize for each in args}) > 1 and _backend.is_jitted_for_ipu():
         raise TypeError(
             f"tile_data_barrier takes dtypes of one size, not {[str(x.dtype) for x in args]}; "
             "tessella.tile_data_barrier takes any"

@@ -69,9 +69,9 @@ def ipu_jacobi_eigh(x: Any, num_iters: int = 1) -> tuple[jax.Array, jax.Array]:
 def _angle(pair: jax.Array, first: jax.Array) -> jax.Array:
     """The cosine and the sine of the smaller rotation that clears the pair's coupling."""
     (own, coupling), (_, other) = lax.dynamic_slice_in_dim(pair, first, 2, axis=1)
-    tau = (other - own) / (2 * jnp.where(coupling == 0, 1, coupling))
-    tangent = jnp.where(tau < 0, -1, 1).astype(tau.dtype) / (abs(tau) + jnp.sqrt(1 + tau * tau))
-    tangent = jnp.where(coupling == 0, 0, tangent)
+    gap, twice = other - own, 2 * coupling
+    length = abs(gap) + jnp.hypot(gap, twice)
+    tangent = jnp.where(gap < 0, -twice, twice) / jnp.where(length > 0, length, 1)
     cosine = 1 / jnp.sqrt(1 + tangent * tangent)
     return jnp.stack([cosine, tangent * cosine])
 

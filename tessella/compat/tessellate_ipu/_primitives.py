@@ -131,7 +131,9 @@ def _check_vertex(primitive: Primitive, args: Sequence[Any], params: dict[str, A
         a, b = (each.tile_shape for each in args)
         vertex = params.get("ipu_vertex_type", IpuConvVertexType.ConvPartial1x1)
         is_hmac = len(a) == len(b) == 1 and a[0] % 2 == 0
-        is_amp = len(b) == 2 and b[0] % 8 == 0 and b[1] == 32 // args[0].dtype.itemsize
+        is_amp = (
+            len(b) == 2 and b[0] % 8 == 0 and b[1] == (16 if args[0].dtype == np.float16 else 8)
+        )
         contracted, batch = (list(map(list, axes)) for axes in params["dimension_numbers"])
         require(
             (is_amp or is_hmac, is_amp, is_hmac)[vertex]

@@ -11,10 +11,21 @@ Block: TypeAlias = Any
 Operation: TypeAlias = Any
 Value: TypeAlias = Any
 
+MEASURE_SCOPE = "tessella_measure"
+"""The name of the jitted function that `measure` counts."""
 SHADOW = "tessella.shadow"
 """The name that a tagged composite takes in a copy that must not be counted again."""
 
-_NAMES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "f64": "float64", "i1": "bool"}
+_NAMES = {
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f64": "float64",
+    "i1": "bool",
+    **{
+        f"f8{name.upper()}": f"float8_{name}" for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
+    },
+}
 _ANNOTATIONS = ("sdy.sharding_constraint", "sdy.reshard")
 
 CALLEE_ATTRIBUTES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
@@ -77,23 +88,29 @@ def is_token(value: Value) -> bool:
     return "token" in str(value.type)
 
 
-def producer(value: Value) -> Operation | None:
+def _producer(value: Value) -> Operation | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def is_program_input(value: Value) -> bool:
+    """Of the outermost function, or of one that is being measured."""
+    name = "" if _producer(value) else attribute(value.owner.owner.operation, "sym_name", "")
+    return name == "main" or MEASURE_SCOPE in name
 
 
 def _bare(value: Value) -> Value:
     """Under explicit mesh axes, JAX annotates every value with its sharding."""
-    op = producer(value)
+    op = _producer(value)
     return _bare(op.operands[0]) if op is not None and op.name in _ANNOTATIONS else value
 
 
 def _operands_if(value: Value, name: str) -> list[Value]:
-    op = producer(_bare(value))
+    op = _producer(_bare(value))
     return [] if op is None or op.name != name else [_bare(operand) for operand in op.operands]
 
 
 def constant_integer(value: Value) -> int | None:
-    op = producer(_bare(value))
+    op = _producer(_bare(value))
     if op is None or not isinstance(value.type.element_type, ir.IntegerType):
         return None
     if op.name == "stablehlo.constant":

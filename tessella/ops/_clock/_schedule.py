@@ -207,14 +207,14 @@ class Scheduler:
 
     def _tagged(self, op: Operation, operands: list[Sources]) -> Step | None:
         tag = _tags.tag_of(op)
-        if isinstance(tag, _tags.Located):
+        if isinstance(tag, _tags.Located | _tags.Included):
             return self._on_host(op, operands)
         if isinstance(tag, _tags.Unpriced):
             raise ClockError(f"cannot count cycles: {tag.reason}")
         if (
             isinstance(tag, MapRequest)
             and tag.fetches
-            and not any(map(_hlo.producer, operands[-1]))
+            and all(map(_hlo.is_program_input, operands[-1]))
         ):
             return self._on_host(op, operands)
         if isinstance(tag, CollectiveRequest) and not is_empty(tag):
