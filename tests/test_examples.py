@@ -49,6 +49,7 @@ def test_first_notebook():
         ("02_fused_unfused_split", "256: 'split', 512: 'rows'"),
         ("03_profiling_a_transformer", "left out: ()"),
         ("04_a_fused_softmax", "softmax_backward"),
+        ("05_precision_recipes", "within 5% of float32: True"),
     ],
 )
 def test_other_notebooks(name, expected):
