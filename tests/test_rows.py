@@ -85,6 +85,7 @@ class RowKernelTest(parameterized.TestCase):
         assert_close(interpreted, pulled_back(lambda x, y, g: mixed(Jnp, x, y, g[None]), *args))
 
     @hypothesis.settings(max_examples=20, derandomize=True, deadline=None, database=None)
+    @hypothesis.example([(lambda a, b: rows.rsqrt(a), 2, 0)], "p150", "rows", (3, 33))
     @hypothesis.given(
         st.lists(
             st.tuples(st.sampled_from(OPERATIONS), *[st.integers(0, 20)] * 2),

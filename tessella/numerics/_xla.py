@@ -130,7 +130,13 @@ class _Evaluator:
             elif node.operation == "mul" and node not in self.need_seal and self.alu.on_cpu:
                 values[node] = values[node.arguments[0]] * values[node.arguments[1]]
             else:
-                values[node] = self.arithmetic.apply(node, *(values[a] for a in node.arguments))
+                # The CPU flushes what it adds or multiplies, but not what is read as bits.
+                reads_bits = node.operation not in ("add", "sub", "mul")
+                arguments = (
+                    self.alu.flush(values[a]) if reads_bits and a in self.stored else values[a]
+                    for a in node.arguments
+                )
+                values[node] = self.arithmetic.apply(node, *arguments)
         return values[root]
 
     def _fold(self, term: Node, leaves: Mapping[Node, jax.Array], axis: int) -> jax.Array:
