@@ -36,6 +36,8 @@ class TensixCosts:
     """Copying a page's first column to the others, in the vector unit."""
     scalar_store: int
     """A RISC-V core's store of one word to L1."""
+    scalar_compare: int
+    """Its loading a float and keeping the larger of two."""
 
     sfpu_simple: int
     """A comparison, a select, a maximum, a change of sign or a ReLU."""
@@ -52,6 +54,8 @@ class TensixCosts:
     sfpu_gelu: int
     sfpu_gelu_tanh: int
     sfpu_to_integer: int
+    sfpu_sort: int
+    """Merging a page into each row's 32 largest, with their indices."""
     multiply_phase: float
     """One fidelity phase of the matrix unit, on one page."""
     reduce_phase: float

@@ -267,6 +267,8 @@ class Burst:
     """As a `Tensor`'s."""
     crossed: bool = False
     """It takes the NoC whose routes to DRAM crowd together for its direction."""
+    readers: int = 1
+    """The cores that share that bank."""
 
 
 @dataclasses.dataclass(frozen=True)

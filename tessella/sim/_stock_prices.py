@@ -33,6 +33,8 @@ def tensix_cycles(costs: TensixCosts, work: Operate) -> int:
     """Unpacking, the matrix unit and packing overlap. The vector unit waits for its operands."""
     if work.operation == "sequential":  # on a RISC-V core, at the pace of its stores
         return work.pages * costs.scalar_store
+    if work.operation in ("scan", "sort"):
+        return work.pages * (costs.scalar_compare if work.operation == "scan" else costs.sfpu_sort)
     unpack = sum(size_in_bytes(PAGE**2, dtype) for dtype in work.inputs) / costs.unpack_rate
     pack = size_in_bytes(PAGE**2, work.output) / costs.pack_rate / work.depth if work.output else 0
     if work.operation in _ON_MATRIX_UNIT:

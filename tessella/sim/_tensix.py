@@ -126,9 +126,10 @@ class TensixMachine(Machine):
         if burst.kind == "multicast":
             self._multicast(thread, burst.count * size)
             return
-        if burst.kind == "bank":  # nothing else uses that bank meanwhile
+        if burst.kind == "bank":  # only its readers use that bank meanwhile
             start = max(thread.inbound_free, thread.time + self._issue(size))
-            thread.inbound_free = start + math.ceil(burst.count * size / costs.dram_direct_rate)
+            rate = costs.dram_direct_rate / burst.readers
+            thread.inbound_free = start + math.ceil(burst.count * size / rate)
             thread.expect_copy(thread.inbound_free + costs.dram_latency, Cause.DRAM)
             return
         cause, latency = (

@@ -5,7 +5,8 @@ of a grid row reads A's pages and multicasts them along it, and the first of a c
 B's. A's reads and the result's writes each take the NoC that suits them less, which leaves the
 better one to the weights.
 
-With weights that are sharded in DRAM, one core beside each bank does all the work.
+With weights that are sharded in DRAM, the cores beside each bank do all the work, unless there
+are many rows.
 """
 
 import dataclasses
@@ -47,6 +48,9 @@ def _split(request: StockRequest) -> _Split:
     a, cores = request.operands[0], request.cores
     if _is_local(a):
         return _Split(1, len(a.home.shards(a.bands, a.columns)) if a.home else 1, 1)
+    if request.operands[1].in_banks:  # each column of cores reads banks of its own
+        width, height = request.device.grid or (1, 1)
+        return _Split(1, min(m, height), min(n, width, request.device._dram_banks))
     if not (line := _line(request)):
         return _least_loaded(request)
     length = m if line == "tall" else n
@@ -57,6 +61,8 @@ def _split(request: StockRequest) -> _Split:
 def _line(request: StockRequest) -> str | None:
     """`tall` or `wide`, if ttnn cuts only that side of the result: it is narrow, or one block."""
     (_, m, _, n), (width, height) = _sizes(request), request.device.grid or (1, 1)
+    if request.operands[1].in_banks:
+        return None
     page_bytes = request.result.page_bytes + size_in_bytes(PAGE * PAGE, request.intermediate)
     side = _LARGEST_BLOCK
     while side > 1 and side * side * page_bytes > pieces.free_bytes(request):
@@ -144,6 +150,7 @@ def multicast_program(request: StockRequest) -> ir.Program:
                 code = [multicast, ir.Barrier(), ir.Signal(name), *code]
             if sends and not (name == "a" and _is_local(a)):
                 read = pieces.burst(name, array, pages * k_pages)
+                read = dataclasses.replace(read, kind="bank") if array.in_banks else read
                 code = [dataclasses.replace(read, crossed=name == "a"), ir.Barrier(), *code]
             return pieces.filled([target], pages * k_pages, code)
 
@@ -193,8 +200,8 @@ def multicast_program(request: StockRequest) -> ir.Program:
 def dram_sharded_program(request: StockRequest) -> ir.Program:
     (a, b), result = request.operands, request.result
     batch, m, k, n = _sizes(request)
-    banks = min(request.device._dram_banks, request.device.num_tiles, n)
-    own_n, depth = ceil_div(n, banks), min(k, _SHARDED_K_BLOCK)
+    cores = min(request.device._dram_banks * request.dram_readers, request.device.num_tiles, n)
+    own_n, depth = ceil_div(n, cores), min(k, _SHARDED_K_BLOCK)
     while depth > 1 and 3 * depth * own_n * b.page_bytes > pieces.free_bytes(request) // 2:
         depth //= 2
     rings = [
@@ -211,7 +218,7 @@ def dram_sharded_program(request: StockRequest) -> ir.Program:
         return pieces.emptied(rings[:1], pages, code)
 
     def read_weights(pages: int) -> Code:
-        read = ir.Burst("b", 1, pages * own_n * b.page_bytes, "bank")
+        read = ir.Burst("b", 1, pages * own_n * b.page_bytes, "bank", readers=request.dram_readers)
         return pieces.filled(rings[1:2], pages * own_n, [read, ir.Barrier()])
 
     band = pieces.threads(
@@ -226,4 +233,4 @@ def dram_sharded_program(request: StockRequest) -> ir.Program:
     code: dict[str, Code] = {
         name: [ir.Loop("band", batch * m, each)] for name, each in band.items()
     }
-    return pieces.program(request, [pieces.cohort(request, range(banks), rings, code)])
+    return pieces.program(request, [pieces.cohort(request, range(cores), rings, code)])

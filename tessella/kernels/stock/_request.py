@@ -60,6 +60,10 @@ class StockRequest:
     math_fidelity: str = "HiFi4"
     fp32_accumulate: bool = False
     max_cores: int | None = None
+    multicasts: bool = False
+    """Whether a matmul takes the multicast kernel although its weights are sharded in DRAM."""
+    dram_readers: int = 1
+    """The cores that share each bank of a matmul's DRAM-sharded weights."""
     tiles: tuple[int, ...] | None = None
     """On an IPU, those that each have such operands. None if they are spread over the chip."""
     across_tiles: bool = False

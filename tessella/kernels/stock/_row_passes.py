@@ -45,6 +45,8 @@ SOFTMAX = [
     Sweep([("add", 1), ("rough_exp", 1), ("reduce", 1)], ["reciprocal"]),
     Sweep([("mul", 1)], again=[("add", 1), ("rough_exp", 1)]),
 ]
+ROPE = [Sweep([("matmul", 1), ("mul", 2), ("mul", 2), ("add", 2)])]
+"""A matmul swaps the halves of each pair."""
 
 
 def operation(request: StockRequest, name: str, operands: int, pages: int) -> ir.Operate:
