@@ -25,6 +25,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/forward_speed.py
 	$(VENV)/bin/python benchmarks/profile_speed.py
 	$(VENV)/bin/python benchmarks/tile_map_speed.py
+	$(VENV)/bin/python benchmarks/decode_speed.py
 	$(VENV)/bin/python benchmarks/train_recipes.py
 
 define make_environment

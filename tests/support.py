@@ -58,14 +58,14 @@ def mesh_of(kind=jax.sharding.AxisType.Auto, **sizes):
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
 
 
-def require_distilgpt2():
+def require_model(model="distilbert/distilgpt2"):
     """Downloads the model. Without the hub that skips the test, except in CI."""
     import huggingface_hub
 
     try:
         for name in ("config.json", "model.safetensors", "tokenizer.json"):
-            huggingface_hub.hf_hub_download("distilbert/distilgpt2", name)
+            huggingface_hub.hf_hub_download(model, name)
     except Exception as error:  # the hub's HTTP client has exception classes of its own
-        reason = f"distilbert/distilgpt2 could not be downloaded: {error}"
+        reason = f"{model} could not be downloaded: {error}"
         in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
         (pytest.fail if in_ci else pytest.skip)(reason)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import require_distilgpt2
+from support import require_model
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [
@@ -37,7 +37,7 @@ def run_python(*arguments, cwd=None):
 
 
 def test_first_notebook():
-    require_distilgpt2()
+    require_model()
     printed = run_python("-c", RUN_NOTEBOOK, str(ROOT / "notebooks/01_first_steps.ipynb"))
     assert "p150: ' Berlin'" in printed
     assert "bow: ' Berlin'" in printed
@@ -59,12 +59,12 @@ def test_other_notebooks(name, expected):
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_examples(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "load_gpt2" in code:
-        require_distilgpt2()
+    if "distilgpt2" in code:
+        require_model()
     assert run_python("-c", code, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/layouts.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/layouts.md", "docs/llm.md"])
 def test_the_documented_table_is_what_the_command_prints(page):
     ((command, table),) = re.findall(
         r"```text\n\$ (.*?)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL

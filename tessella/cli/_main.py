@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tessella as ts
-from tessella.cli import _devices, _norm, _plan
+from tessella.cli import _devices, _estimate, _generate, _norm, _plan
 from tessella.errors import _ArgumentError
 
 
@@ -25,12 +25,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tessella", description=ts.__doc__)
     parser.add_argument("--version", action="version", version=f"tessella {ts.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in (("norm", _norm), ("plan", _plan), ("devices", _devices)):
+    for command in (_norm, _plan, _generate, _estimate, _devices):
+        name = command.__name__.rpartition("_")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.add_argument("--json", action="store_true", help="print JSON, not a table")
         subparser.set_defaults(command=command)
-    _norm.add_arguments(commands.choices["norm"])
-    _plan.add_arguments(commands.choices["plan"])
+        if command is not _devices:
+            command.add_arguments(subparser)
     return parser
 
 

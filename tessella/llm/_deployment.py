@@ -1,0 +1,91 @@
+"""A model in its formats on a system: how it is split over the chips, and whether it fits."""
+
+import dataclasses
+import math
+
+from tessella.chips._formats import size_in_bytes
+from tessella.errors import TileMemoryError
+from tessella.llm._architecture import Architecture
+from tessella.llm._formats import Formats
+from tessella.llm._system import System
+from tessella.planning import (
+    TensorGroup,
+    compute_galaxy_padded_vocab_size,
+    compute_padded_vocab_size,
+    dram_sharded_matmul_num_workers,
+)
+from tessella.sim._index import ceil_div
+
+
+@dataclasses.dataclass(frozen=True)
+class Deployment:
+    """The chips form a mesh. Its rows share the heads and the MLP, and its columns the width."""
+
+    shapes: Architecture
+    formats: Formats
+    system: System
+    name: str
+    """The model's, which planning's rules go by."""
+    dram_readers: int | None = None
+    """For each bank in a decode matmul. None leaves it to planning."""
+    cache_in_l1: bool = False
+
+    def __post_init__(self) -> None:
+        self.formats.check_on(self.system.chip)
+
+    @property
+    def mesh_rows(self) -> int:
+        return math.gcd(self.system.chips, self.shapes.kv_heads)
+
+    @property
+    def mesh_columns(self) -> int:
+        return self.system.chips // self.mesh_rows
+
+    @property
+    def padded_vocabulary(self) -> int:
+        is_galaxy = self.system.name == "galaxy"
+        pad = compute_galaxy_padded_vocab_size if is_galaxy else compute_padded_vocab_size
+        return pad(self.shapes.vocabulary, self.system.chips)
+
+    def readers(self, group: str, columns: int) -> int:
+        if self.dram_readers or group == "head":
+            return self.dram_readers or 1
+        board = self.system.name
+        return dram_sharded_matmul_num_workers(self.name, board, TensorGroup(group), columns)
+
+    def memory(self, cached_tokens: int, chunk: int) -> dict[str, int]:
+        """Bytes on one chip. A tied head is a second copy, since it has a layout of its own."""
+        shapes, formats = self.shapes, self.formats
+        layer = sum(
+            size_in_bytes(k * n, getattr(formats, group)) for group, k, n in shapes.matmuls.values()
+        )
+        rows = shapes.vocabulary + shapes.max_positions * shapes.is_gpt2 + 2 * shapes.layers + 1
+        weights = shapes.layers * layer + size_in_bytes(rows * shapes.width, formats.activation)
+        weights += size_in_bytes(self.padded_vocabulary * shapes.width, formats.head)
+        keys = cached_tokens * shapes.layers * shapes.kv_heads * shapes.head_size
+        live = 3 * chunk * (shapes.width // self.mesh_columns + shapes.hidden // self.mesh_rows)
+        return {
+            "weights": ceil_div(weights, self.system.chips),
+            "kv_cache": ceil_div(2 * size_in_bytes(keys, formats.kv_cache), self.system.chips),
+            "activations": size_in_bytes(live, formats.activation),
+        }
+
+    def check_fit(self, cached_tokens: int, chunk: int) -> None:
+        needs, chip = self.memory(cached_tokens, chunk), self.system.chip
+        room = chip.num_tiles * chip._usable_memory // 2  # the kernels' buffers take the rest
+        if self.cache_in_l1 and (cache := needs.pop("kv_cache")) > room:
+            raise TileMemoryError(
+                f"the KV cache needs {cache:,} bytes, and {chip.name}'s L1 has room for {room:,}; "
+                "use fewer blocks, or DRAM"
+            )
+        if sum(needs.values()) > self.system.memory:
+            parts = ", ".join(f"{name} {gibibytes(size)}" for name, size in needs.items())
+            raise TileMemoryError(
+                f"{self.name} does not fit on {self.system.name}: a chip has "
+                f"{gibibytes(self.system.memory)} GiB and needs {gibibytes(sum(needs.values()))} "
+                f"({parts}); use more chips, narrower formats or a smaller cache"
+            )
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:,.2f}"

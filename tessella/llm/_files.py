@@ -1,0 +1,66 @@
+"""A checkpoint's files, from the Hugging Face hub or from a folder."""
+
+import importlib
+import json
+import os
+import pathlib
+from typing import Any
+
+from tessella.errors import TessellaError, _ArgumentError
+
+Source = str | os.PathLike[str]
+
+
+class MissingFileError(TessellaError, FileNotFoundError):
+    pass
+
+
+class _MissingExtraError(TessellaError, ModuleNotFoundError):
+    pass
+
+
+def fetch(source: Source, filename: str) -> pathlib.Path:
+    is_hub_name = isinstance(source, str) and not source.startswith((".", "/", "~"))
+    folder = pathlib.Path(source).expanduser()
+    if is_hub_name and not folder.exists():
+        hub = extra("huggingface_hub")
+        try:
+            return pathlib.Path(hub.hf_hub_download(source, filename))
+        except Exception as error:  # the hub's HTTP client has exception classes of its own
+            raise MissingFileError(
+                f"{source} is no folder, and the hub did not give its {filename} "
+                f"({type(error).__name__}); check the name, the network and your access to it"
+            ) from error
+    if not (folder / filename).is_file():
+        raise MissingFileError(f"there is no {filename} in {folder}; give a checkpoint's folder")
+    return folder / filename
+
+
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, it takes a BOM or UTF-16
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(path, error) from None
+    if not isinstance(content, dict):
+        raise damaged(path, "it is not a JSON object")
+    return content
+
+
+def optional_json(source: Source, filename: str) -> dict[str, Any]:
+    try:
+        return read_json(fetch(source, filename))
+    except MissingFileError:
+        return {}
+
+
+def damaged(path: pathlib.Path, why: object) -> _ArgumentError:
+    return _ArgumentError(f"cannot read {path} ({why}); if it is cut short, download it again")
+
+
+def extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise _MissingExtraError(
+            f"running a model needs {error.name}; in Tessella's folder, run: pip install '.[llm]'"
+        ) from error

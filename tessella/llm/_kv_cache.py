@@ -1,0 +1,63 @@
+"""The pools of a paged KV cache, and the page tables that point into them."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.errors import _ArgumentError
+from tessella.llm._architecture import Architecture
+from tessella.sim._index import ceil_div
+
+
+class KVCache:
+    """From `Executor.allocate_kv_cache`. Each step updates the pools in place.
+
+    Attributes:
+        pools: K's and V's, each [layers, blocks, key-value heads, block size, head size]. A block
+            float's values are held in bfloat16, which is exact.
+    """
+
+    def __init__(
+        self, shapes: Architecture, blocks: int, block_size: int, stored: str, sharding: Any
+    ) -> None:
+        shape = shapes.layers, blocks, shapes.kv_heads, block_size, shapes.head_size
+        dtype = "bfloat16" if stored in BLOCK_FLOATS else stored
+        self.pools: tuple[jax.Array, ...] = tuple(
+            jnp.zeros(shape, dtype, device=sharding) for _ in "kv"
+        )
+
+
+def live_entries(
+    page_table: Any, starts: Sequence[int], ends: Sequence[int], blocks: int, block_size: int
+) -> list[list[int]]:
+    """The blocks that hold each row's tokens. The rest of a row may be stale, and is dropped.
+
+    Rows may share the blocks of a prefix, but none that is written from `starts` on.
+    """
+    if len(page_table) != len(ends):
+        raise _ArgumentError(
+            f"the page table has {len(page_table)} rows for {len(ends)} requests; give each one"
+        )
+    live = []
+    for index, (row, end) in enumerate(zip(page_table, ends, strict=True)):
+        needed = ceil_div(end, block_size)
+        own = np.atleast_1d(row)[:needed]
+        if own.shape != (needed,) or own.dtype.kind not in "iu" or any((own < 0) | (own >= blocks)):
+            raise _ArgumentError(
+                f"row {index} of the page table starts {own.tolist()}; its {end} tokens need "
+                f"{needed} blocks, each from 0 to {blocks - 1}"
+            )
+        live.append(own.tolist())
+    uses = collections.Counter(block for row in live for block in row)
+    for row, start in zip(live, starts, strict=True):
+        if shared := [block for block in row[start // block_size :] if uses[block] > 1]:
+            raise _ArgumentError(
+                f"block {shared[0]} is written, and is in the page table twice; "
+                "give each request blocks of its own"
+            )
+    return live
