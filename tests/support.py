@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import json
 import math
 import os
 import pathlib
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import tessella as ts
+from tessella.cli import main
 
 DATA = pathlib.Path(__file__).parent / "data"
 STRATEGIES = ("rows", "stream", "split", "unfused")
@@ -69,3 +71,16 @@ def require_model(model="distilbert/distilgpt2"):
         reason = f"{model} could not be downloaded: {error}"
         in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
         (pytest.fail if in_ci else pytest.skip)(reason)
+
+
+def run_json(capsys, *words):
+    assert main([*words, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def error_line(capsys, *words):
+    assert main(list(words)) == 2
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert err.count("\n") == 1
+    return err

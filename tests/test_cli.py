@@ -1,4 +1,3 @@
-import json
 import re
 import subprocess
 import sys
@@ -9,20 +8,7 @@ import pytest
 import tessella as ts
 from tessella.cli import main
 
-from support import normal, only_op, shaped
-
-
-def run_json(capsys, *words):
-    assert main([*words, "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def error_line(capsys, *words):
-    assert main(list(words)) == 2
-    out, err = capsys.readouterr()
-    assert out == ""
-    assert err.count("\n") == 1
-    return err
+from support import error_line, normal, only_op, run_json, shaped
 
 
 def test_runs_a_default_as_a_module():

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     sampling, formats = _sampling(arguments), Formats.parse(arguments.formats)
     shapes, system = read_architecture(arguments.model), system_of(arguments.device)
     deployment = Deployment(shapes, formats, system, shapes.name)
-    deployment.check_fit(0, 0)  # before anything large is downloaded
+    deployment.check_fit(0, 0, 0)  # before anything large is downloaded
     tokenizer = llm.load_tokenizer(arguments.model)
     chat = [{"role": "user", "content": arguments.prompt}]
     prompt = tokenizer.encode_chat(chat) if arguments.chat else tokenizer.encode(arguments.prompt)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -43,11 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(words)
         result = arguments.command.run(arguments)
+        if arguments.json:
+            print(json.dumps(result, indent=2, allow_nan=False), flush=True)
+        else:
+            print(arguments.command.describe(result, arguments), flush=True)
     except (ts.TessellaError, MemoryError) as error:
         print(f"tessella: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 2
-    if arguments.json:
-        print(json.dumps(result, indent=2, allow_nan=False))
-    else:
-        print(arguments.command.describe(result, arguments))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 128 + 13
+    except KeyboardInterrupt:
+        return 128 + 2
     return 0

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.llm._files import Source, fetch, read_json
+from tessella.llm._files import MissingFileError, Source, fetch, read_json
 
 _LLAMA_POSITIONS = {"llama": 2048, "mistral": 131072, "qwen2": 32768}
 """The default of max_position_embeddings, as in Transformers."""
@@ -92,7 +92,7 @@ def read_architecture(source: Source) -> Architecture:
     return dataclasses.replace(found, stop_tokens=stop_tokens(config))
 
 
-def built_in(source: Source) -> Architecture | None:
+def built_in_or_read(source: Source) -> Architecture:
     """A Llama 3 size, however it is spelt, unless the source is on disk."""
 
     def key(name: str) -> str:
@@ -101,7 +101,10 @@ def built_in(source: Source) -> Architecture | None:
     wanted = key(str(source).lower().removeprefix("meta-llama/"))
     name = next((name for name in _LLAMA_3 if key(name) == wanted), None)
     if name is None or pathlib.Path(source).exists():
-        return None
+        try:
+            return read_architecture(source)
+        except MissingFileError as error:
+            raise MissingFileError(f"{error}; built in are {', '.join(_LLAMA_3)}") from error
     width, layers, heads, hidden, is_tied = _LLAMA_3[name]
     return Architecture(
         name=name,

@@ -1,10 +1,11 @@
 """Loads models and tokenizers, from the Hugging Face hub or from a folder."""
 
 import dataclasses
+import json
 from typing import Any
 
 from tessella.llm._architecture import read_architecture, stop_tokens
-from tessella.llm._files import Source, damaged, extra, fetch, optional_json
+from tessella.llm._files import Source, damaged, extra, fetch, optional_json, read_json
 from tessella.llm._formats import Formats
 from tessella.llm._model import Model
 from tessella.llm._tokenizer import Tokenizer
@@ -29,8 +30,10 @@ def load_model(source: Source = _DEFAULT_MODEL, formats: Any = "float32") -> Mod
 def load_tokenizer(source: Source = _DEFAULT_MODEL) -> Tokenizer:
     """A model's tokenizer, from a hub name or a folder with tokenizer.json."""
     tokenizers, path = extra("tokenizers"), fetch(source, "tokenizer.json")
+    # A file saved during training may pad or truncate, which would change a prompt.
+    settings = read_json(path) | {"padding": None, "truncation": None}
     try:
-        loaded = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(settings))
     except Exception as error:  # the library raises no narrower class
         raise damaged(path, error) from None
     return Tokenizer(loaded, source)

@@ -53,7 +53,7 @@ class Deployment:
         board = self.system.name
         return dram_sharded_matmul_num_workers(self.name, board, TensorGroup(group), columns)
 
-    def memory(self, cached_tokens: int, chunk: int) -> dict[str, int]:
+    def memory(self, users: int, context: int, chunk: int) -> dict[str, int]:
         """Bytes on one chip. A tied head is a second copy, since it has a layout of its own."""
         shapes, formats = self.shapes, self.formats
         layer = sum(
@@ -62,16 +62,17 @@ class Deployment:
         rows = shapes.vocabulary + shapes.max_positions * shapes.is_gpt2 + 2 * shapes.layers + 1
         weights = shapes.layers * layer + size_in_bytes(rows * shapes.width, formats.activation)
         weights += size_in_bytes(self.padded_vocabulary * shapes.width, formats.head)
-        keys = cached_tokens * shapes.layers * shapes.kv_heads * shapes.head_size
+        tokens = ceil_div(users, self.mesh_columns) * context  # a column has whole users
+        keys = tokens * shapes.layers * shapes.kv_heads * shapes.head_size
         live = 3 * chunk * (shapes.width // self.mesh_columns + shapes.hidden // self.mesh_rows)
         return {
             "weights": ceil_div(weights, self.system.chips),
-            "kv_cache": ceil_div(2 * size_in_bytes(keys, formats.kv_cache), self.system.chips),
+            "kv_cache": ceil_div(2 * size_in_bytes(keys, formats.kv_cache), self.mesh_rows),
             "activations": size_in_bytes(live, formats.activation),
         }
 
-    def check_fit(self, cached_tokens: int, chunk: int) -> None:
-        needs, chip = self.memory(cached_tokens, chunk), self.system.chip
+    def check_fit(self, users: int, context: int, chunk: int) -> None:
+        needs, chip = self.memory(users, context, chunk), self.system.chip
         room = chip.num_tiles * chip._usable_memory // 2  # the kernels' buffers take the rest
         if self.cache_in_l1 and (cache := needs.pop("kv_cache")) > room:
             raise TileMemoryError(

@@ -5,7 +5,7 @@ from typing import Any
 
 from tessella.chips._catalog import DeviceLike
 from tessella.errors import TileMemoryError, UnsupportedError, _ArgumentError
-from tessella.llm._architecture import built_in, read_architecture
+from tessella.llm._architecture import built_in_or_read
 from tessella.llm._configs import check_positive
 from tessella.llm._cycles import Cycles, decode_cycles, wave_cycles
 from tessella.llm._deployment import Deployment
@@ -61,7 +61,7 @@ def estimate(
         device_sampling: if False, the logits go to the host. By default they do on one or two
             chips, as in the vendor's deployments (tt-metal's pull request 47342).
     """
-    shapes, system = built_in(source) or read_architecture(source), system_of(device)
+    shapes, system = built_in_or_read(source), system_of(device)
     check_positive("batch", batch)
     check_positive("context", context)
     if context > shapes.max_positions:
@@ -76,7 +76,7 @@ def estimate(
     default = "vendor" if system.chip.family == "tensix" else "float16"
     chosen = Formats.parse(default if formats is None else formats)
     deployment = Deployment(shapes, chosen, system, shapes.name, dram_readers)
-    held = batch * ceil_div(context, BLOCK_SIZE) * BLOCK_SIZE, chunk_length(context, CHUNK_UNIT)
+    held = batch, ceil_div(context, BLOCK_SIZE) * BLOCK_SIZE, chunk_length(context, CHUNK_UNIT)
     on_device = system.chips > 2 if device_sampling is None else device_sampling
     variant = "argmax" if on_device else None
     found = Estimate(

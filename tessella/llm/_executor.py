@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,22 +22,14 @@ from tessella.llm._configs import (
 )
 from tessella.llm._cycles import Cycles, decode_cycles, wave_cycles
 from tessella.llm._deployment import Deployment
-from tessella.llm._errors import TraceCoverageError, _OrderError
+from tessella.llm._errors import _OrderError
 from tessella.llm._estimate import MOST_SLOTS
-from tessella.llm._files import extra
 from tessella.llm._kv_cache import KVCache, live_entries
 from tessella.llm._model import Model, checked_tokens
-from tessella.llm._prefill_plan import CHUNK_UNIT, SHORTEST, Wave, chunk_length, plan_prefill
+from tessella.llm._prefill_plan import CHUNK_UNIT, Wave, chunk_length, plan_prefill
 from tessella.llm._sampling import Sampling, checked_sampling, settings_of, variant_for
 from tessella.llm._system import System, system_of
-
-
-class _Key(NamedTuple):
-    """A program's padded shape. One that has a variant is the sampler after it."""
-
-    rows: int
-    length: int
-    variant: str | None = None
+from tessella.llm._traces import Key, Traces, warmup_keys
 
 
 class Executor:
@@ -84,6 +76,11 @@ class Executor:
         if not in_l1 and cache.memory_config != ts.DRAM_MEMORY_CONFIG:
             raise UnsupportedError(f"a KV cache cannot be {cache.memory_config}; interleave it")
         if mesh is not None:
+            if system.chips not in (1, mesh.size):
+                raise _ArgumentError(
+                    f"{system.name} has {system.chips} chips and the mesh {mesh.size} devices; "
+                    "make them agree, or pass one chip's Device"
+                )
             system = System(system.chip, mesh.size)
             model, mesh = _programs.split_over(model, mesh)
         formats = dataclasses.replace(model._formats, kv_cache=format_name(cache.dtype))
@@ -99,7 +96,8 @@ class Executor:
         self._state = "configured" if cache.is_resolved() else "unresolved"
         self._blocks, self._block_size = cache.num_blocks or 0, cache.block_size
         self._cache: KVCache | None = None
-        self._compiled: dict[_Key, Any] = {}
+        listed = warmup_keys(config, self._slots, self._largest_wave, longest, self._chunk)
+        self._traces = Traces(config, listed, self._compile)
         self.cycles: Cycles = Cycles()
 
     @property
@@ -128,7 +126,7 @@ class Executor:
         """Raises `TileMemoryError` unless the model and the cache fit on the system."""
         self._require("allocate", "configured")
         deployment, blocks, size = self._deployment, self._blocks, self._block_size
-        deployment.check_fit(blocks * size, chunk_length(self._longest, self._chunk))
+        deployment.check_fit(1, blocks * size, chunk_length(self._longest, self._chunk))
         sharding = self._mesh and jax.sharding.NamedSharding(self._mesh, _programs.POOL_SPEC)
         stored = deployment.formats.kv_cache
         self._cache = KVCache(deployment.shapes, blocks, size, stored, sharding)
@@ -139,15 +137,12 @@ class Executor:
         """Frees the cache and the programs, for good."""
         for pool in self._cache.pools if self._cache else ():
             pool.delete()
-        self._cache, self._compiled, self._state = None, {}, "released"
+        self._cache, self._traces.compiled, self._state = None, {}, "released"
 
     def warmup(self, *, progress: bool = False) -> None:
         """Compiles the config's shapes. They are the only ones that a traced call may have."""
         self._require("warm up", "bound")
-        keys: Any = [key for key in self._warmup_keys() if key not in self._compiled]
-        if progress:
-            keys = extra("tqdm").tqdm(keys, "warming up", unit="program", leave=False)
-        self._compiled |= {key: self._compile(key) for key in keys}
+        self._traces.warm_up(progress)
 
     def prefill(
         self,
@@ -183,7 +178,7 @@ class Executor:
             span = slice(wave.start, wave.start + wave.length)
             rows = [(ids[row][span], wave.start, blocks[row]) for row in wave.rows]
             own = sampling and [sampling[row] for row in wave.rows]
-            is_last, is_traced = span.stop >= ends[wave.rows[0]], self._is_traced(key)
+            is_last, is_traced = span.stop >= ends[wave.rows[0]], self._traces.is_traced(key)
             spent = wave_cycles(self._deployment, wave, is_last, key.variant, is_traced)
             results[list(wave.rows)] = self._run(key, rows, own, spent)
         return results
@@ -206,77 +201,40 @@ class Executor:
         rows = list(zip(ids[:, None], starts, blocks, strict=True))
         return self._run(key, rows, sampling, self._decode_cycles(key, max(ends)))
 
-    def _run(self, key: _Key, rows: Any, sampling: Any, spent: Cycles) -> np.ndarray:
+    def _run(self, key: Key, rows: Any, sampling: Any, spent: Cycles) -> np.ndarray:
         cache: Any = self._cache
         inputs = self._inputs(key, rows)
-        program = self._program(key._replace(variant=None))
+        program = self._traces.program(key._replace(variant=None))
         logits, cache.pools = program(self._model, cache.pools, inputs)
         self.cycles += spent
         if key.variant is None:
             return np.asarray(logits)[: len(rows), : self._deployment.shapes.vocabulary]
-        tokens = self._program(key)(np.asarray(logits), inputs[2], settings_of(sampling, key.rows))
+        tokens = self._traces.program(key)(
+            np.asarray(logits), inputs[2], settings_of(sampling, key.rows)
+        )
         return np.asarray(tokens)[: len(rows)]
 
     def _waves(
         self, ends: Sequence[int], starts: Sequence[int], sampling: Sequence[Sampling] | None
-    ) -> list[tuple[Wave, _Key]]:
+    ) -> list[tuple[Wave, Key]]:
         found = []
         for wave in plan_prefill(ends, starts, self._chunk, self._largest_wave):
             variant = None
             if sampling is not None:
                 variant = "top_k" if wave.size > 1 else variant_for([sampling[wave.rows[0]]])
-            found.append((wave, self._covered(_Key(wave.size, wave.length, variant))))
+            found.append((wave, self._traces.covered(Key(wave.size, wave.length, variant))))
         return found
 
-    def _decode_key(self, sampling: Sequence[Sampling] | None) -> _Key:
+    def _decode_key(self, sampling: Sequence[Sampling] | None) -> Key:
         variant = None if sampling is None else variant_for(sampling)
-        return self._covered(_Key(self._slots, 1, variant))
+        return self._traces.covered(Key(self._slots, 1, variant))
 
-    def _decode_cycles(self, key: _Key, context: int) -> Cycles:
-        return decode_cycles(self._deployment, key.rows, context, key.variant, self._is_traced(key))
-
-    def _is_traced(self, key: _Key) -> bool:
-        trace = self._config.trace
-        return trace.decode_enabled if key.length == 1 else trace.prefill_enabled
-
-    def _covered(self, key: _Key) -> _Key:
-        if self._is_traced(key) and key not in self._compiled:
-            fix = "call warmup() first"
-            if key not in self._warmup_keys():
-                setting = "set include_decode_top_k" if key.length == 1 else "list that shape"
-                fix = f"{setting} in the WarmupConfig, which has batches at length {SHORTEST} only"
-            raise TraceCoverageError(
-                f"there is no trace for {key.rows} rows of {key.length} tokens with "
-                f"{key.variant or 'logits'}; {fix}"
-            )
-        return key
-
-    def _warmup_keys(self) -> list[_Key]:
-        """A program also serves a cached prefix, since its first position is an input."""
-        warmup, longest = self._config.warmup, self._longest
-        listed = warmup.prefill_seq_lens or (
-            min(2**power, longest) for power in range(longest.bit_length() + 1)
+    def _decode_cycles(self, key: Key, context: int) -> Cycles:
+        return decode_cycles(
+            self._deployment, key.rows, context, key.variant, self._traces.is_traced(key)
         )
-        keys = [
-            _Key(rows, length)
-            for length in sorted({chunk_length(each, self._chunk) for each in listed})
-            for rows in (warmup.prefill_batch_sizes if length == SHORTEST else (1,))
-            if rows <= self._largest_wave
-        ]
-        decode = _Key(self._slots, 1)
-        if not self._config.device_sampling_enabled:
-            return [*keys, decode]
-        samplers = [key._replace(variant="argmax") for key in keys if key.rows == 1]
-        keys += [decode] * warmup.include_decode_top_k
-        samplers += [key._replace(variant="top_k") for key in keys]
-        return list(dict.fromkeys([*keys, decode, *samplers, decode._replace(variant="argmax")]))
 
-    def _program(self, key: _Key) -> Any:
-        if key not in self._compiled:
-            self._compiled[key] = self._compile(key)
-        return self._compiled[key]
-
-    def _compile(self, key: _Key) -> Any:
+    def _compile(self, key: Key) -> Any:
         if key.variant:
             return _programs.compile_sampler(self._model, key.variant, key.rows)
         cache: Any = self._cache
@@ -284,17 +242,17 @@ class Executor:
             (self._model, cache.pools, self._inputs(key)),
             self._deployment.formats.kv_cache,
         )
-        with ts.default_device(self._deployment.system.chip):
+        with ts.default_device(self._deployment.system.chip), _programs.within(self._mesh):
             lowered = _programs.step.lower(*arrays, stored=stored, ops=self._ops, mesh=self._mesh)
         return lowered.compile()
 
-    def _inputs(self, key: _Key, rows: Any = ()) -> tuple[np.ndarray, ...]:
+    def _inputs(self, key: Key, rows: Any = ()) -> tuple[np.ndarray, ...]:
         layout = self.page_table_layout
         width = layout.decode_width if key.length == 1 else layout.prefill_width
         return _programs.step_inputs(key.rows, key.length, width, rows)
 
     def _checked_prompt(self, prompt: Any) -> np.ndarray:
-        if np.ndim(prompt) != 1 or not len(prompt):
+        if np.ndim(np.asarray(prompt, object)) != 1 or not len(prompt):
             raise _ArgumentError(f"the prompt is {prompt!r:.60}; give one token id or more")
         return np.asarray(checked_tokens(prompt, self._deployment.shapes.vocabulary, len(prompt)))
 
@@ -323,7 +281,8 @@ class Executor:
         if self._state not in states:
             raise _OrderError(
                 f"cannot {action} while the KV cache is {self._state}; call configure_kv_cache if "
-                "num_blocks is unset, then allocate_kv_cache, each once and before release"
+                "num_blocks is unset, then allocate_kv_cache, each once and before release; a "
+                "Generator does both, so it needs a new Executor"
             )
 
 

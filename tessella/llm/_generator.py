@@ -32,14 +32,16 @@ class Request:
 class Generator:
     """Allocates an executor's cache, in full unless its size is set, and warms it up.
 
-    A request gets all the blocks that it may need at the start, so it never runs out.
+    It is the cache's only owner, so an executor takes one `Generator`. A request gets all the
+    blocks that it may need at the start, so it never runs out.
     """
 
     def __init__(self, executor: Executor, *, progress: bool = False) -> None:
         check_exactly("executor", executor, Executor)
         if executor._state == "unresolved":
             executor.configure_kv_cache(executor._config.paged_kv_cache.max_num_blocks)
-        self._executor, self._cache = executor, executor._cache or executor.allocate_kv_cache()
+        # A cache that is bound already has another owner, so this refuses it.
+        self._executor, self._cache = executor, executor.allocate_kv_cache()
         executor.warmup(progress=progress)
         self._free = list(range(executor._blocks))
         self._running: dict[Request, list[int]] = {}

@@ -39,9 +39,9 @@ def live_entries(
 
     Rows may share the blocks of a prefix, but none that is written from `starts` on.
     """
-    if len(page_table) != len(ends):
+    if not hasattr(page_table, "__len__") or len(page_table) != len(ends):
         raise _ArgumentError(
-            f"the page table has {len(page_table)} rows for {len(ends)} requests; give each one"
+            f"the page table is {page_table!r:.60}; give a row for each of {len(ends)} requests"
         )
     live = []
     for index, (row, end) in enumerate(zip(page_table, ends, strict=True)):

@@ -46,7 +46,10 @@ class Model:
 
 def checked_tokens(tokens: Any, vocabulary: int, most: int) -> Any:
     is_traced = any(isinstance(t, jax.core.Tracer) for t in jax.tree.leaves(tokens))
-    ids = jnp.asarray(tokens) if is_traced else np.asarray(tokens)
+    try:
+        ids = jnp.asarray(tokens) if is_traced else np.asarray(tokens)
+    except ValueError:
+        raise _ArgumentError(f"tokens is {tokens!r:.60}; pass rows of ids of one length") from None
     length = ids.shape[-1] if ids.ndim else 0
     if not jnp.issubdtype(ids.dtype, jnp.integer) or not 1 <= length <= most:
         raise _ArgumentError(

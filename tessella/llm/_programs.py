@@ -1,5 +1,6 @@
 """The JAX programs that an executor compiles: a step over the paged cache, and a sampler."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -74,6 +75,11 @@ def compile_sampler(model: Model, variant: str, rows: int) -> Any:
 _sample = jax.jit(sample, static_argnums=(0, 1))
 
 
+def within(mesh: Mesh | None) -> Any:
+    """A context in which the caller's own `jax.set_mesh` does not apply."""
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
 def split_over(model: Model, mesh: Mesh) -> tuple[Model, Mesh]:
     """Each chip gets some heads, a part of the MLP, and whole pages of the vocabulary."""
     shapes, line = model._architecture, Mesh(mesh.devices.ravel(), (_AXIS,))
@@ -84,7 +90,7 @@ def split_over(model: Model, mesh: Mesh) -> tuple[Model, Mesh]:
         )
     head = model._weights["head"]
     padding = compute_padded_vocab_size(shapes.vocabulary, line.size) - head.shape[-1]
-    weights = model._weights | {"head": jnp.pad(head, [(0, 0), (0, padding)])}
+    weights = model._weights | {"head": np.pad(head, [(0, 0), (0, padding)])}
     model = dataclasses.replace(model, _weights=weights)
     return jax.device_put(
         model, jax.tree.map(lambda s: NamedSharding(line, s), _specs(model))

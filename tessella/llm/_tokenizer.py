@@ -1,11 +1,17 @@
 """Text to token ids and back."""
 
 import datetime
+import functools
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, SupportsInt
 
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.llm._files import MissingFileError, Source, extra, fetch, optional_json
+
+_GENERATION_TAG = re.compile(r"({%-?\s*(?:end)?)generation(\s*-?%})")
+"""Transformers' mark of the assistant's words for training. An empty `with` does nothing too."""
 
 
 class Tokenizer:
@@ -34,9 +40,14 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         jinja.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         try:
-            text = jinja.from_string(template).render(
-                messages=messages, add_generation_prompt=True, **specials
+            text = jinja.from_string(_GENERATION_TAG.sub(r"\1with\2", template)).render(
+                messages=messages,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **specials,
             )
         except Exception as error:  # a template can raise whatever its expressions do
             raise _ArgumentError(
