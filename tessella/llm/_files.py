@@ -54,7 +54,7 @@ def optional_json(source: Source, filename: str) -> dict[str, Any]:
 
 
 def damaged(path: pathlib.Path, why: object) -> _ArgumentError:
-    return _ArgumentError(f"cannot read {path} ({why}); if it is cut short, download it again")
+    return _ArgumentError(f"cannot read {path} ({why}); mend it, or download it again")
 
 
 def extra(module: str) -> Any:

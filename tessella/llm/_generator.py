@@ -166,6 +166,8 @@ class Generator:
 
 
 def check_length(prompt: int, max_tokens: int, longest: int) -> None:
+    if not prompt:
+        raise _ArgumentError("the prompt has no tokens; give some text")
     if prompt + max_tokens - 1 > longest:
         raise _ArgumentError(
             f"a prompt of {prompt} tokens, with {max_tokens} more, is too long for {longest} "
