@@ -12,10 +12,12 @@ from tessella.llm._errors import CacheFullError, TraceCoverageError
 from tessella.llm._estimate import Estimate, estimate
 from tessella.llm._executor import Executor
 from tessella.llm._generator import Generator, Request
+from tessella.llm._gpt2 import GPT2, load_gpt2
 from tessella.llm._model import Model
 from tessella.llm._sampling import Sampling
 
 __all__ = [
+    "GPT2",
     "CacheFullError",
     "Estimate",
     "Executor",
@@ -30,6 +32,7 @@ __all__ = [
     "TraceCoverageError",
     "WarmupConfig",
     "estimate",
+    "load_gpt2",
     "load_model",
     "load_tokenizer",
 ]

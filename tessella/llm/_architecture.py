@@ -16,7 +16,7 @@ _ROPE_FIELDS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
-_GPT2_SETTINGS = {
+GPT2_SETTINGS = {
     "activation_function": "gelu_new",
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
@@ -77,7 +77,7 @@ def read_architecture(source: Source) -> Architecture:
     """From a hub name, a folder, or a config.json under any name."""
     path = pathlib.Path(source).expanduser()
     config = read_json(path if path.is_file() else fetch(source, "config.json"))
-    settings = _Settings(config, str(source))
+    settings = Settings(config, str(source))
     kind = config.get("model_type")
     if kind not in ("gpt2", *_LLAMA_POSITIONS):
         raise UnsupportedError(
@@ -126,7 +126,7 @@ def stop_tokens(config: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int)
 
 
-class _Settings:
+class Settings:
     """A config's values, checked. A null is the same as no key."""
 
     def __init__(self, config: Mapping[str, Any], source: str) -> None:
@@ -162,8 +162,8 @@ class _Settings:
         return _ArgumentError(f"the config of {self.source} has {found}; set it to {wanted}")
 
 
-def _gpt2(settings: _Settings) -> Architecture:
-    for key, wanted in _GPT2_SETTINGS.items():
+def _gpt2(settings: Settings) -> Architecture:
+    for key, wanted in GPT2_SETTINGS.items():
         settings.require(key, wanted)
     width, heads = settings.size("n_embd", 768), settings.size("n_head", 12)
     layers = settings.size("n_layer", 12, _MOST_LAYERS)
@@ -185,7 +185,7 @@ def _gpt2(settings: _Settings) -> Architecture:
     )
 
 
-def _llama(settings: _Settings, kind: str) -> Architecture:
+def _llama(settings: Settings, kind: str) -> Architecture:
     settings.require("hidden_act", "silu")
     width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     layers = settings.size("num_hidden_layers", most=_MOST_LAYERS)
@@ -213,10 +213,10 @@ def _llama(settings: _Settings, kind: str) -> Architecture:
     )
 
 
-def _rope(settings: _Settings) -> tuple[float, tuple[float, ...]]:
+def _rope(settings: Settings) -> tuple[float, tuple[float, ...]]:
     """Transformers 5 saves in `rope_parameters` what 4 saves in `rope_scaling` and beside it."""
     fields = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
-    rope = _Settings(fields, settings.source)
+    rope = Settings(fields, settings.source)
     kind = rope.get("rope_type", str, rope.get("type", str, "default"))
     if kind not in _ROPE_FIELDS:
         raise UnsupportedError(
@@ -231,7 +231,7 @@ def _rope(settings: _Settings) -> tuple[float, tuple[float, ...]]:
     return theta, scaling
 
 
-def _windows(settings: _Settings, kind: str, layers: int) -> tuple[int | None, ...]:
+def _windows(settings: Settings, kind: str, layers: int) -> tuple[int | None, ...]:
     slides = kind == "mistral" or (
         kind == "qwen2" and settings.get("use_sliding_window", bool, False)
     )

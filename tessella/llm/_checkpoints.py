@@ -11,10 +11,10 @@ from tessella.llm._model import Model
 from tessella.llm._tokenizer import Tokenizer
 from tessella.llm._weights import read_weights
 
-_DEFAULT_MODEL = "distilbert/distilgpt2"
+DEFAULT_MODEL = "distilbert/distilgpt2"
 
 
-def load_model(source: Source = _DEFAULT_MODEL, formats: Any = "float32") -> Model:
+def load_model(source: Source = DEFAULT_MODEL, formats: Any = "float32") -> Model:
     """A Llama, Mistral, Qwen2 or GPT-2 model, from its config.json and safetensors files.
 
     Args:
@@ -27,7 +27,7 @@ def load_model(source: Source = _DEFAULT_MODEL, formats: Any = "float32") -> Mod
     return Model(weights, dataclasses.replace(shapes, stop_tokens=stops), chosen)
 
 
-def load_tokenizer(source: Source = _DEFAULT_MODEL) -> Tokenizer:
+def load_tokenizer(source: Source = DEFAULT_MODEL) -> Tokenizer:
     """A model's tokenizer, from a hub name or a folder with tokenizer.json."""
     tokenizers, path = extra("tokenizers"), fetch(source, "tokenizer.json")
     # A file saved during training may pad or truncate, which would change a prompt.

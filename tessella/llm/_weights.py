@@ -58,7 +58,7 @@ class Tensors:
         header = file.get_slice(own_name)
         if (dtype := header.get_dtype()) not in ("F64", "F32", "F16", "BF16"):
             raise UnsupportedError(f"{name} of {self._source} is {dtype}; use unquantised weights")
-        if (found := tuple(header.get_shape())) != shape:
+        if shape and (found := tuple(header.get_shape())) != shape:
             raise _ArgumentError(f"{name} of {self._source} is {found}, not {shape}; {together}")
         return np.asarray(file.get_tensor(own_name)).astype(np.float32)
 
