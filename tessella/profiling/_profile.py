@@ -28,6 +28,8 @@ from tessella.profiling._op_report import op_reports
 from tessella.profiling._report import Report
 from tessella.profiling._sites import Site
 
+_MOST_LAUNCHES = 10_000_000
+
 
 def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., Report]:
     """Makes a function that returns a `Report` of the kernels that `fn(*args)` launches.
@@ -62,6 +64,7 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
             schedule.steps, module.operation.attributes["mhlo.num_partitions"].value
         )
         if schedule.is_static:
+            _check_length(_sites.count(schedule))
             (cycles, starts), sites = _walk(schedule, counted), _sites.launched(schedule)
         else:
             (cycles, sites), starts = _run(fn, arguments, schedule, chip, counted), None
@@ -71,6 +74,14 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         )
 
     return profiled
+
+
+def _check_length(launches: int) -> None:
+    if launches > _MOST_LAUNCHES:
+        raise ClockError(
+            f"a report lists at most {_MOST_LAUNCHES:,} launches, and there are {launches:,}; "
+            "profile a loop's body, or use measure for the total"
+        )
 
 
 def _outline(fn: Callable[..., Any]) -> Callable[[Arguments], Any]:
@@ -117,5 +128,6 @@ def _run(
         )
         sites[site.request] = Site(site.request, scope, source)
     counts = elapsed(counting(with_default, tuple(sites))(arguments, device)[1]).tolist()
+    _check_length(sum(counts[device.num_tiles :]))
     tallies = zip(sites.values(), counts[device.num_tiles :], strict=True)
     return max(counts[: device.num_tiles]), [s for s, calls in tallies for _ in range(calls)]

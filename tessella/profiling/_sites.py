@@ -63,6 +63,13 @@ def launched(schedule: Schedule, outer: _Place = _OUTERMOST) -> list[Site]:
     return sites
 
 
+def count(schedule: Schedule) -> int:
+    """The length of `launched`, without building it."""
+    loops = (step.runs for step in schedule.steps if isinstance(step, Flow) and step.runs)
+    own = sum(isinstance(step, Launch) for step in schedule.steps)
+    return own + sum(count(body) * trips for body, trips in loops)
+
+
 def possible(schedule: Schedule, outer: _Place = _OUTERMOST) -> Iterator[Site]:
     for step in schedule.steps:
         if isinstance(step, Launch):

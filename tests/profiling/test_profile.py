@@ -84,6 +84,10 @@ class ProfileTest(parameterized.TestCase):
         with self.assertRaisesRegex(ts.ClockError, "p150.*bow"):
             ts.profile(lambda x: ts.layer_norm(on_bow(x)))(X)
 
+    def test_refuses_more_launches_than_it_can_list(self):
+        with self.assertRaisesRegex(ts.ClockError, "there are 2,000,000,000; profile a loop's"):
+            ts.profile(repeated)(X, 2 * 10**9)
+
     def test_takes_a_function(self):
         with self.assertRaisesRegex(ValueError, r"profile\(fn\)"):
             ts.profile(X)
