@@ -1,5 +1,6 @@
 """The notebooks, and the examples in the README and the docs, run."""
 
+import importlib
 import os
 import pathlib
 import re
@@ -70,3 +71,13 @@ def test_the_documented_table_is_what_the_command_prints(page):
         r"```text\n\$ (.*?)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL
     )
     assert run_python("-m", *command.split()) == table
+
+
+@pytest.mark.parametrize(
+    "module", ["", ".reference", ".testing", ".rows", ".planning", ".precision", ".llm", ".compat"]
+)
+def test_the_api_reference_has_every_public_name(module):
+    section = (ROOT / "docs/api.md").read_text().split(f"## `tessella{module}`")[1].split("## ")[0]
+    public = importlib.import_module(f"tessella{module}")
+    names = set(public.__all__) - set(getattr(public, "RECIPES", ()))
+    assert {name for name in names if f"`{name}`" not in section} <= {"planning", "reference"}
