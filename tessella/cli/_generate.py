@@ -86,7 +86,7 @@ def _executor(
     arguments: argparse.Namespace, formats: Formats, prompt: int, sampling: llm.Sampling
 ) -> llm.Executor:
     """For this one request, so that warm-up compiles nothing else."""
-    longest = max(prompt + arguments.max_tokens - 1, 1)
+    longest = prompt + arguments.max_tokens - 1
     config = llm.Llama3ExecutorConfig(
         llm.TraceConfig(),
         llm.WarmupConfig((chunk_length(prompt, CHUNK_UNIT),), (1,), sampling.temperature > 0),

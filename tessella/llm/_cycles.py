@@ -3,6 +3,7 @@
 import collections
 import functools
 
+from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
 from tessella.llm._deployment import Deployment
 from tessella.llm._launches import Step
@@ -15,14 +16,13 @@ Cycles = collections.Counter[str]
 
 _DISPATCH_SECONDS = 20e-6  # assumed: tt-metal's issue 11386 has gaps of 2 to 22 us between ops
 _READ_BACK_RATE = 1.9e9  # bytes a second, from Wormhole's DRAM (tt-metal's pull request 7759)
-_KEY_STEP = 32
 
 
 def decode_cycles(
     deployment: Deployment, users: int, context: int, variant: str | None, is_traced: bool
 ) -> Cycles:
     """`variant` is the device's sampling, or None if the logits go to the host."""
-    step = Step(deployment, users, 1, ceil_div(context, _KEY_STEP) * _KEY_STEP)
+    step = Step(deployment, users, 1, ceil_div(context, PAGE) * PAGE)
     return _cycles(step, True, variant, is_traced).copy()
 
 

@@ -90,9 +90,10 @@ def estimate(
     )
     try:
         deployment.check_fit(*held)
-        prefill, decode = _cycles(deployment, batch, context, variant)
+        prefill = _prefill(deployment, context, variant)
+        decode = _decode(deployment, batch, context, variant)
         as_planned = dataclasses.replace(deployment, dram_readers=None)
-        _, planned = _cycles(as_planned, batch, context, variant)
+        planned = _decode(as_planned, batch, context, variant)
     except TileMemoryError as error:
         return dataclasses.replace(found, reason=str(error))
     return dataclasses.replace(
@@ -106,14 +107,17 @@ def estimate(
     )
 
 
-def _cycles(
-    deployment: Deployment, batch: int, context: int, variant: str | None
-) -> tuple[Cycles, Cycles]:
-    """Users past a step's slots take their turn in further steps."""
-    prefill, decode, waves = Cycles(), Cycles(), plan_prefill([context], [0], CHUNK_UNIT, 1)
+def _prefill(deployment: Deployment, context: int, variant: str | None) -> Cycles:
+    cycles, waves = Cycles(), plan_prefill([context], [0], CHUNK_UNIT, 1)
     for wave in waves:
-        prefill += wave_cycles(deployment, wave, wave is waves[-1], variant, is_traced=False)
+        cycles += wave_cycles(deployment, wave, wave is waves[-1], variant, is_traced=False)
+    return cycles
+
+
+def _decode(deployment: Deployment, batch: int, context: int, variant: str | None) -> Cycles:
+    """Users past a step's slots take their turn in further steps."""
+    cycles = Cycles()
     for first in range(0, batch, MOST_SLOTS):
         users = min(batch - first, MOST_SLOTS)
-        decode += decode_cycles(deployment, users, context, variant, is_traced=True)
-    return prefill, decode
+        cycles += decode_cycles(deployment, users, context, variant, is_traced=True)
+    return cycles
