@@ -1,6 +1,7 @@
 """Float32 operations that round one at a time and flush denormals, in NumPy and in XLA."""
 
 import abc
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -63,22 +64,36 @@ class NumpyAlu(Alu):
         return self.flush(a - b)
 
     def mul(self, a: Values, b: Values) -> Values:
+        if _all_normal(product := a * b):
+            return product
         # A product is flushed if it is below the smallest normal after rounding to 24 bits.
         exact = np.multiply(a, b, dtype=np.float64)
         flushed = np.where(abs(exact) < 2.0**-126 - 2.0**-151, exact * 0, exact)
         return self.seal(flushed.astype(np.float32))
 
     def widen(self, values: Values) -> Values:
-        return self.flush(self.seal(values.astype(np.float32)))
+        wide = values.astype(np.float32, copy=False)
+        return wide if _all_normal(wide) else super().flush(self.seal(wide))
+
+    def flush(self, values: Values) -> Values:
+        return values if _all_normal(values) else super().flush(values)
+
+    def seal(self, values: Values) -> Values:
+        return super().seal(values) if np.any(values != values) else values
 
     def fold(self, total: Values, terms: Values) -> Values:
         """Adds `terms[0]`, `terms[1]` and so on to `total`, in that order."""
-        partial = np.add.accumulate(np.concatenate([total[None], terms]))
-        if not np.any((abs(partial) < _SMALLEST_NORMAL) & (partial != 0)):
-            return partial[-1]
-        for term in terms:
-            total = self.add(total, term)
-        return total
+        partial, last = np.empty(terms.shape, np.float32), total
+        for term, place in zip(terms, partial, strict=True):
+            last = np.add(last, term, out=place)
+        if _all_normal(partial) or not np.any((abs(partial) < _SMALLEST_NORMAL) & (partial != 0)):
+            return last
+        return functools.reduce(self.add, terms, total)
+
+
+def _all_normal(values: Values) -> bool:
+    """Whether nothing needs flushing or sealing, which is quicker to learn than to do."""
+    return bool(np.abs(values).min(initial=np.inf) > _SMALLEST_NORMAL)
 
 
 class XlaAlu(Alu):
@@ -104,10 +119,3 @@ class XlaAlu(Alu):
 
     def widen(self, values: Values) -> Values:
         return self._flush_if_needed(self.seal(values).astype(np.float32))
-
-    def pin(self, values: Values) -> Values:
-        """Has XLA compute `values` once, not again at each element that they are broadcast to.
-
-        It never duplicates a division, and dividing by one is exact.
-        """
-        return values / jnp.where(values != values, values, 1) if self.on_cpu else values

@@ -1,6 +1,8 @@
 """Evaluates expressions in XLA, over all tiles at once, with the interpreter's bits."""
 
+import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -8,12 +10,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from tessella.chips._description import Family
+from tessella.chips._formats import value_dtype
 from tessella.numerics._alu import XlaAlu
 from tessella.numerics._arithmetic import arithmetic_of
 from tessella.numerics._expression import Extent, Node, ancestry
+from tessella.numerics._fold import Leaves, fold, fold_symbolic
+from tessella.numerics._steering import apart
 
-_UNROLL = 8
-"""More makes XLA share small arrays between threads, which costs more than it saves."""
+_LEAST_TO_FINISH_LATE = (128, 256)
+"""Rows and columns. With so many rows XLA would wake its threads for the last statistics alone, and
+with so many columns their scalar code is little beside a row's results."""
+_MOST_ELEMENTS_UNROLLED = 2**14
+"""Inside a user's loop, LLVM may unroll a tiny kernel and see through any branch around it."""
 
 
 def evaluate_exactly(
@@ -64,44 +72,70 @@ class _Evaluator:
             *roots,
             *(argument for n in nodes if n.operation != "mul" for argument in n.arguments),
         }
-        broadcast = {a for node in nodes if node.extent == Extent.FULL for a in node.arguments}
-        summed = {node.arguments[0] for node in nodes if node.folds_row}
-        self.kept: dict[Node, jax.Array] = {}
         self.stored = {node: operands[node.name] for node in nodes if node.operation == "input"}
+        self.kept: dict[Node, jax.Array] = {}
+        self.unfinished: dict[Node, jax.Array] = {}
+        """The lanes of the row sums that are finished in the results' own pass."""
+        rows = math.prod(size for size in shape[:-1] if isinstance(size, int))
+        self.is_tiny = rows * shape[-1] <= _MOST_ELEMENTS_UNROLLED
+        late = set[Node]()
+        if on_cpu and all(map(operator.ge, (rows, shape[-1]), _LEAST_TO_FINISH_LATE)):
+            late = _last_statistics(nodes)
+        summed = {node.arguments[0] for node in nodes if node.folds_row}
         for node in nodes:
             if node in summed and _merges_operands(node):
                 self.stored[node] = self.result(node, node.dtype)
-            if node.extent in (Extent.PER_ROW, Extent.PER_COLUMN):
-                value = self._small_value(node)
-                self.kept[node] = self.alu.pin(value) if node in broadcast else value
+            if node in late:
+                self.unfinished |= {node: self._lanes(node)} if node.is_sum else {}
+            elif node.extent in (Extent.PER_ROW, Extent.PER_COLUMN) and not _is_ready(node):
+                self.kept[node] = self._small_value(node)
 
     def result(self, node: Node, dtype: str) -> jax.Array:
         if node in self.stored and dtype == node.dtype:
             return self.stored[node]
-        value = self._elementwise(node)
-        if node.extent == Extent.FULL:
-            value = jnp.broadcast_to(value, self.shape)
-        stored: jax.Array = self.arithmetic.result(node, value, dtype)
-        return stored
+        if node.extent != Extent.FULL:
+            small: jax.Array = self.arithmetic.result(node, self._elementwise(node), dtype)
+            return small
+
+        def compute() -> jax.Array:
+            value = self._elementwise(node, is_apart=True)
+            stored: jax.Array = self.arithmetic.result(
+                node, jnp.broadcast_to(value, self.shape), dtype
+            )
+            return stored
+
+        like = jnp.zeros_like(next(iter(self.stored.values())), value_dtype(dtype), self.shape)
+        return apart(compute, like) if self.alu.on_cpu else compute()
 
     def _small_value(self, node: Node) -> jax.Array:
         if not node.is_sum:
             return self._elementwise(node)
-        (term,) = node.arguments
-        leaves = self._leaves(term)
-        is_max = node.operation == "row_max"
-        if is_max or jnp.broadcast_shapes(*(a.shape for a in leaves.values())) != self.shape:
-            leaves = {term: jnp.broadcast_to(self._elementwise(term), self.shape)}
         if node.folds_row:
-            lanes = leaves[term] if is_max else self._fold(term, leaves, -1)
-            finished: jax.Array = self.arithmetic.finish(node, lanes, self.shape[-1])
+            finished: jax.Array = self.arithmetic.finish(node, self._lanes(node), self.shape[-1])
             return finished
         if not self.orders_column_sums:
             row_axes = tuple(range(self.group_axes, len(self.shape) - 1))
-            return self._elementwise(term, leaves).sum(row_axes, keepdims=True)
-        lanes = self._fold(term, {n: self._flatten_rows(a) for n, a in leaves.items()}, -2)
-        total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(lanes, -2, -1))
+            return self._terms(node).sum(row_axes, keepdims=True)
+        total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(self._lanes(node), -2, -1))
         return jnp.moveaxis(total, -1, -2)
+
+    def _terms(self, total: Node) -> jax.Array:
+        return jnp.broadcast_to(self._elementwise(total.arguments[0]), self.shape)
+
+    def _lanes(self, total: Node) -> jax.Array:
+        """A sum's lanes, in the place of the axis that it is along; a maximum's terms."""
+        if total.operation == "row_max":
+            return self._terms(total)
+        (term,), lanes = total.arguments, self.arithmetic.lanes
+        if not (total.folds_row or all(isinstance(n, int) for n in self.shape[self.group_axes :])):
+            return fold_symbolic(self.alu, self._flatten_rows(self._terms(total)), -2, lanes)
+        leaves = self._leaves(term)
+        if jnp.broadcast_shapes(*(array.shape for array in leaves.values())) != self.shape:
+            leaves = {term: self._terms(total)}
+        if not total.folds_row:
+            leaves = {node: self._flatten_rows(array) for node, array in leaves.items()}
+        terms_of = functools.partial(self._elementwise, term, is_apart=True)
+        return fold(self.alu, terms_of, leaves, -1 if total.folds_row else -2, lanes)
 
     def _flatten_rows(self, array: jax.Array) -> jax.Array:
         rows = math.prod(array.shape[self.group_axes : -1])
@@ -109,23 +143,22 @@ class _Evaluator:
 
     def _leaves(self, root: Node) -> dict[Node, jax.Array]:
         """The arrays that `root` is computed from."""
-        known = self.stored | self.kept
+        known = self.stored | self.kept | self.unfinished
         return {node: known[node] for node in ancestry([root], known) if node in known}
 
     def _elementwise(
-        self, root: Node, leaves: Mapping[Node, jax.Array] | None = None, *, in_loop: bool = False
+        self, root: Node, leaves: Leaves | None = None, *, is_apart: bool = False
     ) -> jax.Array:
         values = dict(self._leaves(root) if leaves is None else leaves)
         for node in ancestry([root], set(values)):
-            if node in self.kept:
+            if node in self.unfinished:
+                values[node] = self.arithmetic.finish(node, values[node], self.shape[-1])
+            elif node in self.kept or (node in values and node not in self.stored):
                 continue
-            if node in values and node not in self.stored:
-                continue
-            if node.operation == "constant":  # else XLA would fold (x + 1) + 2 into x + 3
+            elif node.operation == "constant":  # else XLA would fold (x + 1) + 2 into x + 3
                 values[node] = lax.optimization_barrier(self.arithmetic.apply(node))
             elif node in self.stored:
-                # Nothing fuses into a loop, so there a float32 operand needs no seal.
-                if not (in_loop and self.alu.on_cpu and node.dtype == "float32"):
+                if not (is_apart and self._needs_no_seal(node)):
                     values[node] = self.alu.widen(values[node])
             elif node.operation == "mul" and node not in self.need_seal and self.alu.on_cpu:
                 values[node] = values[node.arguments[0]] * values[node.arguments[1]]
@@ -139,45 +172,21 @@ class _Evaluator:
                 values[node] = self.arithmetic.apply(node, *arguments)
         return values[root]
 
-    def _fold(self, term: Node, leaves: Mapping[Node, jax.Array], axis: int) -> jax.Array:
-        """Adds the terms along `axis` into the chip's lanes, which take that axis's place."""
-        lanes = self.arithmetic.lanes
-        size = jnp.broadcast_shapes(*(array.shape for array in leaves.values()))[axis]
-        if not isinstance(size, int):  # a symbolic number of rows, under jax.export
-            return self._fold_padded(self._elementwise(term, leaves), axis)
-        blocks, tail = divmod(size, lanes)
-        cut = {n: _Blocks(a, axis, lanes) for n, a in leaves.items() if a.shape[axis] == size}
+    def _needs_no_seal(self, stored: Node) -> bool:
+        """In a pass that nothing fuses into."""
+        is_in_memory = stored.extent == Extent.FULL and not self.is_tiny
+        is_bare = is_in_memory or stored not in self.need_seal
+        return is_bare and self.alu.on_cpu and stored.dtype == "float32"
 
-        def block(index: int | jax.Array) -> jax.Array:
-            parts = {node: array[index] for node, array in cut.items()}
-            return self._elementwise(term, {**leaves, **parts}, in_loop=not isinstance(index, int))
 
-        def add_block(index: int | jax.Array, total: jax.Array) -> jax.Array:
-            added: jax.Array = self.alu.add(total, block(index))
-            return added
+def _is_ready(node: Node) -> bool:
+    return node.operation == "input" and node.dtype == "float32"
 
-        last = _padded(block(blocks), axis, lanes - tail) if tail else None
-        total = jnp.full_like(block(0) if last is None else last, -0.0)
-        unroll = min(_UNROLL, blocks // 2)  # XLA removes a loop of one trip
-        looped = blocks - blocks % unroll if unroll else 0
-        if looped:
-            total = lax.fori_loop(0, looped, add_block, total, unroll=unroll)
-        for index in range(looped, blocks):
-            total = add_block(index, total)
-        folded: jax.Array = total if last is None else self.alu.add(total, last)
-        return folded
 
-    def _fold_padded(self, terms: jax.Array, axis: int) -> jax.Array:
-        lanes = self.arithmetic.lanes
-        blocks = (terms.shape[axis] + lanes - 1) // lanes
-        terms = _padded(terms, axis, blocks * lanes - terms.shape[axis])
-
-        def block(index: int | jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(terms, index * lanes, lanes, axis % terms.ndim)
-
-        start = jnp.full_like(block(0), -0.0)
-        total: jax.Array = lax.fori_loop(0, blocks, lambda i, t: self.alu.add(t, block(i)), start)
-        return total
+def _last_statistics(nodes: Sequence[Node]) -> set[Node]:
+    """The per-row values that no sum needs."""
+    summed = ancestry(node.arguments[0] for node in nodes if node.is_sum)
+    return {node for node in nodes if node.extent == Extent.PER_ROW}.difference(summed)
 
 
 def _merges_operands(node: Node) -> bool:
@@ -185,34 +194,3 @@ def _merges_operands(node: Node) -> bool:
     nodes = ancestry([node])
     full_operands = sum(n.operation == "input" and n.extent == Extent.FULL for n in nodes)
     return full_operands > 1 and not any(n.is_sum for n in nodes)
-
-
-class _Blocks:
-    """An array cut along `axis` into blocks of `lanes`. The last may be short."""
-
-    def __init__(self, array: jax.Array, axis: int, lanes: int) -> None:
-        self._array, self._axis, self._lanes = array, axis % array.ndim, lanes
-        before, (size, *after) = array.shape[: self._axis], array.shape[self._axis :]
-        # Indexing a split axis is the faster form, if the split is made outside the loop.
-        self._split = None if size % lanes else array.reshape(*before, size // lanes, lanes, *after)
-
-    def __getitem__(self, index: int | jax.Array) -> jax.Array:
-        array, axis, lanes = self._array, self._axis, self._lanes
-        if isinstance(index, int):
-            end = min((index + 1) * lanes, array.shape[axis])
-            return lax.slice_in_dim(array, index * lanes, end, axis=axis)
-        if self._split is None:
-            start = index * lanes
-            return lax.dynamic_slice_in_dim(array, start, lanes, axis, allow_negative_indices=False)
-        block: jax.Array = lax.dynamic_index_in_dim(
-            self._split, index, axis, keepdims=False, allow_negative_indices=False
-        )
-        return block
-
-
-def _padded(array: jax.Array, axis: int, zeros: int) -> jax.Array:
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, zeros)
-    # XLA drops an add of zeros that it can see, although -0 + 0 is not -0.
-    padded: jax.Array = lax.optimization_barrier(jnp.pad(array, widths))
-    return padded

@@ -97,6 +97,19 @@ class NeighbourTest(parameterized.TestCase):
         apart = jax.jit(finish)(kernels(*jax.jit(prepare)(a, b)), b)
         assert_same_bits(together, apart)
 
+    @parameterized.product(device=FAMILIES, shape=((1, 2), (1, 48), (2, 64), (130, 300)))
+    def test_inside_a_users_loop(self, device, shape):
+        """XLA compiles a small loop as one function, which LLVM then optimises as a whole."""
+        a, b = normal(2, 20, *shape)
+
+        def kernels(x, row):
+            return ts.layer_norm(x, row, row, device=device), *ts.residual_layer_norm(
+                x, x[::-1], device=device
+            )
+
+        together = jax.lax.map(lambda p: kernels(p[0] * p[1], p[0][0] * p[1][0]), (a, b))
+        assert_same_bits(together, jax.vmap(kernels)(a * b, (a * b)[:, 0]))
+
 
 def everything(x, residual, gamma, beta, gate, *, tiles=None, **options):
     """Forward, tangent and backward results. Each array serves as its own tangent."""
@@ -208,6 +221,26 @@ class InterpreterTest(parameterized.TestCase):
             return ts.layer_norm(x, **options), pull_back(x)
 
         self.assert_all_roads_agree((x,), with_dbeta, device=device)
+
+
+class LargeArrayTest(parameterized.TestCase):
+    """Past these sizes the compiled kernel drops seals, uses threads and finishes sums late."""
+
+    @parameterized.product(device=FAMILIES, shape=((130, 300), (140, 2000)))
+    def test_special_values_beside_a_users_product(self, device, shape):
+        a, b = np.array(normal(2, *shape))
+        payload = np.uint32(0xFFC01234).view(np.float32)
+        a[0, 5], a[1, 7], a[2], a[3], a[4, -1] = payload, np.inf, 1e-25, 0, 1e30
+        b[2], gamma = 1e-15, np.array(normal(shape[1], seed=1))
+        gamma[3] = payload
+
+        def run(a, b, interpret):
+            options = {"device": device, "interpret": interpret}
+            y, pull_back = jax.vjp(lambda *xs: ts.layer_norm(*xs, **options), a * b, gamma, -gamma)
+            return y, pull_back(b), ts.residual_layer_norm(a * b, b, **options)
+
+        compiled, interpreted = (jax.jit(run, static_argnums=2)(a, b, i) for i in (False, True))
+        assert_same_bits(compiled, interpreted)
 
 
 class ReferenceTest(chex.TestCase):

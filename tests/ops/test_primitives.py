@@ -46,7 +46,8 @@ class PrimitiveTest(parameterized.TestCase):
         def lines(*shape):
             return jax.jit(ts.layer_norm).lower(shaped(*shape)).as_text().count("\n")
 
-        self.assertLen({lines(32, 4096), lines(65536, 4096), lines(32, 65536)}, 1)
+        self.assertLen({lines(128, 4096), lines(65536, 4096), lines(32, 65536)}, 1)
+        self.assertEqual(lines(32, 4096), lines(2, 65536))  # which are summed on one thread
 
     def test_works_with_jit_disabled(self):
         with jax.disable_jit():

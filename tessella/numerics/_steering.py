@@ -1,0 +1,43 @@
+"""Steers what XLA's CPU backend fuses, and what it shares between threads. No value changes.
+
+Waking a thread takes as long as a pass over some 100,000 elements, and XLA does not weigh that.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _hidden(number: int) -> jax.Array:
+    hidden: jax.Array = lax.optimization_barrier(np.int32(number))
+    return hidden
+
+
+def apart(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
+    """`compute()`, in a branch that is always taken, so that nothing fuses into it or out of it.
+
+    Args:
+        like: has the result's type, and is never computed.
+    """
+    result: jax.Array = lax.switch(_hidden(0), [compute, lambda: jnp.zeros_like(like)])
+    return result
+
+
+def on_one_thread(
+    update: Callable[[jax.Array], jax.Array], array: jax.Array, axis: int, size: int
+) -> jax.Array:
+    """Updates the first `size` along `axis`, which is longer. XLA never splits work in place."""
+    start = _hidden(0)
+    part = lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
+    return lax.dynamic_update_slice_in_dim(
+        array, update(part), start, axis, allow_negative_indices=False
+    )
+
+
+def on_all_threads(counter: jax.Array) -> jax.Array:
+    """A loop's counter. JAX 0.12 runs a loop on one thread unless it holds, say, a sort."""
+    last = jnp.full_like(counter, jnp.iinfo(counter.dtype).max)
+    return lax.sort(jnp.stack([counter, last]))[0]
