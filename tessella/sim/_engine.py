@@ -6,19 +6,21 @@ import itertools
 from collections.abc import Sequence
 
 from tessella.chips._description import Device, TensixCosts
-from tessella.errors import DeadlockError, TileMemoryError
+from tessella.errors import ClockError, DeadlockError, TileMemoryError
 from tessella.sim import _program as ir
 from tessella.sim._interpreter import Interpreter
 from tessella.sim._ipu import IpuMachine
 from tessella.sim._machine import Machine
-from tessella.sim._memory import Storage
 from tessella.sim._slices import Recorder, Slice, label_of
 from tessella.sim._state import Cause, Frame, Repeat, Ring, Step, Thread, Tile
 from tessella.sim._steady_state import SteadyState
+from tessella.sim._storage import Storage
 from tessella.sim._symmetry import alike_tiles, join_teams
 from tessella.sim._tensix import TensixMachine
 
 _MOST_THREADS_NAMED = 8
+_MOST_EVENTS = 1_000_000
+"""With steady states skipped. The largest kernels that fit a chip take a few thousand."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +54,14 @@ def machine_of(program: ir.Program, device: Device) -> Machine:
     return IpuMachine(device, costs, program)
 
 
-def execute_program(program: ir.Program, device: Device, storage: Storage) -> Run:
-    """Runs a program on every tile's own memory, reading and writing the tensors in `storage`."""
-    return _Engine(program, device, storage, shortcuts=False).run()
+def execute_program(
+    program: ir.Program, device: Device, storage: Storage, *, shortcuts: bool = True
+) -> Run:
+    """Runs a program on every tile's own memory, reading and writing the tensors in `storage`.
+
+    The one shortcut, symmetry, has alike tiles take each step together.
+    """
+    return _Engine(program, device, storage, shortcuts).run()
 
 
 class _Engine:
@@ -77,7 +84,9 @@ class _Engine:
         self.queue = [(thread.time, thread.number) for thread in self.threads]
         self.at_sync: list[Thread] = []
         self.loop_entries = itertools.count()
-        self.steady = SteadyState(self.tiles, self.machine) if shortcuts else None
+        self.steady = (
+            SteadyState(self.tiles, self.machine) if shortcuts and storage is None else None
+        )
         self.data = None if storage is None else Interpreter(program, device, self.tiles, storage)
 
     def _add_tile(
@@ -108,6 +117,11 @@ class _Engine:
         events = 0
         while self.queue:
             events += 1
+            if self.steady and events > _MOST_EVENTS:
+                raise ClockError(
+                    f"cannot count cycles: a kernel has neither ended nor repeated itself after "
+                    f"{_MOST_EVENTS:,} events; split its arrays over several calls"
+                )
             thread = self.threads[heapq.heappop(self.queue)[1]]
             now = self._advance(thread)
             if not self.queue or self.queue[0][0] > now:

@@ -6,11 +6,18 @@ import abc
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+Address = int | np.ndarray
+"""An array has one for each of the tiles that run together."""
+Variables = Mapping[str, Address]
 
 
 class Symbol(abc.ABC):
     @abc.abstractmethod
-    def value(self, variables: Mapping[str, int]) -> int: ...
+    def value(self, variables: Variables) -> Address: ...
 
     def __add__(self, other: Index) -> Symbol:
         return _Combined(operator.add, self, other)
@@ -34,25 +41,27 @@ Index = Symbol | int
 class Variable(Symbol):
     name: str
 
-    def value(self, variables: Mapping[str, int]) -> int:
+    def value(self, variables: Variables) -> Address:
         return variables[self.name]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Combined(Symbol):
-    combine: Callable[[int, int], int]
+    combine: Callable[[Any, Any], Any]
     left: Index
     right: Index
 
-    def value(self, variables: Mapping[str, int]) -> int:
-        return self.combine(resolve(self.left, variables), resolve(self.right, variables))
+    def value(self, variables: Variables) -> Address:
+        left, right = resolve(self.left, variables), resolve(self.right, variables)
+        combined: Address = self.combine(left, right)
+        return combined
 
 
 def at_most(index: Index, limit: int) -> Index:
-    return _Combined(min, index, limit)
+    return _Combined(np.minimum, index, limit)
 
 
-def resolve(index: Index, variables: Mapping[str, int]) -> int:
+def resolve(index: Index, variables: Variables) -> Address:
     return index.value(variables) if isinstance(index, Symbol) else index
 
 

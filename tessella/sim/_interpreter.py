@@ -1,4 +1,7 @@
-"""Gives instructions their effect on memory, as the engine reaches them."""
+"""Gives instructions their effect on memory, as the engine reaches them.
+
+A `Tile` may stand for several. Each has its own memory and addresses, and NumPy serves all at once.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -7,10 +10,14 @@ import numpy as np
 from tessella.chips._description import Device
 from tessella.errors import TileMemoryError
 from tessella.sim import _program as ir
-from tessella.sim._index import resolve
-from tessella.sim._memory import Storage, TileMemory, poisoned
+from tessella.sim._index import Variables, resolve
+from tessella.sim._memory import Pages, TileMemory, bounds, poisoned
 from tessella.sim._state import Thread, Tile
+from tessella.sim._storage import Storage
 from tessella.sim._vector_unit import VectorUnit
+
+_Homes = Mapping[int, tuple[Tile, int]]
+"""By a tile's id, what stands for it, and its place there."""
 
 
 class Interpreter:
@@ -20,8 +27,12 @@ class Interpreter:
         self, program: ir.Program, device: Device, tiles: Sequence[Tile], storage: Storage
     ) -> None:
         self._tiles, self._storage, self._page_shape = tiles, storage, program.page_shape
-        self._memory = {t.ids[0]: TileMemory(t.ids[0], program, t.cohort, device) for t in tiles}
-        self._units = {t.ids[0]: VectorUnit(device.family, program.page_shape) for t in tiles}
+        self._memory = {t: TileMemory(t, program, device._usable_memory) for t in tiles}
+        self._units = {t: VectorUnit(device.family, len(t.ids), program.page_shape) for t in tiles}
+        self._arguments = {tile: _arguments(tile) for tile in tiles}
+        self._homes = {each: (t, place) for t in tiles for place, each in enumerate(t.ids)}
+        teams = {each: team for team in program.teams for each in team}
+        self._teams = {tile: _Team(tile, teams, self._homes) for tile in tiles if tile.team}
         for tile in tiles:
             for transfer in tile.cohort.resident_inputs:
                 self._copy(tile.threads[0], transfer)()
@@ -46,113 +57,154 @@ class Interpreter:
             case ir.Pop(buffer, pages):
                 ring = thread.tile.rings[buffer.name]
                 freed = np.arange(ring.front - pages, ring.front) % ring.capacity
-                self._memory[thread.tile.ids[0]].discard(buffer, freed)
+                self._memory[thread.tile].discard(buffer.name, freed)
             case ir.Fill(target, value):
-                page = poisoned((1, *self._page_shape), target.buffer.dtype)
+                page = poisoned((1, 1, *self._page_shape), target.buffer.dtype)
                 page[..., 0] = value
-                self._writer(thread, target, thread.variables())(page)
+                self._writer(thread, target)(page)
             case ir.Spread(source, target):
-                variables = thread.variables()
-                page = self._reader(thread, source, variables)()
-                self._writer(thread, target, variables)(np.broadcast_to(page[..., :1], page.shape))
+                self._writer(thread, target)(self._reader(thread, source)()[..., :1])
             case ir.Compute():
-                self._compute(thread, instruction)
+                loaded = [self._reader(thread, span)() for _, span in instruction.loads]
+                results = self._units[thread.tile].run(thread, instruction, loaded)
+                for (_, span), values in zip(instruction.stores, results, strict=True):
+                    self._writer(thread, span)(values)
 
-    def _compute(self, thread: Thread, compute: ir.Compute) -> None:
-        variables = thread.variables()
-        loaded = [self._reader(thread, span, variables)() for _, span in compute.loads]
-        results = self._units[thread.tile.ids[0]].run(thread, compute, loaded)
-        for (_, span), pages in zip(compute.stores, results, strict=True):
-            self._writer(thread, span, variables)(pages)
+    def _variables(self, thread: Thread) -> Variables:
+        counters = {frame.loop.variable: frame.counter for frame in thread.frames}
+        return {**self._arguments[thread.tile], **counters}
 
     def _copy(self, thread: Thread, transfer: ir.Transfer) -> Callable[[], None]:
         """Fixes the addresses now, and moves the bytes when called."""
-        variables = thread.variables()
-        read = self._reader(thread, transfer.source, variables)
-        write = self._writer(thread, transfer.target, variables)
+        read, write = self._reader(thread, transfer.source), self._writer(thread, transfer.target)
         return lambda: write(read())
 
     def _multicast(self, thread: Thread, multicast: ir.Multicast) -> Callable[[], None]:
-        variables = thread.variables()
-        read = self._reader(thread, multicast.source, variables)
-        writes = [self._writer(thread, multicast.target, variables, t) for t in thread.tile.team]
+        read, target = self._reader(thread, multicast.source), multicast.target
+        pages = _pages(target, self._variables(thread))
+        members = np.arange(len(thread.tile.team))
+        ends = [
+            (self._memory[tile], _in_ring(thread, tile, target, pages, writing=True), among)
+            for tile, _, among in self._teams[thread.tile].locate(members)
+        ]
 
         def deliver() -> None:
-            pages = read()
-            for write in writes:
-                write(pages)
+            values = read()[:, None].copy()
+            for memory, places, among in ends:
+                memory.write(thread, target.buffer.name, places, values, among[..., None])
 
         return deliver
 
     def _send(self, thread: Thread, send: ir.Send) -> None:
-        source, offsets = self._memory[thread.tile.ids[0]], np.arange(send.pages)
-        for start, tile, target in zip(send.starts, send.tiles, send.target_starts, strict=True):
-            pages = source.read(thread, send.source.name, start + offsets)
-            self._memory[tile].write(thread, send.target, target + offsets, pages)
+        source, offsets = self._memory[thread.tile], np.arange(send.pages)
+        for start, each, target in zip(send.starts, send.tiles, send.target_starts, strict=True):
+            (pages,) = source.read(thread, send.source.name, start + offsets)
+            tile, place = self._homes[each]
+            self._memory[tile].write(thread, send.target, target + offsets, pages, np.array(place))
 
     def _reader(
-        self,
-        thread: Thread,
-        place: ir.Window | ir.Span | ir.TeamSpan,
-        variables: Mapping[str, int],
-        tile: Tile | None = None,
+        self, thread: Thread, place: ir.Window | ir.Span | ir.TeamSpan
     ) -> Callable[[], np.ndarray]:
+        tile, variables = thread.tile, self._variables(thread)
         if isinstance(place, ir.Window):
-            return lambda: self._storage.read(thread, place, variables, self._page_shape)
+            tiles = len(tile.ids)
+            return lambda: self._storage.read(thread, place, variables, tiles, self._page_shape)
         if isinstance(place, ir.TeamSpan):
-            parts = _parts(thread, place, resolve(place.start, variables))
-            reads = [self._reader(thread, span, variables, member) for member, span in parts]
-            return lambda: np.concatenate([read() for read in reads])
-        tile = tile or thread.tile
-        pages, memory = _pages(thread, tile, place, variables, False), self._memory[tile.ids[0]]
-        return lambda: memory.read(thread, place.buffer.name, pages)
+            return self._team_reader(thread, place, int(resolve(place.start, variables)))
+        pages = _in_ring(thread, tile, place, _pages(place, variables), writing=False)
+        return lambda: self._memory[tile].read(thread, place.buffer.name, pages)
 
-    def _writer(
-        self,
-        thread: Thread,
-        place: ir.Window | ir.Span,
-        variables: Mapping[str, int],
-        tile: Tile | None = None,
-    ) -> Callable[[np.ndarray], None]:
+    def _writer(self, thread: Thread, place: ir.Window | ir.Span) -> Callable[[np.ndarray], None]:
+        tile, variables = thread.tile, self._variables(thread)
         if isinstance(place, ir.Window):
             return lambda values: self._storage.write(thread, place, variables, values)
-        tile = tile or thread.tile
-        pages, memory = _pages(thread, tile, place, variables, True), self._memory[tile.ids[0]]
-        return lambda values: memory.write(thread, place.buffer.name, pages, values)
+        pages = _in_ring(thread, tile, place, _pages(place, variables), writing=True)
+        return lambda values: self._memory[tile].write(thread, place.buffer.name, pages, values)
+
+    def _team_reader(
+        self, thread: Thread, span: ir.TeamSpan, start: int
+    ) -> Callable[[], np.ndarray]:
+        team, end, name = thread.tile.team, start + span.pages, span.buffer.name
+        if start < 0 or end > len(team) * span.per_member:
+            raise TileMemoryError(
+                f"{thread} is out of bounds in its team's {name!r}: pages {start} to "
+                f"{end - 1}, of {span.per_member} on each of {len(team)} tiles"
+            )
+        members, pages = np.divmod(np.arange(start, end), span.per_member)
+        parts = [
+            (tile, held, _in_ring(thread, tile, span, pages[held], writing=False), among)
+            for tile, held, among in self._teams[thread.tile].locate(members)
+        ]
+
+        def gather() -> np.ndarray:
+            shape = (len(thread.tile.ids), span.pages, *self._page_shape)
+            gathered = poisoned(shape, span.buffer.dtype)
+            for tile, held, places, among in parts:
+                gathered[:, held] = self._memory[tile].read(thread, name, places, among)
+            return gathered
+
+        return gather
 
 
-def _parts(thread: Thread, span: ir.TeamSpan, start: int) -> Iterator[tuple[Tile, ir.Span]]:
-    """Each member's part of the span."""
-    team, end = thread.tile.team, start + span.pages
-    if start < 0 or end > len(team) * span.per_member:
-        raise TileMemoryError(
-            f"{thread} is out of bounds in its team's {span.buffer.name!r}: pages {start} to "
-            f"{end - 1}, of {span.per_member} on each of {len(team)} tiles"
-        )
-    while start < end:
-        member, first = divmod(start, span.per_member)
-        pages = min(span.per_member - first, end - start)
-        yield team[member], ir.Span(span.buffer, first, pages)
-        start += pages
+class _Team:
+    """Where the members of a `Tile`'s teams are, among the tiles that are like each."""
+
+    def __init__(self, tile: Tile, teams: Mapping[int, tuple[int, ...]], homes: _Homes) -> None:
+        own = list(dict.fromkeys(teams[each][0] for each in tile.ids))
+        rows = {leader: row for row, leader in enumerate(own)}
+        self._places = np.array([[homes[each][1] for each in teams[leader]] for leader in own])
+        self._rows = np.array([[rows[teams[each][0]]] for each in tile.ids])
+        self._stands_for = {
+            other: np.array([member is other for member in tile.team])
+            for other in dict.fromkeys(tile.team)
+        }
+
+    def locate(self, members: np.ndarray) -> Iterator[tuple[Tile, np.ndarray, np.ndarray]]:
+        """Each `Tile` that stands for some of `members`, for which, and where they are in it.
+
+        Args:
+            members: places in the team. The last result has a row for each of the tile's ids.
+        """
+        for other, stands_for in self._stands_for.items():
+            if (held := stands_for[members]).any():
+                yield other, held, self._places[self._rows, members[held]]
 
 
-def _pages(
-    thread: Thread, tile: Tile, span: ir.Span, variables: Mapping[str, int], writing: bool
-) -> np.ndarray:
-    start, name = resolve(span.start, variables), span.buffer.name
-    pages = np.arange(start, start + span.pages * span.stride, span.stride)
+def _arguments(tile: Tile) -> Variables:
+    """A number where all the tiles agree, and otherwise a column."""
+    each = [tile.cohort.arguments[i] for i in tile.ids]
+    columns = {name: [own[name] for own in each] for name in each[0]}
+    return {n: v[0] if len(set(v)) == 1 else np.array(v)[:, None] for n, v in columns.items()}
+
+
+def _pages(span: ir.Span, variables: Variables) -> Pages:
+    start, length = resolve(span.start, variables), span.pages * span.stride
+    if isinstance(start, np.ndarray):
+        return start + np.arange(0, length, span.stride)
+    return range(start, start + length, span.stride)
+
+
+def _in_ring(
+    thread: Thread, tile: Tile, span: ir.Span | ir.TeamSpan, pages: Pages, *, writing: bool
+) -> Pages:
+    """Where `pages` are. In a circular buffer they count from its back or its front."""
     if not span.buffer.circular:
         return pages
+    name, (first, last) = span.buffer.name, bounds(pages)
     ring = tile.rings[name]
     where = "" if tile is thread.tile else f" on tile {tile.ids[0]}"
-    if writing and (start < 0 or pages[-1] >= ring.reserved):
+    if writing and (first < 0 or last >= ring.reserved):
         raise TileMemoryError(
-            f"{thread} overflows buffer {name!r}{where}: it writes pages {start} to {pages[-1]}, "
+            f"{thread} overflows buffer {name!r}{where}: it writes pages {first} to {last}, "
             f"having reserved {ring.reserved}"
         )
-    if not writing and (start < 0 or pages[-1] >= ring.filled):
+    if not writing and (first < 0 or last >= ring.filled):
         raise TileMemoryError(
-            f"{thread} reads unwritten memory: pages {start} to {pages[-1]} of buffer {name!r}"
+            f"{thread} reads unwritten memory: pages {first} to {last} of buffer {name!r}"
             f"{where}, which holds {ring.filled}"
         )
-    return (ring.front + (ring.filled if writing else 0) + pages) % ring.capacity
+    origin = (ring.front + (ring.filled if writing else 0)) % ring.capacity
+    if isinstance(pages, range) and origin + last < ring.capacity:
+        return range(origin + first, origin + last + 1, pages.step)
+    wrapped: np.ndarray = (origin + np.asarray(pages)) % ring.capacity
+    return wrapped

@@ -91,7 +91,10 @@ class Span:
 
 @dataclasses.dataclass(frozen=True)
 class TeamSpan:
-    """Pages of a buffer that each member of the tile's team has, `per_member` from each in turn."""
+    """Pages of a buffer that each member of the tile's team has, `per_member` from each in turn.
+
+    `start` may depend on loop counters, but not on the tile's arguments.
+    """
 
     buffer: Buffer
     start: Index

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tessella.sim._program import Cohort, Instruction, Loop
 
@@ -91,7 +91,9 @@ class Thread:
     deliveries: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"the {self.name} of tile {self.tile.ids[0]}"
+        others = len(self.tile.ids) - 1
+        alike = f" (or of one of {others} like it)" if others else ""
+        return f"the {self.name} of tile {self.tile.ids[0]}{alike}"
 
     def spend(self, cycles: int, cause: Cause) -> None:
         self.time += cycles
@@ -100,7 +102,3 @@ class Thread:
     def expect_copy(self, done: int, cause: Cause) -> None:
         if done > self.copies_done:
             self.copies_done, self.copies_cause = done, cause
-
-    def variables(self) -> Mapping[str, int]:
-        counters = {frame.loop.variable: frame.counter for frame in self.frames}
-        return {**self.tile.cohort.arguments[self.tile.ids[0]], **counters}

@@ -1,4 +1,4 @@
-"""Carries out a `Compute` instruction on one tile's pages."""
+"""Carries out a `Compute` instruction on the pages of alike tiles, the leading axis."""
 
 import functools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from tessella.chips._description import Family
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.errors import TileMemoryError
-from tessella.numerics._alu import NumpyAlu
+from tessella.numerics._alu import NumpyAlu, Values
 from tessella.numerics._arithmetic import arithmetic_of
 from tessella.numerics._expression import Extent, Node
 from tessella.sim._index import ceil_div
@@ -19,16 +19,16 @@ _steps = functools.lru_cache(maxsize=1024)(Compute.steps)
 
 
 class VectorUnit:
-    def __init__(self, family: Family, page_shape: tuple[int, int]) -> None:
+    def __init__(self, family: Family, tiles: int, page_shape: tuple[int, int]) -> None:
         self._alu = NumpyAlu()
         self._arithmetic = arithmetic_of(family, self._alu)
-        self._page_shape = page_shape
-        self._accumulators: dict[Node, tuple[np.ndarray, int]] = {}
+        self._tiles, self._page_shape = tiles, page_shape
+        self._accumulators: dict[Node, tuple[Values, int]] = {}
 
     def run(self, who: object, compute: Compute, loaded: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Takes the pages of each load, and returns those of each store."""
         height, width = self._page_shape
-        shape = (compute.bands * height, compute.columns * width)
+        shape = (self._tiles, compute.bands * height, compute.columns * width)
         with np.errstate(all="ignore"):
             values = {
                 node: self._operand(node, pages, compute)
@@ -39,7 +39,7 @@ class VectorUnit:
                     values[node] = self._finish(who, node)
                 elif node.operation == "transpose":
                     pages = to_pages(values[node.arguments[0]], self._page_shape)
-                    values[node] = to_matrix(pages.swapaxes(1, 2), compute.bands)
+                    values[node] = to_matrix(pages.mT, compute.bands)
                 else:
                     arguments = (_for(node.dtype, values[a], compute) for a in node.arguments)
                     values[node] = self._arithmetic.apply(node, *arguments)
@@ -58,25 +58,25 @@ class VectorUnit:
         return [to_pages(matrix, self._page_shape) for matrix in stored]
 
     def _operand(self, node: Node, pages: np.ndarray, compute: Compute) -> np.ndarray:
-        pages = self._alu.widen(pages)
         if node.extent == Extent.FULL:
-            return to_matrix(pages, compute.bands)
-        if node.extent == Extent.PER_COLUMN:  # the first row serves every row
-            return to_matrix(pages, 1)[:1]
-        return np.tile(pages[0], (1, compute.columns))  # one page serves every page
+            matrix: np.ndarray = self._alu.widen(to_matrix(pages, compute.bands))
+        elif node.extent == Extent.PER_COLUMN:  # the first row serves every row
+            matrix = self._alu.widen(to_matrix(pages[:, :, :1], 1))
+        else:  # one page serves every page
+            matrix = np.tile(self._alu.widen(pages[:, 0]), compute.columns)
+        return matrix
 
     def _accumulate(self, total: Node, matrix: np.ndarray, count: int) -> None:
         lanes = self._arithmetic.lanes
-        matrix = matrix if total.folds_row else matrix.T
+        terms = (matrix if total.folds_row else matrix.mT)[..., :count]
         if total.operation == "row_max":
             earlier = [self._accumulators[total][0]] if total in self._accumulators else []
-            self._accumulators[total] = np.hstack([*earlier, matrix[:, :count]]).max(1)[:, None], 0
+            largest = np.concatenate([*earlier, terms], -1).max(-1, keepdims=True)
+            self._accumulators[total] = largest, 0
             return
-        terms = np.zeros((len(matrix), ceil_div(count, lanes) * lanes), np.float32)
-        terms[:, :count] = matrix[:, :count]
-        empty = np.full((len(matrix), lanes), -0.0, np.float32), 0
-        partial, so_far = self._accumulators.get(total, empty)
-        blocks = terms.reshape(len(matrix), -1, lanes).swapaxes(0, 1)
+        terms = _padded(terms, ceil_div(count, lanes) * lanes)
+        partial, so_far = self._accumulators.get(total, (np.float32(-0.0), 0))
+        blocks = np.moveaxis(terms.reshape(*terms.shape[:-1], -1, lanes), -2, 0)
         self._accumulators[total] = self._alu.fold(partial, blocks), so_far + count
 
     def _finish(self, who: object, total: Node) -> np.ndarray:
@@ -86,16 +86,24 @@ class VectorUnit:
         lanes, count = self._accumulators.pop(total)
         height, width = self._page_shape
         if total.folds_row:
-            matrix = poisoned((height, width), "float32")
-            matrix[:, :1] = self._arithmetic.finish(total, lanes, count)
+            matrix = poisoned((self._tiles, height, width), "float32")
+            matrix[..., :1] = self._arithmetic.finish(total, lanes, count)
         else:
-            matrix = poisoned((height, len(lanes)), "float32")
-            matrix[:1] = self._arithmetic.combine_lanes(lanes).T
+            matrix = poisoned((self._tiles, height, lanes.shape[1]), "float32")
+            matrix[:, :1] = self._arithmetic.combine_lanes(lanes).mT
         return matrix
 
 
+def _padded(matrix: np.ndarray, columns: int) -> np.ndarray:
+    if matrix.shape[-1] == columns:
+        return matrix
+    padded = np.zeros((*matrix.shape[:-1], columns), matrix.dtype)
+    padded[..., : matrix.shape[-1]] = matrix
+    return padded
+
+
 def _cleared(matrix: np.ndarray, columns: int) -> np.ndarray:
-    return np.pad(matrix[:, :columns], ((0, 0), (0, matrix.shape[1] - columns)))
+    return _padded(matrix[..., :columns], matrix.shape[-1])
 
 
 def _for(dtype: str, matrix: np.ndarray, compute: Compute) -> np.ndarray:

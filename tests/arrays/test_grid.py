@@ -12,7 +12,7 @@ from tessella.kernels._move import SOURCE, TARGET
 from tessella.kernels._request import ReshardRequest
 from tessella.kernels._reshard import reshard_program
 from tessella.sim._engine import execute_program
-from tessella.sim._memory import Storage
+from tessella.sim._storage import Storage
 from tessella.testing import assert_same_bits
 
 from support import STRATEGIES, normal, only_op, pulled_back, shaped, sharded

@@ -7,7 +7,7 @@ from tessella.kernels._move import SOURCE, TARGET
 from tessella.kernels._request import CollectiveRequest
 from tessella.planning._timing import timing
 from tessella.sim._engine import execute_program, time_program
-from tessella.sim._memory import Storage
+from tessella.sim._storage import Storage
 
 from support import normal
 

@@ -6,7 +6,7 @@ import tessella as ts
 from tessella.kernels._move import SOURCE, TARGET, move_program
 from tessella.kernels._request import MoveRequest
 from tessella.sim._engine import execute_program
-from tessella.sim._memory import Storage
+from tessella.sim._storage import Storage
 
 from support import FAMILIES, STRATEGIES, normal, only_op, shaped
 

@@ -8,7 +8,7 @@ from absl.testing import parameterized
 import tessella as ts
 from tessella.kernels._move import SOURCE, TARGET, move_program
 from tessella.sim._engine import execute_program
-from tessella.sim._memory import Storage
+from tessella.sim._storage import Storage
 from tessella.testing import assert_same_bits
 
 from support import FAMILIES, assert_close, normal, only_op, pulled_back, shaped

@@ -24,7 +24,7 @@ def allocations():
     sizes, real = [], _interpreter.TileMemory
 
     def recording(*args):
-        sizes.append((memory := real(*args)).bytes.nbytes)
+        sizes.append((memory := real(*args)).bytes[0].nbytes)
         return memory
 
     with mock.patch.object(_interpreter, "TileMemory", recording):

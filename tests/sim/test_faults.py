@@ -6,7 +6,7 @@ from absl.testing import parameterized
 import tessella as ts
 from tessella.sim import _program as ir
 from tessella.sim._engine import execute_program, time_program
-from tessella.sim._memory import Storage
+from tessella.sim._storage import Storage
 
 from support import normal
 
