@@ -1,6 +1,7 @@
 """Runs prefill and decode over a paged cache, and counts their cycles."""
 
 import dataclasses
+import threading
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,7 @@ from tessella.llm._deployment import Deployment
 from tessella.llm._errors import _OrderError
 from tessella.llm._estimate import MOST_SLOTS
 from tessella.llm._kv_cache import KVCache, live_entries
+from tessella.llm._locking import exclusive
 from tessella.llm._model import Model, checked_tokens
 from tessella.llm._prefill_plan import CHUNK_UNIT, Wave, chunk_length, plan_prefill
 from tessella.llm._sampling import Sampling, checked_sampling, settings_of, variant_for
@@ -98,9 +100,11 @@ class Executor:
         self._cache: KVCache | None = None
         listed = warmup_keys(config, self._slots, self._largest_wave, longest, self._chunk)
         self._traces = Traces(config, listed, self._compile)
+        self._lock = threading.RLock()
         self.cycles: Cycles = Cycles()
 
     @property
+    @exclusive
     def seconds(self) -> float:
         """The simulated time of all calls so far."""
         return self.cycles.total() / self._deployment.system.chip.clock_hz
@@ -115,6 +119,7 @@ class Executor:
             max_prefill_chunk_size=self._chunk,
         )
 
+    @exclusive
     def configure_kv_cache(self, num_blocks: int) -> None:
         """Gives the capacity that the config left open. It is given once."""
         self._require("set the capacity", "unresolved")
@@ -122,6 +127,7 @@ class Executor:
         dataclasses.replace(self._config.paged_kv_cache, num_blocks=num_blocks)  # checks it
         self._blocks, self._state = num_blocks, "configured"
 
+    @exclusive
     def allocate_kv_cache(self) -> KVCache:
         """Raises `TileMemoryError` unless the model and the cache fit on the system."""
         self._require("allocate", "configured")
@@ -133,17 +139,20 @@ class Executor:
         self._state = "bound"
         return self._cache
 
+    @exclusive
     def release(self) -> None:
         """Frees the cache and the programs, for good."""
         for pool in self._cache.pools if self._cache else ():
             pool.delete()
         self._cache, self._traces.compiled, self._state = None, {}, "released"
 
+    @exclusive
     def warmup(self, *, progress: bool = False) -> None:
         """Compiles the config's shapes. They are the only ones that a traced call may have."""
         self._require("warm up", "bound")
         self._traces.warm_up(progress)
 
+    @exclusive
     def prefill(
         self,
         prompts: Sequence[Sequence[int]],
@@ -183,6 +192,7 @@ class Executor:
             results[list(wave.rows)] = self._run(key, rows, own, spent)
         return results
 
+    @exclusive
     def decode(
         self,
         tokens: Sequence[int],

@@ -9,6 +9,7 @@ from tessella.errors import _ArgumentError
 from tessella.llm._configs import check_exactly, check_positive
 from tessella.llm._errors import CacheFullError, TraceCoverageError
 from tessella.llm._executor import Executor
+from tessella.llm._locking import exclusive
 from tessella.llm._programs import compile_sampler
 from tessella.llm._sampling import Sampling, checked_sampling, settings_of, variant_for
 from tessella.sim._index import ceil_div
@@ -43,6 +44,7 @@ class Generator:
         # A cache that is bound already has another owner, so this refuses it.
         self._executor, self._cache = executor, executor.allocate_kv_cache()
         executor.warmup(progress=progress)
+        self._lock = executor._lock
         self._free = list(range(executor._blocks))
         self._running: dict[Request, list[int]] = {}
         on_host = () if executor._config.device_sampling_enabled else ("argmax", "top_k")
@@ -59,9 +61,8 @@ class Generator:
         requests = [self._request(prompt, max_tokens, sampling) for prompt in prompts]
         try:
             for request in requests:
-                while self._shortage(request):
+                while self._admit_unless_short(request):
                     self.step()
-                self._admit(request)
             while any(request in self._running for request in requests):
                 self.step()
         finally:
@@ -76,11 +77,11 @@ class Generator:
     ) -> Request:
         """Starts a request, or raises `CacheFullError`. `step` then advances it."""
         request = self._request(prompt, max_tokens, sampling)
-        if shortage := self._shortage(request):
+        if shortage := self._admit_unless_short(request):
             raise CacheFullError(f"{shortage}; submit it again once a request has finished")
-        self._admit(request)
         return request
 
+    @exclusive
     def step(self) -> bool:
         """Prefills the new requests, or else decodes a token of each. True if any is unfinished."""
         if new := [request for request in self._running if not request.tokens]:
@@ -93,6 +94,7 @@ class Generator:
             self._advance(list(self._running))
         return bool(self._running)
 
+    @exclusive
     def cancel(self, request: Request) -> None:
         """Frees its blocks, unless it has finished."""
         self._finish(request, "cancelled")
@@ -148,16 +150,17 @@ class Generator:
         """The last token is never fed back."""
         return ceil_div(len(request.prompt) + request.max_tokens - 1, self._executor._block_size)
 
-    def _shortage(self, request: Request) -> str:
+    @exclusive
+    def _admit_unless_short(self, request: Request) -> str:
+        """Returns what is short, if anything."""
         if (needed := self._blocks_for(request)) > len(self._free):
             return (
                 f"the KV cache is full: the request needs {needed} blocks of {len(self._free)} free"
             )
-        slots = self._executor._slots
-        return f"the batch is full, at {slots} requests" if len(self._running) == slots else ""
-
-    def _admit(self, request: Request) -> None:
-        self._running[request] = [self._free.pop() for _ in range(self._blocks_for(request))]
+        if len(self._running) == self._executor._slots:
+            return f"the batch is full, at {len(self._running)} requests"
+        self._running[request] = [self._free.pop() for _ in range(needed)]
+        return ""
 
     def _finish(self, request: Request, reason: str) -> None:
         if request in self._running:

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -226,6 +227,15 @@ def test_refusals_leave_running_requests_unharmed(model):
         pass
     assert [running.tokens, late.tokens] == [plain_run(model, p, 8) for p in (TOKENS, PROMPTS[0])]
     assert (running.finish_reason, other.finish_reason) == ("length", "cancelled")
+
+
+def test_threads_share_a_generator(model):
+    generator = llm.Generator(executor_of(model, max_batch_size=2))
+    alone = generator.generate(PROMPTS, 12)
+    with concurrent.futures.ThreadPoolExecutor(len(PROMPTS)) as pool:
+        together = list(pool.map(lambda prompt: generator.generate([prompt], 12)[0], PROMPTS))
+    assert together == alone
+    assert generator.free_blocks == 24
 
 
 def test_a_stop_token_ends_a_request(model, tmp_path):
