@@ -1,6 +1,7 @@
 """What the commands take: a device, a dtype, a shape, or an array from a file."""
 
 import argparse
+import os
 import re
 
 import jax.numpy as jnp
@@ -8,6 +9,11 @@ import numpy as np
 
 from tessella.chips._description import Device
 from tessella.errors import UnsupportedError, _ArgumentError
+
+MOST_ELEMENTS = 2**28
+"""Of an array that a command computes with, in the host's memory."""
+_LARGEST_FILE = 8 * MOST_ELEMENTS + 2**16
+"""So many float64s, and a header."""
 
 
 def add_device_arguments(parser: argparse.ArgumentParser, *, dtype_help: str) -> None:
@@ -34,6 +40,10 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 def load_array(path: str, dtype: str | None) -> np.ndarray:
     """The file's array in `dtype`. If that is None, in its own, with float64 as float32."""
+    if os.path.isfile(path) and (size := os.path.getsize(path)) > _LARGEST_FILE:
+        raise _ArgumentError(
+            f"{path!r} has {size:,} bytes, and the limit is {_LARGEST_FILE:,}; save fewer rows"
+        )
     try:
         with open(path, "rb") as file:
             array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)

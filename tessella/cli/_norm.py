@@ -11,7 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import tessella as ts
-from tessella.cli._inputs import add_device_arguments, checked_dtype, load_array, parse_shape
+from tessella.cli._inputs import (
+    MOST_ELEMENTS,
+    add_device_arguments,
+    checked_dtype,
+    load_array,
+    parse_shape,
+)
 from tessella.errors import _ArgumentError
 from tessella.planning._plan import STRATEGIES
 from tessella.profiling._table import format_shape, format_table
@@ -48,6 +54,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     asked = "auto" if arguments.strategy is None else arguments.strategy
     report = ts.profile(op)(**abstract, strategy=asked)
     (chosen,) = report.ops
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise _ArgumentError(
+            f"{format_shape(shape)} has {math.prod(shape):,} elements, and norm computes at most "
+            f"{MOST_ELEMENTS:,}; give fewer rows, or use 'tessella plan' for the cycles alone"
+        )
     if arguments.trace is not None:
         _save_trace(report, arguments.trace, arguments.input)
 

@@ -10,6 +10,8 @@ from tessella.errors import TessellaError, _ArgumentError
 
 Source = str | os.PathLike[str]
 
+_LARGEST_JSON = 2**26
+
 
 class MissingFileError(TessellaError, FileNotFoundError):
     pass
@@ -38,7 +40,11 @@ def fetch(source: Source, filename: str) -> pathlib.Path:
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # from bytes, it takes a BOM or UTF-16
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_JSON + 1)
+        if len(data) > _LARGEST_JSON:
+            raise ValueError(f"it is over the limit of {_LARGEST_JSON:,} bytes")
+        content = json.loads(data)  # from bytes, it takes a BOM or UTF-16
     except (OSError, ValueError, RecursionError) as error:
         raise damaged(path, error) from None
     if not isinstance(content, dict):
