@@ -22,7 +22,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/lint-imports
 
 benchmark: $(VENV)/installed
-	$(VENV)/bin/python benchmarks/forward_speed.py
+	$(VENV)/bin/python benchmarks/norm_speed.py
 	$(VENV)/bin/python benchmarks/profile_speed.py
 	$(VENV)/bin/python benchmarks/tile_map_speed.py
 	$(VENV)/bin/python benchmarks/decode_speed.py

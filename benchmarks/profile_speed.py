@@ -6,13 +6,12 @@ target is missed.
 
 import argparse
 import functools
-import gc
 import statistics
-import time
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from timing import cold_seconds
 
 import tessella as ts
 
@@ -29,16 +28,6 @@ class Transformer(nn.Module):
             x = x + nn.MultiHeadAttention(HEADS)(nn.LayerNorm()(x))
             x = x + nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
         return embedding.attend(nn.LayerNorm()(x))
-
-
-def cold_seconds(run):
-    jax.clear_caches()
-    for each in gc.get_objects():
-        if type(each) is functools._lru_cache_wrapper and each.__module__.startswith("tessella"):
-            each.cache_clear()
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def one_round(device):

@@ -4,12 +4,11 @@ Timings are interleaved, and only ratios within the run are judged. Exits 1 if t
 """
 
 import functools
-import statistics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from forward_speed import seconds
+from timing import ratios, seconds
 
 import tessella as ts
 
@@ -27,14 +26,14 @@ def ratio(f, *shapes):
     ours = functools.partial(jax.jit(functools.partial(ts.tile_map, f)), *placed)
     theirs = functools.partial(jax.jit(jax.vmap(f)), *plain)
     np.testing.assert_allclose(ours(), theirs(), atol=1e-5)
-    return statistics.median(seconds(ours, 3) / seconds(theirs, 3) for _ in range(ROUNDS))
+    return ratios(ours, [theirs], ROUNDS, functools.partial(seconds, calls=3))[0]
 
 
 def main():
-    ratios = {name: ratio(*case) for name, case in CASES.items()}
+    found = {name: ratio(*case) for name, case in CASES.items()}
     print(f"JAX {jax.__version__}: tile_map as a ratio to vmap (target: at most {TARGET})")
-    print(*(f"  {name:28} {each:.2f}" for name, each in ratios.items()), sep="\n")
-    return int(max(ratios.values()) > TARGET)
+    print(*(f"  {name:28} {each:.2f}" for name, each in found.items()), sep="\n")
+    return int(max(found.values()) > TARGET)
 
 
 if __name__ == "__main__":
