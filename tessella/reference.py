@@ -190,10 +190,14 @@ def _norm(
     if quantize is not None:
         data, scale = _quantized(y, quantize)
         data = placed_like(x, data, result_config(x, memory_config), chip)
-        amax, rule = abs(y).max(initial=0), dataclasses.replace(quantize, scale=None)
+        amax, rule = _amax(y), dataclasses.replace(quantize, scale=None)
         return placed(h, True) if write_h else None, Quantized(data, scale, amax, rule)
     y = placed(y.mT if transpose_out else y, not transpose_out and kcat_pages is None)
     return placed(h, True) if write_h else None, y
+
+
+def _amax(y: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(y).any(), jnp.nan, abs(y).max(initial=0))  # JAX 0.10 may skip a NaN
 
 
 def _quantized(y: jax.Array, quantizer: Quantizer) -> tuple[jax.Array, jax.Array]:

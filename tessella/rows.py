@@ -138,7 +138,7 @@ class Row:
         return self * -1
 
     def __abs__(self) -> Row:
-        return maximum(self, -self)
+        return maximum(self, -self) + 0  # which makes -0 positive
 
     def __ge__(self, other: Operand) -> Row:
         return _applied("at_least", self, other)

@@ -219,3 +219,25 @@ class RowKernelTest(parameterized.TestCase):
         self.assertEqual(only_op(softmax, shaped(3520, 32768)).strategy, "stream")
         with self.assertRaisesRegex(ts.TileMemoryError, "softmax.*strategy='stream'"):
             only_op(softmax, shaped(3520, 32768), strategy="rows")
+
+
+class EdgeTest(parameterized.TestCase):
+    @parameterized.product(device=FAMILIES, shape=((4, 40), (130, 260)))
+    def test_special_values(self, device, shape):
+        x = np.array(normal(*shape))
+        x[0, :4], x[1, 0] = (1e-40, -1e-40, 0.0, -0.0), np.nan
+        kernel = rows.kernel(lambda x: (rows.max(x), abs(x), -x, x * 1, x - 0, rows.rsqrt(x * 1)))
+        largest, magnitude, *_ = compiled = kernel(x, device=device)
+        assert_same_bits(compiled, kernel(x, device=device, interpret=True))
+        self.assertTrue(np.isnan(largest[1, 0]))
+        assert_same_bits(magnitude[0, :4], np.zeros(4, np.float32))
+
+    def test_a_constant_result(self):
+        assert_same_bits(rows.kernel(lambda x: 1.0)(normal(4, 40)), np.ones((4, 40), np.float32))
+
+    def test_export_with_a_symbolic_width(self):
+        x, any_width = normal(4, 40), shaped(*jax.export.symbolic_shape("4, width"))
+        kernel = rows.kernel(lambda x: x - rows.sum(x))
+        assert_same_bits(jax.export.export(jax.jit(kernel))(any_width).call(x), kernel(x))
+        with self.assertRaisesRegex(ts.UnsupportedError, "symbol width; export with a fixed"):
+            jax.export.export(jax.jit(ts.layer_norm))(any_width)

@@ -3,21 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Iterable
-from typing import Any
 
+from tessella._integers import checked_integer
 from tessella.errors import _ArgumentError
-
-
-def checked_integer(name: str, value: Any, least: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise _ArgumentError(f"{name} must be a fixed integer; got {value!r}") from None
-    if least is not None and number < least:
-        raise _ArgumentError(f"{name} must be >= {least}; got {number}")
-    return number
 
 
 @dataclasses.dataclass(frozen=True, order=True)

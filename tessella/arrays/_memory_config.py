@@ -11,7 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tessella.arrays._cores import CoreRangeSet, Cores, as_range_set, checked_integer
+from tessella._integers import ceil_div, checked_integer
+from tessella.arrays._cores import CoreRangeSet, Cores, as_range_set
 from tessella.chips._description import PAGE
 from tessella.errors import UnsupportedError, _ArgumentError
 
@@ -189,5 +190,5 @@ def create_sharded_memory_config(
     shard = [math.prod(leading), width]
     if not use_height_and_width_as_shard_shape:
         counts = shard_counts(layout, as_range_set(core_grid), orientation)
-        shard = [-(-size // (PAGE * n)) * PAGE for size, n in zip(shard, counts, strict=True)]
+        shard = [ceil_div(size, PAGE * n) * PAGE for size, n in zip(shard, counts, strict=True)]
     return MemoryConfig(layout, BufferType.L1, ShardSpec(core_grid, shard, orientation))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tessella._jax_versions import size_mapped_first
 from tessella.arrays._placed import PlacedArray
 from tessella.arrays._tile_slices import checked_key
 from tessella.chips._catalog import DeviceLike
@@ -155,9 +156,7 @@ class TileShardedArray(PlacedArray):
 
 
 def _is_mapped_over_tiles(leaf: Any, tiles: int, shard_rank: int) -> bool:
-    if not isinstance(leaf, jax.core.Tracer) or getattr(leaf, "batch_dim", None) != 0:
-        return False
-    return 0 < shard_rank == leaf.ndim and leaf.val.shape[0] == tiles
+    return size_mapped_first(leaf) == tiles and 0 < shard_rank == leaf.ndim
 
 
 def checked_tiles(tiles: Iterable[int], device: Device) -> tuple[int, ...]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from tessella._integers import ceil_div
+
 BLOCK = 16
 """Neighbours in a row that share an exponent."""
 
@@ -60,7 +62,9 @@ def is_held_as_float32(name: str) -> bool:
 def size_in_bytes(elements: int, name: str) -> int:
     element, block = element_of(name), block_of(name)
     if element in BLOCK_FLOATS:
-        return -(-elements * (1 + BLOCK_FLOATS[element].magnitude_bits) // 8) + elements // BLOCK
+        return (
+            ceil_div(elements * (1 + BLOCK_FLOATS[element].magnitude_bits), 8) + elements // BLOCK
+        )
     # A scale is a byte for 32 elements, or a float32 for 128.
     return elements * int(jnp.dtype(element).itemsize) + (elements // 32 if block else 0)
 

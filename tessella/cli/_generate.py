@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from tessella import llm
+from tessella._integers import ceil_div
 from tessella.cli._estimate import FORMATS_HELP, cycles_table
 from tessella.llm._architecture import read_architecture
 from tessella.llm._configs import check_positive
@@ -15,7 +16,6 @@ from tessella.llm._generator import check_finite, check_length
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length
 from tessella.llm._system import system_of
 from tessella.llm._tokenizer import Tokenizer
-from tessella.sim._index import ceil_div
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
+from tessella._integers import ceil_div
 from tessella.kernels._building import Code, group_by_share, repeat
 from tessella.kernels._collective_steps import IpuWorker, Piece, Step, TensixWorker
 from tessella.kernels._homes import Home
@@ -18,7 +19,7 @@ from tessella.kernels._request import Collective, CollectiveRequest
 from tessella.kernels._reshard import matrix
 from tessella.kernels._shards import l1_set_aside, tensor_bytes
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, Variable, ceil_div
+from tessella.sim._index import Index, Variable
 
 _CHIP = Variable("chip")
 _WORKERS_FOR_A_LINK = 8

@@ -6,11 +6,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from tessella._integers import ceil_div
 from tessella.arrays._grid_sharded import cores_of
 from tessella.arrays._memory_config import BufferType, MemoryConfig, shard_counts
 from tessella.chips._description import PAGE, Device
 from tessella.errors import PlacementError
-from tessella.sim._index import ceil_div
 
 Blocks = dict[int, tuple[range, range]]
 """Bands and columns of pages, by tile."""

@@ -4,6 +4,7 @@ Placed operands are used where they lie. Plain ones are spread over all tiles, a
 through the exchange.
 """
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.kernels import _work
 from tessella.kernels._building import Code, group_by_share, repeat
@@ -15,7 +16,6 @@ from tessella.kernels._job import Job
 from tessella.kernels._shards import Shards, bytes_outside
 from tessella.kernels._stages import stages
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 
 def ipu_program(job: Job, strategy: str) -> ir.Program:

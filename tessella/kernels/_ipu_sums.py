@@ -1,11 +1,12 @@
 """The last phase of a backward kernel on an IPU: sums down strips of columns."""
 
+from tessella._integers import ceil_div
 from tessella.kernels._building import FIRST_STRIP, Code, Share, in_chunks, repeat
 from tessella.kernels._job import ColumnSum, Job
 from tessella.kernels._shards import Shards
 from tessella.numerics._arithmetic import IpuArithmetic
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, at_most, ceil_div
+from tessella.sim._index import Index, at_most
 
 _MOST_TERMS = 3072
 """Of one sum, in a tile's memory at a time."""

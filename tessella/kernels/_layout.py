@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE, Device
 from tessella.kernels._homes import Blocks, Home
 from tessella.numerics._expression import Extent
-from tessella.sim._index import ceil_div
 from tessella.sim._program import RowOrder, Tensor
 
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import size_in_bytes
 from tessella.kernels._building import Code
 from tessella.kernels.stock import _ipu
 from tessella.kernels.stock._request import FIDELITIES, Array
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 _SHORTEST_SHARED_SUM = 384
 """Below it, one worker finishes before six could start and combine."""

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from tessella._integers import ceil_div
 from tessella.kernels._building import Code
 from tessella.kernels._layout import Layout, Operand
 from tessella.kernels._request import MoveRequest
 from tessella.numerics._expression import Extent
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 SOURCE, TARGET = "source", "target"
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
 from tessella.kernels._building import FIRST_BAND, FIRST_COLUMN, Share
@@ -11,7 +12,7 @@ from tessella.kernels._job import Job
 from tessella.kernels._layout import Operand
 from tessella.numerics._expression import Extent
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, ceil_div
+from tessella.sim._index import Index
 
 
 class Shards:

@@ -4,6 +4,7 @@ The compute thread leaves a row's statistic in a page's first column. The writer
 the page and hands it back, unless `sfpu_broadcast` has the compute thread do so.
 """
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.kernels._building import Code, Share, in_chunks, repeat
 from tessella.kernels._job import Job, as_operand
@@ -13,7 +14,7 @@ from tessella.kernels._tensix_buffers import RowBuffers, is_statistic
 from tessella.kernels._tensix_rings import BLOCK, drain, fetch, spread, whole
 from tessella.numerics._expression import Node
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, ceil_div
+from tessella.sim._index import Index
 
 
 class Rows:

@@ -8,6 +8,7 @@ statistic, and signals the team to go on.
 import itertools
 from collections.abc import Sequence
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.kernels._building import Code, Share, in_chunks
 from tessella.kernels._job import Job
@@ -18,7 +19,7 @@ from tessella.kernels._tensix_rows import Rows
 from tessella.kernels._work import Work
 from tessella.numerics._expression import Node
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, ceil_div
+from tessella.sim._index import Index
 
 _TERMS_READY, _STATISTICS_READY = "terms ready", "statistics ready"
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.kernels._building import FIRST_STRIP, Code, Share, in_chunks, repeat
 from tessella.kernels._job import ColumnSum, Job
 from tessella.kernels._shards import Shards
 from tessella.kernels._tensix_rings import BLOCK, drain, fetch, ring, whole
 from tessella.sim import _program as ir
-from tessella.sim._index import Index, ceil_div
+from tessella.sim._index import Index
 
 _ROWS_DONE = "rows done"
 

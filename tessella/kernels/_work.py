@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 
+from tessella._integers import ceil_div
 from tessella.kernels._homes import Blocks
 from tessella.kernels._layout import Layout, deal
 from tessella.numerics._arithmetic import IpuArithmetic
-from tessella.sim._index import ceil_div
 
 _FEWEST_IPU_COLUMNS = 2 * IpuArithmetic.lanes
 """Narrower parts of a row save less than a tenth of the cost of starting a vertex."""

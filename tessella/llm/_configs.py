@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from tessella._integers import ceil_div
 from tessella.arrays._memory_config import DRAM_MEMORY_CONFIG, MemoryConfig
 from tessella.errors import _ArgumentError
 from tessella.llm._formats import checked_format
-from tessella.sim._index import ceil_div
 
 _TRACE_MODES = ("none", "decode_only", "all")
 _TABLE_ALIGNMENT = 8

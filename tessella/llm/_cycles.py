@@ -3,13 +3,13 @@
 import collections
 import functools
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
 from tessella.llm._deployment import Deployment
 from tessella.llm._launches import Step
 from tessella.llm._prefill_plan import Wave
 from tessella.planning._timing import timing
-from tessella.sim._index import ceil_div
 
 Cycles = collections.Counter[str]
 """By the part of the model."""

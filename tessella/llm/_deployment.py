@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from tessella._integers import ceil_div
 from tessella.chips._formats import size_in_bytes
 from tessella.errors import TileMemoryError
 from tessella.llm._architecture import Architecture
@@ -14,7 +15,6 @@ from tessella.planning import (
     compute_padded_vocab_size,
     dram_sharded_matmul_num_workers,
 )
-from tessella.sim._index import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from tessella._integers import ceil_div
 from tessella.chips._catalog import DeviceLike
 from tessella.errors import TileMemoryError, UnsupportedError, _ArgumentError
 from tessella.llm._architecture import built_in_or_read
@@ -13,7 +14,6 @@ from tessella.llm._files import Source
 from tessella.llm._formats import Formats
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length, plan_prefill
 from tessella.llm._system import system_of
-from tessella.sim._index import ceil_div
 
 BLOCK_SIZE, MOST_SLOTS = 32, 32
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import tessella as ts
-from tessella.arrays._cores import checked_integer
+from tessella._integers import checked_integer
 from tessella.chips._catalog import DeviceLike
 from tessella.chips._formats import format_name
 from tessella.errors import UnsupportedError, _ArgumentError
@@ -216,7 +216,7 @@ class Executor:
         inputs = self._inputs(key, rows)
         program = self._traces.program(key._replace(variant=None))
         logits, cache.pools = program(self._model, cache.pools, inputs)
-        self.cycles += spent
+        self.cycles = self.cycles + spent  # not in place: a caller may hold the earlier count
         if key.variant is None:
             return np.asarray(logits)[: len(rows), : self._deployment.shapes.vocabulary]
         tokens = self._traces.program(key)(

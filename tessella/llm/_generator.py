@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tessella._integers import ceil_div
 from tessella.errors import _ArgumentError
 from tessella.llm._configs import check_exactly, check_positive
 from tessella.llm._errors import CacheFullError, TraceCoverageError
@@ -12,7 +13,6 @@ from tessella.llm._executor import Executor
 from tessella.llm._locking import exclusive
 from tessella.llm._programs import compile_sampler
 from tessella.llm._sampling import Sampling, checked_sampling, settings_of, variant_for
-from tessella.sim._index import ceil_div
 
 _GREEDY = Sampling()
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tessella._integers import ceil_div
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.errors import _ArgumentError
 from tessella.llm._architecture import Architecture
-from tessella.sim._index import ceil_div
 
 
 class KVCache:

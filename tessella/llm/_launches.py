@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from tessella._integers import ceil_div
 from tessella.arrays._memory_config import ShardStrategy, create_sharded_memory_config
 from tessella.chips._description import PAGE
 from tessella.errors import TileMemoryError
@@ -19,7 +20,6 @@ from tessella.planning import (
 )
 from tessella.planning._plan import check_fit
 from tessella.planning._rules import even_shard_grid
-from tessella.sim._index import ceil_div
 
 Launches = Iterator[tuple[str, Request]]
 """Each kernel, with the part of the model that it is counted under."""

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from tessella.sim._index import ceil_div
+from tessella._integers import ceil_div
 
 SHORTEST, CHUNK_UNIT = 128, 2048
 _LARGEST_WAVE, _MOST_WAVE_TOKENS = 32, 131072

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tessella.arrays._cores import checked_integer
+from tessella._integers import checked_integer
 from tessella.errors import _ArgumentError
 
 
@@ -68,7 +68,8 @@ def sample(
         tokens = logits.argmax(-1)
     else:
         tokens = jax.vmap(lambda *row: _draw(*row[:2], **row[2]))(logits, positions, settings)
-    return jnp.where(jnp.isfinite(logits.max(-1)), tokens.astype(np.int32), -1)
+    is_valid = (logits < np.inf).all(-1) & (logits > -np.inf).any(-1)  # `max` may pass over a NaN
+    return jnp.where(is_valid, tokens.astype(np.int32), -1)
 
 
 def _draw(

@@ -5,6 +5,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,12 +14,17 @@ Values = Any
 """A NumPy array for `NumpyAlu`, a JAX array for `XlaAlu`."""
 
 _SMALLEST_NORMAL = np.float32(2.0**-126)
-_SIGN_BIT = np.int32(-(2**31))
+SIGN_BIT = np.int32(-(2**31))
+
+
+def bits_of(values: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(values, np.int32)
 
 
 class Alu(abc.ABC):
     xp: ModuleType
     on_cpu = True
+    """If False, every result is flushed explicitly, which is right on any backend."""
 
     @abc.abstractmethod
     def bitcast(self, values: Values, dtype: type) -> Values: ...
@@ -37,7 +43,7 @@ class Alu(abc.ABC):
         """An operand, as float32."""
 
     def flush(self, values: Values) -> Values:
-        signed_zero = self.bitcast(self.bitcast(values, np.int32) & _SIGN_BIT, np.float32)
+        signed_zero = self.bitcast(self.bitcast(values, np.int32) & SIGN_BIT, np.float32)
         return self.xp.where(abs(values) < _SMALLEST_NORMAL, signed_zero, values)
 
     def seal(self, values: Values) -> Values:
@@ -47,6 +53,11 @@ class Alu(abc.ABC):
         product contracts into an FMA, 1 / sqrt becomes rsqrt and a bfloat16 skips its rounding.
         """
         return self.xp.where(values != values, np.asarray(np.nan, values.dtype), values)
+
+    def maximum(self, values: Values) -> Values:
+        """Of the last axis, which is kept. On large arrays JAX 0.10's own passes over a NaN."""
+        has_nan = (values != values).any(-1, keepdims=True)
+        return self.xp.where(has_nan, np.float32(np.nan), values.max(-1, keepdims=True))
 
 
 class NumpyAlu(Alu):

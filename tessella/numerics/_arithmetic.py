@@ -7,6 +7,7 @@ import numpy as np
 
 from tessella.chips._description import Family
 from tessella.chips._formats import BLOCK_FLOATS, value_dtype
+from tessella.errors import UnsupportedError
 from tessella.numerics import _functions
 from tessella.numerics._alu import Alu, NumpyAlu, Values
 from tessella.numerics._block_float import round_on_device
@@ -49,8 +50,13 @@ class Arithmetic(abc.ABC):
     def finish(self, fold: Node, lanes: Values, width: int) -> Values:
         """A row's mean, sum or maximum, from its lanes."""
         if fold.operation == "row_max":  # the order would decide a zero's sign and a NaN's bits
-            largest = self.alu.seal(lanes.max(-1, keepdims=True))
+            largest = self.alu.maximum(lanes)
             return self.alu.xp.where(largest == 0, _F32(0), largest)
+        if fold.operation == "row_mean" and not isinstance(width, int):
+            raise UnsupportedError(
+                f"a row's mean needs its width, which is the symbol {width}; export with a fixed "
+                "last axis"
+            )
         total = self.combine_lanes(lanes)
         return self.alu.mul(total, _F32(1 / width)) if fold.operation == "row_mean" else total
 

@@ -9,10 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tessella.chips._formats import BLOCK, BLOCK_FLOATS
-from tessella.numerics._alu import Alu, Values
+from tessella.numerics._alu import SIGN_BIT, Alu, Values
 
 _FRACTION_BITS = 23
-_SIGN = np.int32(-(2**31))
 
 
 def round_on_host(alu: Alu, values: Values, name: str) -> Values:
@@ -49,6 +48,6 @@ def _rounded(alu: Alu, bits: Values, name: str, magnitudes: Callable[[Values], V
     aligned = significands >> xp.minimum(shared - exponents, 31)
     magnitude = xp.minimum(magnitudes(aligned), (1 << kept) - 1)
     scale = (shared - 127 - (kept - 1)) << _FRACTION_BITS
-    scaled = alu.bitcast(magnitude.astype(np.float32), np.int32) + scale | blocks & _SIGN
+    scaled = alu.bitcast(magnitude.astype(np.float32), np.int32) + scale | blocks & SIGN_BIT
     result = xp.where(magnitude > 0, scaled, 0).reshape(padded.shape)[..., :width]
     return alu.bitcast(result.reshape(shape), np.float32)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tessella.numerics._alu import XlaAlu
+from tessella.numerics._alu import Alu
 from tessella.numerics._expression import Node
 from tessella.numerics._steering import apart, on_all_threads, on_one_thread
 
@@ -21,7 +21,7 @@ Leaves = Mapping[Node, jax.Array]
 
 
 def fold(
-    alu: XlaAlu, terms_of: Callable[[Leaves], jax.Array], leaves: Leaves, axis: int, lanes: int
+    alu: Alu, terms_of: Callable[[Leaves], jax.Array], leaves: Leaves, axis: int, lanes: int
 ) -> jax.Array:
     """Sums `terms_of(leaves)` along `axis`, whose place the lanes take.
 
@@ -71,8 +71,8 @@ def fold(
     return lax.slice_in_dim(total, 0, lanes, axis=axis)
 
 
-def fold_symbolic(alu: XlaAlu, terms: jax.Array, axis: int, lanes: int) -> jax.Array:
-    """As `fold`, over a number of rows that `jax.export` has left open."""
+def fold_symbolic(alu: Alu, terms: jax.Array, axis: int, lanes: int) -> jax.Array:
+    """As `fold`, along an axis whose size `jax.export` has left open."""
     blocks = (terms.shape[axis] + lanes - 1) // lanes
     terms = _padded(terms, axis, blocks * lanes - terms.shape[axis])
 

@@ -20,7 +20,7 @@ def multiply_add(alu: Alu, a: Values, b: Values, c: Values) -> Values:
     )
     exponent_product = xp.where((a == 0) | (b == 0), np.int32(0), exponent_a + exponent_b - _BIAS)
     exponent = xp.maximum(exponent_product, exponent_c)
-    product = _shift_to_odd(alu, _top_of_product(alu, a, b), exponent - exponent_product)
+    product = _shift_to_odd(alu, _top_of_product(a, b), exponent - exponent_product)
     addend = _shift_to_odd(alu, c << 3, exponent - exponent_c)
     total = xp.where(sign_a ^ sign_b, -product, product) + xp.where(sign_c, -addend, addend)
     scaled = alu.bitcast(total.astype(np.float32), np.int32) + ((exponent - _BIAS - 26) << 23)
@@ -35,7 +35,7 @@ def _fields(alu: Alu, value: Values) -> tuple[Values, Values, Values]:
     return bits < 0, exponent, significand
 
 
-def _top_of_product(alu: Alu, a: Values, b: Values) -> Values:
+def _top_of_product(a: Values, b: Values) -> Values:
     """a * b / 2^20 rounded to odd, from 12-bit halves so that nothing overflows."""
     a_high, a_low, b_high, b_low = a >> 12, a & 0xFFF, b >> 12, b & 0xFFF
     low = a_low * b_low

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.numerics._alu import XlaAlu
+from tessella.numerics._alu import XlaAlu, bits_of
 from tessella.numerics._arithmetic import TensixArithmetic
 from tessella.numerics._block_float import round_on_device
 
@@ -46,16 +46,12 @@ def ttnn_norm(
     return {"h": unit.packed(h, dtype), "y": unit.packed(y, dtype)}
 
 
-def _bits(values: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(values, np.int32)
-
-
 def _truncated(values: jax.Array, bits: int) -> jax.Array:
-    return lax.bitcast_convert_type(_bits(values) & -(1 << 23 - bits), np.float32)
+    return lax.bitcast_convert_type(bits_of(values) & -(1 << 23 - bits), np.float32)
 
 
 def _rounded_away(values: jax.Array, bits: int) -> jax.Array:
-    bumped = lax.bitcast_convert_type(_bits(values) + (1 << 22 - bits), np.float32)
+    bumped = lax.bitcast_convert_type(bits_of(values) + (1 << 22 - bits), np.float32)
     return jnp.where(values != values, np.nan, _truncated(bumped, bits))
 
 
@@ -76,7 +72,7 @@ class _MatrixUnit:
     def add(self, a: jax.Array, b: jax.Array) -> jax.Array:
         """Both operands are rounded to the larger one's last tf32 bit."""
         a, b = _truncated(a, _TF32_BITS), _truncated(b, _TF32_BITS)
-        exponent = jnp.maximum(*(_bits(each) >> 23 & 255 for each in (a, b)))
+        exponent = jnp.maximum(*(bits_of(each) >> 23 & 255 for each in (a, b)))
         step = lax.bitcast_convert_type(jnp.clip(exponent - _TF32_BITS, 1, 253) << 23, np.float32)
         steps = (lax.round(each / step, lax.RoundingMethod.AWAY_FROM_ZERO) for each in (a, b))
         return self._in_dst((next(steps) + next(steps)) * step)
@@ -113,7 +109,7 @@ class _MatrixUnit:
         exact, mul = TensixArithmetic(self.alu).rsqrt(values), self.alu.mul
         if self.fp32_accumulate:
             return self._in_dst(exact)
-        y = lax.bitcast_convert_type(np.int32(0x5F0B3892) - (_bits(values) >> 1), np.float32)
+        y = lax.bitcast_convert_type(np.int32(0x5F0B3892) - (bits_of(values) >> 1), np.float32)
         rough = mul(y, np.float32(1.89099014875) - mul(y, mul(values, y)))
         return self._in_dst(jnp.where(jnp.isfinite(exact) & (exact > 0), rough, exact))
 

@@ -14,7 +14,7 @@ from jax import lax
 
 from tessella.arrays._quantized import Quantized, Quantizer, per_element
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.numerics._alu import XlaAlu
+from tessella.numerics._alu import XlaAlu, bits_of
 from tessella.numerics._block_float import round_on_device
 
 _FRACTION, _INFINITY = (1 << 23) - 1, 255 << 23
@@ -44,18 +44,14 @@ def scale_for(
 ) -> jax.Array:
     """The scale that takes amax to the format's maximum, unless amax is 0, infinite or NaN."""
     scale = np.float32(jnp.finfo(dtype).max) / amax * np.float32(2.0**-margin)
-    is_usable = (_bits(amax) > 0) & (_bits(amax) < _INFINITY)
+    is_usable = (bits_of(amax) > 0) & (bits_of(amax) < _INFINITY)
     return jnp.where(is_usable, jnp.where(scale == np.inf, np.float32(ceiling), scale), otherwise)
 
 
 def current_scale(amax: jax.Array, quantizer: Quantizer, ceiling: Any = _LARGEST) -> jax.Array:
     amax = jnp.where(amax < quantizer.amax_epsilon, quantizer.amax_epsilon, amax)
     scale = scale_for(amax, quantizer.dtype, 1, ceiling)
-    return _float(_bits(scale) & _INFINITY) if quantizer.power_of_two else scale
-
-
-def _bits(values: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(values, np.int32)
+    return _float(bits_of(scale) & _INFINITY) if quantizer.power_of_two else scale
 
 
 def _float(bits: jax.Array) -> jax.Array:
@@ -68,7 +64,7 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
 
 def _largest(values: jax.Array, block: tuple[int, int] | None) -> jax.Array:
     """The largest magnitude of each block. Magnitudes are ordered as their bits are, NaN last."""
-    bits = _bits(values) & np.int32(2**31 - 1)
+    bits = bits_of(values) & np.int32(2**31 - 1)
     if block is None:
         return _float(bits.max(initial=0))
     for axis, size in zip((bits.ndim - 2, bits.ndim - 1), block, strict=True):
@@ -81,7 +77,7 @@ def _largest(values: jax.Array, block: tuple[int, int] | None) -> jax.Array:
 
 
 def _times(values: jax.Array, scale: jax.Array) -> jax.Array:
-    bits = _bits(values)
+    bits = bits_of(values)
     tiny = jnp.copysign((bits & _FRACTION).astype(np.float32), values) * np.float32(2.0**-100)
     return jnp.where(
         bits & _INFINITY == 0,
@@ -94,14 +90,14 @@ def _to_float8(values: jax.Array, dtype: str) -> jax.Array:
     """Saturates, and rounds to nearest even."""
     info = jnp.finfo(jnp.dtype(dtype))
     clipped = jnp.clip(values, -float(info.max), float(info.max))
-    last_bit = jnp.clip((_bits(clipped) >> 23 & 255) - 127, info.minexp, 127) - info.nmant
+    last_bit = jnp.clip((bits_of(clipped) >> 23 & 255) - 127, info.minexp, 127) - info.nmant
     steps = lax.round(clipped * _power_of_two(-last_bit), lax.RoundingMethod.TO_NEAREST_EVEN)
     return (steps * _power_of_two(last_bit)).astype(dtype)
 
 
 def _microscaled(values: jax.Array, quantizer: Quantizer) -> tuple[jax.Array, jax.Array]:
     block = quantizer.block or (1, 1)
-    amax = _bits(_largest(values, block))
+    amax = bits_of(_largest(values, block))
     top = int(np.float32(jnp.finfo(jnp.dtype(quantizer.dtype)).max).view(np.int32))
     byte = (amax >> 23) - (top >> 23) + 127
     if quantizer.scale_rounding == "up":
@@ -118,10 +114,10 @@ def _block_float(values: jax.Array, quantizer: Quantizer) -> tuple[jax.Array, ja
     """As the packer rounds. A block with an infinity or a NaN gets the scale NaN."""
     block, name = quantizer.block or (1, 1), quantizer.dtype
     rounded = round_on_device(XlaAlu(on_cpu=False), values, name)
-    exponent = jnp.minimum(_bits(_largest(rounded, block)) >> 23, 254) - 127
+    exponent = jnp.minimum(bits_of(_largest(rounded, block)) >> 23, 254) - 127
     unit = jnp.maximum(exponent - (BLOCK_FLOATS[name].magnitude_bits - 1), -126)
     finite = jnp.clip(jnp.nan_to_num(rounded), -_LARGEST, _LARGEST)
     limit = 2 ** BLOCK_FLOATS[name].magnitude_bits - 1
     data = jnp.clip(finite * per_element(_power_of_two(-unit), block, values.shape), -limit, limit)
-    is_finite = _bits(_largest(values, block)) < _INFINITY
+    is_finite = bits_of(_largest(values, block)) < _INFINITY
     return data.astype(np.int8), jnp.where(is_finite, _power_of_two(unit), np.nan)

@@ -1,4 +1,4 @@
-"""Steers what XLA's CPU backend fuses, and what it shares between threads. No value changes.
+"""Steers what XLA's CPU backend fuses, and what it shares between threads.
 
 Waking a thread takes as long as a pass over some 100,000 elements, and XLA does not weigh that.
 """
@@ -18,6 +18,8 @@ def _hidden(number: int) -> jax.Array:
 
 def apart(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
     """`compute()`, in a branch that is always taken, so that nothing fuses into it or out of it.
+
+    The bits rest on that: a user's product next to it would contract into an FMA.
 
     Args:
         like: has the result's type, and is never computed.

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -12,14 +11,15 @@ from jax import lax
 from tessella.chips._description import Family
 from tessella.chips._formats import value_dtype
 from tessella.numerics._alu import XlaAlu
-from tessella.numerics._arithmetic import arithmetic_of
+from tessella.numerics._arithmetic import Arithmetic, arithmetic_of
 from tessella.numerics._expression import Extent, Node, ancestry
 from tessella.numerics._fold import Leaves, fold, fold_symbolic
 from tessella.numerics._steering import apart
 
-_LEAST_TO_FINISH_LATE = (128, 256)
-"""Rows and columns. With so many rows XLA would wake its threads for the last statistics alone, and
-with so many columns their scalar code is little beside a row's results."""
+_LEAST_ROWS_TO_FINISH_LATE = 128
+"""With so many, XLA would wake its threads for the last statistics alone."""
+_LEAST_COLUMNS_TO_FINISH_LATE = 256
+"""With so many, those statistics' scalar code is little beside a row's results."""
 _MOST_ELEMENTS_UNROLLED = 2**14
 """Inside a user's loop, LLVM may unroll a tiny kernel and see through any branch around it."""
 
@@ -45,7 +45,8 @@ def evaluate_exactly(
     # XLA's constant folder neither flushes denormals nor keeps the order of operations.
     hidden = lax.optimization_barrier(dict(operands))
     roots = [node for node, _ in results]
-    evaluator = _Evaluator(roots, hidden, shape, group_axes, family, on_cpu, orders_column_sums)
+    arithmetic = arithmetic_of(family, XlaAlu(on_cpu=on_cpu))
+    evaluator = _Evaluator(roots, hidden, shape, group_axes, arithmetic, orders_column_sums)
     return [evaluator.result(node, dtype) for node, dtype in results]
 
 
@@ -58,14 +59,13 @@ class _Evaluator:
         operands: Mapping[str, jax.Array],
         shape: tuple[int, ...],
         group_axes: int,
-        family: Family,
-        on_cpu: bool,
+        arithmetic: Arithmetic,
         orders_column_sums: bool,
     ) -> None:
         self.orders_column_sums = orders_column_sums
         self.shape, self.group_axes = shape, group_axes
-        self.alu = XlaAlu(on_cpu=on_cpu)
-        self.arithmetic = arithmetic_of(family, self.alu)
+        self.arithmetic, self.alu = arithmetic, arithmetic.alu
+        self.any_operand = next(iter(operands.values()))
         nodes = ancestry(roots)
         # A product needs no seal if it only feeds other products.
         self.need_seal = {
@@ -76,18 +76,21 @@ class _Evaluator:
         self.kept: dict[Node, jax.Array] = {}
         self.unfinished: dict[Node, jax.Array] = {}
         """The lanes of the row sums that are finished in the results' own pass."""
-        rows = math.prod(size for size in shape[:-1] if isinstance(size, int))
-        self.is_tiny = rows * shape[-1] <= _MOST_ELEMENTS_UNROLLED
-        late = set[Node]()
-        if on_cpu and all(map(operator.ge, (rows, shape[-1]), _LEAST_TO_FINISH_LATE)):
-            late = _last_statistics(nodes)
+        *rows, width = (size if isinstance(size, int) else 1 for size in shape)  # if symbolic
+        self.is_tiny = math.prod(rows) * width <= _MOST_ELEMENTS_UNROLLED
+        finishes_late = (
+            self.alu.on_cpu
+            and math.prod(rows) >= _LEAST_ROWS_TO_FINISH_LATE
+            and width >= _LEAST_COLUMNS_TO_FINISH_LATE
+        )
+        late = _last_statistics(nodes) if finishes_late else set[Node]()
         summed = {node.arguments[0] for node in nodes if node.folds_row}
         for node in nodes:
             if node in summed and _merges_operands(node):
                 self.stored[node] = self.result(node, node.dtype)
-            if node in late:
-                self.unfinished |= {node: self._lanes(node)} if node.is_sum else {}
-            elif node.extent in (Extent.PER_ROW, Extent.PER_COLUMN) and not _is_ready(node):
+            if node in late and node.is_sum:
+                self.unfinished[node] = self._lanes(node)
+            elif node not in late and _is_worth_keeping(node):
                 self.kept[node] = self._small_value(node)
 
     def result(self, node: Node, dtype: str) -> jax.Array:
@@ -104,7 +107,7 @@ class _Evaluator:
             )
             return stored
 
-        like = jnp.zeros_like(next(iter(self.stored.values())), value_dtype(dtype), self.shape)
+        like = jnp.zeros_like(self.any_operand, value_dtype(dtype), self.shape)
         return apart(compute, like) if self.alu.on_cpu else compute()
 
     def _small_value(self, node: Node) -> jax.Array:
@@ -127,6 +130,8 @@ class _Evaluator:
         if total.operation == "row_max":
             return self._terms(total)
         (term,), lanes = total.arguments, self.arithmetic.lanes
+        if total.folds_row and not isinstance(self.shape[-1], int):
+            return fold_symbolic(self.alu, self._terms(total), -1, lanes)
         if not (total.folds_row or all(isinstance(n, int) for n in self.shape[self.group_axes :])):
             return fold_symbolic(self.alu, self._flatten_rows(self._terms(total)), -2, lanes)
         leaves = self._leaves(term)
@@ -160,17 +165,21 @@ class _Evaluator:
             elif node in self.stored:
                 if not (is_apart and self._needs_no_seal(node)):
                     values[node] = self.alu.widen(values[node])
-            elif node.operation == "mul" and node not in self.need_seal and self.alu.on_cpu:
+            elif self._is_bare_product(node):
                 values[node] = values[node.arguments[0]] * values[node.arguments[1]]
             else:
                 # The CPU flushes what it adds or multiplies, but not what is read as bits.
-                reads_bits = node.operation not in ("add", "sub", "mul")
+                reads_bits = node.operation not in ("add", "sub", "mul") or _may_vanish(node)
                 arguments = (
                     self.alu.flush(values[a]) if reads_bits and a in self.stored else values[a]
                     for a in node.arguments
                 )
                 values[node] = self.arithmetic.apply(node, *arguments)
         return values[root]
+
+    def _is_bare_product(self, node: Node) -> bool:
+        needs_care = node in self.need_seal or _may_vanish(node)
+        return node.operation == "mul" and self.alu.on_cpu and not needs_care
 
     def _needs_no_seal(self, stored: Node) -> bool:
         """In a pass that nothing fuses into."""
@@ -179,8 +188,14 @@ class _Evaluator:
         return is_bare and self.alu.on_cpu and stored.dtype == "float32"
 
 
-def _is_ready(node: Node) -> bool:
-    return node.operation == "input" and node.dtype == "float32"
+def _is_worth_keeping(node: Node) -> bool:
+    is_float32_input = node.operation == "input" and node.dtype == "float32"
+    return node.extent in (Extent.PER_ROW, Extent.PER_COLUMN) and not is_float32_input
+
+
+def _may_vanish(node: Node) -> bool:
+    """XLA drops an operation such as `x * 1`, and with it the flush of x."""
+    return any(argument.extent == Extent.SCALAR for argument in node.arguments)
 
 
 def _last_statistics(nodes: Sequence[Node]) -> set[Node]:

@@ -10,6 +10,8 @@ import numpy as np
 from tessella.arrays._placement import is_placed
 from tessella.errors import _ArgumentError
 
+ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
 
 def as_array(name: str, value: Any) -> jax.Array:
     array = value.array if is_placed(value) else value

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
+from tessella._integers import ceil_div
 from tessella.chips._description import Device
 from tessella.kernels._collective import result_shape
 from tessella.kernels._homes import Home
@@ -21,7 +22,6 @@ from tessella.ops._arrays import is_symbolic
 from tessella.ops._register import define_primitive, is_zero
 from tessella.ops._tags import lower_tagged
 from tessella.planning._plan import check_fit
-from tessella.sim._index import ceil_div
 
 _TRANSPOSES: dict[Collective, Collective] = {
     "all_gather": "reduce_scatter",

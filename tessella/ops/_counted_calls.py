@@ -5,17 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from tessella.chips import _catalog
 from tessella.chips._description import Device
 from tessella.errors import _ArgumentError
 from tessella.kernels._request import Request
-from tessella.ops._arrays import as_array
+from tessella.ops._arrays import ARRAY_TYPES, as_array
 from tessella.ops._clock._hlo import MEASURE_SCOPE
 from tessella.ops._counter_primitive import PROFILE_SCOPE, Total, cycle_count_p
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 def check_callable(fn: object, caller: str) -> None:
@@ -31,12 +28,12 @@ class Arguments:
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         leaves, self._structure = jax.tree.flatten((tuple(args), kwargs))
-        self._arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
+        self._arrays = [leaf if isinstance(leaf, ARRAY_TYPES) else None for leaf in leaves]
         # With its text, because 1, 1.0 and True are equal, as are 0.0 and -0.0.
         self._static = tuple(
             (leaf, repr(leaf) if isinstance(leaf, numbers.Number) else "")
             for leaf in leaves
-            if not isinstance(leaf, _ARRAYS)
+            if not isinstance(leaf, ARRAY_TYPES)
         )
 
     def apply(self, fn: Callable[..., Any]) -> Any:

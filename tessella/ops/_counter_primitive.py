@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from tessella._jax_versions import once_per_module
 from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._request import Request
@@ -18,7 +19,6 @@ from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import MEASURE_SCOPE
 from tessella.ops._clock._reader import Reader
 from tessella.ops._clock._times import counter_words
-from tessella.ops._jax_versions import once_per_module
 from tessella.ops._register import define_primitive, zero_like
 
 PROFILE_SCOPE = f"{MEASURE_SCOPE}_for_profile"

@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.extend.core import Literal
 
+from tessella._jax_versions import REMAT_PRIMITIVES
 from tessella.errors import ClockError
 from tessella.kernels._map import Pass
 from tessella.sim._stock_prices import SIMPLE
@@ -50,7 +51,7 @@ _VIEWS = (
     *("random_wrap", "random_unwrap", "device_put", "stage"),
 )
 _CALLS = (
-    *("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint"),
+    *("jit", "closed_call", "eval_jaxpr", *REMAT_PRIMITIVES),
     *("custom_jvp_call", "custom_vjp_call"),
 )
 _BODIES = {"scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"], "cond": ["branches"]}

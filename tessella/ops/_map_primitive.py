@@ -38,6 +38,7 @@ class Mapping:
     device: Device
     sync: bool = False
     fetches: bool = False
+    is_tangent: bool = False
 
     def apply(
         self, fn: Callable[..., Any], operands: Sequence[Any], shared: Sequence[bool]
@@ -54,9 +55,9 @@ class Mapping:
 
         return self.apply(opened, [*closed.consts, *operands], [*[True] * count, *shared])
 
-    def named(self, suffix: str) -> Mapping:
-        name = f"{self.name.removesuffix('_tangent')}_{suffix}"
-        return dataclasses.replace(self, name=name)
+    def derived(self, mode: str) -> Mapping:
+        name = self.name.removesuffix("_tangent") if self.is_tangent else self.name
+        return dataclasses.replace(self, name=f"{name}_{mode}", is_tangent=mode == "tangent")
 
 
 def _shard(aval: Any, is_shared: bool) -> Any:
@@ -104,7 +105,7 @@ class _Call:
             passes=tuple(map(tuple, passes)),
             shard_bytes=shard_bytes,
             other_bytes=other_bytes,
-            **vars(mapping),
+            **{name: value for name, value in vars(mapping).items() if name != "is_tangent"},
         )
 
     def _memory(self, body: Body) -> tuple[int, int]:
@@ -135,7 +136,7 @@ class _Call:
 
 
 def _abstract_eval(*operands: Any, call: _Call) -> list[Any]:
-    if call.jaxpr.out_avals and not call.mapping.name.endswith("_tangent"):
+    if call.jaxpr.out_avals and not call.mapping.is_tangent:
         _ = call.tag  # under grad a tangent is never launched, so its fit is checked when lowered
     tiles = len(call.mapping.tiles)
     return [_with_shape(aval, (tiles, *aval.shape)) for aval in call.jaxpr.out_avals]
@@ -179,7 +180,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any
 
         return list(jax.jvp(of_varying, tuple(itertools.compress(given, varies)), changes)[1])
 
-    changes = call.mapping.named("tangent").apply(
+    changes = call.mapping.derived("tangent").apply(
         tangent,
         [*primals, *itertools.compress(tangents, varies)],
         [*call.shared, *itertools.compress(call.shared, varies)],
@@ -200,7 +201,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call) -> list[A
         avals = itertools.compress(call.jaxpr.in_avals, is_linear)
         return list(jax.linear_transpose(linear, *avals)(list(arrays[len(known) :])))
 
-    results = call.mapping.named("backward").apply(
+    results = call.mapping.derived("backward").apply(
         backward,
         [*known, *itertools.compress(cotangents, is_given)],
         [*itertools.compress(call.shared, is_known), *[False] * sum(is_given)],

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from tessella._jax_versions import device_count
 from tessella.errors import _ArgumentError
 from tessella.ops._arrays import is_symbolic
-from tessella.ops._jax_versions import device_count
 from tessella.ops._tags import Unpriced
 
 AxisName = str | tuple[str, ...]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tessella.arrays._cores import checked_integer
+from tessella._integers import checked_integer
 from tessella.arrays._placement import is_on_tiles
 from tessella.chips._description import Device
 from tessella.errors import PlacementError, UnsupportedError, _ArgumentError

@@ -16,13 +16,14 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, mlir
 
+from tessella._integers import ceil_div
 from tessella.errors import UnsupportedError
-from tessella.kernels import _kcat
 from tessella.kernels._request import Mode
 from tessella.ops import _formula_rules, _meshes
 from tessella.ops import _norm_across_chips as across_chips
 from tessella.ops import _norm_values as values
 from tessella.ops._arrays import is_symbolic
+from tessella.ops._kcat_join import join_kcat
 from tessella.ops._mesh_reshard import conformed
 from tessella.ops._norm_call import NormCall, is_parameter
 from tessella.ops._outline import is_outline, placeholders
@@ -30,7 +31,6 @@ from tessella.ops._register import define_primitive, is_zero, zero_like
 from tessella.ops._tags import emit_tagged, lower_tagged
 from tessella.ops._unpriced import unpriced
 from tessella.planning._plan import check_fit, is_empty, why_not_linked
-from tessella.sim._index import ceil_div
 
 _PRIMALS = ("x", "residual", "gate", "gamma")
 """What a derivative needs of the forward kernel's operands."""
@@ -140,7 +140,7 @@ def _forward_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: NormC
     if found and call.kcat_pages:
         parts = [*(found[name] for name in _PARTS_OF_DY), jnp.zeros_like(primals[0])]
         parts = conformed(parts, [jax.typeof(results[-1]).sharding] * len(parts), call.device)
-        found["dy"] = _kcat.joined(parts, call.kcat_pages, ones=0)
+        found["dy"] = join_kcat(parts, call.kcat_pages, ones=0)
     names = (f"d{name}" for name, _ in call.results)
     return results, [found.get(n, zero_like(r)) for n, r in zip(names, results, strict=True)]
 

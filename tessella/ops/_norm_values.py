@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tessella.kernels import _kcat
 from tessella.kernels._norm_math import norm_results
 from tessella.kernels._request import NormRequest
 from tessella.kernels.stock._request import FIDELITIES
 from tessella.numerics._matrix_unit import ttnn_norm
 from tessella.numerics._smooth import evaluate_smoothly
 from tessella.numerics._xla import evaluate_exactly
+from tessella.ops._kcat_join import join_kcat
 from tessella.ops._norm_call import NormCall, is_parameter
 from tessella.planning._interpret import interpret, rehearse
 from tessella.planning._plan import is_empty
@@ -84,7 +84,7 @@ def _evaluate(
 
     def result(name: str) -> jax.Array:
         if name == "y" and call.kcat_pages:
-            return _kcat.joined([next(values) for _ in nodes[name]], call.kcat_pages)
+            return join_kcat([next(values) for _ in nodes[name]], call.kcat_pages)
         return turned(name, next(values)).reshape(call.shape_of(name, shape))
 
     return [result(name).astype(dtype) for name, dtype in call.results]
@@ -92,5 +92,5 @@ def _evaluate(
 
 def _of_nothing(call: NormCall, name: str, dtype: str, x: jax.Array) -> jax.Array:
     if name == "y" and call.kcat_pages:
-        return _kcat.joined([x] * 3, call.kcat_pages)
+        return join_kcat([x] * 3, call.kcat_pages)
     return jnp.zeros_like(x, dtype, call.shape_of(name, x.shape))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tessella.arrays._cores import checked_integer
+from tessella._integers import checked_integer
 from tessella.arrays._grid_sharded import GridShardedArray
 from tessella.arrays._placement import common_device
 from tessella.arrays._tile_sharded import TileShardedArray, checked_tiles, describe_tiles

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from tessella.ops._jax_versions import DceRule, register_dce
+from tessella._jax_versions import DceRule, register_dce
 
 Rule = Callable[..., Any]
 

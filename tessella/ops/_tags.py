@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.interpreters import mlir
 
+from tessella._jax_versions import device_count
 from tessella.chips import _catalog
 from tessella.chips._description import Device
 from tessella.errors import ClockError
@@ -29,7 +30,6 @@ from tessella.kernels._request import (
 from tessella.kernels.stock._request import Array, StockRequest
 from tessella.ops import _emit
 from tessella.ops._arrays import is_symbolic
-from tessella.ops._jax_versions import device_count
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"

@@ -14,12 +14,10 @@ from tessella.arrays._tile_sharded import TileShardedArray, checked_tiles, descr
 from tessella.chips._catalog import DeviceLike, default_device
 from tessella.chips._description import Device
 from tessella.errors import PlacementError, UnsupportedError, _ArgumentError
-from tessella.ops._arrays import as_array
+from tessella.ops._arrays import ARRAY_TYPES, as_array
 from tessella.ops._lax_functions import applied
 from tessella.ops._map_primitive import Mapping
 from tessella.ops._norm_arguments import checked_flag
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 def tile_map(
@@ -100,7 +98,7 @@ def mapped(mapping: Mapping, function: Callable[..., Any], *arrays: Any) -> Any:
     traced = {
         i: as_array(f"array {i}", leaf)
         for i, leaf in enumerate(leaves)
-        if is_placed(leaf) or isinstance(leaf, _ARRAYS)
+        if is_placed(leaf) or isinstance(leaf, ARRAY_TYPES)
     }
     batch_axes = [leaves[i]._tile_axis if is_placed(leaves[i]) else 0 for i in traced]
     structures = []

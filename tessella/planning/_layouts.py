@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from jax.typing import DTypeLike
 
+from tessella._integers import ceil_div
 from tessella.arrays._cores import CoreGrid, first_cores
 from tessella.arrays._memory_config import (
     DRAM_MEMORY_CONFIG,
@@ -28,7 +29,6 @@ from tessella.numerics._expression import Extent
 from tessella.planning._plan import STRATEGIES, check_fit
 from tessella.planning._rules import even_shard_grid
 from tessella.planning._timing import timing
-from tessella.sim._index import ceil_div
 
 OPS = {
     "layer_norm": (("x", "gamma", "beta"), ("y",)),

@@ -75,9 +75,16 @@ def _applicable(request: NormRequest) -> tuple[str, ...]:
     return tuple(each for each in STRATEGIES if each != "split" or request.tiles is None)
 
 
-@functools.lru_cache(maxsize=256)
 def plan(request: Request, strategy: str) -> Plan:
+    return (_move_plans if isinstance(request, MoveRequest) else _plans)(request, strategy)
+
+
+def _build(request: Request, strategy: str) -> Plan:
     return Plan(strategy, tuple(_launches(request, strategy)), request.device)
+
+
+_plans = functools.lru_cache(maxsize=256)(_build)
+_move_plans = functools.lru_cache(maxsize=4)(_build)  # one from every tile to every tile is 50 MB
 
 
 def _launches(request: Request, strategy: str) -> list[Program]:

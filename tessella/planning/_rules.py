@@ -4,7 +4,8 @@ import enum
 
 from absl import logging
 
-from tessella.arrays._cores import CoreGrid, checked_integer
+from tessella._integers import ceil_div, checked_integer
+from tessella.arrays._cores import CoreGrid
 from tessella.arrays._memory_config import (
     MemoryConfig,
     ShardStrategy,
@@ -14,7 +15,6 @@ from tessella.arrays._memory_config import (
 from tessella.chips import _catalog
 from tessella.chips._description import PAGE, Device
 from tessella.errors import _ArgumentError
-from tessella.sim._index import ceil_div
 
 _GALAXY_VOCABULARY = 128 * 1024
 _USUAL_CORES = 32

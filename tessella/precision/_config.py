@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tessella.arrays._cores import checked_integer
+from tessella._integers import checked_integer
 from tessella.arrays._quantized import Quantizer
 from tessella.chips._formats import format_name
 from tessella.errors import _ArgumentError

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
+from tessella._jax_versions import REMAT_PRIMITIVES
 from tessella.arrays._placement import is_placed
 from tessella.chips._description import Device
 from tessella.errors import ClockError, TessellaError
@@ -16,7 +17,7 @@ from tessella.ops._counter_primitive import cycle_count_p
 from tessella.ops._norm_binding import norm as fused_norm
 from tessella.profiling._norm_algebra import Norm, norm_of, product_of, read
 
-_CONTAINERS = ("jit", "scan", "while", "cond", "remat2", "checkpoint", "closed_call", "shard_map")
+_CONTAINERS = ("jit", "scan", "while", "cond", *REMAT_PRIMITIVES, "closed_call", "shard_map")
 """A function with a derivative rule of its own is left as it is."""
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.typing import DTypeLike
 
-from tessella.arrays._cores import checked_integer
+from tessella._integers import checked_integer
 from tessella.arrays._grid_sharded import GridShardedArray, cores_of
 from tessella.arrays._memory_config import (
     DRAM_MEMORY_CONFIG,

@@ -89,7 +89,7 @@ def _op_report(request: Request) -> OpReport:
 @functools.lru_cache(maxsize=256)
 def _shared_op_report(request: Request) -> OpReport:
     timed, emulated = timing(request), _emulated(request)
-    error = None if emulated else known_error(request.device, _kind(request))
+    error = None if emulated else known_error(request.device, _kind(request, timed.strategy))
     programs = plan(request, timed.strategy).launches
     workloads = [workload(program, request.device) for program in programs]
     busy: collections.Counter[int] = collections.Counter()
@@ -138,13 +138,14 @@ def _emulated(request: Request) -> tuple[str, ...]:
     return tuple(sorted(set(lacking)))
 
 
-def _kind(request: Request) -> str:
+def _kind(request: Request, strategy: str) -> str:
     """As the published timings are grouped. All that there are of an IPU had placed arrays."""
     if isinstance(request, NormRequest):
         is_stock = request.strategy == "ttnn"
-        is_published_for_ipu = (
-            request.tiles and request.subtracts_mean and request.dtype == "float16"
+        is_plain = request.name == "layer_norm" and not (
+            request.formula or request.kcat_pages or request.transposed or strategy == "unfused"
         )
+        is_published_for_ipu = request.tiles and is_plain and request.dtype == "float16"
         return "norm" if request.mode == "forward" and (is_stock or is_published_for_ipu) else ""
     if isinstance(request, MapRequest) and request.device.family == "ipu":
         name, *others = [Pass(*each).operation for each in request.passes] or [""]

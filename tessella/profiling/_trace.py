@@ -12,7 +12,7 @@ from typing import Any
 
 from absl import logging
 
-from tessella.arrays._cores import checked_integer
+from tessella._integers import checked_integer
 from tessella.chips._description import Device
 from tessella.errors import _ArgumentError
 from tessella.kernels._request import Request

@@ -63,7 +63,3 @@ def at_most(index: Index, limit: int) -> Index:
 
 def resolve(index: Index, variables: Variables) -> Address:
     return index.value(variables) if isinstance(index, Symbol) else index
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

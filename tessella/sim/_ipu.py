@@ -40,7 +40,7 @@ class IpuMachine(Machine):
 
     def _scalar_cycles(self, compute: ir.Compute) -> int:
         """A row's statistics are finished by one worker, which gets one cycle in six."""
-        costs, nodes = self._costs, compute.steps()
+        costs, nodes = self._costs, compute.steps
         steps = len(compute.loads) + len(compute.stores)
         steps += sum(map(self._steps, nodes))
         return steps * costs.workers + sum(node.is_sum for node in nodes) * costs.combine_workers
@@ -115,7 +115,7 @@ class IpuMachine(Machine):
 
 def _operations(compute: ir.Compute) -> list[Node]:
     """A constant sits in a register, and a transpose is only a way to address elements."""
-    return [node for node in compute.steps() if node.operation not in ("constant", "transpose")]
+    return [node for node in compute.steps if node.operation not in ("constant", "transpose")]
 
 
 def _is_per_row(compute: ir.Compute) -> bool:

@@ -19,6 +19,7 @@ class Machine(abc.ABC):
     def __init__(self, device: Device, program: Program) -> None:
         self.program = program
         self._receiver_free = np.zeros(device.num_tiles, np.int64)
+        self._has_sent = False
         self._links = device._links
         self._servers: dict[Hashable, Servers] = {}
 
@@ -66,8 +67,6 @@ class Machine(abc.ABC):
             self._servers["link"] = Servers(links.count, Cause.LINK)
         each = links.page_start + self.program.page_bytes(local.buffer.dtype) / links.rate
         self._servers["link"].request(thread, local.pages, each, travel=0)
-
-    _has_sent = False
 
     def _deliver(self, thread: Thread, send: Send, rate: float, sends: int) -> np.ndarray:
         """When each message has left its sender and entered its receiver, latency aside."""

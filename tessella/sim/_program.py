@@ -8,15 +8,17 @@ which lets the engine run alike tiles once and skip a loop's steady state.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
+from tessella._integers import ceil_div
 from tessella.chips._formats import size_in_bytes
 from tessella.numerics._expression import Node, ancestry
-from tessella.sim._index import Index, ceil_div
+from tessella.sim._index import Index
 
 _ALIGNMENT = 8
 
@@ -232,7 +234,8 @@ class Compute:
     clears_padding: bool = False
     """The columns past `terms` are stored as zeros."""
 
-    def steps(self) -> list[Node]:
+    @functools.cached_property
+    def steps(self) -> Sequence[Node]:
         """The nodes evaluated here, in order. A sum among them is read from its accumulator."""
         roots = [node for node, _ in self.stores] + [s.arguments[0] for s in self.accumulates]
         loaded = {node for node, _ in self.loads}

@@ -30,7 +30,7 @@ class Recorder:
 def label_of(instruction: object) -> str:
     match instruction:
         case ir.Compute():
-            steps = [node.operation for node in instruction.steps() if node.operation != "constant"]
+            steps = [node.operation for node in instruction.steps if node.operation != "constant"]
             return (
                 " ".join(dict.fromkeys(steps + ["accumulate"] * len(instruction.accumulates)))
                 or "copy"

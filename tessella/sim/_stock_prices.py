@@ -2,9 +2,9 @@
 
 import math
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE, IpuCosts, TensixCosts
 from tessella.chips._formats import size_in_bytes
-from tessella.sim._index import ceil_div
 from tessella.sim._program import Operate, Stores
 
 SIMPLE = (
@@ -16,7 +16,6 @@ SIMPLE = (
 _ON_MATRIX_UNIT = (
     "add",
     "sub",
-    "scaled_add",
     "mul",
     "reduce",
     "matmul",

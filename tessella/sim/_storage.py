@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tessella._integers import ceil_div
 from tessella.errors import TileMemoryError
-from tessella.sim._index import Variables, ceil_div, resolve
+from tessella.sim._index import Variables, resolve
 from tessella.sim._memory import poisoned, to_matrix, to_pages
 from tessella.sim._program import RowOrder, Tensor, Window
 
@@ -63,6 +64,8 @@ class Storage:
 
     def write(self, who: object, window: Window, variables: Variables, pages: np.ndarray) -> None:
         name, matrix = window.tensor.name, to_matrix(pages, window.bands)
+        if name in self._values and name not in self._written:
+            raise TileMemoryError(f"{who} writes to {name!r}, which is an input")
         for runs in self._locate(who, window, variables, len(pages), pages.shape[2:]):
             runs.set(self._values[name], matrix[runs.present, : runs.length])
             runs.set(self._written[name], True)

@@ -74,7 +74,7 @@ class TensixMachine(Machine):
         costs, page_bytes = self._costs, self.program.page_bytes
         unpack = sum(page_bytes(span.buffer.dtype) for _, span in compute.loads) / costs.unpack_rate
         pack = sum(page_bytes(span.buffer.dtype) for _, span in compute.stores) / costs.pack_rate
-        sfpu = sum(map(self._sfpu_cycles, compute.steps()))
+        sfpu = sum(map(self._sfpu_cycles, compute.steps))
         sfpu += len(compute.accumulates) * costs.sfpu_binary
         return compute.bands * compute.columns * math.ceil(max(unpack + sfpu, pack))
 

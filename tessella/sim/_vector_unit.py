@@ -1,21 +1,18 @@
 """Carries out a `Compute` instruction on the pages of alike tiles, the leading axis."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from tessella._integers import ceil_div
 from tessella.chips._description import Family
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.errors import TileMemoryError
 from tessella.numerics._alu import NumpyAlu, Values
 from tessella.numerics._arithmetic import arithmetic_of
 from tessella.numerics._expression import Extent, Node
-from tessella.sim._index import ceil_div
 from tessella.sim._memory import poisoned, to_matrix, to_pages
 from tessella.sim._program import Compute
-
-_steps = functools.lru_cache(maxsize=1024)(Compute.steps)
 
 
 class VectorUnit:
@@ -34,21 +31,21 @@ class VectorUnit:
                 node: self._operand(node, pages, compute)
                 for (node, _), pages in zip(compute.loads, loaded, strict=True)
             }
-            for node in _steps(compute):
+            for node in compute.steps:
                 if node.is_sum:
                     values[node] = self._finish(who, node)
                 elif node.operation == "transpose":
                     pages = to_pages(values[node.arguments[0]], self._page_shape)
                     values[node] = to_matrix(pages.mT, compute.bands)
                 else:
-                    arguments = (_for(node.dtype, values[a], compute) for a in node.arguments)
+                    arguments = (_storable(node.dtype, values[a], compute) for a in node.arguments)
                     values[node] = self._arithmetic.apply(node, *arguments)
             for total in compute.accumulates:
                 terms = np.broadcast_to(values[total.arguments[0]], shape)
                 self._accumulate(total, terms, compute.terms)
             stored = [
                 self._arithmetic.result(
-                    node, _for(span.buffer.dtype, values[node], compute), span.buffer.dtype
+                    node, _storable(span.buffer.dtype, values[node], compute), span.buffer.dtype
                 )
                 for node, span in compute.stores
             ]
@@ -106,6 +103,6 @@ def _cleared(matrix: np.ndarray, columns: int) -> np.ndarray:
     return _padded(matrix[..., :columns], matrix.shape[-1])
 
 
-def _for(dtype: str, matrix: np.ndarray, compute: Compute) -> np.ndarray:
+def _storable(dtype: str, matrix: np.ndarray, compute: Compute) -> np.ndarray:
     """Padding must not have a say in a block float's shared exponent."""
     return _cleared(matrix, compute.terms) if dtype in BLOCK_FLOATS else matrix

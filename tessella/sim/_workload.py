@@ -50,7 +50,7 @@ def least_cycles(program: ir.Program, device: Device) -> int:
 def _operations(step: ir.Instruction, device: Device) -> int:
     """For each element of a page."""
     if isinstance(step, ir.Compute):
-        arithmetic = (n for n in step.steps() if n.operation not in _NO_ARITHMETIC and not n.is_sum)
+        arithmetic = (n for n in step.steps if n.operation not in _NO_ARITHMETIC and not n.is_sum)
         return len([*arithmetic, *step.accumulates]) * step.bands * step.columns
     if not isinstance(step, ir.Operate) or step.operation in _NO_ARITHMETIC:
         return 0

@@ -11,9 +11,10 @@ from jax.sharding import AxisType
 
 import tessella as ts
 from tessella import llm
+from tessella.llm import _sampling
 from tessella.llm._sampling import sample, settings_of
 
-from support import mesh_of
+from support import mesh_of, normal
 from tiny_models import CONFIGS, TOKENS, VOCABULARY, save_model
 
 PROMPTS = [TOKENS[:3], TOKENS, TOKENS[5:14], TOKENS[::-1] * 6, TOKENS[9:10]]
@@ -248,6 +249,22 @@ def test_logits_that_are_not_finite_give_no_token(model):
     broken = jax.tree.map(lambda weight: weight * np.nan, model)
     with pytest.raises(ts.TessellaError, match="not finite"):
         llm.Generator(executor_of(broken)).generate([TOKENS], 2)
+
+
+@pytest.mark.parametrize("variant", ["argmax", "top_k"])
+def test_one_nan_in_a_large_vocabulary_gives_no_token(variant):
+    logits = np.array(normal(2, 50257))
+    logits[0, 5], logits[1, 5:7] = np.nan, (99, -np.inf)
+    sample = jax.jit(_sampling.sample, static_argnums=(0, 1))
+    settings = _sampling.settings_of([], 2)
+    assert sample(variant, 50257, logits, np.int32([0, 0]), settings).tolist() == [-1, 5]
+
+
+def test_an_earlier_count_stays_as_it_was(model):
+    generator = llm.Generator(executor := executor_of(model))
+    before = executor.cycles
+    generator.generate([TOKENS], 2)
+    assert before.total() < executor.cycles.total()
 
 
 def test_the_caches_life(model):

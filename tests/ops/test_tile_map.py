@@ -229,6 +229,13 @@ class CostTest(parameterized.TestCase):
             cycles(lambda x: x.ravel(order="F"), (64, 64)), cycles(jnp.transpose, (64, 64))
         )
 
+    def test_a_function_must_fit_whatever_its_name(self):
+        def hyperbolic_tangent(x):
+            return jnp.tanh(jnp.outer(x, x)).sum(0)
+
+        with self.assertRaises(ts.TileMemoryError):
+            ts.tile_map(hyperbolic_tangent, put(normal(3, 1024)))
+
     def test_a_branch_must_fit(self):
         large = lambda x: jnp.outer(x, x).sum()
         with self.assertRaisesRegex(ts.TileMemoryError, r"a temporary.*\(4096, 4096\)"):

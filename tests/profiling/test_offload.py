@@ -203,6 +203,21 @@ class PricingTest(OffloadTestCase):
         for device in FAMILIES:
             self.assertEqual(names(ts.offload(fn), X, device=device), [name])
 
+    @parameterized.parameters(
+        (lambda x: 1 / (x + 1e-5), ["add", "reciprocal"]),
+        (lambda x: jax.nn.relu(x) + 1e-6, ["relu", "add"]),
+        (lambda x: jax.nn.gelu(x) + 1e-6, ["gelu_tanh", "add"]),
+        (lambda x: jnp.minimum(jax.nn.sigmoid(x), 0.99), ["sigmoid", "minimum"]),
+        (lambda x: x * jax.nn.sigmoid(1.001 * x), ["mul", "sigmoid", "mul"]),
+    )
+    def test_an_activation_hides_no_op_beside_it(self, fn, wanted):
+        self.assertEqual(names(ts.offload(fn), X), wanted)
+
+    @parameterized.product(dtype=("float32", "bfloat16"), approximate=(False, True))
+    def test_a_gelu_with_rounded_constants(self, dtype, approximate):
+        gelu = ts.offload(functools.partial(jax.nn.gelu, approximate=approximate))
+        self.assertEqual(names(gelu, shaped(64, 64, dtype=dtype)), ["gelu" + "_tanh" * approximate])
+
     def test_only_what_is_offloaded_is_priced_and_the_rest_is_named(self):
         report = ts.profile(lambda x: jnp.tanh(ts.offload(lambda x: jnp.sort(mlp(x, W)))(x)))(X)
         self.assertEqual([op.name for op in report.ops][:3], ["matmul", "relu", "add"])

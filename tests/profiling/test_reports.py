@@ -9,10 +9,12 @@ import tempfile
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import parameterized
 from jax import lax
 
 import tessella as ts
+from tessella import rows
 from tessella.cli import main
 
 from support import DATA, FAMILIES, STRATEGIES, normal, shaped
@@ -158,3 +160,17 @@ class ReportTest(parameterized.TestCase):
     def test_bad_json(self, spoil, message):
         with self.assertRaisesRegex(ValueError, message):
             ts.Report.from_json(spoil(json.loads((DATA / "report_format_1.json").read_text())))
+
+
+@pytest.mark.parametrize(
+    ("fn", "basis"),
+    [
+        (ts.layer_norm, "calibrated"),
+        (lambda x: ts.layer_norm(x, strategy="unfused"), "extrapolated"),
+        (lambda x: ts.residual_layer_norm(x, x), "extrapolated"),
+        (rows.kernel(lambda x: x - rows.sum(x)), "extrapolated"),
+    ],
+)
+def test_only_the_ipu_norm_that_was_timed_is_calibrated(fn, basis):
+    x = ts.tile_put_sharded(shaped(4, 8, 256, dtype="float16"), range(4), "bow")
+    assert ts.profile(fn)(x).ops[0].basis == basis

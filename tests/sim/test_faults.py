@@ -97,6 +97,10 @@ class FaultTest(parameterized.TestCase):
         with self.assertRaisesRegex(ts.TileMemoryError, message):
             run(**changes)
 
+    def test_write_to_an_input(self):
+        with self.assertRaisesRegex(ts.TileMemoryError, "which is an input"):
+            run(writer=[WRITER[0], ir.Transfer(PAGE, READER[1].source), *WRITER[2:]])
+
 
 class TeamTest(parameterized.TestCase):
     """Tile 3 leads. It reads a page that tile 4 has, and multicasts it."""

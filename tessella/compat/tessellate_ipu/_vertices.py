@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tessella._integers import ceil_div
 from tessella.errors import UnsupportedError
 
 
@@ -67,7 +68,7 @@ def make_ipu_vector1d_worker_offsets(
     grain = grain_size or vector_size
     if size < grain or size % 2 or grain % vector_size or (size % grain and not allow_overlap):
         raise AssertionError(f"size={size} is not an even number of grains of {grain}; pad it")
-    share = -(-size // (grain * num_workers))
+    share = ceil_div(size, grain * num_workers)
     grains = np.minimum(np.arange(num_workers + 1) * share, size // grain)
     offsets: np.ndarray = (grains * (grain // vector_size)).astype(wdtype)
     return offsets

@@ -4,13 +4,13 @@ If there are more cores than blocks, as in decode, a team shares one block's key
 is priced as the one that merges their results.
 """
 
+from tessella._integers import ceil_div
 from tessella.kernels._building import Code, in_chunks, repeat
 from tessella.kernels._tensix_rings import ring
 from tessella.kernels.stock import _pieces as pieces
 from tessella.kernels.stock._request import Array, StockRequest
 from tessella.kernels.stock._row_passes import operation
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 _QUERY_BANDS, _KEY_BANDS = 2, 4
 

@@ -3,11 +3,11 @@
 import collections
 import math
 
+from tessella._integers import ceil_div
 from tessella.chips._formats import size_in_bytes
 from tessella.kernels._building import Code, repeat
 from tessella.kernels.stock._request import Array, StockRequest
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 _AMP = 16
 """The side of the block of weights that the matrix unit holds."""

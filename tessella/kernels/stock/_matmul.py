@@ -13,6 +13,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
 from tessella.kernels._building import Code, in_chunks
@@ -20,7 +21,6 @@ from tessella.kernels._tensix_rings import BLOCK, ring
 from tessella.kernels.stock import _pieces as pieces
 from tessella.kernels.stock._request import Array, StockRequest
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 # What ttnn chooses when it is given no program config (tt-metal's matmul_program_config.cpp).
 _LINE_K_BLOCK, _GRID_K_BLOCK, _SHARDED_K_BLOCK = 2, 4, 8

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import size_in_bytes
 from tessella.kernels._homes import Home
-from tessella.sim._index import ceil_div
 
 FIDELITIES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 """How many phases a multiply takes on Tensix's matrix unit."""

@@ -1,12 +1,12 @@
 """ttnn's argmax and top-k over rows of logits. Each core takes some columns, and one merges."""
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.kernels._building import Code, repeat
 from tessella.kernels._tensix_rings import ring
 from tessella.kernels.stock import _pieces as pieces
 from tessella.kernels.stock._request import StockRequest
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 
 def sampling_program(request: StockRequest) -> ir.Program:

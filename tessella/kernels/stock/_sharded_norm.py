@@ -7,6 +7,7 @@ the same, so the leader stands for them. It then collects their results, and mul
 import itertools
 from collections.abc import Sequence
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
 from tessella.kernels._building import Code
@@ -16,7 +17,6 @@ from tessella.kernels.stock import _pieces as pieces
 from tessella.kernels.stock._request import StockRequest
 from tessella.kernels.stock._row_passes import Sweep, finished, operation, read_parameter
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 
 def sharded_norm_program(

@@ -6,13 +6,13 @@ Like ttnn's, their readers and writers wait for each page before they start on t
 import dataclasses
 import math
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.kernels._building import Code, in_chunks, repeat
 from tessella.kernels._tensix_rings import BLOCK, ring
 from tessella.kernels.stock import _pieces as pieces
 from tessella.kernels.stock._request import Array, StockRequest
 from tessella.sim import _program as ir
-from tessella.sim._index import ceil_div
 
 _FACE_ROWS = 2 * PAGE
 """A page is four faces of 16 rows. Moving its rows apart takes a transfer for each."""

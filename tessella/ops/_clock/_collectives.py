@@ -5,13 +5,13 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from tessella._jax_versions import replica_group_size
 from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._request import Collective, CollectiveRequest
 from tessella.ops._clock import _hlo
 from tessella.ops._clock._hlo import Operation
 from tessella.ops._clock._times import Time, is_known, latest, with_maximum_body
-from tessella.ops._jax_versions import replica_group_size
 
 _PRICED: dict[str, Collective] = {
     "stablehlo.all_gather": "all_gather",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 from jax.interpreters import mlir
 
+from tessella._jax_versions import device_count
 from tessella.chips._description import Device
 from tessella.kernels._request import Request
 from tessella.ops._clock import _hlo
@@ -18,7 +19,6 @@ from tessella.ops._clock._schedule import (
 from tessella.ops._clock._shadows import Shadows
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import Time
-from tessella.ops._jax_versions import device_count
 from tessella.ops._tags import CounterRead
 
 

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+from tessella._jax_versions import mesh_axis_sizes
 from tessella.chips._description import Device
 from tessella.errors import ClockError
 from tessella.kernels._map import MapRequest
@@ -21,7 +22,6 @@ from tessella.ops._clock._hlo import Block, Operation, Value
 from tessella.ops._clock._offloaded._graph import Entry, Pricing
 from tessella.ops._clock._offloaded._requests import pricing_of
 from tessella.ops._clock._offloaded._scope import scope_of
-from tessella.ops._jax_versions import mesh_axis_sizes
 from tessella.planning._plan import is_empty
 
 Sources = frozenset[Value]

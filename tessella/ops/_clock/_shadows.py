@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from tessella._jax_versions import mesh_axis_sizes
 from tessella.errors import ClockError
 from tessella.ops import _emit, _tags
 from tessella.ops._clock import _collectives, _hlo
@@ -21,7 +22,6 @@ from tessella.ops._clock._offloaded._scope import without_scope
 from tessella.ops._clock._schedule import Flow, Schedule, Scheduler
 from tessella.ops._clock._timeline import Moment, Timeline
 from tessella.ops._clock._times import Time, emitted, latest, maximum_over, tensor_type
-from tessella.ops._jax_versions import mesh_axis_sizes
 
 
 class Shadows:

@@ -96,7 +96,7 @@ class Timeline:
             )
         try:
             timed = timing(request)
-        except (TileMemoryError, UnsupportedError) as error:  # only JAX's collectives get this far
+        except (TileMemoryError, UnsupportedError) as error:  # JAX's ops have no check at tracing
             raise ClockError(f"cannot count cycles: {error}") from None
         finish = timed.tile_cycles
         if timed.synchronises_chip:

@@ -8,7 +8,7 @@ import numpy as np
 from tessella.ops._clock._offloaded._folding import folded
 from tessella.ops._clock._offloaded._graph import ELEMENTWISE, View, Work
 
-_PROBE = np.array([-2.75, -1.5, -0.25, 0.5, 1.25, 2.75])
+_PROBE = np.array([-30, -2.75, -1.5, -0.25, 0.5, 1.25, 2.75, 30])
 _ACTIVATIONS = {
     "relu": np.maximum(_PROBE, 0),
     "reciprocal": 1 / _PROBE,
@@ -17,12 +17,11 @@ _ACTIVATIONS = {
     "erfc": folded("erfc", [_PROBE]),
     "silu": _PROBE * folded("logistic", [_PROBE]),
     "gelu": _PROBE * folded("erfc", [-_PROBE / np.sqrt(2)]) / 2,
-    "gelu_tanh": _PROBE * (1 + np.tanh(np.sqrt(2 / np.pi) * (_PROBE + 0.044715 * _PROBE**3))) / 2,
 }
 _LONGEST_CHAIN = 40
 """JAX 0.12 spells erfc out as a polynomial."""
-_TOLERANCE = 5e-3
-"""A bfloat16 function's constants are rounded."""
+_TOLERANCES = dict.fromkeys(_ACTIVATIONS, 1e-12) | dict.fromkeys(("erf", "erfc", "gelu"), 5e-3)
+"""The last three are spelled with constants, which bfloat16 rounds. Both GELUs pass as one."""
 
 
 def fused(works: Sequence[Work]) -> list[Work]:
@@ -82,12 +81,26 @@ def _chains(works: Sequence[Work]) -> dict[Work, list[_Chain]]:
 
 def _activation(work: Work, chains: dict[Work, list[_Chain]]) -> _Match:
     for root, value, inner in reversed(chains.get(work, [])):
-        errors = {name: abs(value - known).max() for name, known in _ACTIVATIONS.items()}
-        if errors[name := min(errors, key=errors.__getitem__)] < _TOLERANCE:
-            if name.startswith("gelu"):  # the two are closer than the tolerance
-                name = "gelu_tanh" if any(each.name == "tanh" for each in inner) else "gelu"
-            return name, [root], list(inner - {work})
+        if (name := _activation_with(value)) and not _has_spare_ops(name, inner, chains):
+            has_tanh = name == "gelu" and any(each.name == "tanh" for each in inner)
+            return "gelu_tanh" if has_tanh else name, [root], list(inner - {work})
     return None
+
+
+def _activation_with(value: Any) -> str | None:
+    errors = ((name, abs(value - known).max()) for name, known in _ACTIVATIONS.items())
+    return next((name for name, error in errors if error < _TOLERANCES[name]), None)
+
+
+def _has_spare_ops(name: str, inner: frozenset[Work], chains: dict[Work, list[_Chain]]) -> bool:
+    """Whether a part of the chain is that activation already, as in `gelu(x) + 1e-6`."""
+    return any(
+        part < inner
+        and any(each.name != "convert" for each in inner - part)
+        and _activation_with(value) == name
+        for work in inner
+        for _, value, part in chains[work]
+    )
 
 
 def _made_by(view: View, name: str, inner: list[Work]) -> Work | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
@@ -11,6 +12,8 @@ from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
 _T = TypeVar("_T")
+
+REMAT_PRIMITIVES = ("remat2", "checkpoint")
 
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
 
@@ -22,6 +25,12 @@ def register_dce(primitive: Primitive, rule: DceRule) -> None:
         return rule(used, rest[-1])
 
     pe.dce_rules[primitive] = adapted
+
+
+def size_mapped_first(leaf: Any) -> int | None:
+    """The size of the axis that `vmap` has taken from the front of `leaf`, if it has."""
+    is_mapped = isinstance(leaf, jax.core.Tracer) and getattr(leaf, "batch_dim", None) == 0
+    return leaf.val.shape[0] if is_mapped else None
 
 
 def once_per_module(ctx: mlir.LoweringRuleContext, key: Hashable, make: Callable[[], _T]) -> _T:
