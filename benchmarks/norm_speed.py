@@ -99,7 +99,7 @@ def counters_ratio(rounds):
         return *ts.cycle_count(ts.layer_norm(x, gamma, beta)), before
 
     args = arrays((1024, 1024), (1024,), (1024,))
-    return race(bound(counted, args), [bound(ts.layer_norm, args)], (1024, 1024), 3 * rounds)[0]
+    return race(bound(counted, args), [bound(ts.layer_norm, args)], (1024, 1024), 9 * rounds)[0]
 
 
 def compiling(shape):

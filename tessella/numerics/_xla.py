@@ -16,10 +16,6 @@ from tessella.numerics._expression import Extent, Node, ancestry
 from tessella.numerics._fold import Leaves, fold, fold_symbolic
 from tessella.numerics._steering import apart
 
-_LEAST_ROWS_TO_FINISH_LATE = 128
-"""With so many, XLA would wake its threads for the last statistics alone."""
-_LEAST_COLUMNS_TO_FINISH_LATE = 256
-"""With so many, those statistics' scalar code is little beside a row's results."""
 _MOST_ELEMENTS_UNROLLED = 2**14
 """Inside a user's loop, LLVM may unroll a tiny kernel and see through any branch around it."""
 
@@ -74,23 +70,13 @@ class _Evaluator:
         }
         self.stored = {node: operands[node.name] for node in nodes if node.operation == "input"}
         self.kept: dict[Node, jax.Array] = {}
-        self.unfinished: dict[Node, jax.Array] = {}
-        """The lanes of the row sums that are finished in the results' own pass."""
-        *rows, width = (size if isinstance(size, int) else 1 for size in shape)  # if symbolic
-        self.is_tiny = math.prod(rows) * width <= _MOST_ELEMENTS_UNROLLED
-        finishes_late = (
-            self.alu.on_cpu
-            and math.prod(rows) >= _LEAST_ROWS_TO_FINISH_LATE
-            and width >= _LEAST_COLUMNS_TO_FINISH_LATE
-        )
-        late = _last_statistics(nodes) if finishes_late else set[Node]()
+        known_elements = math.prod(size for size in shape if isinstance(size, int))
+        self.is_tiny = known_elements <= _MOST_ELEMENTS_UNROLLED
         summed = {node.arguments[0] for node in nodes if node.folds_row}
         for node in nodes:
             if node in summed and _merges_operands(node):
                 self.stored[node] = self.result(node, node.dtype)
-            if node in late and node.is_sum:
-                self.unfinished[node] = self._lanes(node)
-            elif node not in late and _is_worth_keeping(node):
+            if _is_worth_keeping(node):
                 self.kept[node] = self._small_value(node)
 
     def result(self, node: Node, dtype: str) -> jax.Array:
@@ -148,7 +134,7 @@ class _Evaluator:
 
     def _leaves(self, root: Node) -> dict[Node, jax.Array]:
         """The arrays that `root` is computed from."""
-        known = self.stored | self.kept | self.unfinished
+        known = self.stored | self.kept
         return {node: known[node] for node in ancestry([root], known) if node in known}
 
     def _elementwise(
@@ -156,9 +142,7 @@ class _Evaluator:
     ) -> jax.Array:
         values = dict(self._leaves(root) if leaves is None else leaves)
         for node in ancestry([root], set(values)):
-            if node in self.unfinished:
-                values[node] = self.arithmetic.finish(node, values[node], self.shape[-1])
-            elif node in self.kept or (node in values and node not in self.stored):
+            if node in self.kept or (node in values and node not in self.stored):
                 continue
             elif node.operation == "constant":  # else XLA would fold (x + 1) + 2 into x + 3
                 values[node] = lax.optimization_barrier(self.arithmetic.apply(node))
@@ -196,12 +180,6 @@ def _is_worth_keeping(node: Node) -> bool:
 def _may_vanish(node: Node) -> bool:
     """XLA drops an operation such as `x * 1`, and with it the flush of x."""
     return any(argument.extent == Extent.SCALAR for argument in node.arguments)
-
-
-def _last_statistics(nodes: Sequence[Node]) -> set[Node]:
-    """The per-row values that no sum needs."""
-    summed = ancestry(node.arguments[0] for node in nodes if node.is_sum)
-    return {node for node in nodes if node.extent == Extent.PER_ROW}.difference(summed)
 
 
 def _merges_operands(node: Node) -> bool:

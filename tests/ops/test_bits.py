@@ -224,7 +224,7 @@ class InterpreterTest(parameterized.TestCase):
 
 
 class LargeArrayTest(parameterized.TestCase):
-    """Past these sizes the compiled kernel drops seals, uses threads and finishes sums late."""
+    """Past these sizes the compiled kernel drops seals and uses threads."""
 
     @parameterized.product(device=FAMILIES, shape=((130, 300), (140, 2000)))
     def test_special_values_beside_a_users_product(self, device, shape):
