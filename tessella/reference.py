@@ -196,6 +196,10 @@ def _norm(
     return placed(h, True) if write_h else None, y
 
 
+def _power_of_two(exponent: jax.Array) -> jax.Array:
+    return jnp.ldexp(jnp.float32(1), exponent)
+
+
 def _amax(y: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(y).any(), jnp.nan, abs(y).max(initial=0))  # JAX 0.10 may skip a NaN
 
@@ -210,20 +214,20 @@ def _quantized(y: jax.Array, quantizer: Quantizer) -> tuple[jax.Array, jax.Array
     amax = abs(blocks).max(-1 if quantizer.block else None, keepdims=True)
     exponent, dtype = jnp.frexp(amax)[1] - 1, jnp.dtype(jnp.int8)
     if scaling == "block_float":
-        scale = jnp.ldexp(1.0, exponent + 1 - BLOCK_FLOATS[quantizer.dtype].magnitude_bits)
+        scale = _power_of_two(exponent + 1 - BLOCK_FLOATS[quantizer.dtype].magnitude_bits)
         scaled = jnp.round(blocks / scale)
     else:
         dtype = jnp.dtype(quantizer.dtype)
         largest = float(jnp.finfo(dtype).max)
         if scaling == "mxfp8":
-            scale = jnp.ldexp(1.0, exponent - int(math.log2(largest)))
+            scale = _power_of_two(exponent - int(math.log2(largest)))
             clamps = (amax / scale > largest) & (quantizer.scale_rounding == "up")
             scale = jnp.where(clamps, 2 * scale, scale)
         elif scaling == "delayed":
             scale = jnp.full_like(amax, quantizer.scale)
         else:
             scale = jnp.where(amax > 0, largest / jnp.maximum(amax, quantizer.amax_epsilon), 1)
-            scale = jnp.ldexp(1.0, jnp.frexp(scale)[1] - 1) if quantizer.power_of_two else scale
+            scale = _power_of_two(jnp.frexp(scale)[1] - 1) if quantizer.power_of_two else scale
         scaled = jnp.clip(
             blocks / scale if scaling == "mxfp8" else blocks * scale, -largest, largest
         )

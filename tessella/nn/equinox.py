@@ -60,6 +60,11 @@ class NormDense(equinox.Module):
         return call_norm_dense(x, self.parameters, self.config, scaling, self.norm, self.eps)
 
 
+def _narrowed(parameter: Any) -> Any:
+    """With `jax_enable_x64`, Equinox makes its parameters float64, which no chip has."""
+    return parameter.astype("float32") if parameter.dtype == "float64" else parameter
+
+
 def _call(layer: Any, x: Any, state: Any, *, subtracts_mean: bool) -> Any:
     values = values_of(x)
     if values.shape != layer.shape:
@@ -70,8 +75,8 @@ def _call(layer: Any, x: Any, state: Any, *, subtracts_mean: bool) -> Any:
     axes = range(values.ndim)
     y = normalise(
         x,
-        layer.weight if layer.use_weight else None,
-        layer.bias if layer.use_bias else None,
+        _narrowed(layer.weight) if layer.use_weight else None,
+        _narrowed(layer.bias) if layer.use_bias else None,
         reduction_axes=axes,
         feature_axes=axes,
         dtype=values.dtype,
