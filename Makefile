@@ -4,8 +4,11 @@ VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 # Extra requirements for pip, such as 'jax==0.10.*'.
 PINS ?=
+# Extra options for pytest, such as --x64.
+TEST_OPTIONS ?=
+PYTEST = $(VENV)/bin/pytest tests --numprocesses=auto --maxprocesses=4 $(TEST_OPTIONS)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-slow lint benchmark
 
 demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/tessella norm
@@ -13,7 +16,10 @@ demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/tessella norm --device bow --residual
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(VENV)/installed
+	$(PYTEST) -m slow
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

@@ -4,12 +4,15 @@ import importlib
 import os
 import pathlib
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from support import require_model
+
+pytestmark = pytest.mark.slow
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [
@@ -71,6 +74,13 @@ def test_the_documented_table_is_what_the_command_prints(page):
         r"```text\n\$ (.*?)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL
     )
     assert run_python("-m", *command.split()) == table
+
+
+def test_the_documented_generate_command():
+    (command,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/llm.md").read_text(), re.DOTALL)
+    words = shlex.split(command)
+    require_model(words[2])
+    assert "simulated on p150" in run_python("-m", *words)
 
 
 @pytest.mark.parametrize(

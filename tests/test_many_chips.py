@@ -4,6 +4,10 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 GALAXY = """
 import jax, numpy as np
 import tessella as ts

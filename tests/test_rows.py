@@ -208,7 +208,7 @@ class RowKernelTest(parameterized.TestCase):
         (lambda x: x.astype(jnp.float16), (normal(4),), "rounds to float16"),
         (lambda x: None, (normal(4),), "returned nothing"),
         (lambda x: x, (3.0,), "got no array"),
-        (lambda x: x, (np.arange(4),), "x is int32"),
+        (lambda x: x, (np.arange(4, dtype=np.int32),), "x is int32"),
         (lambda x, y: x + y, (normal(4), normal(2, 4)), r"y has shape \(2, 4\)"),
     )
     def test_refused(self, fn, args, message):

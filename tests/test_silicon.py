@@ -6,6 +6,10 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = pathlib.Path(__file__).parent.parent / "benchmarks"
 
 

@@ -12,6 +12,8 @@ from tessella import llm, precision, rows
 from support import normal, pulled_back
 from tiny_models import TOKENS, save_model
 
+pytestmark = pytest.mark.slow
+
 X, WEIGHT = normal(5, 70), normal(70, 70, seed=1)
 
 
@@ -58,6 +60,7 @@ def language_model(folder):
 
 @pytest.mark.parametrize("part", [norms, own_kernels, offloaded, recipes, language_model])
 def test_same_bits(part, tmp_path):
-    without = part(tmp_path)
+    with jax.enable_x64(False):
+        without = part(tmp_path)
     with jax.enable_x64():
         ts.testing.assert_same_bits(part(tmp_path), without)

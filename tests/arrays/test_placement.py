@@ -121,12 +121,12 @@ class PutTest(parameterized.TestCase):
         (ts.tile_put_replicated, (160_000,), (3, 4)),
     )
     def test_a_shard_larger_than_its_tile(self, put, shape, tiles):
-        for x in (shaped(*shape), jnp.zeros(shape)):
+        for x in (shaped(*shape), jnp.zeros(shape, np.float32)):
             with self.assertRaisesRegex(ts.TileMemoryError, "640,000 bytes on tile 3.*638,976"):
                 put(x, tiles, "bow")
 
     def test_bad_moves(self):
-        x = ts.tile_put_sharded(jnp.zeros((2, 100_000)), (0, 1), "bow")
+        x = ts.tile_put_sharded(jnp.zeros((2, 100_000), np.float32), (0, 1), "bow")
         with self.assertRaisesRegex(ts.PlacementError, "bow.*p150"):
             ts.tile_put_sharded(x, (2, 3), "p150")
         with self.assertRaisesRegex(ts.PlacementError, "2 shards but 3 tiles"):

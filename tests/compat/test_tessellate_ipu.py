@@ -125,6 +125,7 @@ class ArrayTest(Installed):
         with self.assertRaises(AttributeError):
             placed.tiles = ()
 
+    @jax.enable_x64(False)
     def test_numpys_wide_types_are_sized_as_jax_will_hold_them(self):
         wide = ipu.tile_constant_replicated(np.ones(100_000), TILES)
         self.assertEqual(

@@ -17,6 +17,7 @@ from tiny_models import save_model
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_smollm_continues_as_transformers_does(capsys):
     require_model(SMOL)
     prompt = "The three primary colours of light are"
@@ -29,6 +30,7 @@ def test_smollm_continues_as_transformers_does(capsys):
     assert result["tokens_per_second_per_user"] == pytest.approx(same.tokens_per_second_per_user)
 
 
+@pytest.mark.slow
 def test_chat_streams_until_the_stop_token(capsys):
     require_model(SMOL)
     assert main(["generate", SMOL, "--chat", "--prompt", "What is the capital of France?"]) == 0

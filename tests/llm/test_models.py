@@ -23,6 +23,7 @@ def distilgpt2():
     return llm.load_model(), jnp.array(llm.load_tokenizer().encode(PROMPT))
 
 
+@pytest.mark.slow
 def test_tokenizer_round_trip(distilgpt2):
     assert llm.load_tokenizer().decode(distilgpt2[1]) == PROMPT
 
@@ -38,6 +39,7 @@ def logits_and_gradients(model, tokens, ops):
     return logits, gradients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", FAMILIES)
 def test_distilgpt2_matches_the_reference(distilgpt2, device):
     wanted_logits, wanted_gradients = logits_and_gradients(*distilgpt2, ts.reference)

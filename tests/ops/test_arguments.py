@@ -31,7 +31,7 @@ BAD = {
     ),
     "scalar": (lambda x: ts.layer_norm(x.sum()), ValueError, "scalar"),
     "text": (lambda x: ts.layer_norm("x"), ValueError, "x is a str"),
-    "integers": (lambda x: ts.layer_norm(x.astype(int)), ts.UnsupportedError, "int32.*astype"),
+    "integers": (lambda x: ts.layer_norm(x.astype("i")), ts.UnsupportedError, "int32.*astype"),
     "integer_gamma": (
         lambda x: ts.layer_norm(x, np.arange(64)),
         ts.UnsupportedError,

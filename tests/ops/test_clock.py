@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from flax import nnx
 from jax import P, lax
@@ -179,6 +180,7 @@ class ClockTestCase(chex.TestCase):
         np.testing.assert_array_equal(ts.elapsed(*reads), expected)
 
 
+@pytest.mark.slow
 class OneClockTest(ClockTestCase):
     @parameterized.product(name=list(PROGRAMS), device=FAMILIES)
     def test_counter_measure_and_profile_agree(self, name, device):
@@ -305,7 +307,7 @@ class CycleCountTest(ClockTestCase):
     def test_nnx(self):
         class Stack(nnx.Module):
             def __init__(self):
-                self.scale = nnx.Param(jnp.ones(3))
+                self.scale = nnx.Param(jnp.ones(3, np.float32))
 
         layer = lambda a, m: ln(a * m.scale[...])
         layers = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
@@ -370,7 +372,8 @@ class MeasureTest(chex.TestCase):
         ts.testing.assert_same_bits((h, y), (None, ts.layer_norm(X + X, eps=0.5)))
         as_array = ts.measure(jnp.asarray)
         self.assertEqual(
-            [as_array(n)[0].dtype for n in (1, 1.0, True)], ["int32", "float32", "bool"]
+            [as_array(n)[0].dtype for n in (1, 1.0, True)],
+            [jnp.result_type(t) for t in (int, float, bool)],
         )
 
 

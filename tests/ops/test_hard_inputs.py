@@ -93,7 +93,7 @@ class HardInputTest(parameterized.TestCase):
             jax.P(None, None, None, "d"),
         )
         spread = jax.jit(jax.shard_map(norm, mesh=mesh_of(d=2), in_specs=spec, out_specs=spec))
-        np.testing.assert_allclose(spread(jnp.ones((1, 1, 37, 2 * 72))), 1, atol=1e-6)
+        np.testing.assert_allclose(spread(jnp.ones((1, 1, 37, 2 * 72), np.float32)), 1, atol=1e-6)
 
     def test_zero_centered_gamma(self, **road):
         """NVIDIA/Megatron-LM#6859"""
@@ -101,7 +101,7 @@ class HardInputTest(parameterized.TestCase):
         norm = functools.partial(ts.rms_norm, gamma=gamma, zero_centered_gamma=True, **road)
         y, pull_back = jax.vjp(norm, np.float32([1, 2, 3, 4]))
         np.testing.assert_allclose(y, [0.730297, 0.730297, 1.095445, 4.381780], atol=1e-6)
-        (dx,) = pull_back(jnp.ones(4))
+        (dx,) = pull_back(jnp.ones(4, np.float32))
         np.testing.assert_allclose(dx, [0.499036, -0.097373, -0.328633, 0.170403], atol=1e-6)
 
     def test_empty_batch(self, **road):
@@ -113,7 +113,7 @@ class HardInputTest(parameterized.TestCase):
             self.assertEqual((y.shape, y.dtype), (x.shape, x.dtype))
             np.testing.assert_array_equal(wide(pull_back(y)[1]), np.zeros(2520))
             self.assertEqual(ts.profile(norm)(x).ops, ())
-            self.assertEqual(norm(jnp.ones((3, 0))).shape, (3, 0))
+            self.assertEqual(norm(jnp.ones((3, 0), np.float32)).shape, (3, 0))
 
 
 class UnevenShardTest(parameterized.TestCase):

@@ -4,6 +4,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.sharding import AxisType
@@ -48,6 +49,7 @@ def over_columns(fn, *in_specs, out_specs=COLUMNS, chips=4):
     )
 
 
+@pytest.mark.slow
 class ShardedJitTest(parameterized.TestCase):
     def test_shard_map_sums_gammas_gradient_over_devices(self):
         norm = over_columns(ts.layer_norm, P("d"), P(), out_specs=P("d"))

@@ -4,6 +4,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -30,6 +31,7 @@ X, RESIDUAL, GAMMA, GATE = (
 )
 
 
+@pytest.mark.slow
 class ReferenceTest(parameterized.TestCase):
     @parameterized.parameters(*OPS)
     def test_the_twin_has_the_same_arguments(self, name):

@@ -4,11 +4,14 @@ import functools
 
 import hypothesis
 import jax
+import pytest
 from hypothesis import strategies as st
 
 import tessella as ts
 
 from support import STRATEGIES, normal, pulled_back, sharded
+
+pytestmark = pytest.mark.slow
 
 DEVICES = [ts.device("p150"), ts.device("n150", grid=(3, 2)), ts.device("bow"), ts.device("gc2")]
 

@@ -122,9 +122,9 @@ class MadeTest(parameterized.TestCase):
 
         own = jax.random.fold_in(make_key(0), 2)
         expected = (
-            jax.random.normal(own, (2, 5)),
-            jax.random.uniform(own, (5,), minval=-1),
-            jax.random.randint(own, (5,), 3, 9),
+            jax.random.normal(own, (2, 5), np.float32),
+            jax.random.uniform(own, (5,), np.float32, minval=-1),
+            jax.random.randint(own, (5,), 3, 9, np.int32),
         )
         assert_close(tuple(each.array[2] for each in jax.jit(draw)(make_key(0))), expected)
         self.assertLen(ts.profile(draw)(make_key(0)).ops, 3)

@@ -44,7 +44,7 @@ class TtnnTest(parameterized.TestCase):
     def test_a_lower_fidelity_is_faster_and_less_accurate(self):
         x, errors, cycles = normal(32, 200), [], []
         for options in ({}, {"math_fidelity": "LoFi", "fp32_accumulate": False}):
-            errors.append(np.abs(ttnn(x, **options) - float64_norm(x)).max())
+            errors.append(np.abs(np.asarray(ttnn(x, **options)) - float64_norm(x)).max())
             cycles.append(only_op(ttnn, x, **options).cycles)
         self.assertBetween(errors[0], 1e-4, errors[1] / 5)
         self.assertGreater(cycles[0], cycles[1])

@@ -149,7 +149,7 @@ class RuleTest(parameterized.TestCase):
         (lambda: Quantizer(ts.bfloat8_b, "mxfp8"), "leave it out"),
         (lambda: Quantizer(E4M3, "mxfp8", square_blocks=True), "is for blockwise"),
         (lambda: quantize(normal(4), Quantizer(E4M3, "delayed")), "takes one scalar scale"),
-        (lambda: quantize(np.arange(4), Quantizer()), "x is int32"),
+        (lambda: quantize(np.arange(4, dtype=np.int32), Quantizer()), "x is int32"),
         (lambda: ts.rms_norm(normal(4), quantize=E4M3), "in place of a quantizer"),
         (
             lambda: ts.rms_norm(normal(4, 4), quantize=Quantizer(), transpose_out=True),

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 from flax import nnx
 
@@ -136,6 +137,7 @@ class DelayedTest(parameterized.TestCase):
             self.assertEqual([float(each.scale) for each in seen], list(map(float, expected)))
 
 
+@pytest.mark.slow
 class MatmulTest(parameterized.TestCase):
     @parameterized.parameters(
         *(name for name in precision.RECIPES if "fp16_with" not in name or "fnuz" in name)
@@ -317,6 +319,7 @@ def trainer(config):
     return first, jax.jit(lambda state, faults: jax.lax.scan(step, state, faults))
 
 
+@pytest.mark.slow
 class TrainingTest(parameterized.TestCase):
     STEPS = np.ones(300, np.float32)
 
@@ -370,8 +373,8 @@ class TrainingTest(parameterized.TestCase):
             precision.fp16_mixed(), initial_loss_scale=16, loss_scale_window=3, **changes
         )
         optimiser = optax.chain(precision.loss_scaling(optax.sgd(1.0), config))
-        state = optimiser.init(jnp.zeros(1))
+        state = optimiser.init(jnp.zeros(1, np.float32))
         for step, scale in zip(steps, scales, strict=True):
             used = state[0].scale
-            update, state = optimiser.update(jnp.array([np.inf if step == "x" else 1.0]), state)
+            update, state = optimiser.update(jnp.float32([np.inf if step == "x" else 1.0]), state)
             self.assertEqual((state[0].scale, update[0]), (scale, 0 if step == "x" else -1 / used))

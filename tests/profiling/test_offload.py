@@ -192,7 +192,7 @@ class PricingTest(OffloadTestCase):
         (lambda x: x + GAMMA, "add"),
         (lambda x: x[3:40], "copy"),
         (
-            lambda x: x.at[jnp.array([1, 5, 7])].get(
+            lambda x: x.at[jnp.int32([1, 5, 7])].get(
                 mode="promise_in_bounds", wrap_negative_indices=False
             ),
             "gather",
