@@ -139,8 +139,8 @@ def line(title, ratio, target):
 
 def report(device, rounds):
     print(f"JAX {jax.__version__} on {jax.default_backend()}, simulating {device}")
-    # A child starts with its parent's peak, so this comes first.
-    command = [sys.executable, __file__, "--device", device, "--peak-memory"]
+    # A child starts with its parent's peak, so this comes first. No IPU holds so large an array.
+    command = [sys.executable, __file__, "--device", "p150", "--peak-memory"]
     memory = float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     rows = [compiled_row(shape, rounds) for shape in SHAPES]
     targets = {"Flax": 1.15, "+ backward": 1.25, "residual": 1}
@@ -152,7 +152,7 @@ def report(device, rounds):
     print()
     yield line("1024x1024 between two counter reads, to without", counters_ratio(rounds), 1.05)
     yield line("pricing 4096x4096, to compiling it", pricing_ratio(), 1)
-    yield line("peak memory at 40960x4096, to the input and output", memory, 3)
+    yield line("peak memory at 40960x4096 on p150, to input and output", memory, 3)
     for small, large in GROWING:
         (growth,) = ratios(compiling(large), [compiling(small)], 5, cold_seconds)
         yield line("compiling {}x{}, to {}x{}".format(*large, *small), growth, 1.5)
