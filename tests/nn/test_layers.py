@@ -8,6 +8,7 @@ import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from flax import linen, nnx
 
@@ -30,6 +31,7 @@ class LayerTestCase(parameterized.TestCase):
         self.enterContext(jax.numpy_rank_promotion("allow"))
 
 
+@pytest.mark.slow
 class LinenTest(LayerTestCase):
     @parameterized.product(
         name=list(LAYERS),

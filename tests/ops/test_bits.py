@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -67,6 +68,7 @@ AFTER = {
 }
 
 
+@pytest.mark.slow
 class NeighbourTest(parameterized.TestCase):
     """XLA would like to contract and reassociate across the kernel's boundary."""
 
@@ -243,6 +245,7 @@ class LargeArrayTest(parameterized.TestCase):
         assert_same_bits(compiled, interpreted)
 
 
+@pytest.mark.slow
 class ReferenceTest(chex.TestCase):
     @chex.all_variants(with_pmap=False)
     @parameterized.parameters((d.name, dtype) for d in ts.devices() for dtype in d.dtypes[:2])

@@ -194,6 +194,7 @@ class ShardedJitTest(parameterized.TestCase):
                 count(ts.layer_norm)(x)
 
 
+@pytest.mark.slow
 class DistributedNormTest(parameterized.TestCase):
     @parameterized.product(
         device=FAMILIES, op=("residual_layer_norm", "residual_rms_norm"), chips=(2, 3)

@@ -62,6 +62,7 @@ class OffloadTestCase(parameterized.TestCase):
         self.enterContext(jax.numpy_rank_promotion("allow"))
 
 
+@pytest.mark.slow
 class FusionTest(OffloadTestCase):
     @parameterized.parameters(
         (textbook, True),
