@@ -9,7 +9,7 @@ from jax import lax
 
 from tessella.numerics._alu import Alu
 from tessella.numerics._expression import Node
-from tessella.numerics._steering import apart, on_all_threads, on_one_thread
+from tessella.numerics._steering import apart, most_varying, on_all_threads, on_one_thread
 
 _MOST_READS_WITHOUT_LOOP = 48
 """Of blocks. One pass over whole rows is the fastest, until it is too long to vectorise."""
@@ -53,7 +53,7 @@ def fold(
 
     def zeros() -> jax.Array:
         width = lanes + _SPARE_LANES if is_small else lanes
-        like = next(iter(cut.values())).whole
+        like = most_varying(array.whole for array in cut.values())
         return jnp.full_like(like, -0.0, jnp.float32, (*shape[:axis], width, *shape[axis + 1 :]))
 
     # A narrow type counts twice, for its conversion.

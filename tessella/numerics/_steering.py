@@ -3,7 +3,7 @@
 Waking a thread takes as long as a pass over some 100,000 elements, and XLA does not weigh that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,11 @@ def apart(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
     """
     result: jax.Array = lax.switch(_hidden(0), [compute, lambda: jnp.zeros_like(like)])
     return result
+
+
+def most_varying(arrays: Iterable[jax.Array]) -> jax.Array:
+    """In a `shard_map`, the one whose type a value computed from them all has."""
+    return max(arrays, key=lambda array: len(jax.typeof(array).manual_axis_type.varying))
 
 
 def on_one_thread(

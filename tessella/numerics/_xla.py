@@ -14,7 +14,7 @@ from tessella.numerics._alu import XlaAlu
 from tessella.numerics._arithmetic import Arithmetic, arithmetic_of
 from tessella.numerics._expression import Extent, Node, ancestry
 from tessella.numerics._fold import Leaves, fold, fold_symbolic
-from tessella.numerics._steering import apart
+from tessella.numerics._steering import apart, most_varying
 
 _MOST_ELEMENTS_UNROLLED = 2**14
 """Inside a user's loop, LLVM may unroll a tiny kernel and see through any branch around it."""
@@ -61,7 +61,6 @@ class _Evaluator:
         self.orders_column_sums = orders_column_sums
         self.shape, self.group_axes = shape, group_axes
         self.arithmetic, self.alu = arithmetic, arithmetic.alu
-        self.any_operand = next(iter(operands.values()))
         nodes = ancestry(roots)
         # A product needs no seal if it only feeds other products.
         self.need_seal = {
@@ -93,8 +92,10 @@ class _Evaluator:
             )
             return stored
 
-        like = jnp.zeros_like(self.any_operand, value_dtype(dtype), self.shape)
-        return apart(compute, like) if self.alu.on_cpu else compute()
+        leaves = self._leaves(node).values()
+        if not (self.alu.on_cpu and leaves):
+            return compute()
+        return apart(compute, jnp.zeros_like(most_varying(leaves), value_dtype(dtype), self.shape))
 
     def _small_value(self, node: Node) -> jax.Array:
         if not node.is_sum:

@@ -3,6 +3,7 @@ import functools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import parameterized
 from flax import linen
 from jax import lax
