@@ -42,19 +42,26 @@ def rehearse(request: NormRequest) -> None:
 
 
 def _check_size(request: NormRequest) -> None:
+    # Elements come first, because counting steps times the plan.
+    _check_limit(request, "elements", math.prod(request.shape), _MOST_ELEMENTS)
+    _check_limit(request, "steps", _steps(request), _MOST_STEPS)
+
+
+def _steps(request: NormRequest) -> int:
     """Alike tiles take each step together, so it counts once."""
-    steps = sum(
+    return sum(
         len(alike) * times
         for program in plan(request, timing(request).strategy).launches
         for cohort, alike in zip(program.cohorts, alike_tiles(program), strict=True)
         for body in cohort.threads.values()
         for _, times in executions(body)
     )
-    sizes = {"elements": (math.prod(request.shape), _MOST_ELEMENTS), "steps": (steps, _MOST_STEPS)}
-    for name, (size, most) in sizes.items():
-        if size > most:
-            raise UnsupportedError(
-                f"{request.name} of shape {request.shape} has {size:,} {name}, and the interpreter "
-                f"takes at most {most:,}; interpret a part of the array, or leave interpret=False, "
-                "which gives the same bits"
-            )
+
+
+def _check_limit(request: NormRequest, unit: str, size: int, most: int) -> None:
+    if size > most:
+        raise UnsupportedError(
+            f"{request.name} of shape {request.shape} has {size:,} {unit}, and the interpreter "
+            f"takes at most {most:,}; interpret a part of the array, or leave interpret=False, "
+            "which gives the same bits"
+        )
