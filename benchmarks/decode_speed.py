@@ -5,11 +5,10 @@
 Timings are interleaved, and only ratios within the run are judged. Exits 1 if the target is missed.
 """
 
-import statistics
 import sys
-import time
 
 import jax
+from timing import ratios
 
 import tessella as ts
 from tessella import llm
@@ -26,26 +25,24 @@ def stepper(model, batch, ops):
         generator.submit(list(range(100, 164)), 2 * ROUNDS)
     generator.step()
 
-    def seconds():
-        start = time.perf_counter()
+    def step():
         if not generator.step():
             raise SystemExit("the model stopped too early to be timed")
-        return time.perf_counter() - start
 
-    return seconds
+    return step
 
 
 def ratio(model, batch):
     ours, plain = (stepper(model, batch, ops) for ops in (ts, ts.reference))
-    return statistics.median(ours() / plain() for _ in range(ROUNDS))
+    return ratios(ours, [plain], ROUNDS)[0]
 
 
 def main(source="HuggingFaceTB/SmolLM2-135M-Instruct"):
     model = llm.load_model(source)
-    ratios = {batch: ratio(model, batch) for batch in BATCHES}
+    by_batch = {batch: ratio(model, batch) for batch in BATCHES}
     print(f"JAX {jax.__version__}: decode as a ratio to plain jnp (target: at most {TARGET})")
-    print(*(f"  batch {batch}: {each:.2f}" for batch, each in ratios.items()), sep="\n")
-    return int(max(ratios.values()) > TARGET)
+    print(*(f"  batch {batch}: {each:.2f}" for batch, each in by_batch.items()), sep="\n")
+    return int(max(by_batch.values()) > TARGET)
 
 
 if __name__ == "__main__":
