@@ -14,7 +14,7 @@ from tessella.numerics._steering import apart, most_varying, on_all_threads, on_
 _MOST_READS_WITHOUT_LOOP = 48
 """Of blocks. One pass over whole rows is the fastest, until it is too long to vectorise."""
 _BLOCKS_PER_TRIP = 8
-_MOST_TERMS_FOR_ONE_THREAD = 2**18
+MOST_TERMS_FOR_ONE_THREAD = 2**18
 _SPARE_LANES = 8
 
 Leaves = Mapping[Node, jax.Array]
@@ -32,7 +32,7 @@ def fold(
     blocks, tail = divmod(shape[axis], lanes)
     cut = {n: _Blocks(a, axis, lanes) for n, a in leaves.items() if a.shape[axis] == shape[axis]}
     count = math.prod(shape)
-    is_small = alu.on_cpu and isinstance(count, int) and count <= _MOST_TERMS_FOR_ONE_THREAD
+    is_small = alu.on_cpu and isinstance(count, int) and count <= MOST_TERMS_FOR_ONE_THREAD
 
     def block(index: int | jax.Array) -> jax.Array:
         return terms_of({**leaves, **{node: array[index] for node, array in cut.items()}})

@@ -11,9 +11,18 @@ import numpy as np
 from jax import lax
 
 
-def _hidden(number: int) -> jax.Array:
-    hidden: jax.Array = lax.optimization_barrier(np.int32(number))
+def _hidden_zero() -> jax.Array:
+    hidden: jax.Array = lax.optimization_barrier(np.int32(0))
     return hidden
+
+
+def hidden_one() -> jax.Array:
+    """A factor that LLVM cannot see from a branch or a loop, if it is made outside them.
+
+    In `total + a * b * one`, the FMA takes the exact `* one`, so `a * b` still rounds on its own.
+    That is two instructions fewer than a seal.
+    """
+    return (1 - _hidden_zero()).astype(np.float32)
 
 
 def apart(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
@@ -24,7 +33,7 @@ def apart(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
     Args:
         like: has the result's type, and is never computed.
     """
-    result: jax.Array = lax.switch(_hidden(0), [compute, lambda: jnp.zeros_like(like)])
+    result: jax.Array = lax.switch(_hidden_zero(), [compute, lambda: jnp.zeros_like(like)])
     return result
 
 
@@ -37,7 +46,7 @@ def on_one_thread(
     update: Callable[[jax.Array], jax.Array], array: jax.Array, axis: int, size: int
 ) -> jax.Array:
     """Updates the first `size` along `axis`, which is longer. XLA never splits work in place."""
-    start = _hidden(0)
+    start = _hidden_zero()
     part = lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
     return lax.dynamic_update_slice_in_dim(
         array, update(part), start, axis, allow_negative_indices=False

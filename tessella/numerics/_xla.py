@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from tessella.chips._formats import value_dtype
 from tessella.numerics._alu import XlaAlu
 from tessella.numerics._arithmetic import Arithmetic, arithmetic_of
 from tessella.numerics._expression import Extent, Node, ancestry
-from tessella.numerics._fold import Leaves, fold, fold_symbolic
-from tessella.numerics._steering import apart, most_varying
+from tessella.numerics._fold import MOST_TERMS_FOR_ONE_THREAD, Leaves, fold, fold_symbolic
+from tessella.numerics._steering import apart, hidden_one, most_varying
 
 _MOST_ELEMENTS_UNROLLED = 2**14
 """Inside a user's loop, LLVM may unroll a tiny kernel and see through any branch around it."""
@@ -28,7 +28,7 @@ def evaluate_exactly(
     group_axes: int,
     family: Family,
     on_cpu: bool,
-    orders_column_sums: bool,
+    is_partitioned: bool,
 ) -> list[jax.Array]:
     """Computes each (node, dtype).
 
@@ -36,13 +36,14 @@ def evaluate_exactly(
         operands: by name, each with the rank of `shape`, which is [*groups, *rows, width].
         group_axes: how many leading axes a column sum keeps apart.
         on_cpu: whether the program is for XLA's CPU backend alone.
-        orders_column_sums: if False XLA chooses their order, and can add up each device's rows.
+        is_partitioned: whether XLA cuts the arrays over devices. It then chooses the order of
+            column sums, because one order over all rows would make it all-gather them.
     """
     # XLA's constant folder neither flushes denormals nor keeps the order of operations.
     hidden = lax.optimization_barrier(dict(operands))
     roots = [node for node, _ in results]
     arithmetic = arithmetic_of(family, XlaAlu(on_cpu=on_cpu))
-    evaluator = _Evaluator(roots, hidden, shape, group_axes, arithmetic, orders_column_sums)
+    evaluator = _Evaluator(roots, hidden, shape, group_axes, arithmetic, is_partitioned)
     return [evaluator.result(node, dtype) for node, dtype in results]
 
 
@@ -56,9 +57,9 @@ class _Evaluator:
         shape: tuple[int, ...],
         group_axes: int,
         arithmetic: Arithmetic,
-        orders_column_sums: bool,
+        is_partitioned: bool,
     ) -> None:
-        self.orders_column_sums = orders_column_sums
+        self.is_partitioned = is_partitioned
         self.shape, self.group_axes = shape, group_axes
         self.arithmetic, self.alu = arithmetic, arithmetic.alu
         nodes = ancestry(roots)
@@ -70,7 +71,9 @@ class _Evaluator:
         self.stored = {node: operands[node.name] for node in nodes if node.operation == "input"}
         self.kept: dict[Node, jax.Array] = {}
         known_elements = math.prod(size for size in shape if isinstance(size, int))
-        self.is_tiny = known_elements <= _MOST_ELEMENTS_UNROLLED
+        self.may_be_tiny = is_partitioned or known_elements <= _MOST_ELEMENTS_UNROLLED
+        # XLA never compiles a sum on all threads into one function with a user's loop.
+        self.can_hide_one = not is_partitioned and known_elements > MOST_TERMS_FOR_ONE_THREAD
         summed = {node.arguments[0] for node in nodes if node.folds_row}
         for node in nodes:
             if node in summed and _merges_operands(node):
@@ -103,7 +106,7 @@ class _Evaluator:
         if node.folds_row:
             finished: jax.Array = self.arithmetic.finish(node, self._lanes(node), self.shape[-1])
             return finished
-        if not self.orders_column_sums:
+        if self.is_partitioned:
             row_axes = tuple(range(self.group_axes, len(self.shape) - 1))
             return self._terms(node).sum(row_axes, keepdims=True)
         total: jax.Array = self.arithmetic.combine_lanes(jnp.moveaxis(self._lanes(node), -2, -1))
@@ -126,8 +129,22 @@ class _Evaluator:
             leaves = {term: self._terms(total)}
         if not total.folds_row:
             leaves = {node: self._flatten_rows(array) for node, array in leaves.items()}
-        terms_of = functools.partial(self._elementwise, term, is_apart=True)
-        return fold(self.alu, terms_of, leaves, -1 if total.folds_row else -2, lanes)
+        axis = -1 if total.folds_row else -2
+        return fold(self.alu, self._terms_of_blocks(term, leaves), leaves, axis, lanes)
+
+    def _terms_of_blocks(self, term: Node, leaves: Leaves) -> Callable[[Leaves], jax.Array]:
+        value_of = functools.partial(self._elementwise, is_apart=True)
+        is_product = term.operation == "mul" and term not in leaves and not _may_vanish(term)
+        if not (is_product and self.can_hide_one and self.alu.on_cpu):
+            return functools.partial(value_of, term)
+        left, right = term.arguments
+        one = hidden_one()
+
+        def products(blocks: Leaves) -> jax.Array:
+            first = value_of(left, blocks)
+            return first * (first if right is left else value_of(right, blocks)) * one
+
+        return products
 
     def _flatten_rows(self, array: jax.Array) -> jax.Array:
         rows = math.prod(array.shape[self.group_axes : -1])
@@ -168,7 +185,7 @@ class _Evaluator:
 
     def _needs_no_seal(self, stored: Node) -> bool:
         """In a pass that nothing fuses into."""
-        is_in_memory = stored.extent == Extent.FULL and not self.is_tiny
+        is_in_memory = stored.extent == Extent.FULL and not self.may_be_tiny
         is_bare = is_in_memory or stored not in self.need_seal
         return is_bare and self.alu.on_cpu and stored.dtype == "float32"
 

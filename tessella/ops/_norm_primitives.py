@@ -97,13 +97,12 @@ def _lowering(ctx: mlir.LoweringRuleContext, *args: Any, call: NormCall) -> Any:
         if is_outline(ctx) and not call.interpret:
             return emit_tagged(ctx, args, tag, lambda *_: placeholders(ctx))
     on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
-    # One order over all rows would make the compiler all-gather them.
-    ordered = not _meshes.is_left_to_compiler(ctx)
+    is_partitioned = _meshes.is_left_to_compiler(ctx)
 
     def compute(*operands: jax.Array) -> list[jax.Array]:
         if call.interpret and not is_empty(request):
             return values.interpreted(call, operands)
-        return values.compiled(call, operands, on_cpu=on_cpu, orders_column_sums=ordered)
+        return values.compiled(call, operands, on_cpu=on_cpu, is_partitioned=is_partitioned)
 
     return lower_tagged(ctx, args, tag, _meshes.with_free_sharding(ctx, compute))
 

@@ -21,13 +21,13 @@ from tessella.planning._plan import is_empty
 
 
 def compiled(
-    call: NormCall, operands: Sequence[jax.Array], *, on_cpu: bool, orders_column_sums: bool
+    call: NormCall, operands: Sequence[jax.Array], *, on_cpu: bool, is_partitioned: bool
 ) -> list[Any]:
     exactly = functools.partial(
         evaluate_exactly,
         family=call.device.family,
         on_cpu=on_cpu,
-        orders_column_sums=orders_column_sums,
+        is_partitioned=is_partitioned,
     )
     return _evaluate(call, operands, exactly)
 

@@ -244,6 +244,40 @@ class LargeArrayTest(parameterized.TestCase):
         compiled, interpreted = (jax.jit(run, static_argnums=2)(a, b, i) for i in (False, True))
         assert_same_bits(compiled, interpreted)
 
+    @parameterized.product(device=FAMILIES, shape=((900, 300), (140, 2000)))
+    def test_a_summed_product_rounds_on_its_own(self, device, shape):
+        @ts.rows.kernel
+        def sums(x, per_row, per_column):
+            return [ts.rows.sum(x * factor) for factor in (x, per_row, per_column, 1.7)]
+
+        def run(*args, interpret):
+            kernel = functools.partial(sums, device=device, interpret=interpret)
+            results, pull_back = jax.vjp(kernel, *args)
+            return results, pull_back(results)
+
+        args = normal(*shape), normal(shape[0], 1, seed=1), normal(shape[1], seed=2)
+        assert_same_bits(
+            *(jax.jit(functools.partial(run, interpret=i))(*args) for i in (False, True))
+        )
+
+    @parameterized.product(
+        [{"device": d, "dtype": t} for d in FAMILIES for t in ("float32", HALF[d])],
+        shape=((24576, 1), (294912, 1)),
+    )
+    def test_a_long_narrow_sum_inside_a_users_loop(self, device, dtype, shape):
+        """One trip of the sum reads so little that XLA may take the user's loop for a small one."""
+        x, dy = normal(2, *shape, dtype=dtype)
+        scale = functools.partial(ts.rows.kernel(lambda x, g: x * g * g), device=device)
+        gamma = normal(shape[1], seed=1)
+
+        def gradient(gamma, x, dy, **options):
+            return jax.vjp(functools.partial(scale, x, **options), gamma)[1](dy)[0]
+
+        def looped(gamma, x, dy, trips):
+            return jax.lax.fori_loop(0, trips, lambda _, g: gradient(g, x, dy), gamma)
+
+        assert_same_bits(jax.jit(looped)(gamma, x, dy, 1), gradient(gamma, x, dy, interpret=True))
+
 
 @pytest.mark.slow
 class ReferenceTest(chex.TestCase):
