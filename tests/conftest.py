@@ -1,6 +1,8 @@
 import os
+import random
 
 import jax
+import pytest
 
 os.environ.pop("TESSELLA_DEVICE", None)
 jax.config.update("jax_platforms", "cpu")
@@ -11,7 +13,19 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def pytest_addoption(parser):
     parser.addoption("--x64", action="store_true", help="run with jax_enable_x64")
+    parser.addoption("--half", type=int, choices=(1, 2), help="run that half of the slow tests")
 
 
 def pytest_configure(config):
     jax.config.update("jax_enable_x64", config.getoption("--x64"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if half := config.getoption("--half"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        # Every other case would give each half only one value of a sweep's last parameter.
+        random.Random(0).shuffle(slow)
+        other_half = set(slow[half % 2 :: 2])
+        config.hook.pytest_deselected(items=list(other_half))
+        items[:] = [item for item in items if item not in other_half]
