@@ -5,6 +5,7 @@ import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -75,6 +76,7 @@ OPERATIONS = [
 
 class RowKernelTest(parameterized.TestCase):
     @parameterized.product(device=FAMILIES, strategy=STRATEGIES)
+    @pytest.mark.slow
     def test_values_and_gradients_on_every_road(self, device, strategy):
         args = normal(35, 70), normal(35, 70, seed=1), normal(70, seed=2)
         kernel = functools.partial(mixed_kernel, device=device)
@@ -96,6 +98,7 @@ class RowKernelTest(parameterized.TestCase):
         st.sampled_from(STRATEGIES),
         st.sampled_from([(1, 1), (3, 33), (34, 100)]),
     )
+    @pytest.mark.slow
     def test_any_formula_has_the_same_bits_compiled_and_interpreted(
         self, steps, device, strategy, shape
     ):
@@ -159,12 +162,14 @@ class RowKernelTest(parameterized.TestCase):
         )
 
     @parameterized.parameters(((),), ((9,),), ((3, 1),), ((1, 3, 9),), ((2, 3, 9),))
+    @pytest.mark.slow
     def test_operands_broadcast(self, shape):
         args = normal(2, 3, 9), jnp.asarray(normal(*shape, seed=1) if shape else 0.5, jnp.float32)
         assert_close(
             *(pulled_back(functools.partial(f, scale=0.5), *args) for f in (softmax, jax_softmax))
         )
 
+    @pytest.mark.slow
     def test_transformations(self):
         x, bias = normal(4, 3, 9), normal(4, 9, seed=1)
         assert_close(*(pulled_back(jax.vmap(f), x, bias) for f in (softmax, jax_softmax)))
@@ -177,6 +182,7 @@ class RowKernelTest(parameterized.TestCase):
         assert_close(pulled_back(mapped, x, bias[0]), pulled_back(jax_softmax, x, bias[0]))
 
     @parameterized.parameters(*FAMILIES)
+    @pytest.mark.slow
     def test_on_tiles(self, device):
         x, y, gamma = (
             ts.tile_put_sharded(normal(3, *shape, seed=i), (5, 2, 5), device)

@@ -8,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.linalg
 from absl.testing import parameterized
 from jax import lax
@@ -226,6 +227,7 @@ class TileMapTest(Installed):
             jax.jit(select, backend="cpu")(X > 0, X, Y), np.where(X > 0, Y, X)
         )
 
+    @pytest.mark.slow
     def test_random_numbers_have_hidden_ordered_state(self):
         random, seeds = ipu.lax.tile_random, np.arange(72, dtype=np.uint32).reshape(3, 6, 4)
 

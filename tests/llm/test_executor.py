@@ -84,6 +84,7 @@ def test_paged_batched_and_traced_runs_are_a_plain_run(models, name, options):
     assert generator.free_blocks == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [("biased", AxisType.Auto), ("gpt2", AxisType.Explicit)])
 def test_tensor_parallel(models, name, kind):
     wanted, mesh = [plain_run(models(name), p, 4) for p in PROMPTS[:2]], mesh_of(kind, tp=2)
@@ -99,6 +100,7 @@ def test_tensor_parallel(models, name, kind):
     assert executor.cycles["collectives"] > 0
 
 
+@pytest.mark.slow
 def test_chunks_and_a_cached_prefix(model):
     prompt = np.random.default_rng(0).integers(VOCABULARY, size=2100).tolist()
     executor, cache = bound(model, cache={"block_size": 64, "max_num_blocks": 35})
@@ -110,6 +112,7 @@ def test_chunks_and_a_cached_prefix(model):
     assert executor.seconds < 1.5 * first
 
 
+@pytest.mark.slow
 def test_a_freed_block_leaks_nothing_and_stale_entries_are_not_written(model):
     executor, cache = bound(model)
     cache.pools = tuple(jnp.full_like(pool, np.nan) for pool in cache.pools)
@@ -120,6 +123,7 @@ def test_a_freed_block_leaks_nothing_and_stale_entries_are_not_written(model):
     assert {block: n for block, n in enumerate(written) if n} == {5: 8, 2: 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", jnp.bfloat16, ts.bfloat8_b])
 def test_the_cache_has_its_format_and_is_updated_in_place(model, dtype):
     stored = []
@@ -137,6 +141,7 @@ def test_the_cache_has_its_format_and_is_updated_in_place(model, dtype):
     assert (narrow == wide).all() == (dtype == "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_device", [True, False])
 def test_nothing_compiles_after_warm_up(model, on_device):
     with compilations() as seen:
@@ -231,6 +236,7 @@ def test_refusals_leave_running_requests_unharmed(model):
     assert (running.finish_reason, other.finish_reason) == ("length", "cancelled")
 
 
+@pytest.mark.slow
 def test_threads_share_a_generator(model):
     generator = llm.Generator(executor_of(model, max_batch_size=2))
     alone = generator.generate(PROMPTS, 12)

@@ -13,6 +13,7 @@ from support import DATA, normal
 from tiny_models import TOKENS, save_model
 
 
+@pytest.mark.slow
 def test_it_matches_transformers_and_has_gradients_by_name(tmp_path):
     model = llm.load_gpt2(save_model(tmp_path, "gpt2"))
     wanted = np.load(DATA / "transformers_logits.npz")["gpt2"]

@@ -107,6 +107,7 @@ class NnxTest(LayerTestCase):
     @parameterized.product(
         name=list(LAYERS), options=({}, {"use_scale": False}, {"dtype": "bfloat16"})
     )
+    @pytest.mark.slow
     def test_a_checkpoint_loads_and_gives_the_same_values(self, name, options):
         theirs, ours = (
             getattr(library, name)(40, rngs=nnx.Rngs(0), **options) for library in (nnx, ts.nn.nnx)
@@ -134,6 +135,7 @@ class NnxTest(LayerTestCase):
 
 class EquinoxTest(LayerTestCase):
     @parameterized.product(name=list(LAYERS), shape=(40, (5, 40)), use_bias=(True, False))
+    @pytest.mark.slow
     def test_a_checkpoint_loads_and_gives_the_same_values(self, name, shape, use_bias):
         theirs, file = trained(getattr(eqx.nn, name)(shape, use_bias=use_bias)), io.BytesIO()
         eqx.tree_serialise_leaves(file, theirs)

@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -62,6 +63,7 @@ class StorageTest(parameterized.TestCase):
         self.assertEqual((op.name, op.bytes_moved), ("cast", 4 * (4096 + 1088)))
 
     @parameterized.product(data_format=FORMATS, strategy=STRATEGIES)
+    @pytest.mark.slow
     def test_a_norm_keeps_the_format_on_every_road(self, data_format, strategy):
         args = (
             stored(normal(40, 70), data_format),

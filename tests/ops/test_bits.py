@@ -134,6 +134,7 @@ def operands(shape, dtype="float32"):
     return (*normal(2, *shape, dtype=dtype), *normal(3, shape[-1], seed=1, dtype=dtype))
 
 
+@pytest.mark.slow
 class InterpreterTest(parameterized.TestCase):
     def assert_all_roads_agree(self, args, fn=everything, **options):
         compiled = jax.jit(functools.partial(fn, **options))(*args)
@@ -229,6 +230,7 @@ class LargeArrayTest(parameterized.TestCase):
     """Past these sizes the compiled kernel drops seals and uses threads."""
 
     @parameterized.product(device=FAMILIES, shape=((130, 300), (140, 2000)))
+    @pytest.mark.slow
     def test_special_values_beside_a_users_product(self, device, shape):
         a, b = np.array(normal(2, *shape))
         payload = np.uint32(0xFFC01234).view(np.float32)
@@ -264,6 +266,7 @@ class LargeArrayTest(parameterized.TestCase):
         [{"device": d, "dtype": t} for d in FAMILIES for t in ("float32", HALF[d])],
         shape=((24576, 1), (294912, 1)),
     )
+    @pytest.mark.slow
     def test_a_long_narrow_sum_inside_a_users_loop(self, device, dtype, shape):
         """One trip of the sum reads so little that XLA may take the user's loop for a small one."""
         x, dy = normal(2, *shape, dtype=dtype)

@@ -5,6 +5,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.test_util import check_grads
 
@@ -36,6 +37,7 @@ class DerivativeTest(chex.TestCase):
         chex.assert_trees_all_close(self.variant(gradient(ts))(*ARGS), expected, atol=3e-5)
 
     @parameterized.parameters(itertools.product(range(5), ((0,), (1,))))
+    @pytest.mark.slow
     def test_each_operand_and_each_result_alone(self, operand, outputs):
         def derivatives(ops, **options):
             fn = lambda a: gated(ops, **options)(*ARGS[:operand], a, *ARGS[operand + 1 :])
@@ -49,6 +51,7 @@ class DerivativeTest(chex.TestCase):
             chex.assert_trees_all_close(interpreted, compiled, atol=3e-5)
 
     @parameterized.product(write_h=(True, False), gate=(None, 0.5))
+    @pytest.mark.slow
     def test_without_a_gate_or_with_a_scalar(self, write_h, gate):
         def gradient(ops):
             fn = lambda x, r, gate: ops.residual_layer_norm(x, r, gate=gate, write_h=write_h)
@@ -73,17 +76,20 @@ class DerivativeTest(chex.TestCase):
         self.assertGreater(report.ops[1].cycles, report.ops[0].cycles)
 
     @parameterized.parameters(range(5))
+    @pytest.mark.slow
     def test_a_discarded_gradient_is_neither_computed_nor_priced(self, kept):
         asked = jax.grad(loss(gated(ts)), kept)
         picked = lambda *args: jax.grad(loss(gated(ts)), range(5))(*args)[kept]
         self.assertEqual(ts.profile(picked)(*ARGS).ops, ts.profile(asked)(*ARGS).ops)
         ts.testing.assert_same_bits(jax.jit(picked)(*ARGS), jax.jit(asked)(*ARGS))
 
+    @pytest.mark.slow
     def test_second_order_against_finite_differences(self):
         args = tuple(jnp.asarray(a[..., :8]) for a in ARGS)
         check_grads(gated(ts), args, order=2, modes=("fwd", "rev"), atol=5e-2, rtol=5e-2, eps=1e-3)
 
     @parameterized.product(outer=(jax.jacfwd, jax.jacrev), inner=(jax.jacfwd, jax.jacrev))
+    @pytest.mark.slow
     def test_hessians_match_the_reference(self, outer, inner):
         args = (ARGS[0][0, :2, :6], ARGS[1][0, :2, :6], *(a[:6] for a in ARGS[2:]))
         every = tuple(range(5))

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -56,6 +57,7 @@ class HardInputTest(parameterized.TestCase):
         np.testing.assert_allclose(ts.rms_norm(np.full(512, 8e17, "float32"), **road), 1, atol=1e-5)
         np.testing.assert_array_equal(ts.rms_norm(np.full(512, 1e18, "float32"), **road), 0)
 
+    @pytest.mark.slow
     def test_row_too_wide_for_l1(self, device, interpret):
         """tenstorrent/tt-metal#19427"""
         chip = "n150" if device == "p150" else device
@@ -67,6 +69,7 @@ class HardInputTest(parameterized.TestCase):
                 y = ts.layer_norm(x, gamma, beta, device=chip, **options)
                 np.testing.assert_array_equal(wide(y), np.resize([-1, 1], shape))
 
+    @pytest.mark.slow
     def test_backward_at_a_middling_width(self, **road):
         """tenstorrent/tt-metal#49389"""
         x = jnp.ones((32, 5120), HALF[road["device"]])

@@ -342,6 +342,7 @@ class CollectiveTest(parameterized.TestCase):
         with self.assertRaisesRegex(ts.PlacementError, "width 128.*holds 32 of width 64"):
             jax.eval_shape(scatter, shaped(32, 2048))
 
+    @pytest.mark.slow
     def test_every_chip_waits_for_the_slowest_at_a_collective(self):
         """Each chip works on only one side of the psum, so without waiting they would overlap."""
 

@@ -109,6 +109,7 @@ class TransposeTest(parameterized.TestCase):
         self.assertBetween(added("rows"), 1, added("unfused") / 4)
 
     @parameterized.parameters(*FAMILIES)
+    @pytest.mark.slow
     def test_mlp_mixer_block(self, device):
         """The token-mixing MLP works on [channels, tokens], and no transpose is host work."""
         tokens, channels = 20, 48
@@ -177,6 +178,7 @@ class KcatTest(parameterized.TestCase):
         kcat, plain = (np.abs(np.float64(y) - exact).max() for y in both(x, weights, bias))
         self.assertGreater(plain / kcat, 50)
 
+    @pytest.mark.slow
     def test_gradients_pass_through_the_operand_and_the_weights(self):
         def kcat(x, weights, bias):
             return ts.rms_norm(x, kcat_pages=10) @ ts.kcat_weights(weights, bias)

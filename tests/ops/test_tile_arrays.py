@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -112,6 +113,7 @@ class MadeTest(parameterized.TestCase):
         self.assertGreater(only_op(fill, 640).cycles, only_op(fill, 32).cycles)
 
     @parameterized.product(device=FAMILIES, make_key=(jax.random.key, jax.random.PRNGKey))
+    @pytest.mark.slow
     def test_random_numbers_are_jaxs(self, device, make_key):
         def draw(key):
             return (

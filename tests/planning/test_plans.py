@@ -5,6 +5,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -68,6 +69,7 @@ class PlanTest(parameterized.TestCase):
             self.assertEqual(engine.call_count, 1)
 
     @parameterized.product(device=FAMILIES, strategy=STRATEGIES, op=(ts.layer_norm, ts.rms_norm))
+    @pytest.mark.slow
     def test_predicted_bytes_are_the_allocated_bytes(self, device, strategy, op):
         """tenstorrent/tt-metal#49389 undercounted only at about 130 to 160 pages."""
         norm = functools.partial(op, strategy=strategy, device=device, interpret=True)

@@ -7,6 +7,7 @@ import gfloat
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from gfloat import formats
 
@@ -171,6 +172,7 @@ def afterwards(x, *parameters, quantize, **options):
 
 class FusedTest(parameterized.TestCase):
     @each_quantizer
+    @pytest.mark.slow
     def test_same_bits_as_quantising_afterwards(self, quantizer):
         x, gamma = normal(33, 200, dtype="bfloat16"), normal(200, seed=1)
         fused = jax.jit(ts.layer_norm)(x, gamma, quantize=quantizer)
@@ -188,6 +190,7 @@ class FusedTest(parameterized.TestCase):
         assert_same_bits(norm(strategy=strategy, interpret=True), norm())
 
     @each_quantizer
+    @pytest.mark.slow
     def test_fewer_cycles(self, quantizer):
         for device in ("n150", "p150", "c600"):
             for shape in ((32, 4096), (352, 256), (2048, 768)):

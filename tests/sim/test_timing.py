@@ -1,5 +1,6 @@
 import dataclasses
 
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -70,6 +71,7 @@ class ShortcutTest(parameterized.TestCase):
         self.assertLess(runs[1].events, 2 * runs[0].events)
 
     @parameterized.product(strategy=STRATEGIES, mode=("forward", "backward"))
+    @pytest.mark.slow
     def test_no_width_deadlocks_and_a_wider_row_takes_longer(self, strategy, mode):
         def cycles(pages):
             launches = plan(request((32 * 20, 32 * pages), FEW_CORES, mode), strategy).launches
