@@ -107,6 +107,7 @@ def decode(text: str, version: int) -> Tag:
         )
     kind, fields = json.loads(text)
     fields = {name: _frozen(value) for name, value in fields.items()}
+    fields.pop("has_residual", None)  # the operands say so too
     if "device" in fields:
         name, grid = fields["device"]
         fields["device"] = _catalog.device(name, grid=grid)

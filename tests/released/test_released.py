@@ -1,0 +1,107 @@
+"""What users wrote against a release, or stored with one, still works and gives the same."""
+
+import json
+import pathlib
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import tessella as ts
+
+import released_calls as calls
+
+DATA = pathlib.Path(__file__).parent / "data"
+COUNTS = json.loads((DATA / "counts.json").read_text())
+EXPORTS = [
+    pytest.param(commit, fn, id=f"{commit}-{fn.__name__}")
+    for commit, functions in calls.PROGRAMS.items()
+    for fn in functions
+]
+LATEST = pytest.mark.parametrize("fn", calls.PROGRAMS["88ee9fe"], ids=lambda fn: fn.__name__)
+
+
+def load(commit, fn):
+    stored = (DATA / f"{commit}_{fn.__name__}.exported").read_bytes()
+    exported = jax.export.deserialize(bytearray(stored))
+    return exported, jax.device_put(calls.X, replicated(exported.nr_devices))
+
+
+def replicated(devices):
+    auto = (jax.sharding.AxisType.Auto,)
+    mesh = jax.make_mesh((devices,), ("d",), auto, devices=jax.devices()[:devices])
+    return jax.NamedSharding(mesh, jax.P())
+
+
+def assert_frozen_results(fn, results):
+    stored, results = np.load(DATA / "88ee9fe_results.npz"), jax.tree.leaves(results)
+    frozen = [stored[name] for name in stored if name.split()[0] == fn.__name__]
+    if fn in calls.HAVE_XLAS_BITS:
+        np.testing.assert_allclose(results, frozen, rtol=1e-2, atol=1e-4)
+    else:
+        ts.testing.assert_same_bits(results, frozen)
+
+
+@pytest.mark.parametrize(("commit", "fn"), EXPORTS)
+def test_an_exported_program_keeps_its_cycles(commit, fn):
+    exported, x = load(commit, fn)
+    found, frozen = calls.summary(ts.profile(exported.call)(x)), COUNTS[fn.__name__]
+    if commit != "88ee9fe" and fn is calls.moves_and_reads:  # it also lists tiles that keep a shard
+        frozen = frozen | {"crc": found["crc"]}
+    assert found == frozen
+
+
+@pytest.mark.parametrize(("commit", "fn"), EXPORTS)
+def test_an_exported_program_runs_and_can_be_measured(commit, fn):
+    exported, x = load(commit, fn)
+    results, count = ts.measure(exported.call, ts.profile(exported.call)(x).device)(x)
+    assert ts.elapsed(count).max() == COUNTS[fn.__name__]["cycles"]
+    if fn is calls.moves_and_reads:  # its reads are constants, from the costs of its own day
+        results = results[:1], jax.jit(fn)(calls.X)[1:]
+    assert_frozen_results(fn, results)
+
+
+def test_the_fixtures_hold_each_released_tag_format():
+    modules = (load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS)
+    versions = [set(re.findall(r'"tessella.op".*version = (\d+)', each)) for each in modules]
+    assert versions == [{"1"}, {"2"}, {"2"}]
+
+
+@LATEST
+def test_a_call_keeps_its_cycles(fn):
+    assert calls.summary(ts.profile(jax.jit(fn))(calls.X)) == COUNTS[fn.__name__]
+
+
+@LATEST
+def test_a_call_keeps_its_bits(fn):
+    assert_frozen_results(fn, jax.jit(fn)(calls.X))
+
+
+@pytest.mark.parametrize("name", calls.MODELS)
+def test_a_model_keeps_its_cycles(name):
+    assert calls.MODELS[name]() == COUNTS[name]
+
+
+def test_a_report_opens_whole():
+    text = (DATA / "88ee9fe_report.json").read_text()
+    assert json.loads(ts.Report.from_json(text).to_json()) == json.loads(text)
+
+
+def test_scaling_state_opens_whole():
+    fresh = ts.precision.init_scaling(ts.precision.fp16_with_fp8_mixed())
+    state = ts.precision.state_from_json((DATA / "88ee9fe_scaling.json").read_text(), fresh)
+    ts.testing.assert_same_bits(state, jax.tree.map(lambda a: a + 1.5, fresh))
+
+
+def test_every_public_name_takes_the_calls_that_it_took():
+    released, now = json.loads((DATA / "88ee9fe_names.json").read_text()), calls.public_names()
+    assert not released.keys() - now.keys()
+    for name, before in released.items():
+        if before is None:
+            continue
+        by_position = [each for each in before if each[1].startswith("POSITIONAL")]
+        assert now[name][: len(by_position)] == by_position, name
+        assert all(each in now[name] for each in before), name
+        added = (each for each in now[name] if each not in before and "VAR" not in each[1])
+        assert all(default != "_empty" for _, _, default in added), name
