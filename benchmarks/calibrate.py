@@ -24,7 +24,7 @@ import tessella as ts
 from tessella.chips import _graphcore, _tenstorrent
 from tessella.chips._calibration import architecture_of
 from tessella.chips._description import IpuCosts
-from tessella.planning._plan import plan
+from tessella.core._plans import plan, timing
 from tessella.sim._engine import time_program
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -133,7 +133,7 @@ def op_cases(architecture):
         if architecture_of(device) != architecture or silicon.kind_of(row) == "collective":
             continue
         if report := silicon.report_of(row):
-            programs = [p for op in report.ops for p in plan(op._request, op.strategy).launches]
+            programs = [p for op in report.ops for p in plan(timing(op._request).op).launches]
             yield Case(report.device, programs, float(row["cycles"]), row=row)
 
 

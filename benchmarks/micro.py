@@ -5,8 +5,9 @@ import pathlib
 import re
 
 import tessella as ts
-from tessella.kernels.stock._request import Array, StockRequest
-from tessella.kernels.stock._streams import elementwise_program
+from tessella.core._tensor import Tensor
+from tessella.core.programs._streams import elementwise_program
+from tessella.ops.elementwise._op import Elementwise
 from tessella.sim import _program as ir
 
 MICRO = pathlib.Path(__file__).parent / "data" / "micro.csv"
@@ -36,8 +37,8 @@ def _program(row, device):
     settings = dict(re.findall(r"(\w+)=([^;]+)", config))
     sizes = [int(size) for size in re.findall(r"\d+", row["shape"])]
     if op == "stream_relu":
-        array = Array(tuple(sizes), row["dtype"])
-        request = StockRequest(
+        array = Tensor(tuple(sizes), row["dtype"])
+        request = Elementwise(
             name="relu", operands=(array,), result=array, device=device, max_cores=int(row["cores"])
         )
         return elementwise_program(

@@ -21,6 +21,9 @@ from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._catalog import default_device, device, devices
 from tessella.chips._description import Device
 from tessella.chips._formats import bfloat4_b, bfloat8_b
+from tessella.clock._counter_primitive import cycle_count_p
+from tessella.clock._counters import cycle_count, elapsed, ipu_cycle_count, is_ipu_model, measure
+from tessella.compiler._offload import offload
 from tessella.errors import (
     ClockError,
     DeadlockError,
@@ -29,19 +32,8 @@ from tessella.errors import (
     TileMemoryError,
     UnsupportedError,
 )
-from tessella.ops._collectives import all_gather, reduce_scatter
-from tessella.ops._counter_primitive import cycle_count_p
-from tessella.ops._counters import cycle_count, elapsed, ipu_cycle_count, is_ipu_model, measure
-from tessella.ops._grid_put import grid_put
-from tessella.ops._kcat_weights import kcat_weights
-from tessella.ops._norm_primitives import (
-    layer_norm_p,
-    residual_layer_norm_p,
-    residual_rms_norm_p,
-    rms_norm_p,
-)
-from tessella.ops._norms import layer_norm, residual_layer_norm, residual_rms_norm, rms_norm
-from tessella.ops._put import (
+from tessella.ops.collective._api import all_gather, reduce_scatter
+from tessella.ops.move._api import (
     tile_constant_replicated,
     tile_constant_sharded,
     tile_data_barrier,
@@ -49,10 +41,28 @@ from tessella.ops._put import (
     tile_put_replicated,
     tile_put_sharded,
 )
-from tessella.ops._supported import supported
-from tessella.ops._tile_made import tile_copy, tile_fill, tile_random_normal, tile_random_uniform
-from tessella.ops._tile_map import tile_map
-from tessella.profiling._offload import offload
+from tessella.ops.norm._api import (
+    layer_norm,
+    residual_layer_norm,
+    residual_rms_norm,
+    rms_norm,
+    supported,
+)
+from tessella.ops.norm._kcat import kcat_weights
+from tessella.ops.norm._op import (
+    layer_norm_p,
+    residual_layer_norm_p,
+    residual_rms_norm_p,
+    rms_norm_p,
+)
+from tessella.ops.reshard._api import grid_put
+from tessella.ops.tile_map._api import tile_map
+from tessella.ops.tile_map._made import (
+    tile_copy,
+    tile_fill,
+    tile_random_normal,
+    tile_random_uniform,
+)
 from tessella.profiling._op_report import OpReport
 from tessella.profiling._profile import profile
 from tessella.profiling._report import Report

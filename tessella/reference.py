@@ -6,78 +6,36 @@ They take the same arguments as the ops and keep a placement, but simulate nothi
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
-from tessella.arrays._memory_config import MemoryConfig
-from tessella.arrays._placement import (
-    block_float_of,
-    device_of,
-    is_on_tiles,
-    is_placed,
-    placed_like,
-    result_config,
-)
+from tessella._norm_options import NormOptions, with_options
+from tessella.arrays import _placement as placement
+from tessella.arrays._placement import block_float_of, is_on_tiles, is_placed
 from tessella.arrays._quantized import Quantized, Quantizer
 from tessella.arrays._tile_sharded import TileShardedArray
-from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import DeviceLike
 from tessella.chips._formats import BLOCK, BLOCK_FLOATS, BlockFloat
 from tessella.errors import UnsupportedError, _ArgumentError
 
 __all__ = ["cycle_count", "layer_norm", "residual_layer_norm", "residual_rms_norm", "rms_norm"]
 
 
-def layer_norm(
-    x: Any,
-    gamma: Any = None,
-    beta: Any = None,
-    *,
-    eps: float = 1e-5,
-    strategy: str = "auto",
-    device: DeviceLike = None,
-    interpret: bool = False,
-    memory_config: MemoryConfig | None = None,
-    zero_centered_gamma: bool = False,
-    transpose_out: bool = False,
-    kcat_pages: int | None = None,
-    lean: bool = True,
-    sfpu_broadcast: bool = False,
-    math_fidelity: str | None = None,
-    fp32_accumulate: bool | None = None,
-    gamma_layout: str | None = None,
-    quantize: Quantizer | None = None,
-    axis_name: str | tuple[str, ...] | None = None,
-) -> Any:
+@with_options(eps=1e-5)
+def layer_norm(x: Any, gamma: Any = None, beta: Any = None, **options: Unpack[NormOptions]) -> Any:
     """(x - mean) / sqrt(variance + eps) * gamma + beta over the last axis, in float32 or wider."""
-    return _norm(**locals(), subtracts_mean=True)[1]
+    return _norm(x, _widened(x, x), gamma, beta, options, centres=True)
 
 
-def rms_norm(
-    x: Any,
-    gamma: Any = None,
-    *,
-    eps: float = 1e-6,
-    strategy: str = "auto",
-    device: DeviceLike = None,
-    interpret: bool = False,
-    memory_config: MemoryConfig | None = None,
-    zero_centered_gamma: bool = False,
-    transpose_out: bool = False,
-    kcat_pages: int | None = None,
-    lean: bool = True,
-    sfpu_broadcast: bool = False,
-    math_fidelity: str | None = None,
-    fp32_accumulate: bool | None = None,
-    gamma_layout: str | None = None,
-    quantize: Quantizer | None = None,
-    axis_name: str | tuple[str, ...] | None = None,
-) -> Any:
+@with_options(eps=1e-6)
+def rms_norm(x: Any, gamma: Any = None, **options: Unpack[NormOptions]) -> Any:
     """x / sqrt(mean(x * x) + eps) * gamma over the last axis, in float32 or wider."""
-    return _norm(**locals(), subtracts_mean=False)[1]
+    return _norm(x, _widened(x, x), gamma, None, options, centres=False)
 
 
+@with_options(eps=1e-5)
 def residual_layer_norm(
     x: Any,
     residual: Any,
@@ -86,27 +44,16 @@ def residual_layer_norm(
     *,
     gate: Any = None,
     write_h: bool = True,
-    eps: float = 1e-5,
-    strategy: str = "auto",
-    device: DeviceLike = None,
-    interpret: bool = False,
-    memory_config: MemoryConfig | None = None,
-    zero_centered_gamma: bool = False,
     transpose_residual: bool = False,
-    transpose_out: bool = False,
-    kcat_pages: int | None = None,
-    lean: bool = True,
-    sfpu_broadcast: bool = False,
-    math_fidelity: str | None = None,
-    fp32_accumulate: bool | None = None,
-    gamma_layout: str | None = None,
-    quantize: Quantizer | None = None,
-    axis_name: str | tuple[str, ...] | None = None,
+    **options: Unpack[NormOptions],
 ) -> tuple[Any, Any]:
     """h = x + residual * gate, rounded to x's dtype, and its `layer_norm`."""
-    return _norm(**locals(), subtracts_mean=True)
+    h = _added(x, residual, gate, transpose_residual)
+    y = _norm(x, h, gamma, beta, options, centres=True)
+    return _placed(x, h, options) if write_h else None, y
 
 
+@with_options(eps=1e-6)
 def residual_rms_norm(
     x: Any,
     residual: Any,
@@ -114,86 +61,61 @@ def residual_rms_norm(
     *,
     gate: Any = None,
     write_h: bool = True,
-    eps: float = 1e-6,
-    strategy: str = "auto",
-    device: DeviceLike = None,
-    interpret: bool = False,
-    memory_config: MemoryConfig | None = None,
-    zero_centered_gamma: bool = False,
     transpose_residual: bool = False,
-    transpose_out: bool = False,
-    kcat_pages: int | None = None,
-    lean: bool = True,
-    sfpu_broadcast: bool = False,
-    math_fidelity: str | None = None,
-    fp32_accumulate: bool | None = None,
-    gamma_layout: str | None = None,
-    quantize: Quantizer | None = None,
-    axis_name: str | tuple[str, ...] | None = None,
+    **options: Unpack[NormOptions],
 ) -> tuple[Any, Any]:
     """h = x + residual * gate, rounded to x's dtype, and its `rms_norm`."""
-    return _norm(**locals(), subtracts_mean=False)
+    h = _added(x, residual, gate, transpose_residual)
+    y = _norm(x, h, gamma, None, options, centres=False)
+    return _placed(x, h, options) if write_h else None, y
 
 
 def cycle_count(*xs: Any, sync: bool = False, device: DeviceLike = None) -> tuple[Any, ...]:
     """Returns `xs`, and a counter that reads zero."""
     leaves = jax.tree.leaves(xs, is_leaf=is_placed)
-    chip = device_of(xs, device)
+    chip = placement.device_of(xs, device)
     tiles = leaves[0].tiles if leaves and is_placed(leaves[0]) else range(chip.num_tiles)
     return *xs, TileShardedArray(jnp.zeros((len(tiles), 2), jnp.uint32), tiles, chip)
 
 
-def _norm(
-    x: Any,
-    gamma: Any,
-    *,
-    subtracts_mean: bool,
-    eps: float,
-    device: DeviceLike,
-    memory_config: Any,
-    zero_centered_gamma: bool,
-    transpose_out: bool,
-    kcat_pages: int | None,
-    axis_name: Any,
-    quantize: Quantizer | None,
-    beta: Any = None,
-    residual: Any = None,
-    gate: Any = None,
-    write_h: bool = False,
-    transpose_residual: bool = False,
-    **unused: Any,
-) -> tuple[Any, Any]:
+def _added(x: Any, residual: Any, gate: Any, is_transposed: bool) -> jax.Array:
+    h = _widened(x, x)
+    if residual is None:
+        return h
+    update = _widened(residual, x).mT if is_transposed else _widened(residual, x)
+    h += update if gate is None else update * _widened(gate, x)
+    return _rounded(h, block_float_of(x) or _values(x).dtype)
+
+
+def _norm(x: Any, h: jax.Array, gamma: Any, beta: Any, options: NormOptions, centres: bool) -> Any:
     def mean(terms: jax.Array) -> Any:
         own = terms.mean(-1, keepdims=True)
-        return own if axis_name is None else jax.lax.pmean(own, axis_name)
+        return own if options["axis_name"] is None else jax.lax.pmean(own, options["axis_name"])
 
-    dtype, chip, h = _values(x).dtype, device_of(x, device), _widened(x, x)
-    if residual is not None:
-        update = _widened(residual, x).mT if transpose_residual else _widened(residual, x)
-        h = _rounded(
-            h + (update if gate is None else update * _widened(gate, x)), block_float_of(x) or dtype
-        )
-    centred = h - mean(h) if subtracts_mean else h
-    y = centred / jnp.sqrt(mean(centred * centred) + float(eps))
+    chip, pages = placement.device_of(x, options["device"]), options["kcat_pages"]
+    turns = options["transpose_out"]
+    centred = h - mean(h) if centres else h
+    y = centred / jnp.sqrt(mean(centred * centred) + float(options["eps"]))
     if gamma is not None:
-        y = y * (_widened(gamma, x) + 1 if zero_centered_gamma else _widened(gamma, x))
+        y = y * (_widened(gamma, x) + 1 if options["zero_centered_gamma"] else _widened(gamma, x))
     if beta is not None:
         y = y + _widened(beta, x)
-    if kcat_pages is not None:
-        y = _kcat(y, kcat_pages, chip._matmul_dtype)
+    if pages is not None:
+        y = _kcat(y, pages, chip._matmul_dtype)
+    if (quantizer := options["quantize"]) is None:
+        return _placed(x, y.mT if turns else y, options, keeps_shape=not turns and pages is None)
+    data, scale = _quantized(y, quantizer)
+    data = placement.placed_like(
+        x, data, placement.result_config(x, options["memory_config"]), chip
+    )
+    return Quantized(data, scale, _amax(y), dataclasses.replace(quantizer, scale=None))
 
-    def placed(values: jax.Array, keeps_shape: bool) -> Any:
-        config = result_config(x, memory_config, keeps_shape=keeps_shape)
-        values = _rounded(values, block_float_of(x) or dtype)
-        return placed_like(x, values.astype(dtype), config, chip)
 
-    if quantize is not None:
-        data, scale = _quantized(y, quantize)
-        data = placed_like(x, data, result_config(x, memory_config), chip)
-        amax, rule = _amax(y), dataclasses.replace(quantize, scale=None)
-        return placed(h, True) if write_h else None, Quantized(data, scale, amax, rule)
-    y = placed(y.mT if transpose_out else y, not transpose_out and kcat_pages is None)
-    return placed(h, True) if write_h else None, y
+def _placed(x: Any, values: jax.Array, options: NormOptions, keeps_shape: bool = True) -> Any:
+    config = placement.result_config(x, options["memory_config"], keeps_shape=keeps_shape)
+    dtype = _values(x).dtype
+    values = _rounded(values, block_float_of(x) or dtype).astype(dtype)
+    return placement.placed_like(x, values, config, placement.device_of(x, options["device"]))
 
 
 def _power_of_two(exponent: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ from tessella.arrays._placement import device_of
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.numerics import _expression
 from tessella.numerics._expression import Node, Operation
-from tessella.ops._formula_binding import row_kernel
+from tessella.ops.row_kernel._api import row_kernel
 
 __all__ = [
     "Row",

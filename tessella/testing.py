@@ -12,9 +12,8 @@ import numpy as np
 import tessella as ts
 from tessella.arrays._placement import block_float_of, is_placed
 from tessella.arrays._tile_sharded import describe_tiles
-from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import DeviceLike, whole_pages
 from tessella.errors import _ArgumentError
-from tessella.kernels._kcat import part_width
 
 __all__ = [
     "assert_close_to_reference",
@@ -115,7 +114,7 @@ def assert_cycle_budget(count: Any, max_cycles: float) -> None:
 
 def _as_y(kcat: np.ndarray, width: int) -> np.ndarray:
     """Adds y_lo to each y_hi, since a y that differs in its last bit may be cut differently."""
-    part = part_width(width)
+    part = whole_pages(width)
     *highs, low, rest = np.split(kcat, [part, 2 * part, 3 * part], -1)
     return np.concatenate([*(high + low for high in highs), rest], -1)
 

@@ -15,8 +15,7 @@ from tessella.arrays._memory_config import (
     checked_config,
 )
 from tessella.arrays._placed import PlacedArray
-from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import Device, DeviceLike
 from tessella.chips._formats import BlockFloat
 from tessella.errors import PlacementError, UnsupportedError
 

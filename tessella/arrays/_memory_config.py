@@ -3,8 +3,6 @@
 An array is seen as a matrix: its last axis is the width, and all others together the height.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import math

@@ -1,7 +1,5 @@
 """What the placed array types share."""
 
-from __future__ import annotations
-
 import abc
 from typing import Any, Self
 
@@ -10,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tessella.chips import _catalog
-from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import Device, DeviceLike
 from tessella.errors import PlacementError
 
 

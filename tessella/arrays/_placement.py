@@ -10,8 +10,7 @@ from tessella.arrays._memory_config import DRAM_MEMORY_CONFIG, MemoryConfig, che
 from tessella.arrays._placed import PlacedArray
 from tessella.arrays._tile_sharded import TileShardedArray, describe_tiles
 from tessella.chips import _catalog
-from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import Device, DeviceLike
 from tessella.chips._formats import BlockFloat
 from tessella.errors import PlacementError
 

@@ -1,7 +1,5 @@
 """How an array is to be quantised, and the result. The arithmetic is in `numerics`."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

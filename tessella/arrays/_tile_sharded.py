@@ -13,8 +13,7 @@ import numpy as np
 from tessella._jax_versions import size_mapped_first
 from tessella.arrays._placed import PlacedArray
 from tessella.arrays._tile_slices import checked_key
-from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import Device, DeviceLike
 from tessella.errors import PlacementError
 
 

@@ -9,10 +9,8 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from tessella.chips import _graphcore, _tenstorrent
-from tessella.chips._description import Device, TensixCosts
+from tessella.chips._description import Device, DeviceLike, TensixCosts
 from tessella.errors import UnsupportedError, _ArgumentError
-
-DeviceLike = Device | str | None
 
 _CARDS = {card.name: card for card in (*_tenstorrent.CARDS, *_graphcore.CARDS)}
 _ALIASES = {"wormhole": "n150", "blackhole": "p150", "ipu": "gc200"}

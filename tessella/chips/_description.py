@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
+from tessella._integers import ceil_div
 from tessella.chips._formats import format_name
 from tessella.errors import UnsupportedError
 
@@ -205,3 +206,11 @@ class Device:
     def __repr__(self) -> str:
         grid = "" if self.grid is None else f", grid={self.grid}"
         return f"device({self.name!r}{grid})"
+
+
+def whole_pages(elements: int) -> int:
+    """So many elements, padded to the side of a page."""
+    return ceil_div(elements, PAGE) * PAGE
+
+
+DeviceLike = Device | str | None

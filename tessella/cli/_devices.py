@@ -6,20 +6,13 @@ from typing import Any
 import tessella as ts
 from tessella.profiling._table import format_shape, format_table
 
-_FIELDS = (
-    "name",
-    "family",
-    "architecture",
-    "num_tiles",
-    "grid",
-    "clock_hz",
-    "tile_memory",
-    "dtypes",
-)
+_FIELDS = ("name", "family", "architecture", "num_tiles", "grid", "clock_hz", "tile_memory")
 
 
 def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    return [{field: getattr(chip, field) for field in _FIELDS} for chip in ts.devices()]
+    return [
+        {field: getattr(chip, field) for field in (*_FIELDS, "dtypes")} for chip in ts.devices()
+    ]
 
 
 def describe(chips: list[dict[str, Any]], arguments: argparse.Namespace) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tessella import llm
-from tessella.llm._deployment import gibibytes
+from tessella.llm.pricing._deployment import gibibytes
 from tessella.profiling._table import format_cell, format_table
 
 FORMATS_HELP = "a dtype or vendor, then any exceptions, as in vendor,ff1_3=bfloat8_b"
@@ -40,16 +40,8 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def describe(results: list[dict[str, Any]], arguments: argparse.Namespace) -> str:
-    header: tuple[str, ...] = (
-        "device",
-        "chips",
-        "tokens/s/user",
-        "first token, ms",
-        "GiB a chip",
-        "of",
-        "fits",
-    )
-    header += ("sampling",)
+    header = ["device", "chips", "tokens/s/user", "first token, ms", "GiB a chip", "of", "fits"]
+    header += ["sampling"]
     rows = [
         (
             *(each["device"], each["chips"]),

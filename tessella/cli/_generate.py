@@ -9,13 +9,12 @@ from tessella._integers import ceil_div
 from tessella.cli._estimate import FORMATS_HELP, cycles_table
 from tessella.llm._architecture import read_architecture
 from tessella.llm._configs import check_positive
-from tessella.llm._deployment import Deployment
-from tessella.llm._estimate import BLOCK_SIZE
 from tessella.llm._formats import Formats
-from tessella.llm._generator import check_finite, check_length
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length
-from tessella.llm._system import system_of
 from tessella.llm._tokenizer import Tokenizer
+from tessella.llm.pricing._deployment import Deployment, system_of
+from tessella.llm.pricing._estimate import BLOCK_SIZE
+from tessella.llm.serving._generator import check_finite, check_length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,15 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import tessella as ts
-from tessella.cli._inputs import (
-    MOST_ELEMENTS,
-    add_device_arguments,
-    checked_dtype,
-    load_array,
-    parse_shape,
-)
+from tessella.cli import _inputs
 from tessella.errors import _ArgumentError
-from tessella.planning._plan import STRATEGIES
+from tessella.ops.rows._op import STRATEGIES
 from tessella.profiling._table import format_shape, format_table
 from tessella.sim._state import Cause
 
@@ -28,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--shape", help="of a random x (default: 352x256)")
     source.add_argument("--input", metavar="FILE", help="a .npy file that holds x")
-    add_device_arguments(parser, dtype_help="default: float32, or float16 for a file of that type")
+    _inputs.add_device_arguments(
+        parser, dtype_help="default: float32, or float16 for a file of that type"
+    )
     parser.add_argument("--residual", action="store_true", help="add a random gated residual")
     parser.add_argument("--strategy", help=f"only this one: auto, {', '.join(STRATEGIES)} or ttnn")
     parser.add_argument("--eps", type=float, default=1e-5, help="default: 1e-5")
@@ -39,11 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     device = ts.device(arguments.device)
-    x = None if arguments.input is None else load_array(arguments.input, arguments.dtype)
+    x = None if arguments.input is None else _inputs.load_array(arguments.input, arguments.dtype)
     text = "352x256" if arguments.shape is None else arguments.shape
-    shape = parse_shape(text) if x is None else x.shape
+    shape = _inputs.parse_shape(text) if x is None else x.shape
     dtype = jnp.dtype((arguments.dtype or "float32") if x is None else x.dtype)
-    checked_dtype(dtype.name, device)
+    _inputs.checked_dtype(dtype.name, device)
     shapes = {"x": shape, "gamma": shape[-1:], "beta": shape[-1:]}
     shapes |= {"residual": shape, "gate": shape[-1:]} if arguments.residual else {}
     name = "residual_layer_norm" if arguments.residual else "layer_norm"
@@ -54,10 +50,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     asked = "auto" if arguments.strategy is None else arguments.strategy
     report = ts.profile(op)(**abstract, strategy=asked)
     (chosen,) = report.ops
-    if math.prod(shape) > MOST_ELEMENTS:
+    if math.prod(shape) > _inputs.MOST_ELEMENTS:
         raise _ArgumentError(
             f"{format_shape(shape)} has {math.prod(shape):,} elements, and norm computes at most "
-            f"{MOST_ELEMENTS:,}; give fewer rows, or use 'tessella plan' for the cycles alone"
+            f"{_inputs.MOST_ELEMENTS:,}; give fewer rows, or use 'tessella plan' for the cycles "
+            "alone"
         )
     if arguments.trace is not None:
         _save_trace(report, arguments.trace, arguments.input)

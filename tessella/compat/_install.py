@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 
 from tessella.chips import _catalog
-from tessella.chips._catalog import DeviceLike
+from tessella.chips._description import DeviceLike
 from tessella.compat import _backend
 from tessella.compat._backend import IpuDevice
 from tessella.errors import UnsupportedError

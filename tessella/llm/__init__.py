@@ -9,12 +9,12 @@ from tessella.llm._configs import (
     WarmupConfig,
 )
 from tessella.llm._errors import CacheFullError, TraceCoverageError
-from tessella.llm._estimate import Estimate, estimate
-from tessella.llm._executor import Executor
-from tessella.llm._generator import Generator, Request
 from tessella.llm._gpt2 import GPT2, load_gpt2
 from tessella.llm._model import Model
-from tessella.llm._sampling import Sampling
+from tessella.llm.pricing._estimate import Estimate, estimate
+from tessella.llm.serving._executor import Executor
+from tessella.llm.serving._generator import Generator, Request
+from tessella.llm.serving._sampling import Sampling
 
 __all__ = [
     "GPT2",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tessella._integers import ceil_div
-from tessella.ops._conversions import converted
+from tessella.core._conversions import converted
 
 Attend = Callable[..., tuple[jax.Array, Any]]
 """Takes q [rows, length, key-value heads, group, size], k and v without the group, the layer's

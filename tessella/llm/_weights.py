@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from tessella.core._conversions import converted
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.llm._architecture import Architecture
 from tessella.llm._files import MissingFileError, Source, damaged, extra, fetch, optional_json
 from tessella.llm._formats import Formats
-from tessella.ops._conversions import converted
 from tessella.planning import compute_padded_vocab_size
 
 _LLAMA_NAMES = {

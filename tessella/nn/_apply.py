@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tessella._norm_options import NormOptions
 from tessella.arrays._placement import is_placed
 from tessella.chips import _catalog
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.ops._mesh_reshard import with_sharding
-from tessella.ops._norm_binding import norm
+from tessella.ops.collective._mesh_reshard import MeshReshard
+from tessella.ops.norm._binding import norm
 
 Axes = int | Sequence[int]
 
@@ -33,9 +34,15 @@ def normalise(
     reduction_axes: Axes,
     feature_axes: Axes,
     dtype: Any,
-    **options: Any,
+    subtracts_mean: bool,
+    **options: Unpack[NormOptions],
 ) -> Any:
     """The result has `dtype`. If x has another, the kernel gets it widened, and the host casts."""
+
+    def normalised(x: Any, gamma: Any = None, beta: Any = None) -> Any:
+        operands = {"x": x, "gamma": gamma, "beta": beta}
+        return norm(operands, options, centres=subtracts_mean)[1]
+
     values = values_of(x)
     shape, rank = values.shape, values.ndim
     reduced, features = sorted_axes(reduction_axes, rank), sorted_axes(feature_axes, rank)
@@ -50,8 +57,7 @@ def normalise(
             )
     if reduced == features == (rank - 1,):
         x = x._holding(values) if is_placed(x) else values
-        _, y = norm(x=x, gamma=scale, beta=bias, **options)
-        return jax.tree.map(lambda leaf: leaf.astype(dtype), y)
+        return jax.tree.map(lambda leaf: leaf.astype(dtype), normalised(x, scale, bias))
     if is_placed(x):
         raise UnsupportedError(
             f"x is {x._whereabouts}, so it can be normalised over its last axis only; pass x.array"
@@ -63,20 +69,18 @@ def normalise(
     row = [shape[axis] for axis in reduced]
     sharding, chip = jax.typeof(values).sharding, _catalog.device()
     uncut = jax.P(*(None if axis in reduced else names for axis, names in enumerate(sharding.spec)))
-    rows = jnp.moveaxis(with_sharding(values, sharding.update(spec=uncut), chip), reduced, last)
+    rows = jnp.moveaxis(MeshReshard(sharding.update(spec=uncut), chip)(values), reduced, last)
 
-    def restored(y: jax.Array) -> jax.Array:
-        return with_sharding(jnp.moveaxis(y.reshape(rows.shape), last, reduced), sharding, chip)
+    def restored(y: jax.Array) -> Any:
+        return MeshReshard(sharding, chip)(jnp.moveaxis(y.reshape(rows.shape), last, reduced))
 
     flat = rows.reshape(*rows.shape[: rank - len(reduced)], math.prod(row))
     if set(features) <= set(reduced):
         whole = [size if axis in reduced else 1 for axis, size in enumerate(shape)]
         gamma, beta = (p if p is None else jnp.broadcast_to(p, whole).ravel() for p in parameters)
-        _, y = norm(x=flat, gamma=gamma, beta=beta, **options)
-        return restored(y).astype(dtype)
+        return restored(normalised(flat, gamma, beta)).astype(dtype)
     # Parameters that differ between rows are applied on the host.
-    _, y = norm(x=flat, **options)
-    y = restored(y).astype(jnp.float32)
+    y = restored(normalised(flat)).astype(jnp.float32)
     for parameter, apply in zip(parameters, (jnp.multiply, jnp.add), strict=True):
         y = y if parameter is None else apply(y, parameter.astype(jnp.float32))
     return y.astype(dtype)

@@ -4,16 +4,8 @@ import functools
 import operator
 from collections.abc import Container, Iterator, Mapping
 
-from tessella.numerics._expression import (
-    Extent,
-    Node,
-    ancestry,
-    column_sum,
-    constant,
-    elementwise,
-    full,
-    row_fold,
-)
+from tessella.numerics import _expression as ex
+from tessella.numerics._expression import Extent, Node, constant, elementwise, row_fold
 
 _ZERO = constant(0)
 
@@ -21,7 +13,7 @@ _ZERO = constant(0)
 def tangents(results: Mapping[str, Node], changes: Mapping[str, Node]) -> dict[str, Node]:
     """Of the results that depend on the inputs that `changes` names."""
     known: dict[Node, Node] = {}
-    for node in ancestry(results.values()):
+    for node in ex.ancestry(results.values()):
         if node.operation == "input" and node.name in changes:
             known[node] = changes[node.name]
         elif terms := list(_tangent_terms(node, *(known.get(a) for a in node.arguments))):
@@ -45,7 +37,7 @@ def _tangent_terms(node: Node, *changes: Node | None) -> Iterator[Node]:
             total = row_fold("row_sum", elementwise("select", is_largest, change, _ZERO))
             yield total * elementwise("reciprocal", row_fold("row_sum", is_largest))
         elif node.is_sum:
-            yield row_fold(operation, change) if node.folds_row else column_sum(full(change))
+            yield row_fold(operation, change) if node.folds_row else ex.column_sum(ex.full(change))
         else:
             slope = _slope(node, place)
             yield change * slope if slope else change
@@ -77,7 +69,7 @@ def transposes(
     A narrow node's cotangent stays unsummed, as terms at every row and column, until it reaches a
     sum or an input. A row's statistic thus costs one pass, however often it is used.
     """
-    nodes, varying = ancestry(results[name] for name in cotangents), set[Node]()
+    nodes, varying = ex.ancestry(results[name] for name in cotangents), set[Node]()
     for node in nodes:
         if (node.operation == "input" and node.name in linear) or varying & set(node.arguments):
             varying.add(node)
@@ -89,7 +81,7 @@ def transposes(
         total = functools.reduce(operator.add, terms[node])
         if node.operation == "input":
             found[node.name] = (
-                column_sum(full(total)) if node.extent == Extent.PER_COLUMN else total
+                ex.column_sum(ex.full(total)) if node.extent == Extent.PER_COLUMN else total
             )
         for place, argument in enumerate(node.arguments):
             if argument in varying:

@@ -10,8 +10,10 @@ import dataclasses
 import enum
 import functools
 import operator
-from collections.abc import Container, Iterable
-from typing import Literal
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, Literal
+
+from tessella._frozen import Frozen
 
 Operation = Literal[
     "input", "constant", "copy", "transpose", "add", "sub", "mul", "rsqrt", "round",
@@ -29,8 +31,7 @@ class Extent(enum.Flag):
     FULL = 3
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Node:
+class Node(Frozen, eq=False):
     operation: Operation
     extent: Extent
     arguments: tuple[Node, ...] = ()
@@ -135,3 +136,33 @@ def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     for root in roots:
         visit(root)
     return list(order)
+
+
+def computed(node: Node) -> Node:
+    """An input has to pass through the vector unit to be a result."""
+    return copy(node) if node.operation == "input" else node
+
+
+Formula = tuple[tuple[Any, ...], tuple[tuple[str, int], ...]]
+"""Expressions as plain tuples, to hash and store: the nodes, then each named result's place."""
+
+
+def to_formula(results: Mapping[str, Node]) -> Formula:
+    places = {node: place for place, node in enumerate(ancestry(results.values()))}
+    nodes = tuple(_fields(node, tuple(places[a] for a in node.arguments)) for node in places)
+    return nodes, tuple((name, places[node]) for name, node in results.items())
+
+
+def _fields(node: Node, arguments: tuple[int, ...]) -> tuple[Any, ...]:
+    """A constant goes as text, because 0.0 equals -0.0 and NaN does not equal itself."""
+    return node.operation, node.extent.value, arguments, node.name, node.dtype, node.value.hex()
+
+
+def from_formula(formula: Formula, *, keeps_stops: bool = False) -> dict[str, Node]:
+    """A `stop` matters only to derivatives, so it is left out unless it is asked for."""
+    nodes: list[Node] = []
+    for operation, extent, places, name, dtype, value in formula[0]:
+        arguments = tuple(nodes[place] for place in places)
+        node = Node(operation, Extent(extent), arguments, name, dtype, float.fromhex(value))
+        nodes.append(arguments[0] if operation == "stop" and not keeps_stops else node)
+    return {name: nodes[place] for name, place in formula[1]}

@@ -8,27 +8,20 @@ from collections.abc import Iterator, Sequence
 from jax.typing import DTypeLike
 
 from tessella._integers import ceil_div
+from tessella.arrays import _memory_config as memory
 from tessella.arrays._cores import CoreGrid, first_cores
-from tessella.arrays._memory_config import (
-    DRAM_MEMORY_CONFIG,
-    L1_MEMORY_CONFIG,
-    MemoryConfig,
-    ShardOrientation,
-    ShardStrategy,
-    checked_shape,
-    create_sharded_memory_config,
-)
+from tessella.arrays._memory_config import MemoryConfig, ShardStrategy, create_sharded_memory_config
 from tessella.chips import _catalog
-from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import PAGE, Device
+from tessella.chips._description import PAGE, Device, DeviceLike
 from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
+from tessella.core._plans import check_fit, timing
+from tessella.core._tensor import home_of
 from tessella.errors import TileMemoryError, _ArgumentError
-from tessella.kernels._homes import home_of
-from tessella.kernels._request import NormRequest, ReshardRequest, extent_of
 from tessella.numerics._expression import Extent
-from tessella.planning._plan import STRATEGIES, check_fit
+from tessella.ops.norm._op import Norm, extent_of
+from tessella.ops.reshard._op import Reshard
+from tessella.ops.rows._op import STRATEGIES
 from tessella.planning._rules import even_shard_grid
-from tessella.planning._timing import timing
 
 OPS = {
     "layer_norm": (("x", "gamma", "beta"), ("y",)),
@@ -73,11 +66,11 @@ def rank_layouts(
         op: `layer_norm`, `rms_norm`, or either with `residual_` in front. It is planned with gamma,
             and a LayerNorm's beta, in DRAM.
     """
-    request = _request(checked_shape("shape", shape), dtype, op, _catalog.device(device))
+    request = _request(memory.checked_shape("shape", shape), dtype, op, _catalog.device(device))
     request = dataclasses.replace(request, sfpu_broadcast=bool(sfpu_broadcast))
     check_fit(request)
     grid, size = request.device.grid, (math.prod(request.shape[:-1]), request.shape[-1])
-    choices = [(DRAM_MEMORY_CONFIG if grid else None, strategy) for strategy in STRATEGIES]
+    choices = [(memory.DRAM_MEMORY_CONFIG if grid else None, strategy) for strategy in STRATEGIES]
     rule = None
     if grid:
         rule = create_sharded_memory_config(
@@ -85,7 +78,7 @@ def rank_layouts(
         )
         # Of the grids that give the same shards, the last is kept.
         sharded = {c.shard_spec and c.shard_spec.shape: c for c in [*_shardings(size, grid), rule]}
-        choices += [(config, "auto") for config in (L1_MEMORY_CONFIG, *sharded.values())]
+        choices += [(config, "auto") for config in (memory.L1_MEMORY_CONFIG, *sharded.values())]
     ranked = []
     for config, strategy in choices:
         with contextlib.suppress(TileMemoryError):
@@ -95,22 +88,17 @@ def rank_layouts(
     return sorted(ranked, key=lambda each: (each.cycles, each.num_tiles))
 
 
-def _request(shape: tuple[int, ...], dtype: object, op: str, device: Device) -> NormRequest:
+def _request(shape: tuple[int, ...], dtype: object, op: str, device: Device) -> Norm:
     if not isinstance(op, str) or op not in OPS:
         raise _ArgumentError(f"unknown op {op!r}; use one of {', '.join(OPS)}")
     name = device._checked_dtype("dtype", dtype)
     dtypes = {Extent.FULL: name, Extent.PER_COLUMN: "bfloat16" if name in BLOCK_FLOATS else name}
     operands, results = (tuple((n, dtypes[extent_of(n)]) for n in names) for names in OPS[op])
-    return NormRequest(
-        mode="forward",
-        operands=operands,
-        results=results,
+    return Norm(
+        inputs=operands,
+        outputs=results,
         shape=shape,
-        group_axes=0,
-        tiles=None,
-        tile_axis=0,
         eps=0,
-        strategy="auto",
         device=device,
         subtracts_mean="layer" in op,
     )
@@ -125,7 +113,7 @@ def _shardings(size: tuple[int, int], grid: tuple[int, int]) -> Iterator[MemoryC
 
     for y in counts(columns, grid[1]):
         for x in counts(bands, grid[0]):
-            by_column = ShardOrientation.COL_MAJOR
+            by_column = memory.ShardOrientation.COL_MAJOR
             yield create_sharded_memory_config(
                 size, CoreGrid(x=x, y=y), ShardStrategy.BLOCK, by_column
             )
@@ -138,19 +126,17 @@ def _shardings(size: tuple[int, int], grid: tuple[int, int]) -> Iterator[MemoryC
 
 
 def _simulated(
-    request: NormRequest, config: MemoryConfig | None, strategy: str, *, is_rule: bool
+    request: Norm, config: MemoryConfig | None, strategy: str, *, is_rule: bool
 ) -> RankedLayout:
     shape, device = request.shape, request.device
     home = home_of("x", config, device, shape, batch_axes=0)
-    names = (name for name, _ in request.operands + request.results)
+    names = (name for name, _ in request.inputs + request.outputs)
     homes = tuple((name, home) for name in names if home and extent_of(name) == Extent.FULL)
     timed = timing(dataclasses.replace(request, homes=homes, strategy=strategy))
-    reshard = ReshardRequest(
-        shape=shape, dtype=request.dtype, source=None, target=home, device=device
-    )
+    reshard = Reshard(shape=shape, dtype=request.dtype, source=None, target=home, device=device)
     return RankedLayout(
         memory_config=config,
-        strategy=timed.strategy,
+        strategy=timed.op.strategy,
         cycles=timed.cycles,
         num_tiles=len(timed.tile_cycles),
         peak_tile_bytes=timed.peak_tile_bytes,

@@ -5,13 +5,9 @@ import enum
 from absl import logging
 
 from tessella._integers import ceil_div, checked_integer
+from tessella.arrays import _memory_config as memory
 from tessella.arrays._cores import CoreGrid
-from tessella.arrays._memory_config import (
-    MemoryConfig,
-    ShardStrategy,
-    checked_member,
-    create_sharded_memory_config,
-)
+from tessella.arrays._memory_config import MemoryConfig, ShardStrategy, create_sharded_memory_config
 from tessella.chips import _catalog
 from tessella.chips._description import PAGE, Device
 from tessella.errors import _ArgumentError
@@ -106,7 +102,7 @@ def dram_sharded_matmul_num_workers(
     """
     model = str(model_name).rpartition("/")[2].removesuffix("-Instruct")
     board = device_name.name if isinstance(device_name, Device) else str(device_name).lower()
-    is_weight = checked_member(TensorGroup, tensor_group) in _WEIGHTS
+    is_weight = memory.checked_member(TensorGroup, tensor_group) in _WEIGHTS
     bank_columns = ceil_div(checked_integer("n", n, 1), PAGE * _catalog.device("p150")._dram_banks)
     is_measured = model == "Llama-3.1-8B" and board == "p150" and is_weight
     return 2 if is_measured and bank_columns % 2 == 0 else 1

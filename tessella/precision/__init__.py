@@ -1,7 +1,7 @@
 """Mixed-precision and FP8 recipes, by NeMo's names, that run on any JAX backend."""
 
 from tessella.arrays._quantized import Quantized, Quantizer
-from tessella.ops._quantize import quantize
+from tessella.ops.quantize._api import quantize
 from tessella.precision._collectives import all_gather_params, all_reduce_grads
 from tessella.precision._config import MixedPrecisionConfig
 from tessella.precision._delayed import DelayedState, Scaling, init_scaling, update_scaling

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from tessella.arrays._quantized import Quantized, Quantizer
+from tessella.core import _meshes
 from tessella.numerics._quantize import current_scale
-from tessella.ops import _meshes
-from tessella.ops._quantize import quantize
+from tessella.ops.quantize._api import quantize
 from tessella.precision._config import MixedPrecisionConfig, checked_config
 
 

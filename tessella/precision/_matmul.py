@@ -8,18 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tessella._norm_options import NormOptions
 from tessella.arrays._quantized import Quantizer
 from tessella.chips import _catalog
-from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import Device, DeviceLike
 from tessella.chips._formats import held_format
+from tessella.core import _meshes
+from tessella.core._arguments import checked_choice
+from tessella.core._arrays import as_array
 from tessella.errors import _ArgumentError
-from tessella.ops import _meshes
-from tessella.ops._arrays import as_array
-from tessella.ops._norm_arguments import checked_choice
-from tessella.ops._norm_binding import norm as fused_norm
-from tessella.ops._priced_call import priced
-from tessella.ops._quantize import quantize
+from tessella.ops.norm._binding import norm as fused_norm
+from tessella.ops.quantize._api import cast_by_neighbour, quantize
 from tessella.precision._config import ROLES, MixedPrecisionConfig, checked_config
 from tessella.precision._delayed import DelayedState, Scaling
 from tessella.precision._products import Operand, product
@@ -121,24 +120,17 @@ class _Layer:
         """For an x that `held` made."""
         dtype, (gamma, beta) = jnp.dtype(self.config.compute_dtype), parameters
         formats = {} if x.dtype == dtype else dict.fromkeys(("x", "y"), held_format(dtype.name, 0))
-        return fused_norm(
-            x=x,
-            gamma=gamma,
-            beta=beta,
-            subtracts_mean=self.norm == "layer",
-            eps=self.eps,
-            device=self.chip,
-            quantize=quantizer,
-            emulated=formats,
-        )[1]
+        options = NormOptions(eps=self.eps, device=self.chip, quantize=quantizer)
+        operands = {"x": x, "gamma": gamma, "beta": beta}
+        return fused_norm(operands, options, centres=self.norm == "layer", emulated=formats)[1]
 
     def held(self, x: jax.Array) -> Any:
         """A 16-bit type that the chip lacks is held in float32, and priced as 16 bits."""
-        return x if x.dtype.name in self.chip.dtypes else priced(None, lambda x: x.astype("f"), x)
+        return x if x.dtype.name in self.chip.dtypes else cast_by_neighbour(x, "f", self.chip)
 
     def released(self, x: jax.Array) -> Any:
         dtype = self.config.compute_dtype
-        return x if x.dtype == dtype else priced(None, lambda x: x.astype(dtype), x)
+        return x if x.dtype == dtype else cast_by_neighbour(x, dtype, self.chip)
 
     def input(self, x: jax.Array, parameters: Any, quantizer: Quantizer | None) -> Any:
         if self.norm is None:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from tessella.arrays._quantized import Quantized
 from tessella.chips._description import Device
-from tessella.kernels.stock._request import Array, StockRequest
-from tessella.ops._priced_call import priced
-from tessella.ops._quantize import stored_format
+from tessella.core._tensor import Tensor
+from tessella.ops.matmul._op import Matmul
+from tessella.ops.quantize._api import stored_format
 
 Operand = jax.Array | Quantized
 
@@ -23,25 +23,30 @@ def product(
     data = [each.data if isinstance(each, Quantized) else each for each in operands]
     (m, k), (n, _) = (x.shape[:: -1 if t else 1] for x, t in zip(data, turned, strict=True))
     left, right = map(_format, operands)
-    request = StockRequest(
+    rest, structure = jax.tree.flatten(
+        [dataclasses.replace(x, data=None) if isinstance(x, Quantized) else None for x in operands]
+    )
+    return _ScaledMatmul(
         name="matmul",
-        operands=(Array((1, m, k), left), Array((1, k, n), right)),
-        result=Array((1, m, n), jnp.dtype(dtype).name),
+        operands=(Tensor((1, m, k), left), Tensor((1, k, n), right)),
+        result=Tensor((1, m, n), jnp.dtype(dtype).name),
         device=chip,
         math_fidelity=_fidelity(left, right),
         fp32_accumulate=True,
-    )
+        turned=turned,
+        scales=structure,
+    ).bind(*data, *rest)[0]
 
-    def multiply(data: list[jax.Array], rest: list[Any]) -> jax.Array:
-        a, b = map(_widened, data, rest)
-        return jnp.matmul(
-            a.T if turned[0] else a, b if turned[1] else b.T, precision="highest"
-        ).astype(dtype)
 
-    rest = [
-        dataclasses.replace(x, data=None) if isinstance(x, Quantized) else None for x in operands
-    ]
-    return priced(request, multiply, data, rest)
+class _ScaledMatmul(Matmul, kw_only=True):
+    turned: tuple[bool, bool]
+    scales: Any
+    """The structure of the operands that follow the two matrices."""
+
+    def xla_values(self, *operands: jax.Array) -> list[jax.Array]:
+        a, b = map(_widened, operands[:2], self.scales.unflatten(operands[2:]))
+        a, b = a.T if self.turned[0] else a, b if self.turned[1] else b.T
+        return [jnp.matmul(a, b, precision="highest").astype(self.result.dtype)]
 
 
 def _widened(data: jax.Array, rest: Quantized | None) -> Any:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tessella.core._arguments import opened
 from tessella.errors import _ArgumentError
 
 FORMAT, VERSION = "tessella.scaling", 1
@@ -21,22 +22,8 @@ def state_to_json(state: Any) -> str:
 
 def state_from_json(text: str | bytes, like: Any) -> Any:
     """The state that `state_to_json` stored. `like` is a fresh one, which gives the structure."""
-    try:
-        stored = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        version, leaves = stored["version"], dict(stored["leaves"])
-        is_state = stored["format"] == FORMAT and type(version) is int
-    except (ValueError, TypeError, KeyError, RecursionError):
-        is_state = False
-    if not is_state:
-        raise _ArgumentError(
-            f"{str(text)[:40]!r} is not scaling state; pass the text that state_to_json returned"
-        )
-    if not 1 <= version <= VERSION:
-        raise _ArgumentError(
-            f"the state is in format {version}, and this Tessella reads formats up to {VERSION}; "
-            "upgrade Tessella"
-        )
-    wanted = _by_path(like)
+    leaves = opened(text, FORMAT, VERSION, "scaling state", "state_to_json").get("leaves")
+    leaves, wanted = leaves if isinstance(leaves, dict) else {}, _by_path(like)
     if odd := sorted(wanted.keys() ^ leaves.keys()):
         raise _ArgumentError(
             f"{odd[0]} is in only one of the stored state and `like`; build `like` with the model "

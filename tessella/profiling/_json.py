@@ -7,6 +7,7 @@ from typing import Any
 
 from tessella.chips import _catalog
 from tessella.chips._description import Device
+from tessella.core._arguments import opened
 from tessella.errors import _ArgumentError
 from tessella.profiling._op_report import OpReport, distinct
 
@@ -42,22 +43,7 @@ def encode(
 
 def decode(text: str | bytes) -> dict[str, Any]:
     """The fields of a `Report`."""
-    try:
-        stored = json.loads(text)
-        is_report = stored["format"] == FORMAT
-        version = _integer(stored["version"])
-    except (ValueError, TypeError, KeyError, RecursionError):
-        is_report = False
-    if not is_report:
-        raise _ArgumentError(
-            f"{str(text)[:40]!r} is not a Tessella report; pass the text that Report.to_json "
-            "returned, not a file's name"
-        )
-    if not 1 <= version <= VERSION:
-        raise _ArgumentError(
-            f"the report is in format {version}, and this Tessella reads formats up to {VERSION}; "
-            "upgrade Tessella"
-        )
+    stored = opened(text, FORMAT, VERSION, "a Tessella report", "Report.to_json")
     try:
         return _fields(stored)
     except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -7,27 +7,10 @@ from collections.abc import Sequence
 
 from tessella.chips._calibration import known_error
 from tessella.chips._formats import block_of, element_of
-from tessella.kernels._map import MapRequest, Pass
-from tessella.kernels._request import NormRequest, Request
-from tessella.kernels.stock._request import StockRequest
-from tessella.planning._plan import plan
-from tessella.planning._timing import timing
+from tessella.core._op import Op
+from tessella.core._plans import plan, timing
 from tessella.profiling._sites import Site
 from tessella.sim._workload import workload
-
-_TIMED_ELEMENTWISE = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "scaled_add",
-    "exp",
-    "relu",
-    "sqrt",
-    "silu",
-    "gelu_tanh",
-    "cast",
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +51,7 @@ class OpReport:
     """The Flax modules and `jax.named_scope`s around the call, joined by slashes."""
     source: str = dataclasses.field(default="", compare=False)
     """The calling file and line."""
-    _request: Request | None = dataclasses.field(default=None, compare=False, repr=False)
+    _request: Op | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 def op_reports(sites: Sequence[Site]) -> tuple[OpReport, ...]:
@@ -79,7 +62,7 @@ def op_reports(sites: Sequence[Site]) -> tuple[OpReport, ...]:
     return tuple(map(reports.__getitem__, sites))
 
 
-def _op_report(request: Request) -> OpReport:
+def _op_report(request: Op) -> OpReport:
     """With dictionaries of its own, which the caller may change."""
     cached = _shared_op_report(request)
     copies = {name: dict(value) for name, value in vars(cached).items() if isinstance(value, dict)}
@@ -87,22 +70,21 @@ def _op_report(request: Request) -> OpReport:
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_op_report(request: Request) -> OpReport:
+def _shared_op_report(request: Op) -> OpReport:
     timed, emulated = timing(request), _emulated(request)
-    error = None if emulated else known_error(request.device, _kind(request, timed.strategy))
-    programs = plan(request, timed.strategy).launches
+    error = None if emulated else known_error(request.device, timed.op.published_kind)
+    programs = plan(timed.op).launches
     workloads = [workload(program, request.device) for program in programs]
     busy: collections.Counter[int] = collections.Counter()
     memory: collections.Counter[int] = collections.Counter()
     for program, work in zip(programs, workloads, strict=True):
         busy.update(work.busy)
         for cohort in program.cohorts:
-            memory |= collections.Counter(
-                dict.fromkeys(cohort.arguments, program.tile_bytes(cohort))
-            )
+            used = dict.fromkeys(cohort.arguments, program.tile_bytes(cohort))
+            memory |= collections.Counter(used)
     return OpReport(
         name=request.name,
-        strategy=timed.strategy,
+        strategy=timed.op.strategy,
         shape=request.shape,
         dtype=element_of(request.dtype),
         num_tiles=len(timed.tile_cycles),
@@ -122,12 +104,9 @@ def _shared_op_report(request: Request) -> OpReport:
     )
 
 
-def _emulated(request: Request) -> tuple[str, ...]:
-    device, formats = request.device, []
-    if isinstance(request, NormRequest):
-        formats = [dtype for _, dtype in (*request.operands, *request.results)]
-    elif isinstance(request, StockRequest):
-        formats = [each.dtype for each in (*request.operands, request.result)]
+def _emulated(request: Op) -> tuple[str, ...]:
+    device, tensors = request.device, (*request.operands, *request.results)
+    formats = [] if request.only_moves else [each.dtype for each in tensors]
     lacking = (
         element_of(name)
         for name in formats
@@ -136,31 +115,6 @@ def _emulated(request: Request) -> tuple[str, ...]:
         not in (*device.dtypes, *(() if block_of(name) else device._float8_dtypes))
     )
     return tuple(sorted(set(lacking)))
-
-
-def _kind(request: Request, strategy: str) -> str:
-    """As the published timings are grouped. All that there are of an IPU had placed arrays."""
-    if isinstance(request, NormRequest):
-        is_stock = request.strategy == "ttnn"
-        is_plain = request.name == "layer_norm" and not (
-            request.formula or request.kcat_pages or request.transposed or strategy == "unfused"
-        )
-        is_published_for_ipu = request.tiles and is_plain and request.dtype == "float16"
-        return "norm" if request.mode == "forward" and (is_stock or is_published_for_ipu) else ""
-    if isinstance(request, MapRequest) and request.device.family == "ipu":
-        name, *others = [Pass(*each).operation for each in request.passes] or [""]
-        kinds = dict.fromkeys(("add", "sub", "mul", "scaled_add"), "elementwise")
-        is_matrix = name == "matmul" and min(Pass(*request.passes[0]).shape[1:]) > 1
-        return "" if others or "float" not in request.dtype else kinds.get(name, name * is_matrix)
-    if not isinstance(request, StockRequest) or (
-        request.device.family == "ipu" and not request.tiles
-    ):
-        return ""
-    return (
-        "elementwise"
-        if request.name in _TIMED_ELEMENTWISE
-        else {"reduce": "sum"}.get(request.name, request.name)
-    )
 
 
 def distinct(ops: Sequence[OpReport]) -> list[tuple[OpReport, int]]:

@@ -8,21 +8,15 @@ from jax.extend.mlir import ir
 
 from tessella.arrays._placement import device_of
 from tessella.chips import _catalog
-from tessella.chips._catalog import DeviceLike
-from tessella.chips._description import Device
+from tessella.chips._description import Device, DeviceLike
+from tessella.clock._counters import counting, elapsed
+from tessella.clock._schedule import Schedule, Scheduler, possible_launches, refuse_respread_kernels
+from tessella.clock._timeline import Moment, Timeline
+from tessella.clock._times import DONE
+from tessella.core._arguments import Arguments, check_callable
+from tessella.core._emit import OUTLINE
+from tessella.core._op import Op
 from tessella.errors import ClockError
-from tessella.kernels._request import Request
-from tessella.ops._clock._schedule import (
-    Schedule,
-    Scheduler,
-    possible_launches,
-    refuse_respread_kernels,
-)
-from tessella.ops._clock._timeline import Moment, Timeline
-from tessella.ops._clock._times import DONE
-from tessella.ops._counted_calls import Arguments, check_callable, counting
-from tessella.ops._counters import elapsed
-from tessella.ops._outline import OUTLINE
 from tessella.profiling import _sites
 from tessella.profiling._op_report import op_reports
 from tessella.profiling._report import Report
@@ -34,8 +28,8 @@ _MOST_LAUNCHES = 10_000_000
 def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., Report]:
     """Makes a function that returns a `Report` of the kernels that `fn(*args)` launches.
 
-    Arguments may be `jax.ShapeDtypeStruct`s, and Python numbers are static. Nothing is compiled
-    or run, unless data decides a loop or a branch that holds a kernel.
+    Arguments may be `jax.ShapeDtypeStruct`s and meshes `AbstractMesh`es. Python numbers are static.
+    Nothing is compiled or run, unless data decides a loop or a branch that holds a kernel.
 
     Args:
         device: the chip, which is also the default device within `fn`. If None, the one that
@@ -48,9 +42,11 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         arguments = Arguments(args, kwargs)
         with _catalog.default_device(chip), jax.disable_jit(False):
             if isinstance(fn, jax.stages.Wrapped):  # it may read counters, so it stays outermost
-                lowered = fn.lower(*args, **kwargs)
+                traced = fn.trace(*args, **kwargs)
             else:
-                lowered = jax.jit(_outline(fn)).lower(arguments)
+                traced = jax.jit(_outline(fn)).trace(arguments)
+            # With a platform named, a mesh may be abstract.
+            lowered = traced.lower(lowering_platforms=(jax.default_backend(),))
         module: Any = lowered.compiler_ir("stablehlo")
         symbols = ir.SymbolTable(module.operation)
         scheduler = Scheduler(symbols, chip, counts_reads=False)
@@ -60,13 +56,13 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         if counted != chip:
             scheduler = Scheduler(symbols, counted, counts_reads=False)
         schedule = scheduler.function("main")
-        refuse_respread_kernels(
-            schedule.steps, module.operation.attributes["mhlo.num_partitions"].value
-        )
+        devices = module.operation.attributes["mhlo.num_partitions"].value
+        refuse_respread_kernels(schedule.steps, devices)
         if schedule.is_static:
             _check_length(_sites.count(schedule))
             (cycles, starts), sites = _walk(schedule, counted), _sites.launched(schedule)
         else:
+            _check_real(arguments, devices)
             (cycles, sites), starts = _run(fn, arguments, schedule, chip, counted), None
         host_ops = tuple(sorted(scheduler.host_ops))
         return Report(
@@ -81,6 +77,15 @@ def _check_length(launches: int) -> None:
         raise ClockError(
             f"a report lists at most {_MOST_LAUNCHES:,} launches, and there are {launches:,}; "
             "profile a loop's body, or use measure for the total"
+        )
+
+
+def _check_real(arguments: Arguments, devices: int) -> None:
+    leaves, abstract = jax.tree.leaves(arguments), (jax.ShapeDtypeStruct, jax.core.Tracer)
+    if devices > jax.device_count() or any(isinstance(leaf, abstract) for leaf in leaves):
+        raise ClockError(
+            "cannot count cycles from shapes alone: data decides a loop or a branch that holds a "
+            "kernel; pass real arrays, with a real mesh if any, or give the loop a fixed length"
         )
 
 
@@ -108,18 +113,12 @@ def _run(
     device: Device,
 ) -> tuple[int, list[Site]]:
     """Only the number of launches of each request comes back, so equal ones are listed together."""
-    abstract = (jax.ShapeDtypeStruct, jax.core.Tracer)
-    if any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(arguments)):
-        raise ClockError(
-            "cannot count cycles from shapes alone: data decides a loop or a branch that holds a "
-            "kernel; pass real arrays, or give the loop a fixed length"
-        )
 
     def with_default(*args: Any, **kwargs: Any) -> Any:
         with _catalog.default_device(default):
             return fn(*args, **kwargs)
 
-    sites: dict[Request, Site] = {}
+    sites: dict[Op, Site] = {}
     for site in _sites.possible(schedule):  # calls from several places cannot be told apart
         first = sites.get(site.request, site)
         scope, source = (

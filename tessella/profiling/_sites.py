@@ -8,9 +8,9 @@ from typing import Any
 
 from jax.extend import source_info_util
 
-from tessella.kernels._request import Request
-from tessella.ops._clock._hlo import Operation
-from tessella.ops._clock._schedule import Flow, Launch, Schedule
+from tessella.clock._schedule import Flow, Launch, Schedule
+from tessella.compiler._hlo import Operation
+from tessella.core._op import Op
 
 # Locations then start at the caller's line.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -25,7 +25,7 @@ _WRAPPER = re.compile(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    request: Request
+    request: Op
     scope: str
     source: str
 

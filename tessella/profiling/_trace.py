@@ -14,13 +14,14 @@ from absl import logging
 
 from tessella._integers import checked_integer
 from tessella.chips._description import Device
+from tessella.core._op import Op
+from tessella.core._plans import Track, tracks
 from tessella.errors import _ArgumentError
-from tessella.kernels._request import Request
-from tessella.planning._timing import Track, tracks
 from tessella.profiling._op_report import OpReport
 from tessella.sim._slices import Slice
 
 _Event = dict[str, Any]
+_DETAILS = ("strategy", "shape", "dtype", "cycles", "bound", "basis", "scope", "source")
 
 
 def save(path: Any, device: Device, ops: Sequence[tuple[OpReport, int]], max_events: int) -> None:
@@ -56,19 +57,7 @@ class _Trace:
         self._tracks = functools.cache(tracks)
 
     def add(self, op: OpReport, start: int) -> None:
-        details = {
-            name: getattr(op, name)
-            for name in (
-                "strategy",
-                "shape",
-                "dtype",
-                "cycles",
-                "bound",
-                "basis",
-                "scope",
-                "source",
-            )
-        }
+        details = {name: getattr(op, name) for name in _DETAILS}
         whole = Slice(op.name, 0, op.cycles)
         self.events.append(
             self._event(0, self._lane(start, op.cycles), whole, start) | {"args": details}
@@ -85,7 +74,7 @@ class _Trace:
             for each in track.slices
         )
 
-    def _own_tracks(self, op: OpReport, request: Request | None) -> list[Track]:
+    def _own_tracks(self, op: OpReport, request: Op | None) -> list[Track]:
         if request is None:  # a report read from JSON has no programs
             return [
                 Track((tile,), "all threads", [Slice(op.name, 0, end)])

@@ -1,30 +1,28 @@
 """The discrete-event engine: runs a program's threads in time order."""
 
-import dataclasses
 import heapq
 import itertools
 from collections.abc import Sequence
 
+from tessella._frozen import Frozen
 from tessella.chips._description import Device, TensixCosts
 from tessella.errors import ClockError, DeadlockError, TileMemoryError
 from tessella.sim import _program as ir
 from tessella.sim._interpreter import Interpreter
-from tessella.sim._ipu import IpuMachine
-from tessella.sim._machine import Machine
+from tessella.sim._shortcuts import SteadyState, alike_tiles, join_teams
 from tessella.sim._slices import Recorder, Slice, label_of
 from tessella.sim._state import Cause, Frame, Repeat, Ring, Step, Thread, Tile
-from tessella.sim._steady_state import SteadyState
 from tessella.sim._storage import Storage
-from tessella.sim._symmetry import alike_tiles, join_teams
-from tessella.sim._tensix import TensixMachine
+from tessella.sim.machines._ipu import IpuMachine
+from tessella.sim.machines._machine import Machine
+from tessella.sim.machines._tensix import TensixMachine
 
 _MOST_THREADS_NAMED = 8
 _MOST_EVENTS = 1_000_000
 """With steady states skipped. The largest kernels that fit a chip take a few thousand."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
+class Run(Frozen):
     finish: dict[int, int]
     """The cycle at which each tile is done."""
     path: tuple[int, ...]

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from tessella._frozen import Frozen
+
 Address = int | np.ndarray
 """An array has one for each of the tiles that run together."""
 Variables = Mapping[str, Address]
 
 
-class Symbol(abc.ABC):
+class Symbol(Frozen, abc.ABC):
     @abc.abstractmethod
     def value(self, variables: Variables) -> Address: ...
 
@@ -37,7 +38,6 @@ class Symbol(abc.ABC):
 Index = Symbol | int
 
 
-@dataclasses.dataclass(frozen=True)
 class Variable(Symbol):
     name: str
 
@@ -45,7 +45,6 @@ class Variable(Symbol):
         return variables[self.name]
 
 
-@dataclasses.dataclass(frozen=True)
 class _Combined(Symbol):
     combine: Callable[[Any, Any], Any]
     left: Index

@@ -7,7 +7,6 @@ which lets the engine run alike tiles once and skip a loop's steady state.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import Literal
 
 import numpy as np
 
+from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.chips._formats import size_in_bytes
 from tessella.numerics._expression import Node, ancestry
@@ -23,8 +23,7 @@ from tessella.sim._index import Index
 _ALIGNMENT = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class RowOrder:
+class RowOrder(Frozen):
     """Lists the rows of an array of leading `shape` shard by shard."""
 
     shape: tuple[int, ...]
@@ -36,8 +35,7 @@ class RowOrder:
         return np.moveaxis(numbered.take(self.shards, self.axis), self.axis, 0).ravel()
 
 
-@dataclasses.dataclass(frozen=True)
-class Tensor:
+class Tensor(Frozen):
     """A view of a matrix outside the tile: in DRAM on Tensix, spread over all tiles on an IPU.
 
     Each group of rows starts a new band. Views with the same name share their storage.
@@ -58,16 +56,14 @@ class Tensor:
         return self.groups * ceil_div(self.rows, height), ceil_div(self.width, width)
 
 
-@dataclasses.dataclass(frozen=True)
-class Buffer:
+class Buffer(Frozen):
     name: str
     dtype: str
     pages: int
     circular: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Window:
+class Window(Frozen):
     """A rectangle of a tensor's pages, taken in row-major order."""
 
     tensor: Tensor
@@ -81,8 +77,7 @@ class Window:
         return self.bands * self.columns
 
 
-@dataclasses.dataclass(frozen=True)
-class Span:
+class Span(Frozen):
     """Pages of a buffer. In a circular one, reads count from the front and writes from the back."""
 
     buffer: Buffer
@@ -91,8 +86,7 @@ class Span:
     stride: int = 1
 
 
-@dataclasses.dataclass(frozen=True)
-class TeamSpan:
+class TeamSpan(Frozen):
     """Pages of a buffer that each member of the tile's team has, `per_member` from each in turn.
 
     `start` may depend on loop counters, but not on the tile's arguments.
@@ -104,8 +98,7 @@ class TeamSpan:
     per_member: int
 
 
-@dataclasses.dataclass(frozen=True)
-class _RingInstruction:
+class _RingInstruction(Frozen):
     buffer: Buffer
     pages: int
 
@@ -126,8 +119,7 @@ class Pop(_RingInstruction):
     """Frees the front pages."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Transfer:
+class Transfer(Frozen):
     """Starts a copy. The bytes arrive at the thread's next `Barrier`."""
 
     source: Window | Span | TeamSpan
@@ -145,8 +137,7 @@ class Transfer:
         return next((end for end in (self.source, self.target) if isinstance(end, Window)), None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Multicast:
+class Multicast(Frozen):
     """Starts a copy to every member of the tile's team, sent once for each rectangle of cores."""
 
     source: Span
@@ -154,8 +145,7 @@ class Multicast:
     rectangles: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Send:
+class Send(Frozen, eq=False):
     """Starts copies to other tiles: message i takes `pages` pages from `starts[i]`."""
 
     source: Buffer
@@ -166,26 +156,22 @@ class Send:
     pages: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Barrier:
+class Barrier(Frozen):
     """Waits for the copies that this thread has started."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Sync:
+class Sync(Frozen):
     """Waits for every thread of the launch to reach a `Sync`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Signal:
+class Signal(Frozen):
     """Adds one to a semaphore on every tile, or on its team's first, every or next member."""
 
     semaphore: str
     to: Literal["chip", "leader", "team", "next"] = "chip"
 
 
-@dataclasses.dataclass(frozen=True)
-class Await:
+class Await(Frozen):
     """Waits for the tile's own semaphore to reach `count`, and takes that much off it."""
 
     semaphore: str
@@ -194,21 +180,18 @@ class Await:
     """How far the signals travel."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Configure:
+class Configure(Frozen):
     """Sets up a Tensix core's compute units for a pass."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Fill:
+class Fill(Frozen):
     """A scalar core stores `value` down a page's first column."""
 
     target: Span
     value: float
 
 
-@dataclasses.dataclass(frozen=True)
-class Spread:
+class Spread(Frozen):
     """Copies a page's first column to every column of another page."""
 
     source: Span
@@ -217,8 +200,7 @@ class Spread:
     """Otherwise a scalar core stores the words one by one."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Compute:
+class Compute(Frozen, eq=False):
     """Evaluates an expression on `bands` x `columns` pages.
 
     A sum lives in an accumulator from its first `accumulates` until a `Compute` uses its value.
@@ -243,8 +225,7 @@ class Compute:
         return [node for node in ancestry(roots, loaded | sums) if node not in loaded]
 
 
-@dataclasses.dataclass(frozen=True)
-class Operate:
+class Operate(Frozen):
     """A stock kernel's `Compute`: one operation on so many pages, without their data."""
 
     operation: str
@@ -260,8 +241,7 @@ class Operate:
     """If not, an IPU's workers are running already."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Burst:
+class Burst(Frozen):
     """A stock kernel's `Transfer`: starts `count` copies of `size` bytes, without their data."""
 
     name: str
@@ -277,16 +257,14 @@ class Burst:
     """The cores that share that bank."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Stores:
+class Stores(Frozen):
     """A scalar core fills pages from their first row, column or element."""
 
     broadcast: Literal["row", "column", "scalar"]
     pages: int = 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Loop:
+class Loop(Frozen):
     variable: str
     count: int
     body: Sequence[Instruction]
@@ -298,8 +276,7 @@ Instruction = (
 )  # fmt: skip
 
 
-@dataclasses.dataclass(frozen=True)
-class Cohort:
+class Cohort(Frozen):
     """Tiles that run the same code, each with its own arguments."""
 
     arguments: Mapping[int, Mapping[str, int]]
@@ -312,8 +289,7 @@ class Cohort:
     """What stays in tile memory after it."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Program:
+class Program(Frozen, eq=False):
     page_shape: tuple[int, int]
     cohorts: Sequence[Cohort]
     synchronises_chip: bool = False

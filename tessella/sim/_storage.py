@@ -1,12 +1,12 @@
 """The tensors outside the tiles, as matrices. They outlive a launch."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.errors import TileMemoryError
 from tessella.sim._index import Variables, resolve
@@ -14,8 +14,7 @@ from tessella.sim._memory import poisoned, to_matrix, to_pages
 from tessella.sim._program import RowOrder, Tensor, Window
 
 
-@dataclasses.dataclass(frozen=True)
-class _Runs:
+class _Runs(Frozen):
     """Stretches of `length` elements, each in one row of a tensor."""
 
     present: np.ndarray

@@ -1,9 +1,9 @@
 """How much a program does, whenever it does it."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
+from tessella._frozen import Frozen
 from tessella.chips._description import PAGE, Device, TensixCosts
 from tessella.sim import _program as ir
 from tessella.sim._engine import machine_of
@@ -12,8 +12,7 @@ from tessella.sim._state import Cause
 _NO_ARITHMETIC = ("constant", "copy", "transpose", "round", "gather", "sequential")
 
 
-@dataclasses.dataclass(frozen=True)
-class Workload:
+class Workload(Frozen):
     busy: dict[int, int]
     """For how long each tile's compute units work."""
     operations: int

@@ -7,10 +7,9 @@ import numpy as np
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.kernels._homes import home_of
-from tessella.kernels._move import SOURCE, TARGET
-from tessella.kernels._request import ReshardRequest
-from tessella.kernels._reshard import reshard_program
+from tessella.core._tensor import home_of
+from tessella.core.programs._layout import SOURCE, TARGET
+from tessella.ops.reshard._op import Reshard
 from tessella.sim._engine import execute_program
 from tessella.sim._storage import Storage
 from tessella.testing import assert_same_bits
@@ -171,11 +170,11 @@ class GridPutTest(parameterized.TestCase):
         device = ts.device("p150")
         homes = [home_of("x", config, device, X.shape, 0) for config in CONFIGS.values()]
         for source, target in itertools.permutations(homes, 2):
-            request = ReshardRequest(
+            request = Reshard(
                 shape=X.shape, dtype="float32", source=source, target=target, device=device
             )
             storage = Storage({SOURCE: X.reshape(-1, 150)})
-            execute_program(reshard_program(request), device, storage)
+            execute_program(request.programs()[0], device, storage)
             assert_same_bits(storage.result(TARGET), X.reshape(-1, 150))
 
 

@@ -2,10 +2,10 @@ import numpy as np
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.kernels._collective import collective_programs
-from tessella.kernels._move import SOURCE, TARGET
-from tessella.kernels._request import CollectiveRequest
-from tessella.planning._timing import timing
+from tessella.core._plans import timing
+from tessella.core.programs._layout import SOURCE, TARGET
+from tessella.ops.collective._op import Collective
+from tessella.ops.collective._programs import collective_programs
 from tessella.sim._engine import execute_program, time_program
 from tessella.sim._storage import Storage
 
@@ -15,7 +15,7 @@ NAMES = ("all_gather", "reduce_scatter", "all_reduce", "permute")
 
 
 def request(name, shape, chips, device, dtype="float32"):
-    return CollectiveRequest(
+    return Collective(
         name=name,
         shape=shape,
         dtype=dtype,

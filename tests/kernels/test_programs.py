@@ -3,8 +3,8 @@ import numpy as np
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.kernels._move import SOURCE, TARGET, move_program
-from tessella.kernels._request import MoveRequest
+from tessella.core.programs._layout import SOURCE, TARGET
+from tessella.ops.move._op import Move
 from tessella.sim._engine import execute_program
 from tessella.sim._storage import Storage
 
@@ -138,7 +138,7 @@ class BothFamiliesTest(parameterized.TestCase):
     @parameterized.product(device=FAMILIES, pattern=("shards", "broadcast", "gather"))
     def test_a_move_delivers_its_bytes(self, device, pattern):
         sources, targets = (4, 0, 4), ((9, 4, 9) if pattern == "shards" else (7, 4))
-        request = MoveRequest(
+        request = Move(
             pattern=pattern,
             shape=(5, 40),
             dtype="float32",
@@ -150,7 +150,7 @@ class BothFamiliesTest(parameterized.TestCase):
         pieces = len(targets) if pattern == "gather" else 1
         sent = normal(len(sources), pieces, 5, 40).view(np.uint32)
         storage = Storage({SOURCE: sent.reshape(-1, 40)})
-        execute_program(move_program(request), request.device, storage)
+        execute_program(request.programs()[0], request.device, storage)
         expected = {
             "shards": sent,
             "broadcast": np.stack([sent] * 2),

@@ -7,9 +7,8 @@ import pytest
 import tessella as ts
 from tessella import llm
 from tessella.cli import main
-from tessella.llm._deployment import Deployment
-from tessella.llm._launches import Step
-from tessella.llm._system import system_of
+from tessella.llm.pricing._deployment import Deployment, system_of
+from tessella.llm.pricing._launches import Step
 
 from support import error_line, require_model, run_json
 from tiny_models import save_model

@@ -11,8 +11,8 @@ from jax.sharding import AxisType
 
 import tessella as ts
 from tessella import llm
-from tessella.llm import _sampling
-from tessella.llm._sampling import sample, settings_of
+from tessella.llm.serving import _sampling
+from tessella.llm.serving._sampling import sample, settings_of
 
 from support import mesh_of, normal
 from tiny_models import CONFIGS, TOKENS, VOCABULARY, save_model

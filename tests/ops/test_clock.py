@@ -14,7 +14,7 @@ from jax import P, lax
 from jax.experimental import io_callback
 
 import tessella as ts
-from tessella.ops._clock._timeline import _iterate
+from tessella.clock._timeline import _iterate
 
 from support import FAMILIES, normal, only_op, shaped
 

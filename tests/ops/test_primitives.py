@@ -7,8 +7,8 @@ import numpy as np
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.ops import _tags
-from tessella.planning._timing import timing
+from tessella.core import _tags
+from tessella.core._plans import timing
 from tessella.testing import assert_same_bits
 
 from support import normal, only_op, shaped, sharded
@@ -86,8 +86,8 @@ class PrimitiveTest(parameterized.TestCase):
         )
         cycles = only_op(ts.layer_norm, X, strategy="rows").cycles
         self.assertEqual(timing(_tags.decode(stored, 1)).cycles, cycles)
-        with self.assertRaisesRegex(ts.ClockError, "format 3.*upgrade"):
-            _tags.decode(stored, 3)
+        with self.assertRaisesRegex(ts.ClockError, "format 4.*upgrade"):
+            _tags.decode(stored, 4)
 
     def test_no_private_jax_module_is_used(self):
         sources = list(pathlib.Path(ts.__file__).parent.rglob("*.py"))

@@ -7,7 +7,7 @@ import pytest
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.kernels._move import SOURCE, TARGET, move_program
+from tessella.core.programs._layout import SOURCE, TARGET
 from tessella.sim._engine import execute_program
 from tessella.sim._storage import Storage
 from tessella.testing import assert_same_bits
@@ -89,7 +89,7 @@ class GatherTest(parameterized.TestCase):
 
         self.assertEqual(op(100).cycles, op(1).cycles)
         request, words = op(3)._request, np.arange(18, dtype=np.uint32).reshape(3, 6)
-        execute_program(move_program(request), request.device, storage := Storage({SOURCE: words}))
+        execute_program(request.programs()[0], request.device, storage := Storage({SOURCE: words}))
         np.testing.assert_array_equal(storage.result(TARGET), np.tile(words, (3, 1)))
 
     def test_a_barrier_makes_other_tiles_wait(self):

@@ -9,7 +9,8 @@ import pytest
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.planning import _interpret, _timing
+from tessella.core import _plans
+from tessella.ops.rows import _values
 from tessella.sim import _interpreter
 
 from support import FAMILIES, STRATEGIES, normal, only_op, shaped, sharded
@@ -61,7 +62,7 @@ class PlanTest(parameterized.TestCase):
 
     def test_nothing_is_timed_until_someone_reads_the_clock_and_then_once(self):
         x = normal(7, 53)
-        with mock.patch.object(_timing, "time_program", wraps=_timing.time_program) as engine:
+        with mock.patch.object(_plans, "time_program", wraps=_plans.time_program) as engine:
             jax.jit(jax.grad(lambda x: ts.layer_norm(x, eps=0.123).sum()))(x)
             self.assertEqual(engine.call_count, 0)
             for _ in range(2):
@@ -77,7 +78,7 @@ class PlanTest(parameterized.TestCase):
         checked = 0
         for width, fn in itertools.product((31, 128, 129, 1000, 4544, 5120), (norm, backward)):
             args = shaped(1, width), shaped(width)
-            _interpret.rehearse.cache_clear()
+            _values.rehearse.cache_clear()
             with contextlib.suppress(_DoesNotFit), allocations() as sizes:
                 self.assertEqual(predicted_bytes(fn, *args), max(sizes))
                 checked += 1

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import tessella as ts
-from tessella.planning import _interpret
+from tessella.ops.rows import _values
 from tessella.sim._engine import execute_program
 
 from support import FAMILIES, STRATEGIES, normal
@@ -30,7 +30,7 @@ def test_together_or_one_by_one(device, strategy):
         def execute(*args):
             runs.append(execute_program(*args, shortcuts=shortcuts))
 
-        with mock.patch.object(_interpret, "execute_program", execute):
+        with mock.patch.object(_values, "execute_program", execute):
             return jax.block_until_ready(both(x, gamma)), runs
 
     jax.block_until_ready(both(x, gamma))  # lowering rehearses the plans

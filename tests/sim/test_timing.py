@@ -4,30 +4,30 @@ import pytest
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.kernels._request import NormRequest
-from tessella.planning._plan import plan
+from tessella.core._plans import plan
+from tessella.ops.norm._op import Norm
 from tessella.sim import _program as ir
 from tessella.sim._engine import time_program
 
 from support import FAMILIES, STRATEGIES, only_op, shaped
 
 
-def request(shape, device, mode="forward"):
+def request(shape, device, mode, strategy):
     names = {
         "forward": ("x residual gate gamma beta", "h y"),
         "backward": ("x residual gate gamma dy", "dx dgate dgamma dbeta"),
     }
     operands, results = (tuple((n, "float32") for n in each.split()) for each in names[mode])
-    return NormRequest(
+    return Norm(
         mode=mode,
-        operands=operands,
-        results=results,
+        inputs=operands,
+        outputs=results,
         shape=shape,
         group_axes=0,
         tiles=None,
         tile_axis=0,
         eps=1e-5,
-        strategy="auto",
+        strategy=strategy,
         device=device,
     )
 
@@ -50,7 +50,7 @@ class ShortcutTest(parameterized.TestCase):
         mode=("forward", "backward"),
     )
     def test_shortcuts_give_the_full_runs_counts(self, device, shape, strategy, mode):
-        for program in plan(request(shape, device, mode), strategy).launches:
+        for program in plan(request(shape, device, mode, strategy)).launches:
             quick = time_program(program, device)
             self.assertEqual(quick.finish, time_program(program, device, shortcuts=False).finish)
             self.assertEqual(sum(quick.path), quick.cycles)
@@ -64,7 +64,7 @@ class ShortcutTest(parameterized.TestCase):
     )
     def test_effort_does_not_follow_size(self, small, large, strategy, mode):
         runs = [
-            time_program(plan(request(shape, FEW_CORES, mode), strategy).launches[0], FEW_CORES)
+            time_program(plan(request(shape, FEW_CORES, mode, strategy)).launches[0], FEW_CORES)
             for shape in (small, large)
         ]
         self.assertGreater(runs[1].cycles, 50 * runs[0].cycles)
@@ -74,7 +74,7 @@ class ShortcutTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_no_width_deadlocks_and_a_wider_row_takes_longer(self, strategy, mode):
         def cycles(pages):
-            launches = plan(request((32 * 20, 32 * pages), FEW_CORES, mode), strategy).launches
+            launches = plan(request((32 * 20, 32 * pages), FEW_CORES, mode, strategy)).launches
             return sum(time_program(program, FEW_CORES).cycles for program in launches)
 
         counts = [cycles(pages) for pages in range(1, 20)]

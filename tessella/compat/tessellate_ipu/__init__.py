@@ -11,6 +11,7 @@ from typing import Any
 import numpy.typing
 
 from tessella import cycle_count_p
+from tessella.clock._counters import is_ipu_model
 from tessella.compat._backend import IpuDevice, IpuTargetType
 from tessella.compat.tessellate_ipu import (
     _array,
@@ -32,7 +33,6 @@ from tessella.compat.tessellate_ipu._array import (
     tile_put_sharded,
 )
 from tessella.compat.tessellate_ipu._primitives import tile_map
-from tessella.ops._counters import is_ipu_model
 
 create_ipu_tile_primitive = _vertices.NeedsVertices("create_ipu_tile_primitive")
 declare_ipu_tile_primitive = _vertices.NeedsVertices("declare_ipu_tile_primitive")

@@ -1,7 +1,5 @@
 """Upstream's array type, and the functions that place, move and time one."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,8 +11,8 @@ import numpy as np
 import tessella as ts
 from tessella.arrays._tile_slices import checked_key
 from tessella.compat import _backend
-from tessella.ops._map_primitive import Mapping
-from tessella.ops._tile_map import mapped
+from tessella.ops.tile_map._api import mapped
+from tessella.ops.tile_map._op import TileMap
 
 _tiles_of_tracers: dict[int, tuple[int, ...]] = {}
 
@@ -122,7 +120,7 @@ def _chip_for(array: Any) -> ts.Device:
 def _fetched(source: Any, placed: ts.TileShardedArray) -> Any:
     """Upstream's programs move data by placing a `.array` again, so here that is an exchange."""
     if isinstance(source, jax.core.Tracer):
-        mapping = Mapping("tile_put", placed.tiles, placed.device, fetches=True)
+        mapping = TileMap("tile_put", placed.tiles, placed.device, fetches=True)
         placed = mapped(mapping, lambda shard: shard, placed)
     return as_upstream(placed)
 

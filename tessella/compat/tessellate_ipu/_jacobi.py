@@ -42,10 +42,8 @@ def ipu_jacobi_eigh(x: Any, num_iters: int = 1) -> tuple[jax.Array, jax.Array]:
     given = len(matrix)
     require(given <= 1024, f"x has {given} rows; at most 1024 are supported")
     size = given + given % 2  # a row and a column of zeros never mix with the others
-    tiles, order = (
-        range(size // 2),
-        jacobi_next_rotation_set(jacobi_initial_rotation_set(size)).ravel(),
-    )
+    tiles = range(size // 2)
+    order = jacobi_next_rotation_set(jacobi_initial_rotation_set(size)).ravel()
     firsts = ts.tile_put_sharded(np.arange(0, size, 2, dtype=np.int32), tiles, chip)
 
     def update(pair: jax.Array, own: jax.Array, everyones: jax.Array) -> jax.Array:

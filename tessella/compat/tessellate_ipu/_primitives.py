@@ -15,7 +15,7 @@ import tessella as ts
 from tessella.compat import _backend
 from tessella.compat.tessellate_ipu._array import as_upstream, require, require_placed
 from tessella.compat.tessellate_ipu._vertices import NeedsVertices
-from tessella.ops._lax_functions import applied
+from tessella.ops.tile_map._lax_functions import applied
 
 _UNARY = (
     *("abs", "asin", "cbrt", "ceil", "erf", "exp", "expm1", "floor", "is_finite", "log", "log1p"),
@@ -23,19 +23,8 @@ _UNARY = (
 )
 _BINARY = ("add", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2")
 _OTHERS = (
-    *(
-        "cos",
-        "tanh",
-        "copy",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "shift_left",
-        "shift_right_logical",
-    ),
+    *("cos", "tanh", "copy", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("shift_left", "shift_right_logical"),
     *("shift_right_arithmetic", "convert_element_type", "bitcast_convert_type", "reshape", "iota"),
     *("integer_pow", "clamp", "select_n", "dot_general", "gather", "scatter"),
     *(f"reduce_{name}" for name in ("sum", "max", "min", "prod", "or", "and")),

@@ -1,0 +1,12 @@
+"""The base of the private records that caches and JAX compare by value."""
+
+import dataclasses
+import typing
+
+
+@typing.dataclass_transform(frozen_default=True)
+class Frozen:
+    """Each subclass is a frozen dataclass, so no field can be left out of its hash by oversight."""
+
+    def __init_subclass__(cls, *, kw_only: bool = False, eq: bool = True) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=kw_only, eq=eq)(cls)

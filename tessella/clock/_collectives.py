@@ -1,0 +1,91 @@
+"""StableHLO's collectives: what each asks of a chip, and making the chips wait for one another."""
+
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from tessella._jax_versions import replica_group_size
+from tessella.chips._description import Device
+from tessella.clock._times import Time, is_known, latest, with_maximum_body
+from tessella.compiler import _hlo
+from tessella.compiler._hlo import Operation
+from tessella.errors import ClockError
+from tessella.ops.collective._op import Collective
+from tessella.ops.collective._programs import Kind
+
+_PRICED: dict[str, Kind] = {
+    "stablehlo.all_gather": "all_gather",
+    "stablehlo.reduce_scatter": "reduce_scatter",
+    "stablehlo.all_reduce": "all_reduce",
+    "stablehlo.collective_permute": "permute",
+}
+_UNPRICED = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
+_PEERS = ("replica_groups", "source_target_pairs", "channel_handle", "use_global_device_ids")
+_MUTED = "tessella.muted"
+
+
+def is_collective(op: Operation) -> bool:
+    is_ragged = _hlo.attribute(op, "call_target_name") == "ragged_all_to_all"
+    return (op.name in _PRICED or op.name in _UNPRICED or is_ragged) and _MUTED not in op.attributes
+
+
+def mute(op: Operation) -> None:
+    """Hides one of the clock's own collectives from the clock."""
+    op.attributes[_MUTED] = ir.BoolAttr.get(True)
+
+
+def request(op: Operation, symbols: Any, device: Device) -> Collective | None:
+    """None if it involves no other chip."""
+    name = _PRICED.get(op.name)
+    chips = 2
+    if "replica_groups" in op.attributes:
+        chips = replica_group_size(op.attributes["replica_groups"], symbols)
+    if name == "permute":
+        pairs: Any = ir.DenseIntElementsAttr(op.attributes["source_target_pairs"])
+        ends = list(pairs)
+        chips = 1 if ends[::2] == ends[1::2] else 2
+    if chips == 1:
+        return None
+    if name is None or len(op.operands) != 1 or not op.operands[0].type.has_static_shape:
+        kind = _hlo.attribute(op, "call_target_name", op.name.partition(".")[2])
+        raise ClockError(
+            f"cannot count cycles: this {kind} has no tile program; use measure() on the parts "
+            "around it. all_gather, psum_scatter, psum and ppermute of fixed shapes are priced"
+        )
+    shape, dtype = _hlo.shape_and_dtype(op.operands[0].type)
+    return Collective(
+        name=name,
+        shape=shape,
+        dtype=dtype,
+        axis=_hlo.attribute(op, "all_gather_dim", _hlo.attribute(op, "scatter_dimension", 0)),
+        chips=chips,
+        device=device,
+    )
+
+
+def inside(function: Operation, symbols: Any) -> Operation | None:
+    """The collective that a tagged one is made of."""
+    for block in _hlo.blocks(function):
+        for op in _hlo.operations(block):
+            key = _hlo.CALLEE_ATTRIBUTES.get(op.name)
+            callee = symbols[_hlo.attribute(op, key)].operation if key else op
+            if found := op if op.name in _PRICED else inside(callee, symbols):
+                return found
+    return None
+
+
+def with_peers(time: Time, collective: Operation) -> Time:
+    """The latest `time` among the chips that this one hears from. A known time is all chips'."""
+    if is_known(time):
+        return time
+    attributes = {n: collective.attributes[n] for n in _PEERS if n in collective.attributes}
+    if "source_target_pairs" in attributes:
+        op = ir.Operation.create(collective.name, [time.type], [time], attributes)
+    else:
+        op = ir.Operation.create(
+            hlo.AllReduceOp.OPERATION_NAME, [time.type], [time], attributes, regions=1
+        )
+        with_maximum_body(op)
+    mute(op)
+    return latest([time, op.results[0]])

@@ -1,0 +1,1 @@
+"""`offload`, in two stages: on the jaxpr for what changes values, and on StableHLO for prices."""

@@ -1,0 +1,96 @@
+"""Reads an offloaded function's StableHLO into a graph. A function is read anew for each call."""
+
+import functools
+from typing import Any
+
+from jax.extend.mlir.dialects import stablehlo
+
+from tessella.compiler import _hlo
+from tessella.compiler._scope import settings_of
+from tessella.core import _tags
+from tessella.core.graph._graph import Graph, GraphNode, Settings, Value
+
+_NAMES = {
+    "composite": "call",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "exponential": "exp",
+    "logistic": "sigmoid",
+    "convert": "cast",
+    "reverse": "rev",
+    "bitcast_convert": "bitcast_convert_type",
+    "case": "cond",
+    "manual_computation": "shard_map",
+}
+_LISTS = {
+    "reduce": ("axes", "dimensions"),
+    "transpose": ("permutation", "permutation"),
+    "broadcast_in_dim": ("broadcast_dimensions", "broadcast_dimensions"),
+}
+"""A parameter, and the attribute that holds it."""
+
+
+def from_stablehlo(symbols: Any, function: str, settings: Settings) -> Graph:
+    return _Importer(symbols).function(function, settings)
+
+
+class _Importer:
+    def __init__(self, symbols: Any) -> None:
+        self._symbols = symbols
+        self._type = functools.cache(_hlo.shape_and_dtype)
+
+    def function(self, name: str, settings: Settings) -> Graph:
+        (block,) = _hlo.blocks(self._symbols[name].operation)
+        return self._block(block, settings_of(name) or settings, {})
+
+    def _value(self, value: _hlo.Value) -> Value:
+        return Value(*self._type(value.type), origin=value.type)
+
+    def _block(self, block: _hlo.Block, settings: Settings, values: dict[Any, Value]) -> Graph:
+        *ops, end = _hlo.operations(block)
+        arguments = [values.setdefault(a, self._value(a)) for a in block.arguments]
+        nodes = [self._node(op, settings, values) for op in ops]
+        return Graph(arguments, nodes, [values[each] for each in end.operands])
+
+    def _node(self, op: _hlo.Operation, settings: Settings, values: dict[Any, Value]) -> GraphNode:
+        composite, inputs = _hlo.composite_name(op), [values[each] for each in op.operands]
+        name = (composite if composite.startswith("chlo.") else op.name).partition(".")[2]
+        name, regions = _NAMES.get(name, name), []
+        outputs = [values.setdefault(r, self._value(r)) for r in op.results]
+        if composite in (_tags.COMPOSITE, _hlo.SHADOW):
+            name = "tagged"
+        elif name == "call":
+            regions = [self.function(_hlo.callee(op), settings)]
+        elif name in ("while", "cond", "shard_map"):
+            values |= _unchanged(op, inputs) if name == "while" else {}
+            regions = [self._block(block, settings, values) for block in _hlo.blocks(op)]
+        elif any(min(each.shape, default=0) < 0 for each in (*inputs, *outputs)):
+            name = "unsized"
+        elif name in ("constant", "iota"):  # any other constant is data, such as weights
+            outputs[0].scalar = _hlo.splat(op) if name == "constant" else None
+            outputs[0].is_constant = name == "iota" or outputs[0].scalar is not None
+        return GraphNode(name, inputs, outputs, _params(name, op), regions, op, settings)
+
+
+def _unchanged(loop: _hlo.Operation, inputs: list[Value]) -> dict[Any, Value]:
+    """What a loop never changes is the same value inside."""
+    *_, body = blocks = _hlo.blocks(loop)
+    carried = enumerate(zip(_hlo.operations(body)[-1].operands, body.arguments, strict=True))
+    return {b.arguments[i]: inputs[i] for i, (new, old) in carried if new == old for b in blocks}
+
+
+def _params(name: str, op: _hlo.Operation) -> dict[str, Any]:
+    if name == "tagged":
+        return {"tag": _tags.tag_of(op)}
+    if name == "compare":
+        return {"direction": _hlo.direction(op)}
+    if name == "dot_general":
+        dialect: Any = stablehlo
+        axes = dialect.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+        numbers = tuple(
+            tuple(tuple(getattr(axes, f"{side}_{kind}_dimensions")) for side in ("lhs", "rhs"))
+            for kind in ("contracting", "batching")
+        )
+        return {"dimension_numbers": numbers}
+    return {_LISTS[name][0]: tuple(op.attributes[_LISTS[name][1]])} if name in _LISTS else {}

@@ -1,0 +1,87 @@
+"""Checking the arguments that several public functions take, stored JSON among them."""
+
+import json
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tessella.core._arrays import ARRAY_TYPES
+from tessella.errors import _ArgumentError
+
+
+def checked_choice(name: str, value: Any, choices: Iterable[str]) -> str:
+    """In any letter case."""
+    known = {choice.lower(): choice for choice in choices}
+    if not isinstance(value, str) or value.lower() not in known:
+        raise _ArgumentError(f"unknown {name} {value!r}; use one of {', '.join(known.values())}")
+    return known[value.lower()]
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        raise _ArgumentError(
+            f"{name} is traced, but it is compiled into the kernel; pass True or False, "
+            "with static_argnames if it is an argument of a jitted function"
+        )
+    if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
+        raise _ArgumentError(f"{name}={value!r} is not a flag; pass True or False")
+    return bool(value)
+
+
+def check_callable(fn: object, caller: str) -> None:
+    if not callable(fn):
+        raise _ArgumentError(
+            f"{caller} takes a function, not {type(fn).__name__}; write {caller}(fn)(*args)"
+        )
+
+
+@jax.tree_util.register_pytree_node_class
+class Arguments:
+    """A call's arguments, as a pytree in which all that is not an array is static."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        leaves, self._structure = jax.tree.flatten((tuple(args), kwargs))
+        self._arrays = [leaf if isinstance(leaf, ARRAY_TYPES) else None for leaf in leaves]
+        # With its text, because 1, 1.0 and True are equal, as are 0.0 and -0.0.
+        self._static = tuple(
+            (leaf, repr(leaf) if isinstance(leaf, numbers.Number) else "")
+            for leaf in leaves
+            if not isinstance(leaf, ARRAY_TYPES)
+        )
+
+    def apply(self, fn: Callable[..., Any]) -> Any:
+        static = (leaf for leaf, _ in self._static)
+        leaves = [next(static) if array is None else array for array in self._arrays]
+        args, kwargs = jax.tree.unflatten(self._structure, leaves)
+        return fn(*args, **kwargs)
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self._arrays, (self._structure, self._static)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Sequence[Any]) -> "Arguments":
+        arguments = object.__new__(cls)
+        arguments._arrays, (arguments._structure, arguments._static) = list(arrays), static
+        return arguments
+
+
+def opened(text: str | bytes, name: str, newest: int, what: str, writer: str) -> dict[str, Any]:
+    """Stored JSON, if it has the format `name` in a version that this release reads."""
+    try:
+        stored = dict(json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text))
+    except (ValueError, TypeError, RecursionError):
+        stored = {}
+    if stored.get("format") != name or type(version := stored.get("version")) is not int:
+        raise _ArgumentError(
+            f"{str(text)[:40]!r} is not {what}; pass the text that {writer} returned, not a "
+            "file's name"
+        )
+    if not 1 <= version <= newest:
+        raise _ArgumentError(
+            f"this is {what} in format {version}, and this Tessella reads formats up to {newest}; "
+            "upgrade Tessella"
+        )
+    return stored

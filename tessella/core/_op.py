@@ -1,0 +1,122 @@
+"""The one protocol of all that a chip can be asked to launch."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from jax.interpreters import mlir
+
+from tessella.chips._description import Device
+from tessella.core import _meshes
+from tessella.core._plans import check_fit
+from tessella.core._primitive import Rules
+from tessella.core._tags import Tag, registered
+from tessella.core._tensor import Tensor
+from tessella.core.graph._graph import Graph, GraphNode, Match
+from tessella.sim._program import Program
+
+
+class Op(Tag, Rules):
+    """Holds all that its timing depends on, and no data.
+
+    It is also the parameter of its primitive. Until it is `sized`, it need not know its shapes.
+    """
+
+    if TYPE_CHECKING:  # each may be a field, a constant or a property
+
+        @property
+        def name(self) -> str: ...
+        @property
+        def strategy(self) -> str: ...
+        @property
+        def device(self) -> Device: ...
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+        @property
+        def dtype(self) -> str: ...
+        @property
+        def operands(self) -> tuple[Tensor, ...]: ...
+        @property
+        def results(self) -> tuple[Tensor, ...]: ...
+
+    # Timing
+
+    has_large_programs: ClassVar[bool] = False
+    """Then few of them are cached."""
+    only_moves: ClassVar[bool] = False
+    """Then no format is foreign to the chip."""
+    joins_chips: ClassVar[bool] = False
+    """Then it waits for the chips of the collective that its values are made with."""
+
+    @abc.abstractmethod
+    def programs(self) -> Sequence[Program]:
+        """The launches of one of the `variants`, in order."""
+
+    def variants(self) -> Sequence[Self]:
+        """The ways to do it with the same bits. Raises if none applies to the chip."""
+        return [self]
+
+    def way_out(self) -> str:
+        """What a user can do if no variant fits."""
+        return "use more cores, or a smaller array"
+
+    @property
+    def published_kind(self) -> str:
+        """The group of published timings that it has been compared with, if any."""
+        return ""
+
+    @property
+    def result_tiles(self) -> tuple[int, ...] | None:
+        """The tiles that its results are sharded over."""
+        return None
+
+    @property
+    def only_loads(self) -> bool:
+        """Then it is free for an input of the program, which the host puts in place."""
+        return False
+
+    @property
+    def is_empty(self) -> bool:
+        """An empty array takes no launch."""
+        return math.prod(self.shape) == 0
+
+    # Being found in an offloaded function
+
+    @classmethod
+    def substitutes(cls, graph: Graph) -> Iterable[Match]:
+        """Before differentiation: what it replaces, with its own values. The best come first."""
+        return ()
+
+    @classmethod
+    def fusions(cls, nodes: Sequence[GraphNode]) -> Iterable[Match]:
+        """After all transformations: the chains that it is priced for. The best come first."""
+        return ()
+
+    # Being a primitive
+
+    @property
+    def primitive_name(self) -> str:
+        return self.kind
+
+    def sized(self, *avals: Any) -> Tag:
+        """What one chip is asked to do for such operands."""
+        return self
+
+    def whole_axes(self, rank: int) -> Iterable[int]:
+        """The first operand's axes that no mesh may cut."""
+        return ()
+
+    def check(self, *avals: Any) -> None:
+        if not _meshes.is_symbolic(avals[0].shape) and isinstance(op := self.sized(*avals), Op):
+            check_fit(op)
+
+    def tag(self, ctx: mlir.LoweringRuleContext) -> Tag:
+        avals: Any = ctx.avals_in
+        return _meshes.why_unpriced(ctx, self.whole_axes(avals[0].ndim)) or self.sized(*avals)
+
+
+def op_classes() -> list[type[Op]]:
+    return [cls for cls in registered.values() if issubclass(cls, Op)]

@@ -1,0 +1,135 @@
+"""How a lowered program says what it asks of the chip.
+
+Each launch and counter read is a `stablehlo.composite` with its description as JSON. That costs
+nothing at run time, survives `jax.export`, and leaves the pricing to whoever reads the clock.
+
+A description is `[kind, {key: value}]`. The schema is each class's `kind`, and the key that each
+stored field is `Annotated` with. Users' files hold those, so they never change, and neither does
+the default that an absent key stands for. A key that the schema lacks has been retired.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import types
+import typing
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from tessella._frozen import Frozen
+from tessella.chips import _catalog
+from tessella.chips._description import Device
+from tessella.core._tensor import Home
+from tessella.errors import ClockError
+
+COMPOSITE = "tessella.op"
+ATTRIBUTE = "description"
+DEVICES = "devices"
+"""The attribute that says for how many devices the program was lowered."""
+VERSION = 3
+"""Each format adds kinds, and keys that have defaults."""
+
+registered: dict[str, type[Tag]] = {}
+
+
+class Tag(Frozen):
+    """A class that names its own `kind` is registered. Its subclasses are stored as it is."""
+
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, **options: bool) -> None:
+        super().__init_subclass__(**options)
+        if "kind" in vars(cls) and registered.setdefault(cls.kind, cls) is not cls:
+            raise TypeError(f"{registered[cls.kind]} has the kind {cls.kind!r}; rename {cls}'s")
+
+
+class CounterRead(Tag, kw_only=True):
+    kind = "read"
+    tiles: Annotated[tuple[int, ...], "tiles"]
+    sync: Annotated[bool, "sync"]
+    device: Annotated[Device, "device"]
+
+
+class Unpriced(Tag):
+    """Work that has no cycle count. The reason completes "cannot count cycles: "."""
+
+    kind = "unpriced"
+    reason: Annotated[str, "reason"]
+
+
+class Located(Tag, kw_only=True):
+    """Says where an array of an offloaded function is."""
+
+    kind = "located"
+    home: Annotated[Home | None, "home"] = None
+    block_float: Annotated[str | None, "block_float"] = None
+    in_banks: Annotated[bool, "in_banks"] = False
+    tiles: Annotated[tuple[int, ...] | None, "tiles"] = None
+    is_result: Annotated[bool, "is_result"] = False
+    """Then it is copied there, unless the kernel that makes it can write it there."""
+
+
+class Included(Tag):
+    """Work whose cost is part of a neighbouring launch's."""
+
+    kind = "included"
+
+
+@functools.cache
+def schema(cls: type) -> dict[str, tuple[str, Any]]:
+    """The field and the type that each key stands for."""
+    hints = typing.get_type_hints(cls, include_extras=True).items()
+    stored = ((name, typing.get_args(h)) for name, h in hints if typing.get_origin(h) is Annotated)
+    return {key: (name, kind) for name, (kind, key) in stored}
+
+
+def encode(tag: Tag) -> str:
+    return json.dumps([tag.kind, tag], separators=(",", ":"), default=_written)
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, Device):
+        return value.name, value.grid
+    cls: type = type(value)
+    return {key: getattr(value, name) for key, (name, _) in schema(cls).items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def decode(text: str, version: int) -> Tag:
+    kind, fields = json.loads(text)
+    if kind == "stock":  # until format 3, the vendors' kernels were one kind
+        kind = "elementwise" if fields["name"] == "cast" else fields["name"]
+    elif kind == "norm" and fields.get("formula"):  # and a user's row kernel was a norm
+        kind = "row_kernel"
+    if not 1 <= version <= VERSION or kind not in registered:
+        raise ClockError(
+            f"cannot count cycles: the program was exported with a {kind} in format {version}, and "
+            f"this Tessella reads its own ops in formats up to {VERSION}; upgrade Tessella, or "
+            "export the program again"
+        )
+    tag: Tag = _read(registered[kind], fields)
+    return tag
+
+
+def _read(kind: Any, value: Any) -> Any:
+    if isinstance(kind, types.UnionType):  # with None
+        kind = typing.get_args(kind)[0]
+    if isinstance(value, dict):
+        keys = schema(kind).items()
+        return kind(**{name: _read(of, value[key]) for key, (name, of) in keys if key in value})
+    if not isinstance(value, list):
+        return value
+    if kind is Device:
+        return _catalog.device(value[0], grid=value[1])
+    parts = typing.get_args(kind) or (Any, ...)
+    items = map(_read, parts[:1] * len(value) if parts[-1] is ... else parts, value)
+    return getattr(kind, "_make", tuple)(items)
+
+
+def tag_of(composite: Any) -> Tag:
+    attributes = composite.attributes
+    return decode(attributes["composite_attributes"][ATTRIBUTE].value, attributes["version"].value)

@@ -1,0 +1,126 @@
+"""An op's operand or result, without its data, and the cores whose L1 holds it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Self
+
+from tessella._frozen import Frozen
+from tessella._integers import ceil_div
+from tessella.arrays._grid_sharded import cores_of
+from tessella.arrays._memory_config import BufferType, MemoryConfig, shard_counts
+from tessella.chips._description import PAGE, Device
+from tessella.chips._formats import size_in_bytes
+from tessella.errors import PlacementError
+
+Blocks = dict[int, tuple[range, range]]
+"""Bands and columns of pages, by tile."""
+
+
+class Home(Frozen):
+    """An array without one is in DRAM, or spread over an IPU."""
+
+    cores: Annotated[tuple[int, ...], "cores"]
+    shard: Annotated[tuple[int, int] | None, "shard"] = None
+    """In bands and columns of pages. None if the pages are interleaved."""
+    across: Annotated[int, "across"] = 1
+    """The shard in row i and column j of the shards is on `cores[i * across + j]`."""
+
+    def batched(self, size: int) -> Home:
+        """For `size` such arrays, of which each core holds as much again."""
+        if self.shard is None:
+            return self
+        return dataclasses.replace(self, shard=(self.shard[0] * size, self.shard[1]))
+
+    def covers(self, bands: int, columns: int) -> bool:
+        height, width = self.shard or (bands, columns)
+        return bands <= height * (len(self.cores) // self.across) and columns <= width * self.across
+
+    def shards(self, bands: int, columns: int) -> Blocks:
+        """The parts of a matrix of so many pages."""
+        if self.shard is None:
+            return {}
+        height, width = self.shard
+        return {
+            self.cores[i * self.across + j]: (
+                range(band, min(band + height, bands)),
+                range(column, min(column + width, columns)),
+            )
+            for i, band in enumerate(range(0, bands, height))
+            for j, column in enumerate(range(0, columns, width))
+        }
+
+    def holders(self, bands: int, columns: int) -> int:
+        return len(self.shards(bands, columns)) or min(len(self.cores), bands * columns)
+
+    def pages_on_a_core(self, bands: int, columns: int) -> int:
+        if self.shard is None:
+            return ceil_div(bands * columns, len(self.cores))
+        return math.prod(self.shard)
+
+
+def home_of(
+    name: str, config: MemoryConfig | None, device: Device, shape: Sequence[int], batch_axes: int
+) -> Home | None:
+    """For an array that has `shape` on one chip. Raises unless its shards cover it."""
+    if config is None:
+        return None
+    cores, spec = cores_of(config, device), config.shard_spec
+    if spec is None:
+        return Home(cores) if config.buffer_type == BufferType.L1 else None
+    down, across = shard_counts(config.memory_layout, spec.grid, spec.orientation)
+    height, width = math.prod(shape[batch_axes:-1]), math.prod(shape[-1:])
+    covered = down * spec.shape[0], across * spec.shape[1]
+    if height > covered[0] or width > covered[1]:
+        raise PlacementError(
+            f"{name}, of shape {tuple(shape[batch_axes:])}, has {height} rows of width {width}, "
+            f"but {config} holds {covered[0]} of width {covered[1]}; use larger shards or more "
+            "cores, as create_sharded_memory_config(shape, ...) does"
+        )
+    if config.buffer_type == BufferType.DRAM:
+        return None
+    home = Home(cores, (spec.shape[0] // PAGE, spec.shape[1] // PAGE), across)
+    return home.batched(max(math.prod(shape[:batch_axes]), 1))
+
+
+Tiles = tuple[int, ...]
+
+
+class Tensor(Frozen):
+    shape: Annotated[tuple[int, ...], "shape"]
+    """With 1 along the axes that it is broadcast over."""
+    dtype: Annotated[str, "dtype"]
+    home: Annotated[Home | None, "home"] = None
+    in_banks: Annotated[bool, "in_banks"] = False
+    """Width-sharded in DRAM."""
+
+    def __post_init__(self) -> None:
+        """Seen in another shape, a sharded array's pages are somewhere on its cores."""
+        if self.home and not self.home.covers(self.bands, self.columns):
+            object.__setattr__(self, "home", Home(self.home.cores))
+
+    def with_first_axis(self, resized: Callable[[int], int]) -> Self:
+        first, *rest = self.shape or (1,)
+        return dataclasses.replace(self, shape=(resized(first), *rest))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(math.prod(self.shape[:-1]), PAGE)
+
+    @property
+    def columns(self) -> int:
+        return ceil_div(math.prod(self.shape[-1:]), PAGE)
+
+    @property
+    def pages(self) -> int:
+        return self.bands * self.columns
+
+    @property
+    def page_bytes(self) -> int:
+        return size_in_bytes(PAGE * PAGE, self.dtype)

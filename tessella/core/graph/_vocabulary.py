@@ -1,0 +1,62 @@
+"""The names of nodes, and what the elementwise ones compute.
+
+An elementwise node is named as its stock kernel is, and any other as its `lax` primitive is, with
+that primitive's parameters. But every call is a `call`, every reduction a `reduce` over `axes`, and
+every comparison a `compare` with a `direction`; `select` takes its true case first.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tessella.sim.machines._stock_prices import SIMPLE
+
+_OWN_KERNELS = (
+    *("add", "sub", "mul", "div", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "cbrt"),
+    *("asin", "tan", "sigmoid", "power", "remainder", "sine", "cosine", "cast", "log_plus_one"),
+    *("exponential_minus_one", *SIMPLE),
+)
+ELEMENTWISE = {
+    **{name: name for name in _OWN_KERNELS},
+    **dict.fromkeys(("population_count", "clz", "nextafter", "reduce_precision", "iota"), "simple"),
+    **dict.fromkeys(("acos", "atan", "atan2", "asinh", "acosh", "atanh", "erf_inv"), "asin"),
+    **dict.fromkeys(("square", "one_minus_square", "fma", "fmuladd", "mulhi"), "mul"),
+    **dict.fromkeys(("exp2", "sinh", "cosh"), "exp"),
+    "add_any": "add",
+    "log2": "log",
+}
+"""The kernel that each is priced as."""
+COPIES = (
+    *("copy", "slice", "dynamic_slice", "dynamic_update_slice", "concatenate", "pad", "rev"),
+    *("tile", "split", "stack", "unstack", "broadcast_in_dim", "reshape"),
+)
+"""Those that only rearrange, where they are no view."""
+
+_erf = np.vectorize(math.erf)
+_NUMPY: dict[str, Any] = {
+    **{name: getattr(np, name) for name in ("add", "maximum", "minimum", "abs", "square", "power")},
+    **{name: getattr(np, name) for name in ("exp", "tanh", "sqrt")},
+    **{name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "fma": lambda a, b, c: a * b + c,
+    "select": np.where,
+    "negate": np.negative,
+    "cast": np.positive,
+    "erf": _erf,
+    "erfc": lambda x: 1 - _erf(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+
+def folded(name: str, operands: Sequence[Any], params: Any = None) -> Any:
+    """The node's value, if it and its operands' values are known here."""
+    name = params["direction"] if name == "compare" else name
+    if name not in _NUMPY or any(each is None for each in operands):
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(_NUMPY[name](*operands), np.float64)[()]

@@ -1,0 +1,1 @@
+"""Pieces that several ops' tile programs are built from."""

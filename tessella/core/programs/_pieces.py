@@ -1,0 +1,97 @@
+"""Pieces that the stock Tensix kernels are built from."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from tessella.chips._description import PAGE
+from tessella.core._stock import StockOp
+from tessella.core._tensor import Tensor
+from tessella.core.programs._building import Code, in_chunks
+from tessella.core.programs._layout import deal
+from tessella.core.programs._rings import emptied, filled
+from tessella.sim import _program as ir
+
+
+def burst(name: str, array: Tensor, count: int, size: int = 0, *, writes: bool = False) -> ir.Burst:
+    """`count` of the array's pages, or as many pieces of `size` bytes."""
+    holders = array.home.holders(array.bands, array.columns) if array.home else 0
+    return ir.Burst(name, count, size or array.page_bytes, "write" if writes else "read", holders)
+
+
+def read(ring: ir.Buffer, array: Tensor, pages: int, name: str = "x") -> Code:
+    return filled([ring], pages, [burst(name, array, pages), ir.Barrier()])
+
+
+def written(ring: ir.Buffer, array: Tensor, pages: int) -> Code:
+    return emptied([ring], pages, [burst("result", array, pages, writes=True), ir.Barrier()])
+
+
+def threads(reader: Code, compute: Code, writer: Code) -> dict[str, Code]:
+    return {"reader": reader, "compute thread": compute, "writer": writer}
+
+
+def by_share(pieces: int, cores: Sequence[int]) -> dict[int, list[int]]:
+    """The cores that get each number of pieces."""
+    groups = collections.defaultdict(list)
+    for core, share in deal(pieces, cores).items():
+        groups[len(share)].append(core)
+    return groups
+
+
+def cohort(
+    request: StockOp,
+    cores: Sequence[int],
+    buffers: Sequence[ir.Buffer],
+    code: Mapping[str, Code],
+) -> ir.Cohort:
+    """With room for the request's arrays in L1."""
+    held = [
+        ir.Buffer(f"room for array {i}", a.dtype, a.home.pages_on_a_core(a.bands, a.columns))
+        for i, a in enumerate((*request.operands, request.result))
+        if a.home
+    ]
+    return ir.Cohort({core: {} for core in cores}, [*held, *buffers], code)
+
+
+def program(
+    request: StockOp, cohorts: Sequence[ir.Cohort], teams: Sequence[tuple[int, ...]] = ()
+) -> ir.Program:
+    arrays = (*request.operands, request.result)
+    dram_bytes = sum(each.pages * each.page_bytes for each in arrays if not each.home)
+    return ir.Program((PAGE, PAGE), cohorts, True, dram_bytes, teams)
+
+
+def dealt(
+    request: StockOp, count: int, buffers: Sequence[ir.Buffer], each: Mapping[str, Code]
+) -> ir.Program:
+    """The cores share `count` pieces of work, with the same threads for `each`."""
+    shares = by_share(count, range(request.cores)).items()
+    return program(
+        request, [cohort(request, cores, buffers, looped(n, each)) for n, cores in shares]
+    )
+
+
+def looped(count: int, each: Mapping[str, Code]) -> dict[str, Code]:
+    return {name: [ir.Loop("piece", count, code)] for name, code in each.items()}
+
+
+def blocks(pages: int, size: int, body: Callable[[int], Code]) -> Code:
+    """Calls `body` with each block's pages. The last may be short."""
+    return in_chunks("block", pages, size, lambda _, count: body(count))
+
+
+def passes(request: StockOp, listed: Iterable[tuple[str, int]], pages: int) -> Code:
+    """Each is an operation, and how many pages it unpacks for one. Each is set up on its own."""
+    return [s for each in listed for s in (ir.Configure(), operation(request, *each, pages))]
+
+
+def operation(request: StockOp, name: str, operands: int, pages: int) -> ir.Operate:
+    dtype, name = request.intermediate, "mul" if name == "square" else name
+    return ir.Operate(
+        name, pages, (dtype,) * operands, None if name == "reduce" else dtype, request.phases
+    )
+
+
+def free_bytes(request: StockOp) -> int:
+    empty = program(request, [])
+    return request.device._usable_memory - empty.tile_bytes(cohort(request, [], [], {}))

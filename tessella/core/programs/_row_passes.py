@@ -1,0 +1,132 @@
+"""ttnn's interleaved norms and softmax: a core takes whole page rows, and makes passes over each.
+
+Every pass packs its pages back to L1. If a row does not fit, the "large tensor" kernel reads it
+again for each statistic, and gamma and beta again for each row, and squares in the vector unit.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from tessella._frozen import Frozen
+from tessella.chips._description import PAGE
+from tessella.chips._formats import size_in_bytes
+from tessella.core._stock import StockOp
+from tessella.core._tensor import Tensor
+from tessella.core.programs import _pieces as pieces
+from tessella.core.programs._building import Code, repeat
+from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.sim import _program as ir
+
+_LARGE_TENSOR_PAGES = 56
+SQUARE = ("square", 2)
+
+
+class Sweep(Frozen):
+    """Passes along a row, then work on the one page of its statistic."""
+
+    passes: Sequence[tuple[str, int]]
+    """Each is an operation, and how many whole pages it unpacks. A statistic is only a column."""
+    finish: Sequence[str] = ()
+    again: Sequence[tuple[str, int]] = ()
+    """What must be done first, if the row was not kept."""
+
+
+def finished(request: StockOp, sweep: Sweep, pages: int = 1) -> Code:
+    return pieces.passes(request, ((name, 1) for name in sweep.finish), pages)
+
+
+def read_parameter(parameter: Tensor, pages: int, row_major: bool) -> ir.Burst:
+    """In ttnn's tile layout a page is one row and 31 of padding."""
+    return pieces.burst(
+        "parameter", parameter, pages, size_in_bytes(PAGE, parameter.dtype) * row_major
+    )
+
+
+def rows_program(
+    request: StockOp, sweeps: Sequence[Sweep], full: int = 1, row_major: bool = False
+) -> ir.Program:
+    """The first `full` operands are added up, and the others are gamma and beta."""
+    inputs, parameters = request.operands[:full], request.operands[full:]
+    result, columns = request.result, request.result.columns
+    block = BLOCK if request.fp32_accumulate else 2 * BLOCK
+
+    def buffers(pages: int) -> list[ir.Buffer]:
+        # ttnn leaves room for gamma and beta whether or not they are there.
+        unused = size_in_bytes((2 - len(parameters)) * pages, "bfloat16")
+        return [
+            *(
+                ring(f"in {i}", a.dtype, pages if full == 1 else 2 * block)
+                for i, a in enumerate(inputs)
+            ),
+            *(ring(f"parameter {i}", a.dtype, pages) for i, a in enumerate(parameters)),
+            *(ir.Buffer(f"row {i}", request.intermediate, pages) for i in range(1 + full)),
+            ir.Buffer("unused", "uint8", unused),
+            ring("out", result.dtype, 2 * block),
+        ]
+
+    def fits(pages: int) -> bool:
+        sizes = (size_in_bytes(each.pages * PAGE * PAGE, each.dtype) for each in buffers(pages))
+        return sum(sizes) <= pieces.free_bytes(request)
+
+    whole, chunk = max(columns, block), _LARGE_TENSOR_PAGES * block // (2 * BLOCK)
+    keeps = fits(whole)
+    rings = buffers(whole if keeps else chunk if fits(chunk) else block)
+    in_rings, parameter_rings, out = rings[:full], rings[full : full + len(parameters)], rings[-1]
+
+    blocks = functools.partial(pieces.blocks, columns, block)
+
+    def read_row(pages: int) -> Code:
+        reads = [pieces.burst("x", each, pages) for each in inputs]
+        return filled(in_rings, pages, [*reads, ir.Barrier()])
+
+    def read_parameters(pages: int) -> Code:
+        reads = (read_parameter(each, pages, row_major) for each in parameters)
+        return [
+            step
+            for r, read in zip(parameter_rings, reads, strict=True)
+            for step in filled([r], pages, [read, ir.Barrier()])
+        ]
+
+    def passes(listed: Sequence[tuple[str, int]], pages: int) -> Code:
+        if keeps:
+            return [pieces.operation(request, *each, pages) for each in listed]
+        listed = [("binary", 1) if each == SQUARE else each for each in listed]
+        # The sum so far comes back from L1 for each block.
+        reloaded = [("copy", 1)] if ("reduce", 1) in listed else []
+        return pieces.passes(request, listed, pages) + pieces.passes(request, reloaded, 1)
+
+    def sweep_code(index: int, sweep: Sweep, is_first_band: bool) -> Code:
+        reads, is_last = index == 0 or not keeps, index == len(sweeps) - 1
+        listed = [
+            *[("add", 2)] * (full - 1) * reads,
+            *(() if keeps else sweep.again),
+            *sweep.passes,
+        ]
+        awaited = parameter_rings if is_last and (is_first_band or not keeps) else []
+
+        def body(pages: int) -> Code:
+            code = emptied(in_rings if reads else [], pages, passes(listed, pages))
+            return emptied(awaited, pages, filled([out] * is_last, pages, code))
+
+        return [*[ir.Configure()] * len(listed) * keeps, *blocks(body), *finished(request, sweep)]
+
+    first, later = (
+        [step for each in enumerate(sweeps) for step in sweep_code(*each, is_first_band)]
+        for is_first_band in (True, False)
+    )
+    write = blocks(lambda pages: pieces.written(out, result, pages))
+    read, once = blocks(read_row), blocks(read_parameters)
+    if not keeps:
+        read, once = (
+            read * (len(sweeps) - 1) + blocks(lambda n: read_row(n) + read_parameters(n)),
+            [],
+        )
+
+    def cohort(bands: int, cores: list[int]) -> ir.Cohort:
+        reader = [ir.Stores("row"), *read, *once, *repeat("band", bands - 1, lambda _: read)]
+        compute = [*first, *repeat("band", bands - 1, lambda _: later)]
+        code = pieces.threads(reader, compute, [ir.Loop("band", bands, write)])
+        return pieces.cohort(request, cores, rings, code)
+
+    shares = pieces.by_share(result.bands, range(request.cores))
+    return pieces.program(request, [cohort(*each) for each in shares.items()])

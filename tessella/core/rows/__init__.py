@@ -1,0 +1,1 @@
+"""Tile programs for any arithmetic along rows. They carry data, so they can be interpreted."""

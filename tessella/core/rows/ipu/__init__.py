@@ -1,0 +1,1 @@
+"""Arithmetic along rows, on an IPU."""

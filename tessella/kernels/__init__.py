@@ -1,1 +1,0 @@
-"""Tile programs. Internal."""

@@ -1,0 +1,1 @@
+"""A model's cycles and memory on a system, from its shapes."""

@@ -1,0 +1,1 @@
+"""Running a model: the executor, its cache and its programs, and the generator."""

@@ -1,0 +1,107 @@
+"""One of JAX's own collectives, tagged with its chip and its arrays' homes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+import jax
+from jax import lax
+
+from tessella._integers import ceil_div
+from tessella.chips._description import Device
+from tessella.core import _meshes
+from tessella.core._op import Op
+from tessella.core._primitive import Linear
+from tessella.core._tensor import Home, Tensor
+from tessella.errors import UnsupportedError
+from tessella.ops.collective._programs import Kind, collective_programs, result_shape
+from tessella.sim._program import Program
+
+_TRANSPOSES: dict[Kind, Kind] = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
+
+
+class Collective(Op, Linear):
+    """One chip's part in a collective over a line of `chips`."""
+
+    kind, strategy, only_moves, joins_chips = "collective", "line", True, True
+    name: Annotated[Kind, "name"]
+    axis: Annotated[int, "axis"]
+    """The one that is gathered or scattered."""
+    device: Annotated[Device, "device"]
+    chip_axes: tuple[str, ...] = ()
+    source: Annotated[Home | None, "source"] = None
+    target: Annotated[Home | None, "target"] = None
+    dtype: Annotated[str, "dtype"] = ""
+    """The operand's own, unless it is given."""
+    shape: Annotated[tuple[int, ...], "shape"] = ()
+    """Of the operand."""
+    chips: Annotated[int, "chips"] = 1
+    is_stack: bool = False
+    """The operand stands for several arrays, along axis 0, that each have pages of their own."""
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return (Tensor(self.shape, self.dtype, self.source),)
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        shape = result_shape(self.name, self.shape, self.axis, self.chips)
+        return (Tensor(shape, self.dtype, self.target),)
+
+    def variants(self) -> Sequence[Self]:
+        check_linked(self.device, self.chips)
+        return [self]
+
+    def programs(self) -> list[Program]:
+        return collective_programs(self)
+
+    def is_idle(self, x: Any) -> bool:
+        return self._chips(jax.typeof(x)) == 1
+
+    def _chips(self, aval: Any) -> int:
+        return math.prod(aval.sharding.mesh.shape[axis] for axis in self.chip_axes)
+
+    def sized(self, *avals: Any) -> Self:
+        (x,), page = avals, self.device._page_shape[0]
+        shape, dtype = _meshes.shape_on_chip(x), self.dtype or x.dtype.name
+        if self.is_stack:
+            shape = shape[0], ceil_div(math.prod(shape[1:-1]), page) * page, shape[-1]
+        return dataclasses.replace(
+            self, shape=shape, dtype=dtype, chips=self._chips(x), chip_axes=(), is_stack=False
+        )
+
+    def result_types(self, *avals: Any) -> list[Any]:
+        (x,) = avals
+        return [x.update(shape=result_shape(self.name, x.shape, self.axis, self._chips(x)))]
+
+    def whole_axes(self, rank: int) -> list[int]:
+        return [self.axis]
+
+    def values(self, *operands: jax.Array) -> list[jax.Array]:
+        (x,) = operands
+        if self.name == "all_gather":
+            return [lax.all_gather(x, self.chip_axes, axis=self.axis, tiled=True)]
+        if self.name == "reduce_scatter":
+            return [lax.psum_scatter(x, self.chip_axes, scatter_dimension=self.axis, tiled=True)]
+        return [lax.psum(x, self.chip_axes)]
+
+    def for_batch(self, x: Any) -> Self:
+        source, target = (home and home.batched(len(x)) for home in (self.source, self.target))
+        return dataclasses.replace(self, axis=self.axis + 1, source=source, target=target)
+
+    def reverse(self, aval: Any) -> Self:
+        name = _TRANSPOSES[self.name]
+        return dataclasses.replace(self, name=name, source=self.target, target=self.source)
+
+
+def check_linked(device: Device, chips: int) -> None:
+    if device._links is None:
+        raise UnsupportedError(
+            f"{device.name} has no links, so it cannot work with other chips; use a p150"
+        )
+    if chips > device._links.most_chips:
+        raise UnsupportedError(
+            f"a collective spans {chips} chips, and at most {device._links.most_chips} of "
+            f"{device.name} are joined; use a shorter mesh axis, or galaxy (32) or bow (64)"
+        )

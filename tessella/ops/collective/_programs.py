@@ -1,0 +1,158 @@
+"""Collectives over a line of chips, joined by Ethernet or IPU-Link.
+
+An array is cut into one piece for each chip. In each step a chip passes one piece on, so a link
+carries chips - 1 of them in one direction, as the busiest link of a line does. Every chip does the
+same at the same time, so one is simulated, and what it sends comes back to it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from tessella._integers import ceil_div
+from tessella.core._tensor import Home
+from tessella.core.programs._building import Code, group_by_share, repeat
+from tessella.core.programs._layout import SOURCE, TARGET, deal, l1_set_aside, matrix, tensor_bytes
+from tessella.ops.collective._steps import IpuWorker, Piece, Step, TensixWorker
+from tessella.sim import _program as ir
+from tessella.sim._index import Index, Variable
+
+if TYPE_CHECKING:
+    from tessella.ops.collective._op import Collective
+
+Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "permute"]
+
+_CHIP = Variable("chip")
+_WORKERS_FOR_A_LINK = 8
+"""Tensix cores, about as many as tt-metal's collectives use."""
+
+_Steps = list[tuple[int, Callable[[Index], Step]]]
+"""How often each kind of step is taken, and what the i-th one is."""
+
+
+def result_shape(name: Kind, shape: Sequence[int], axis: int, chips: int) -> tuple[int, ...]:
+    sizes = list(shape)
+    if name == "all_gather":
+        sizes[axis] *= chips
+    if name == "reduce_scatter":
+        sizes[axis] //= chips
+    return tuple(sizes)
+
+
+def collective_programs(request: Collective, simulated: int = 1) -> list[ir.Program]:
+    """With `simulated` equal to the request's chips, they run the whole line, on real data.
+
+    `SOURCE` and `TARGET` then have a band for each piece of each chip.
+    """
+    line = _Line(request, simulated)
+    kinds = {
+        "all_gather": [line.all_gather(line.source)],
+        "reduce_scatter": [line.reduce_scatter(line.target)],
+        "all_reduce": [line.reduce_scatter(line.sums), line.all_gather(line.sums)],
+        "permute": [line.permute()],
+    }
+    return [line.program(steps) for steps in kinds[request.name]]
+
+
+class _Line:
+    def __init__(self, request: Collective, simulated: int) -> None:
+        self.request, self.simulated, self.chips = request, simulated, request.chips
+        device, name = request.device, request.name
+        self.page_shape = device._page_shape
+        source = matrix(SOURCE, request.shape, request.dtype, request.source)
+        shape = result_shape(name, request.shape, request.axis, request.chips)
+        target = matrix(TARGET, shape, request.dtype, request.target)
+        self.pages = min(math.prod(end.pages(self.page_shape)) for end in (source, target))
+        if name == "all_reduce":
+            self.pages = ceil_div(self.pages, self.chips)
+        reduces = name in ("reduce_scatter", "all_reduce")
+        gathers = name in ("all_gather", "all_reduce")
+        self.source = self._pieces(source, self.chips if reduces else 1)
+        self.target = self._pieces(target, self.chips if gathers else 1)
+        scratch = matrix("partial sums", (1,), request.dtype)
+        self.partial = self._pieces(scratch, self.chips - 1)
+        self.sums = self._pieces(dataclasses.replace(scratch, name="sums"), 1)
+        self.arrays: list[tuple[ir.Tensor, Home | None]] = [
+            (source, request.source),
+            (target, request.target),
+            *([(self.partial, None)] if reduces else []),
+        ]
+
+    def _pieces(self, tensor: ir.Tensor, pieces: int) -> ir.Tensor:
+        height, width = self.page_shape
+        groups = self.simulated * pieces
+        return dataclasses.replace(tensor, groups=groups, rows=height, width=self.pages * width)
+
+    def _own(self, tensor: ir.Tensor, piece: Index = 0) -> Piece:
+        return tensor, _CHIP * (tensor.groups // self.simulated) + piece
+
+    def _next(self, tensor: ir.Tensor, piece: Index = 0) -> Piece:
+        return tensor, (_CHIP + 1) % self.simulated * (tensor.groups // self.simulated) + piece
+
+    def _behind(self, places: Index) -> Index:
+        return (_CHIP + places * (self.chips - 1)) % self.chips
+
+    def all_gather(self, source: ir.Tensor) -> _Steps:
+        def passed_on(i: Index) -> Step:
+            piece = self._behind(i + 1)
+            return Step([self._own(self.target, piece)], there=self._next(self.target, piece))
+
+        ends = self._own(self.target, _CHIP), self._next(self.target, _CHIP)
+        return [
+            (1, lambda _: Step([self._own(source)], *ends, waits=False)),
+            (self.chips - 2, passed_on),
+            (1, lambda _: Step([])),
+        ]
+
+    def reduce_scatter(self, target: ir.Tensor) -> _Steps:
+        def terms(i: Index) -> list[Piece]:
+            return [self._own(self.partial, i), self._own(self.source, self._behind(i + 2))]
+
+        first = self._own(self.source, self._behind(1))
+        return [
+            (1, lambda _: Step([first], there=self._next(self.partial), waits=False)),
+            (self.chips - 2, lambda i: Step(terms(i), there=self._next(self.partial, i + 1))),
+            (1, lambda _: Step(terms(self.chips - 2), here=self._own(target))),
+        ]
+
+    def permute(self) -> _Steps:
+        step = Step([self._own(self.source)], there=self._next(self.target), waits=False)
+        return [(1, lambda _: step), (1, lambda _: Step([]))]
+
+    def program(self, steps: _Steps) -> ir.Program:
+        device, tiles = self.request.device, self.request.device.num_tiles
+        outside = sum(tensor_bytes(t, self.page_shape) for t, home in self.arrays if not home)
+        if device.family == "tensix":
+            workers = min(
+                tiles, _WORKERS_FOR_A_LINK * (device._links.count if device._links else 1)
+            )
+            held = l1_set_aside((tensor, home) for tensor, home in self.arrays if home)
+        else:
+            workers, held = tiles, [ir.Buffer("plain arrays", "uint8", ceil_div(outside, tiles))]
+        blocks = {tile: (range(1), part) for tile, part in deal(self.pages, range(workers)).items()}
+        chips = range(self.simulated)
+        cohorts = []
+        for share, alike in group_by_share(blocks, {}, self.pages, page_width=1).items():
+            worker = (TensixWorker if device.family == "tensix" else IpuWorker)(
+                self.request.dtype, share.columns
+            )
+            threads = {
+                name: [each for count, step in steps for each in _repeated(count, step, code)]
+                for name, code in worker.threads.items()
+            }
+            arguments = {
+                chip * tiles + tile: own | {_CHIP.name: chip}
+                for chip in chips
+                for tile, own in alike.items()
+            }
+            cohorts.append(ir.Cohort(arguments, [*held, *worker.buffers], threads))
+        teams = [tuple(chip * tiles + tile for chip in chips) for tile in blocks]
+        dram_bytes = outside if device.family == "tensix" else 0
+        return ir.Program(self.page_shape, cohorts, True, dram_bytes, teams)
+
+
+def _repeated(count: int, step: Callable[[Index], Step], code: Callable[[Step], Code]) -> Code:
+    return repeat("step", count, lambda i: code(step(i)))

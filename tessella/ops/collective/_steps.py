@@ -1,0 +1,106 @@
+"""What one tile does in a step of a collective, on its own columns of each piece."""
+
+from collections.abc import Sequence
+
+from tessella._frozen import Frozen
+from tessella.core.programs._building import FIRST_COLUMN, Code, in_chunks
+from tessella.core.programs._rings import BLOCK, emptied, fetch, filled, ring, whole
+from tessella.numerics._expression import Extent, operand
+from tessella.sim import _program as ir
+from tessella.sim._index import Index
+
+_ARRIVED = "piece arrived"
+
+Piece = tuple[ir.Tensor, Index]
+"""A band of a tensor."""
+
+
+class Step(Frozen):
+    """Adds up what it reads, and writes the sum here, on the next chip, or both."""
+
+    reads: Sequence[Piece]
+    here: Piece | None = None
+    there: Piece | None = None
+    waits: bool = True
+
+
+def _window(piece: Piece, first: Index, pages: int) -> ir.Window:
+    return ir.Window(*piece, FIRST_COLUMN + first, 1, pages)
+
+
+def _arrival(step: Step) -> Code:
+    return [ir.Await(_ARRIVED, 1, "link")] if step.waits else []
+
+
+def _departure(step: Step) -> Code:
+    return [ir.Signal(_ARRIVED, "next")] if step.there else []
+
+
+def _writes(step: Step, source: ir.Span, first: Index) -> Code:
+    ends = ((step.here, False), (step.there, True))
+    return [ir.Transfer(source, _window(p, first, source.pages), far) for p, far in ends if p]
+
+
+def _addition(terms: Sequence[ir.Span], total: ir.Span) -> ir.Compute:
+    a, b = (operand(span.buffer.name, Extent.FULL, span.buffer.dtype) for span in terms)
+    return ir.Compute(((a, terms[0]), (b, terms[1])), ((a + b, total),), columns=total.pages)
+
+
+class TensixWorker:
+    def __init__(self, dtype: str, pages: int) -> None:
+        self.pages = pages
+        self.buffers = [ring(name, dtype, 2 * BLOCK) for name in ("copy", "theirs", "ours", "sum")]
+        self.copy, *self.terms, self.total = self.buffers
+        self.threads = {"reader": self._read, "compute thread": self._add, "writer": self._write}
+
+    def _read(self, step: Step) -> Code:
+        rings = self.terms if len(step.reads) > 1 else [self.copy]
+
+        def read_block(block: Index, pages: int) -> Code:
+            windows = (_window(piece, block * BLOCK, pages) for piece in step.reads)
+            return fetch(list(zip(windows, rings, strict=True)))
+
+        pages = self.pages if step.reads else 0
+        return _arrival(step) + in_chunks("block", pages, BLOCK, read_block)
+
+    def _add(self, step: Step) -> Code:
+        def add_block(block: Index, pages: int) -> Code:
+            add = _addition([whole(each, pages) for each in self.terms], whole(self.total, pages))
+            return emptied(self.terms, pages, filled([self.total], pages, [add]))
+
+        if len(step.reads) < 2:
+            return []
+        return [ir.Configure(), *in_chunks("block", self.pages, BLOCK, add_block)]
+
+    def _write(self, step: Step) -> Code:
+        source = self.total if len(step.reads) > 1 else self.copy
+
+        def write_block(block: Index, pages: int) -> Code:
+            writes = _writes(step, whole(source, pages), block * BLOCK)
+            return emptied([source], pages, [*writes, ir.Barrier()])
+
+        pages = self.pages if step.reads else 0
+        return in_chunks("block", pages, BLOCK, write_block) + _departure(step)
+
+
+class IpuWorker:
+    def __init__(self, dtype: str, pages: int) -> None:
+        self.buffers = [ir.Buffer(name, dtype, pages) for name in ("theirs", "ours")]
+        self.spans = [ir.Span(buffer, 0, pages) for buffer in self.buffers]
+        self.threads = {"supervisor": self._superstep}
+
+    def _superstep(self, step: Step) -> Code:
+        if not step.reads:
+            return _arrival(step)
+        reads = zip(step.reads, self.spans, strict=False)
+        return [
+            *_arrival(step),
+            ir.Sync(),
+            *(ir.Transfer(_window(piece, 0, span.pages), span) for piece, span in reads),
+            ir.Barrier(),
+            *([_addition(self.spans, self.spans[0])] if len(step.reads) > 1 else []),
+            ir.Sync(),
+            *_writes(step, self.spans[0], 0),
+            ir.Barrier(),
+            *_departure(step),
+        ]

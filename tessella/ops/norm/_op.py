@@ -1,0 +1,181 @@
+"""The norms: the forward kernels, their tangent, and its transpose, the backward kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, Self
+
+import jax
+from jax.interpreters import mlir
+
+from tessella.chips._description import PAGE
+from tessella.core._primitive import Pair, primitive
+from tessella.core._stock import FIDELITIES
+from tessella.core._tensor import Home
+from tessella.core.graph._graph import Graph, Match
+from tessella.core.rows._job import Job
+from tessella.numerics._expression import Extent, Node
+from tessella.numerics._matrix_unit import ttnn_norm
+from tessella.ops.collective._op import check_linked
+from tessella.ops.norm import _derivatives, _kcat
+from tessella.ops.norm._math import norm_results
+from tessella.ops.norm._phases import in_phases, phases
+from tessella.ops.norm.ttnn._programs import ttnn_programs
+from tessella.ops.rows._op import RowOp
+from tessella.ops.rows._values import aligned
+from tessella.sim._program import Program
+
+_PARAMETERS, _FULL = ("gate", "gamma", "beta"), ("x", "residual", "h", "y")
+_PRIMALS = {f"d{role}": role for role in (*_PARAMETERS, *_FULL)} | {"dy again": "y"}
+"""Of each tangent or cotangent. A kcat operand holds y twice."""
+_EXTENTS = dict.fromkeys(_PARAMETERS, Extent.PER_COLUMN) | dict.fromkeys(_FULL, Extent.FULL)
+"""Any other role is a statistic of one chip's part of each row."""
+
+
+class Norm(RowOp, kw_only=True):
+    kind = "norm"
+    eps: Annotated[float, "eps"]
+    subtracts_mean: Annotated[bool, "subtracts_mean"] = True
+    zero_centered_gamma: Annotated[bool, "zero_centered_gamma"] = False
+    transposed: Annotated[tuple[str, ...], "transposed"] = ()
+    """The primals whose last two axes are swapped."""
+    kcat_pages: Annotated[int | None, "kcat_pages"] = None
+    lean: Annotated[bool, "lean"] = True
+    math_fidelity: Annotated[str, "math_fidelity"] = "HiFi4"
+    """This and the next two are for strategy "ttnn" alone."""
+    fp32_accumulate: Annotated[bool, "fp32_accumulate"] = True
+    gamma_layout: Annotated[str, "gamma_layout"] = "tile"
+    phase: Annotated[Literal["whole", "statistics", "merge"], "phase"] = "whole"
+    chips: Annotated[int, "chips"] = 1
+    """How many share each row. Their kernels have two phases, with an all-gather between."""
+    chip_axes: tuple[str, ...] = ()
+    """The manual mesh axes over which each row is spread."""
+    formats: tuple[tuple[str, str], ...] = ()
+    """The primals that are stored as a block float, or in a held format.
+
+    So are their derivatives, except for a parameter's."""
+
+    @classmethod
+    def substitutes(cls, graph: Graph) -> Iterable[Match]:
+        from tessella.ops.norm._matches import norms_in  # it binds this class
+
+        return norms_in(graph)
+
+    @property
+    def name(self) -> str:
+        extras = (each for each in (self.mode, self.phase) if each not in ("forward", "whole"))
+        return "_".join([self._forward_name, *extras])
+
+    @property
+    def primitive_name(self) -> str:
+        return self._forward_name if self.mode == "forward" else f"norm_{self.mode}"
+
+    @property
+    def _forward_name(self) -> str:
+        name = "layer_norm" if self.subtracts_mean else "rms_norm"
+        return f"residual_{name}" if "residual" in self.roles else name
+
+    @property
+    def published_kind(self) -> str:
+        is_plain = not (self.kcat_pages or self.transposed or self.strategy == "unfused")
+        is_ipus = self.tiles and self.name == "layer_norm" and self.dtype == "float16" and is_plain
+        return "norm" if self.mode == "forward" and (self.strategy == "ttnn" or is_ipus) else ""
+
+    def extent_of(self, role: str) -> Extent:
+        return extent_of(role)
+
+    def is_transposed(self, role: str) -> bool:
+        return _PRIMALS.get(role, role) in self.transposed
+
+    def own_width(self, role: str) -> int | None:
+        return self.kcat_pages * PAGE if role == "y" and self.kcat_pages else None
+
+    def home(self, role: str) -> Home | None:
+        return super().home(_PRIMALS.get(role, role))
+
+    def stored_as(self, role: str, dtype: str) -> str:
+        return dict(self.formats).get(
+            role if self.is_parameter(role) else _PRIMALS.get(role, role), dtype
+        )
+
+    def math(self) -> dict[str, list[Node]]:
+        return norm_results(self)
+
+    def job(self) -> Job:
+        job = super().job()
+        columns = [
+            (dataclasses.replace(y, first_column=run.start), len(run), value)
+            for y in job.live
+            if (width := self.own_width(y.name))
+            for run, value in _kcat.constant_columns(self.shape[-1], width // PAGE)
+        ]
+        return dataclasses.replace(
+            job,
+            # Statistics come from, or go to, other chips.
+            resident=job.resident
+            - {each.name for each in job.live if each.extent == Extent.PER_ROW},
+            lean=self.lean,
+            constant_columns=tuple(columns),
+            aliases=frozenset(["dy again"]),
+        )
+
+    def programs(self) -> Sequence[Program]:
+        return ttnn_programs(self) if self.strategy == "ttnn" else super().programs()
+
+    def at(self, shape: Sequence[int]) -> Self:
+        inputs, outputs = (
+            tuple((role, self.stored_as(role, dtype)) for role, dtype in each)
+            for each in (self.inputs, self.outputs)
+        )
+        return dataclasses.replace(super().at(shape), inputs=inputs, outputs=outputs, formats=())
+
+    def launches(self, shape: Sequence[int]) -> Sequence[Self]:
+        return [each.at(shape) for each in (phases(self) if self.chip_axes else [self])]
+
+    def check(self, *avals: Any) -> None:
+        if self.chip_axes and self.mode != "tangent":
+            check_linked(self.device, self.chips)
+        super().check(*avals)
+
+    def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        if self.chip_axes:
+            return mlir.lower_fun(functools.partial(in_phases, self))(ctx, *args)
+        return super().lower(ctx, *args)
+
+    def values(self, *operands: jax.Array, **host: bool) -> Sequence[jax.Array]:
+        if self.strategy != "ttnn" or not operands[0].size:
+            return super().values(*operands, **host)
+        found = ttnn_norm(
+            aligned(self, operands),
+            dtype=self.stored_as("x", self.dtype),
+            eps=self.eps,
+            subtracts_mean=self.subtracts_mean,
+            phases=FIDELITIES[self.math_fidelity],
+            fp32_accumulate=self.fp32_accumulate,
+        )
+        return [found[role].astype(dtype) for role, dtype in self.outputs]
+
+    def joined(self, role: str, parts: Sequence[jax.Array]) -> jax.Array:
+        width = self.own_width(role)
+        return _kcat.join_kcat(parts, width // PAGE) if width else parts[0]
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
+        rule = _derivatives.first if self.mode == "forward" else _derivatives.higher
+        return rule(self, primals, tangents)
+
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Any]:
+        if self.mode == "forward":
+            return super().transpose(cotangents, *operands)
+        return _derivatives.transposed(self, cotangents, operands)
+
+    def pruned(self, used: Sequence[bool]) -> Self | None:
+        """The forward kernels obey `write_h` instead."""
+        return None if self.mode == "forward" else super().pruned(used)
+
+
+def extent_of(role: str) -> Extent:
+    return _EXTENTS.get(_PRIMALS.get(role, role), Extent.PER_ROW)
+
+
+layer_norm_p, residual_layer_norm_p = primitive("layer_norm"), primitive("residual_layer_norm")
+rms_norm_p, residual_rms_norm_p = primitive("rms_norm"), primitive("residual_rms_norm")

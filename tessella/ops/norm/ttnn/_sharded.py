@@ -1,0 +1,103 @@
+"""ttnn's sharded norms. Each core reduces its shard, and the partial results are combined.
+
+The page rows are shared among combining cores, along the grid's rows and then across them. All do
+the same, so the leader stands for them. It then collects their results, and multicasts them.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.chips._formats import size_in_bytes
+from tessella.core._stock import StockOp
+from tessella.core._tensor import Blocks
+from tessella.core.programs import _pieces as pieces
+from tessella.core.programs._building import Code
+from tessella.core.programs._rings import emptied, filled, ring
+from tessella.core.programs._row_passes import Sweep, finished, read_parameter
+from tessella.sim import _program as ir
+
+
+def sharded_norm_program(
+    request: StockOp, shards: Blocks, sweeps: Sequence[Sweep], full: int, row_major: bool
+) -> ir.Program:
+    """The first `full` operands are added up, and the others are gamma and beta."""
+    teams = [tuple(team) for _, team in itertools.groupby(shards, lambda core: shards[core][0])]
+    bands, columns = map(len, next(iter(shards.values())))
+    members, pages, dtype = len(teams[0]), bands * columns, request.intermediate
+    x, parameters = request.operands[0], request.operands[full:]
+    page_bytes = size_in_bytes(PAGE * PAGE, dtype)
+    grid_columns, _ = request.device.grid or (1, 1)
+    rows = len({core // grid_columns for core in teams[0]})
+    stages = [each for each in (ceil_div(members, rows), rows) if each > 1]
+    own_bands = ceil_div(bands, max(stages, default=1))
+
+    gathered = ring("gathered", dtype, 2)
+    partial, combined, statistic, ready = (
+        ring(name, dtype, 1) for name in ("partial", "combined", "statistic", "ready")
+    )
+    buffers = [
+        *(partial, gathered, combined, statistic, ready),
+        ir.Buffer("rows", dtype, 2 * pages),
+        ir.Buffer("statistics", dtype, 2 * bands + max(stages, default=1)),
+        *(ir.Buffer(f"parameter {i}", each.dtype, columns) for i, each in enumerate(parameters)),
+    ]
+
+    def read_peers(count: int) -> Code:
+        return [ir.Burst("partials", count, page_bytes, "read", members), ir.Barrier()]
+
+    def exchange(leads: bool) -> Code:
+        code = emptied([partial], 1, [ir.Signal("partial ready", "leader")])
+        if leads:
+            code += [ir.Await("partial ready", members, "team")]
+            for count in stages or [1]:
+                code += [ir.Loop("band", own_bands, filled([gathered], 1, read_peers(count)))]
+                code += emptied([combined], 1, [ir.Signal("combined", "leader")])
+                code += [ir.Await("combined", 1, "team")]
+            code += read_peers(bands - own_bands) if bands > own_bands else []
+            code += [ir.Burst("statistics", bands, page_bytes, "multicast"), ir.Barrier()]
+            code += [ir.Signal("statistics ready", "team")]
+        return code + filled([statistic], 1, [ir.Await("statistics ready", 1, "team")])
+
+    def combine(sweep: Sweep) -> Code:
+        code: Code = []
+        for i, count in enumerate(counts := stages or [1]):
+            each = emptied([gathered], 1, [pieces.operation(request, "reduce", 1, count)])
+            last = finished(request, sweep, own_bands) if i == len(counts) - 1 else []
+            code += filled([combined], 1, [ir.Configure(), ir.Loop("band", own_bands, each), *last])
+        return code
+
+    def compute(leads: bool) -> Code:
+        code: Code = []
+        for index, sweep in enumerate(sweeps):
+            listed = [*[("add", 2)] * (full - 1) * (index == 0), *sweep.passes]
+            passes = pieces.passes(request, listed, pages)
+            if not sweep.finish:
+                return code + emptied([ready], 1, passes)
+            code += filled([partial], 1, passes) + (combine(sweep) if leads else [])
+            code += emptied([statistic], 1, [])
+        return code
+
+    remote = [
+        pieces.burst("residual", a, pages) for a in request.operands[1:full] if a.home != x.home
+    ]
+    reads = [*remote, *(read_parameter(each, columns, row_major) for each in parameters)]
+    writer = filled([ready], 1, [ir.Stores("row"), *reads, ir.Barrier()])
+    result = request.result
+    stored: Code = (
+        []
+        if result.home == x.home
+        else [pieces.burst("result", result, pages, writes=True), ir.Barrier()]
+    )
+
+    def cohort(cores: list[int], leads: bool) -> ir.Cohort:
+        code = pieces.threads(exchange(leads) * (len(sweeps) - 1), compute(leads) + stored, writer)
+        return pieces.cohort(request, cores, buffers, code)
+
+    others = [core for team in teams for core in team[1:]]
+    cohorts = [
+        cohort([team[0] for team in teams], True),
+        *([cohort(others, False)] if others else []),
+    ]
+    return pieces.program(request, cohorts, teams)

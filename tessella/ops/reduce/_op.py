@@ -1,0 +1,93 @@
+"""A reduction, which is priced alike whether it adds or compares."""
+
+import dataclasses
+import functools
+import math
+from typing import Annotated, Any, Self
+
+from tessella._integers import ceil_div
+from tessella.core._stock import StockOp
+from tessella.core._tensor import Tensor, Tiles
+from tessella.core.graph._graph import GraphNode
+from tessella.core.programs import _pieces as pieces
+from tessella.core.programs import _vertices as vertices
+from tessella.core.programs._building import Code
+from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.sim import _program as ir
+
+
+class Reduce(StockOp, kw_only=True):
+    kind, computes, has_operand_shape = "reduce", ("reduce",), True
+    axes: Annotated[tuple[int, ...], "axes"]
+    across_tiles: Annotated[bool, "across_tiles"] = False
+    """Whether the tiles' results are then added up."""
+
+    @classmethod
+    def select(cls, node: GraphNode, **fields: Any) -> Self:
+        x, axes = node.inputs[0], tuple(sorted(node.params["axes"]))
+        return super().select(node, operands=(x.tensor(x.shape),), axes=axes)
+
+    def for_shards(self, tiles: Tiles) -> Self:
+        own, is_across = super().for_shards(tiles), 0 in self.axes
+        return dataclasses.replace(own, result=self.result, across_tiles=True) if is_across else own
+
+    @property
+    def result_tiles(self) -> Tiles | None:
+        return None if self.across_tiles else self.tiles
+
+    @property
+    def published_kind(self) -> str:
+        return super().published_kind and "sum"
+
+    def tensix(self) -> list[ir.Program]:
+        return _tensix_programs(self)
+
+    def ipu_shard(self) -> Code:
+        return vertices.sums(self.dtype, *vertices.reduction(self.operands[0], self.axes))
+
+    def ipu_gathering(self, tiles: int) -> Code:
+        return vertices.across_tiles(self.result, tiles) if self.across_tiles else []
+
+    def ipu_spread(self) -> vertices.Spread:
+        rows, terms, contiguous = vertices.reduction(self.operands[0], self.axes)
+        teams = min(rows, self.cores)
+        members = max(min(self.cores // teams, terms // 1024), 1)
+        own = Tensor((ceil_div(rows, teams),), self.result.dtype)
+        own_terms = ceil_div(terms, members)
+        size = vertices.bytes_of(self.operands[0], own.size * own_terms)
+        code = [
+            *vertices.exchange("x", size),
+            *vertices.sums(self.dtype, own.size, own_terms, contiguous),
+            *vertices.across_tiles(own, members),
+            *vertices.exchange("result", vertices.bytes_of(own), writes=True),
+        ]
+        return vertices.Spread(teams * members, size, code)
+
+
+def _tensix_programs(request: Reduce) -> list[ir.Program]:
+    """One core makes each page of the result. The last axis is reduced first, on its own."""
+    (source,), last = request.operands, len(request.operands[0].shape) - 1
+    if (
+        last in request.axes
+        and math.prod(source.shape[axis] for axis in request.axes) > source.shape[-1]
+    ):
+        rows = Tensor((*source.shape[:-1], 1), request.result.dtype)
+        first = dataclasses.replace(request, result=rows, axes=(last,))
+        second = dataclasses.replace(request, operands=(rows,), axes=request.axes[:-1])
+        return [*_tensix_programs(first), *_tensix_programs(second)]
+    kept = tuple(1 if axis in request.axes else size for axis, size in enumerate(source.shape))
+    result = dataclasses.replace(request.result, shape=kept)
+    terms = ceil_div(source.pages, result.pages)
+    operation = "reduce" if {last, last - 1} & set(request.axes) else "add"
+    rings = ring("in", source.dtype, 2 * BLOCK), ring("out", result.dtype, 2)
+
+    def add(pages: int) -> Code:
+        operate = ir.Operate(operation, pages, (source.dtype,), None, request.phases)
+        return emptied(rings[:1], pages, [operate])
+
+    page = pieces.threads(
+        pieces.blocks(terms, BLOCK, functools.partial(pieces.read, rings[0], source)),
+        filled(rings[1:], 1, [ir.Configure(), *pieces.blocks(terms, BLOCK, add)]),
+        pieces.written(rings[1], result, 1),
+    )
+    return [pieces.dealt(request, result.pages, rings, page)]

@@ -1,0 +1,301 @@
+"""An op whose arithmetic runs along rows, and is written once, as expressions.
+
+Full-size operands have shape [*groups, *rows, width], and parameters [*groups, width].
+"""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from tessella._integers import ceil_div
+from tessella.chips._description import Device, whole_pages
+from tessella.chips._formats import block_of
+from tessella.core import _meshes
+from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placeholders
+from tessella.core._op import Op
+from tessella.core._plans import check_fit, plan
+from tessella.core._primitive import Batched
+from tessella.core._tensor import Home, Tensor, Tiles
+from tessella.core.programs._layout import Layout, Operand
+from tessella.core.rows._job import Job, Result
+from tessella.core.rows._unfused import unfuse
+from tessella.core.rows.ipu._program import ipu_program
+from tessella.core.rows.tensix._program import tensix_program
+from tessella.errors import UnsupportedError
+from tessella.numerics._expression import Extent, Node
+from tessella.numerics._xla import evaluate_exactly
+from tessella.ops.rows._values import cuts_a_sum, evaluated, interpreted, on_each_chip
+from tessella.sim._program import Program
+
+STRATEGIES = ("rows", "stream", "split", "unfused")
+
+Mode = Literal["forward", "tangent", "backward"]
+Typed = tuple[tuple[str, str], ...]
+"""Roles and their dtypes."""
+
+
+class RowOp(Op, kw_only=True):
+    mode: Annotated[Mode, "mode"] = "forward"
+    inputs: Annotated[Typed, "operands"]
+    """x comes first."""
+    outputs: Annotated[Typed, "results"]
+    device: Annotated[Device, "device"]
+    strategy: Annotated[str, "strategy"] = "auto"
+    shape: Annotated[tuple[int, ...], "shape"] = ()
+    """Of x."""
+    group_axes: Annotated[int, "group_axes"] = 0
+    """So many leading axes have parameters of their own."""
+    tiles: Annotated[Tiles | None, "tiles"] = None
+    tile_axis: Annotated[int, "tile_axis"] = 0
+    sfpu_broadcast: Annotated[bool, "sfpu_broadcast"] = False
+    homes: Annotated[tuple[tuple[str, Home], ...], "homes"] = ()
+    """Of the arrays that are in L1."""
+    interpret: bool = False
+
+    # The arrays, by their roles
+
+    @abc.abstractmethod
+    def extent_of(self, role: str) -> Extent: ...
+
+    def is_transposed(self, role: str) -> bool:
+        return False
+
+    def own_width(self, role: str) -> int | None:
+        """Of a result that is wider than x."""
+        return None
+
+    def home(self, role: str) -> Home | None:
+        return dict(self.homes).get(role)
+
+    def is_parameter(self, role: str) -> bool:
+        return self.extent_of(role) == Extent.PER_COLUMN
+
+    def shape_of(self, role: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """If x has `shape`."""
+        return self._arranged(role, shape, 1 if self._is_statistic(role) else self.own_width(role))
+
+    def spec_of(self, role: str, x_spec: Sequence[Any]) -> Any:
+        """How it is sharded beside x."""
+        *rows, width = x_spec
+        is_whole = self._is_statistic(role) or self.own_width(role)
+        return jax.P(*self._arranged(role, (*rows, None if is_whole else width)))
+
+    def width_axis(self, role: str, array: jax.Array) -> int:
+        return array.ndim - (2 if self.is_transposed(role) else 1)
+
+    def _is_statistic(self, role: str) -> bool:
+        return self.extent_of(role) == Extent.PER_ROW
+
+    def _arranged(
+        self, role: str, axes: tuple[Any, ...], width: int | None = None
+    ) -> tuple[Any, ...]:
+        *rows, last = (*axes[:-1], width) if width else axes
+        if self.is_parameter(role):
+            return *rows[: self.group_axes], last
+        return (*rows[:-1], last, rows[-1]) if self.is_transposed(role) else (*rows, last)
+
+    def _tensors(self, typed: Typed) -> tuple[Tensor, ...]:
+        return tuple(Tensor(self.shape_of(n, self.shape), t, self.home(n)) for n, t in typed)
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(role for role, _ in self.inputs)
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return self._tensors(self.inputs)
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return self._tensors(self.outputs)
+
+    @property
+    def dtype(self) -> str:
+        return self.inputs[0][1]
+
+    @property
+    def result_tiles(self) -> Tiles | None:
+        return self.tiles
+
+    @property
+    def sums_rows(self) -> bool:
+        return any(self.is_parameter(role) for role, _ in self.outputs)
+
+    # Timing
+
+    @abc.abstractmethod
+    def math(self) -> dict[str, list[Node]]:
+        """Each result's expression. Several lie side by side, and each starts a new page."""
+
+    def job(self) -> Job:
+        arrays = {n: Operand(n, self.extent_of(n), t) for n, t in self.inputs + self.outputs}
+        layout = Layout(
+            self.shape,
+            self.device,
+            self.group_axes,
+            self.tiles,
+            self.tile_axis,
+            transposed=frozenset(filter(self.is_transposed, arrays)),
+            homes={role: home for role in arrays if (home := self.home(role))},
+            widths={role: width for role in arrays if (width := self.own_width(role))},
+            block=max(1, *(block_of(dtype) for _, dtype in self.outputs)),
+        )
+        results = tuple(
+            Result(dataclasses.replace(arrays[role], first_column=i * whole_pages(layout.width)), n)
+            for role, nodes in self.math().items()
+            for i, n in enumerate(nodes)
+        )
+        # A sum over tiles comes from other tiles.
+        summed = () if layout.sums_stay_on_tile else filter(self.is_parameter, dict(self.outputs))
+        resident = frozenset(() if self.tiles is None else arrays.keys() - set(summed))
+        return Job(layout, results, tuple(arrays.values()), resident, self.sfpu_broadcast)
+
+    def programs(self) -> Sequence[Program]:
+        program = tensix_program if self.device.family == "tensix" else ipu_program
+        jobs = unfuse(self.job()) if self.strategy == "unfused" else [self.job()]
+        return [program(job, self.strategy) for job in jobs]
+
+    def variants(self) -> Sequence[Self]:
+        if self.strategy == "split" and self.tiles is not None:
+            raise UnsupportedError(
+                "strategy 'split' spreads a row over tiles, but a TileShardedArray keeps each row "
+                "on its own tile; use strategy='auto', or pass x.array"
+            )
+        return self._every_strategy() if self.strategy == "auto" else [self]
+
+    def _every_strategy(self) -> list[Self]:
+        applicable = (each for each in STRATEGIES if each != "split" or self.tiles is None)
+        return [dataclasses.replace(self, strategy=each) for each in applicable]
+
+    def way_out(self) -> str:
+        if fitting := next((each for each in self._every_strategy() if plan(each).fits), None):
+            return f"use strategy={fitting.strategy!r} or 'auto'"
+        if self.tiles is not None:
+            return (
+                "no strategy fits, so shard the array over more tiles, or pass it as a plain array"
+            )
+        if self.homes:
+            return "no strategy fits, so shard the arrays over more cores, or keep some in DRAM"
+        return "no strategy fits, so split the rows over several calls"
+
+    # Being a primitive
+
+    def at(self, shape: Sequence[int]) -> Self:
+        """As a chip is asked for it, if x has `shape` there."""
+        return dataclasses.replace(self, shape=tuple(shape), interpret=False)
+
+    def sized(self, *avals: Any) -> Self:
+        return self.at(_meshes.shape_on_chip(avals[0]))
+
+    def launches(self, shape: Sequence[int]) -> Sequence[Self]:
+        return [self.at(shape)]
+
+    def whole_axes(self, rank: int) -> list[int]:
+        return [] if self.tiles is None else [self.tile_axis]
+
+    def check(self, *avals: Any) -> None:
+        """Under grad a tangent is traced but never launched, so it is checked when lowered."""
+        x = avals[0]
+        is_known = not (_meshes.cutting(x, self.whole_axes(x.ndim)) or _meshes.is_symbolic(x.shape))
+        if is_known and self.mode != "tangent":
+            for launch in self.launches(self._smallest_shape_on_chip(x)):
+                check_fit(launch)
+
+    def _smallest_shape_on_chip(self, x: Any) -> tuple[int, ...]:
+        """Rows are whole. Under auto axes, the compiler may cut the longest other axis."""
+        leading, mesh = list(_meshes.shape_on_chip(x)[:-1]), x.sharding.mesh
+        if leading and self.tiles is None and not self.homes:
+            ways = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+            leading[leading.index(max(leading))] = ceil_div(max(leading), ways)
+        return *leading, x.shape[-1]
+
+    def result_types(self, *avals: Any) -> list[Any]:
+        x = avals[0]
+        return [
+            x.update(
+                shape=self.shape_of(role, x.shape),
+                sharding=x.sharding.update(spec=self.spec_of(role, x.sharding.spec)),
+                dtype=jnp.dtype(dtype),
+                weak_type=False,
+            )
+            for role, dtype in self.outputs
+        ]
+
+    def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        x: Any = ctx.avals_in[0]
+        op, unpriced = self.sized(x), _meshes.why_unpriced(ctx, self.whole_axes(x.ndim))
+        if not unpriced and cuts_a_sum(self, x):
+            return mlir.lower_fun(functools.partial(on_each_chip, self))(ctx, *args)
+        if not unpriced:
+            check_fit(op)
+            if is_outline(ctx) and not self.interpret:
+                return emit_tagged(ctx, args, op, lambda *_: placeholders(ctx))
+        compute = functools.partial(
+            self.values,
+            on_cpu=tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",),
+            is_partitioned=_meshes.is_left_to_compiler(ctx),
+        )
+        return lower_tagged(ctx, args, unpriced or op, _meshes.with_free_sharding(ctx, compute))
+
+    def values(
+        self, *operands: jax.Array, on_cpu: bool = False, is_partitioned: bool = False
+    ) -> Sequence[jax.Array]:
+        if self.interpret and not self.at(operands[0].shape).is_empty:
+            return interpreted(self, operands)
+        exactly = functools.partial(
+            evaluate_exactly,
+            family=self.device.family,
+            on_cpu=on_cpu,
+            is_partitioned=is_partitioned,
+        )
+        return evaluated(self, operands, exactly)
+
+    def joined(self, role: str, parts: Sequence[jax.Array]) -> jax.Array:
+        """A result, from the values of its expressions."""
+        return parts[0]
+
+    def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
+        """A batch is more rows, unless each member has its own parameters, or their gradients."""
+        mapped = (role for role, dim in zip(self.roles, dims, strict=True) if dim is not None)
+        new_group = self.sums_rows or any(map(self.is_parameter, mapped))
+        axis = 0 if new_group else self.group_axes
+
+        def is_shared(role: str) -> bool:
+            return self.is_parameter(role) and not new_group
+
+        out_axes = tuple(None if is_shared(role) else axis for role in self.roles)
+        operands = jax.vmap(lambda *xs: xs, in_axes=tuple(dims), out_axes=out_axes)(*operands)
+        size = _meshes.shape_on_chip(jax.typeof(operands[0]))[axis]
+        batched = dataclasses.replace(
+            self,
+            group_axes=self.group_axes + new_group,
+            tile_axis=self.tile_axis + (self.tiles is not None and self.tile_axis >= axis),
+            homes=tuple(
+                (n, home if is_shared(n) else home.batched(size)) for n, home in self.homes
+            ),
+        )
+        return batched.bind(*operands), [axis] * len(self.outputs)
+
+    def launch(
+        self, mode: Mode, operands: Mapping[str, Any], dtypes: Mapping[str, str]
+    ) -> dict[str, jax.Array]:
+        """Binds a related kernel with the same options, for results of these `dtypes`."""
+        related = dataclasses.replace(
+            self, mode=mode, inputs=typed(operands), outputs=tuple(dtypes.items())
+        )
+        return dict(zip(dtypes, related.bind(*operands.values()), strict=True))
+
+    def pruned(self, used: Sequence[bool]) -> Self | None:
+        return dataclasses.replace(self, outputs=tuple(itertools.compress(self.outputs, used)))
+
+
+def typed(arrays: Mapping[str, Any]) -> Typed:
+    return tuple((role, array.dtype.name) for role, array in arrays.items())

@@ -1,0 +1,164 @@
+"""Computes a row op's results: from its expressions, by running its program, or chip by chip."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tessella.chips._formats import value_dtype
+from tessella.core import _meshes
+from tessella.core._plans import plan, timing
+from tessella.errors import UnsupportedError
+from tessella.ops.collective._op import Collective
+from tessella.sim._engine import execute_program
+from tessella.sim._program import executions
+from tessella.sim._shortcuts import alike_tiles
+from tessella.sim._storage import Storage
+
+if TYPE_CHECKING:
+    from tessella.ops.rows._op import RowOp
+
+
+def interpreted(op: RowOp, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    launch = op.at(operands[0].shape)
+    rehearse(launch)
+    types = [jax.ShapeDtypeStruct(op.shape_of(n, launch.shape), t) for n, t in op.outputs]
+
+    def run(*arrays: Any) -> list[np.ndarray]:
+        results = interpret(launch, [np.asarray(array) for array in arrays])
+        return [result.astype(each.dtype) for result, each in zip(results, types, strict=True)]
+
+    return list(jax.pure_callback(run, types, *operands))
+
+
+def aligned(op: RowOp, operands: Sequence[jax.Array]) -> dict[str, jax.Array]:
+    """By role, with each one's axes lined up with those of x."""
+    row_axes = tuple(range(op.group_axes, operands[0].ndim - 1))
+    return {
+        role: jnp.expand_dims(array, row_axes)
+        if op.is_parameter(role)
+        else _turned(op, role, array)
+        for role, array in zip(op.roles, operands, strict=True)
+    }
+
+
+def evaluated(
+    op: RowOp, operands: Sequence[jax.Array], evaluate: Callable[..., list[jax.Array]]
+) -> list[jax.Array]:
+    x = operands[0]
+    launch = op.at(x.shape)
+    if launch.is_empty:
+        return [
+            op.joined(role, [x] * len(launch.math()[role]))
+            if op.own_width(role)
+            else jnp.zeros_like(x, dtype, op.shape_of(role, x.shape))
+            for role, dtype in op.outputs
+        ]
+    nodes = launch.math()
+    wanted = [(node, dtype) for role, dtype in launch.outputs for node in nodes[role]]
+    values = iter(evaluate(wanted, aligned(op, operands), shape=x.shape, group_axes=op.group_axes))
+
+    def result(role: str) -> jax.Array:
+        whole = op.joined(role, [next(values) for _ in nodes[role]])
+        return _turned(op, role, whole).reshape(op.shape_of(role, x.shape))
+
+    return [result(role).astype(dtype) for role, dtype in op.outputs]
+
+
+def _turned(op: RowOp, role: str, array: jax.Array) -> jax.Array:
+    return array.mT if op.is_transposed(role) else array
+
+
+_MOST_ELEMENTS, _MOST_STEPS = 2**28, 2_000_000
+
+
+def interpret(op: RowOp, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    storage = Storage(
+        {
+            name: values.reshape(-1, values.shape[-1])
+            for (name, _), values in zip(op.inputs, operands, strict=True)
+        }
+    )
+    for program in plan(timing(op).op).launches:
+        execute_program(program, op.device, storage)
+    return [storage.result(n).reshape(op.shape_of(n, op.shape)) for n, _ in op.outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def rehearse(op: RowOp) -> None:
+    """Runs the plan on zeros. No check depends on data, and JAX rewraps a callback's errors."""
+    _check_size(op)
+    shapes = ((op.shape_of(name, op.shape), dtype) for name, dtype in op.inputs)
+    interpret(op, [np.zeros(shape, value_dtype(dtype)) for shape, dtype in shapes])
+
+
+def _check_size(op: RowOp) -> None:
+    # Elements come first, because counting steps times the plan.
+    _check_limit(op, "elements", math.prod(op.shape), _MOST_ELEMENTS)
+    _check_limit(op, "steps", _steps(op), _MOST_STEPS)
+
+
+def _steps(op: RowOp) -> int:
+    """Alike tiles take each step together, so it counts once."""
+    return sum(
+        len(alike) * times
+        for program in plan(timing(op).op).launches
+        for cohort, alike in zip(program.cohorts, alike_tiles(program), strict=True)
+        for body in cohort.threads.values()
+        for _, times in executions(body)
+    )
+
+
+def _check_limit(op: RowOp, unit: str, size: int, most: int) -> None:
+    if size > most:
+        raise UnsupportedError(
+            f"{op.name} of shape {op.shape} has {size:,} {unit}, and the interpreter "
+            f"takes at most {most:,}; interpret a part of the array, or leave interpret=False, "
+            "which gives the same bits"
+        )
+
+
+def cuts_a_sum(op: RowOp, x: Any) -> bool:
+    """Whether explicit mesh axes leave a chip with only some terms of a sum."""
+    return any(_cutting(op, x))
+
+
+def _cutting(op: RowOp, x: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    summed_rows = range(op.group_axes, x.ndim - 1) if op.sums_rows else ()
+    return _meshes.cutting(x, summed_rows), _meshes.cutting(x, [-1])
+
+
+def on_each_chip(op: RowOp, *operands: jax.Array) -> list[jax.Array]:
+    """Each chip sums its own rows, and the sums are all-reduced.
+
+    Cut rows are all-gathered, so that a sharding never changes their bits.
+    """
+    x = jax.typeof(operands[0])
+    over_rows, over_width = _cutting(op, x)
+
+    def whole(name: str, part: jax.Array) -> jax.Array:
+        gather = Collective("all_gather", op.width_axis(name, part), op.device, over_width)
+        return gather(part) if over_width else part
+
+    def own_part(name: str, result: jax.Array, width: int) -> jax.Array:
+        if over_width and op.spec_of(name, x.sharding.spec)[op.width_axis(name, result)]:
+            first = jax.lax.axis_index(over_width) * width
+            result = jax.lax.dynamic_slice_in_dim(result, first, width, op.width_axis(name, result))
+        if over_rows and op.is_parameter(name):
+            result = Collective("all_reduce", 0, op.device, over_rows)(result)
+        return result
+
+    def run(*parts: jax.Array) -> list[jax.Array]:
+        results = op.bind(*map(whole, op.roles, parts))
+        names = (name for name, _ in op.outputs)
+        return [own_part(*each, parts[0].shape[-1]) for each in zip(names, results, strict=True)]
+
+    in_specs = tuple(op.spec_of(name, x.sharding.spec) for name in op.roles)
+    out_specs = [op.spec_of(name, x.sharding.spec) for name, _ in op.outputs]
+    return list(_meshes.per_chip(run, x.sharding.mesh, in_specs, out_specs)(*operands))

@@ -1,0 +1,57 @@
+"""A transpose, by pages or by the rows of their faces."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.core._stock import StockOp
+from tessella.core._tensor import Tiles
+from tessella.core.graph._graph import GraphNode, Value
+from tessella.core.programs import _pieces as pieces
+from tessella.core.programs import _vertices as vertices
+from tessella.core.programs._rings import emptied, ring
+from tessella.core.programs._streams import elementwise_program
+from tessella.sim import _program as ir
+
+_FACE_ROWS = 2 * PAGE
+"""A page is four faces of 16 rows. Moving its rows apart takes a transfer for each."""
+
+
+class Transpose(StockOp, kw_only=True):
+    kind, computes, keeps_format, has_operand_shape = "transpose", ("transpose",), True, True
+    permutation: Annotated[tuple[int, ...], "permutation"]
+
+    @classmethod
+    def select(cls, node: GraphNode, **fields: Any) -> Self:
+        (x,), permutation = node.inputs, node.params["permutation"]
+        return super().select(node, operands=(x.tensor(x.shape),), permutation=permutation)
+
+    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> Self | None:
+        return super().on_tiles(node, varying, tiles) if self.permutation[0] == 0 else None
+
+    def tensix(self) -> list[ir.Program]:
+        return [_tensix_program(self)]
+
+    def ipu_spread(self) -> vertices.Spread:
+        return vertices.spread_moved(self)
+
+
+def _tensix_program(request: Transpose) -> ir.Program:
+    """Whole pages move if the last two axes stay last. Otherwise each row of a face does."""
+    (source,), rank = request.operands, len(request.permutation)
+    *leading, height, width = request.result.shape
+    padded = (*leading, ceil_div(height, PAGE) * PAGE, width)
+    result = dataclasses.replace(request.result, shape=padded)
+    if set(request.permutation[-2:]) == {rank - 2, rank - 1}:
+        name = "copy" if request.permutation[-1] == rank - 1 else "transpose"
+        like = dataclasses.replace(source, shape=padded)
+        return elementwise_program(
+            dataclasses.replace(request, name=name, operands=(like,), result=result)
+        )
+    pipe, size = ring("pipe", source.dtype, 2), source.page_bytes // _FACE_ROWS
+    scatter = pieces.burst("result", request.result, _FACE_ROWS, size, writes=True)
+    write = emptied([pipe], 1, [scatter, ir.Barrier()])
+    page = pieces.threads(pieces.read(pipe, source, 1), [], write)
+    return pieces.dealt(request, source.pages, [pipe], page)

@@ -1,0 +1,1 @@
+"""What each instruction costs on each family of chips."""

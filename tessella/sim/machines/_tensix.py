@@ -1,0 +1,179 @@
+"""A Tensix chip: reader, compute and writer threads on each core, a NoC and DRAM banks."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from tessella.chips._description import Device, TensixCosts
+from tessella.numerics._expression import Node
+from tessella.sim import _program as ir
+from tessella.sim._state import Cause, Thread
+from tessella.sim.machines._machine import Machine, Servers
+from tessella.sim.machines._stock_prices import tensix_cycles, tensix_store_cycles
+
+_LARGEST_PIECE = 256
+
+
+class TensixMachine(Machine):
+    """A trip over the NoC is priced by laps of the torus, not by where its ends are.
+
+    Cores that run the same code therefore stay in step. Only a `Send` counts its hops.
+    """
+
+    def __init__(self, device: Device, costs: TensixCosts, program: ir.Program) -> None:
+        super().__init__(device, program)
+        self._costs = costs
+        self._columns = device.grid[0] if device.grid else device.num_tiles
+        self._dram_banks = device._dram_banks
+
+    def price(self, instruction: ir.Instruction) -> tuple[int, Cause]:
+        costs, (height, width) = self._costs, self.program.page_shape
+        match instruction:
+            case ir.Compute():
+                return self._compute_cycles(instruction), Cause.COMPUTE
+            case ir.Operate():
+                return tensix_cycles(costs, instruction), Cause.COMPUTE
+            case ir.Stores():
+                return tensix_store_cycles(costs, instruction), Cause.BROADCAST
+            case ir.Burst(kind="multicast"):
+                return costs.transfer_issue, Cause.NOC
+            case ir.Burst():
+                cause = Cause.NOC if instruction.holders else Cause.DRAM
+                return instruction.count * self._issue(instruction.size), cause
+            case ir.Configure():
+                return costs.pass_init, Cause.COMPUTE
+            case ir.Fill():
+                return height * costs.scalar_store, Cause.BROADCAST
+            case ir.Spread(by_vector_unit=True):
+                unpack = math.ceil(self.program.page_bytes("float32") / costs.unpack_rate)
+                return unpack + costs.sfpu_spread, Cause.BROADCAST
+            case ir.Spread():
+                return height * width * costs.scalar_store, Cause.BROADCAST
+            case ir.Transfer(window=ir.Window() as window):
+                return window.pages * costs.dram_page_issue, _cause(instruction, window)
+            case ir.Transfer(ir.TeamSpan() as source):
+                return source.pages * costs.transfer_issue, Cause.NOC
+            case ir.Transfer() | ir.Signal():
+                return costs.transfer_issue, Cause.NOC
+            case ir.Multicast():
+                return instruction.rectangles * costs.transfer_issue, Cause.NOC
+            case ir.Send():
+                return len(instruction.tiles) * costs.transfer_issue, Cause.NOC
+            case ir.Await(sender="link"):
+                return self.links.latency, Cause.LINK
+            case ir.Await(sender="team"):  # the signal's trip: half a lap
+                return costs.sync // 2, Cause.SYNC
+            case ir.Sync() | ir.Await():
+                return costs.sync, Cause.SYNC
+        return 0, Cause.COMPUTE
+
+    def _compute_cycles(self, compute: ir.Compute) -> int:
+        """Operands unpack into the registers that the SFPU works on; the packer overlaps both."""
+        costs, page_bytes = self._costs, self.program.page_bytes
+        unpack = sum(page_bytes(span.buffer.dtype) for _, span in compute.loads) / costs.unpack_rate
+        pack = sum(page_bytes(span.buffer.dtype) for _, span in compute.stores) / costs.pack_rate
+        sfpu = sum(map(self._sfpu_cycles, compute.steps))
+        sfpu += len(compute.accumulates) * costs.sfpu_binary
+        return compute.bands * compute.columns * math.ceil(max(unpack + sfpu, pack))
+
+    def _sfpu_cycles(self, node: Node) -> int:
+        match node.operation:
+            case "constant":
+                return 0
+            case "rsqrt":
+                return self._costs.sfpu_rsqrt
+            case "row_mean":
+                return self._costs.sfpu_row_sum + self._costs.sfpu_binary
+            case "exp" | "log":
+                return self._costs.sfpu_exp
+            case "reciprocal":
+                return self._costs.sfpu_reciprocal
+            case "column_sum" | "row_sum" | "row_max":
+                return self._costs.sfpu_row_sum
+        return self._costs.sfpu_binary
+
+    def _issue(self, size: int) -> int:
+        """Pieces of one page share the work of finding its bank."""
+        return self._costs.dram_page_issue if size > _LARGEST_PIECE else self._costs.piece_issue
+
+    def _use_noc(self, thread: Thread, count: int, size: int, issue: int) -> int:
+        """When the last copy is off the thread's link. It has one, whichever way its data goes."""
+        on_noc = math.ceil(size / self._costs.noc_rate)
+        thread.inbound_free = max(thread.inbound_free, thread.time + issue) + count * on_noc
+        return max(thread.inbound_free, thread.time + count * issue + on_noc)
+
+    def start_transfer(self, thread: Thread, transfer: ir.Transfer) -> None:
+        costs, pages, window = self._costs, transfer.local.pages, transfer.window
+        size = self.program.page_bytes(transfer.local.buffer.dtype)
+        if window is None:
+            self._use_noc(thread, pages, size, costs.transfer_issue)
+            is_remote = isinstance(transfer.source, ir.TeamSpan)
+            latency = costs.l1_latency if is_remote else costs.loopback_latency
+            thread.expect_copy(thread.inbound_free + latency, Cause.NOC)
+        elif transfer.over_link:
+            thread.expect_copy(
+                self._use_noc(thread, pages, size, costs.dram_page_issue), Cause.LINK
+            )
+            self._send_over_link(thread, transfer)
+        else:
+            kind: Literal["read", "write"] = "read" if window is transfer.source else "write"
+            self.start_burst(thread, ir.Burst("", pages, size, kind, window.tensor.holders))
+
+    def start_burst(self, thread: Thread, burst: ir.Burst) -> None:
+        costs, size, holders = self._costs, burst.size, burst.holders
+        if burst.kind == "multicast":
+            self._multicast(thread, burst.count * size)
+            return
+        if burst.kind == "bank":  # only its readers use that bank meanwhile
+            start = max(thread.inbound_free, thread.time + self._issue(size))
+            rate = costs.dram_direct_rate / burst.readers
+            thread.inbound_free = start + math.ceil(burst.count * size / rate)
+            thread.expect_copy(thread.inbound_free + costs.dram_latency, Cause.DRAM)
+            return
+        cause, latency = (
+            (Cause.NOC, costs.l1_latency) if holders else (Cause.DRAM, costs.dram_latency)
+        )
+        thread.expect_copy(
+            self._use_noc(thread, burst.count, size, self._issue(size)) + latency, cause
+        )
+        rate = costs.dram_read_rate if burst.kind == "read" else costs.dram_write_rate
+        queues: dict[int | str, float] = {
+            holders: size / costs.l1_rate if holders else max(size / rate, costs.dram_request)
+        }
+        if burst.crossed and not holders:
+            queues[burst.kind] = size / costs.dram_crossed_rate
+        for name, each in queues.items():
+            if name not in self._servers:
+                self._servers[name] = Servers(holders or self._dram_banks, cause)
+            self._servers[name].request(thread, burst.count, each, costs.queue_drain)
+
+    def start_multicast(self, thread: Thread, multicast: ir.Multicast) -> None:
+        size = multicast.source.pages * self.program.page_bytes(multicast.source.buffer.dtype)
+        self._multicast(thread, multicast.rectangles * size)
+
+    def _multicast(self, thread: Thread, size: int) -> None:
+        costs = self._costs
+        start = max(thread.inbound_free, thread.time + costs.transfer_issue)
+        thread.inbound_free = start + math.ceil(size / costs.multicast_rate)
+        thread.expect_copy(thread.inbound_free + costs.sync, Cause.NOC)
+
+    def start_send(self, thread: Thread, send: ir.Send) -> None:
+        costs = self._costs
+        arrived = self._deliver(thread, send, costs.noc_rate, sends=len(send.tiles))
+        latency = costs.noc_latency + costs.noc_hop * self._hops(thread.tile.ids[0], send.tiles)
+        thread.expect_copy(int((arrived + latency).max()) + costs.transfer_issue, Cause.NOC)
+
+    def _hops(self, source: int, targets: np.ndarray) -> np.ndarray:
+        """NoC 0 is a one-way torus."""
+        x, y = np.array(self._costs.worker_x), np.array(self._costs.worker_y)
+        across = x[targets % self._columns] - x[source % self._columns]
+        down = y[targets // self._columns] - y[source // self._columns]
+        hops: np.ndarray = across % self._costs.noc_size[0] + down % self._costs.noc_size[1]
+        return hops
+
+
+def _cause(transfer: ir.Transfer, window: ir.Window) -> Cause:
+    if transfer.over_link:
+        return Cause.LINK
+    return Cause.NOC if window.tensor.holders else Cause.DRAM
