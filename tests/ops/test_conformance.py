@@ -1,0 +1,202 @@
+"""What every registered op must do."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tessella as ts
+from tessella.chips._formats import size_in_bytes
+from tessella.core import _tags
+from tessella.core._op import op_classes
+from tessella.core._plans import check_fit, plan, timing
+from tessella.core._stock import StockOp
+from tessella.core.programs._row_passes import Sweep, rows_program
+from tessella.sim._engine import time_program
+from tessella.sim._workload import workload
+
+from op_cases import CASES, PRICED_ONLY, X
+from support import DATA, assert_close, normal, pulled_back, shaped
+
+ROOT = DATA.parents[1]
+ON_EACH_FAMILY = [(kind, device) for kind, case in CASES.items() for device in case.devices]
+each_call = pytest.mark.parametrize("kind", CASES)
+each_op = pytest.mark.parametrize(
+    ("kind", "device"), [*ON_EACH_FAMILY, *((kind, "n300") for kind in PRICED_ONLY)]
+)
+
+
+@pytest.fixture(autouse=True)
+def on_a_linked_chip():
+    with ts.default_device("n300"):
+        yield
+
+
+def launches(kind, fn, *args):
+    return [op._request for op in ts.profile(fn)(*args).ops if op._request.kind == kind]
+
+
+@functools.cache
+def op_of(kind, device):
+    with ts.default_device(device):
+        if kind in PRICED_ONLY:
+            return PRICED_ONLY[kind][0]
+        (op,) = launches(kind, CASES[kind].call, X)
+    return op
+
+
+@functools.cache
+def compiled(kind):
+    return jax.jit(CASES[kind].call)
+
+
+def test_every_registered_op_has_a_case():
+    assert sorted(cls.kind for cls in op_classes()) == sorted([*CASES, *PRICED_ONLY])
+
+
+def test_every_folder_of_ops_is_registered():
+    folders = {path.parent.name for path in (ROOT / "tessella/ops").glob("*/_op.py")}
+    assert folders - {cls.__module__.split(".")[2] for cls in op_classes()} == {"rows"}  # a base
+
+
+@each_call
+def test_it_is_close_to_its_reference(kind):
+    case = CASES[kind]
+    assert_close(compiled(kind)(X), case.reference(X), case.tolerance)
+
+
+@each_call
+def test_it_compiles_to_its_eager_bits_with_no_callback(kind):
+    assert "callback" not in compiled(kind).lower(X).as_text()
+    ts.testing.assert_same_bits(compiled(kind)(X), CASES[kind].call(X))
+
+
+@pytest.mark.parametrize("kind", [kind for kind, case in CASES.items() if case.interpreted])
+def test_its_timed_program_gives_the_compiled_bits(kind):
+    interpreted = CASES[kind].interpreted(op_of(kind, "n300"), X)
+    ts.testing.assert_same_bits(interpreted, compiled(kind)(X))
+
+
+@each_op
+def test_a_program_without_data_does_the_work_of_its_shapes(kind, device):
+    op = op_of(kind, device)
+    if kind in CASES and CASES[kind].interpreted:
+        assert not isinstance(op, StockOp)
+        return
+    least = PRICED_ONLY[kind][1] if kind in PRICED_ONLY else CASES[kind].least_operations
+    works = [workload(program, op.device) for program in plan(timing(op).op).launches]
+    assert sum(work.operations for work in works) >= least
+    stored = sum(size_in_bytes(t.size, t.dtype) for t in (*op.operands, *op.results))
+    moved = sum(work.bytes_moved for work in works)
+    assert moved >= stored or op.device.family == "ipu" or op.result_tiles  # they stay on the tiles
+
+
+@each_call
+def test_a_batch_is_one_launch_with_each_members_bits(kind):
+    batch, batched = normal(*X.shape, 2), jax.vmap(CASES[kind].call, -1)
+    (op,) = launches(kind, jax.vmap(CASES[kind].call), shaped(2, *X.shape))
+    assert op.results[0].size == 2 * op_of(kind, "n300").results[0].size
+    members = np.stack([compiled(kind)(batch[..., i]) for i in range(2)])
+    if isinstance(op, StockOp):  # its values are XLA's, whose order of sums goes by the shapes
+        assert_close(jax.jit(batched)(batch), members, 1e-5)
+    else:
+        ts.testing.assert_same_bits(jax.jit(batched)(batch), members)
+
+
+@each_call
+def test_its_gradient_is_its_references_and_is_priced(kind):
+    case = CASES[kind]
+    if not case.has_derivative:
+        with pytest.raises(ts.UnsupportedError, match="no derivative"):
+            pulled_back(case.call, X)
+        return
+    both = jax.jit(functools.partial(pulled_back, case.call))
+    assert_close(both(X), pulled_back(case.reference, X))
+
+    def with_cotangent(x, cotangent):
+        y, pull_back = jax.vjp(case.call, x)
+        return y, pull_back(cotangent)
+
+    report = ts.profile(with_cotangent)(X, jax.eval_shape(case.call, X))
+    assert kind == "reduce" or report.cycles > ts.profile(case.call)(X).cycles
+
+
+@each_call
+def test_exported_it_keeps_its_bits_and_its_cycles(kind):
+    stored = jax.export.export(compiled(kind))(X).serialize()
+    exported = jax.export.deserialize(stored)
+    x = jax.device_put(X, compiled(kind).lower(X).compile().input_shardings[0][0])
+    assert ts.profile(exported.call)(x).ops == ts.profile(CASES[kind].call)(X).ops
+    ts.testing.assert_same_bits(exported.call(x), compiled(kind)(X))
+
+
+@each_op
+def test_its_tag_holds_all_that_its_timing_depends_on(kind, device):
+    op = op_of(kind, device)
+    read = _tags.decode(_tags.encode(op), _tags.VERSION)
+    assert type(read) is _tags.registered[kind]
+    assert (read.name, read.operands, read.results) == (op.name, op.operands, op.results)
+    assert timing(read).tile_cycles == timing(op).tile_cycles
+
+
+@each_op
+def test_it_is_frozen_and_its_shortcuts_change_no_count(kind, device):
+    op = op_of(kind, device)
+    assert hash(op) == hash(dataclasses.replace(op))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        op.device = None
+    for program in plan(timing(op).op).launches:
+        quick, full = (time_program(program, op.device, shortcuts=s) for s in (True, False))
+        assert quick.finish == full.finish
+
+
+@each_op
+def test_it_fits_and_too_much_is_refused_with_a_way_out(kind, device):
+    op = op_of(kind, device)
+    assert 0 < timing(op).peak_tile_bytes <= op.device.tile_memory
+    with pytest.raises(ts.TileMemoryError, match=r"needs [\d,]+ bytes on one tile.*; \w"):
+        check_fit(dataclasses.replace(op, device=dataclasses.replace(op.device, tile_memory=0)))
+
+
+@each_call
+def test_a_call_that_no_chip_holds_has_no_count(kind):
+    with pytest.raises((ts.TileMemoryError, ts.ClockError), match=r"[\d,]{12} bytes"):
+        ts.profile(CASES[kind].call)(shaped(2**28, 64))
+
+
+@pytest.mark.parametrize("kind", PRICED_ONLY)
+def test_an_op_without_values_makes_none_up(kind):
+    op = op_of(kind, "n300")
+    with pytest.raises(NotImplementedError, match="has cycles, and no values"):
+        op.bind(*(jnp.zeros(each.shape, each.dtype) for each in op.operands))
+
+
+def test_a_new_op_needs_nothing_but_its_class(monkeypatch):
+    sorted_rows = ts.offload(lambda x: jax.lax.sort(x, 1))
+    assert "sort" in ts.profile(sorted_rows)(X).host_ops
+    monkeypatch.setitem(_tags.registered, "sort", None)
+    del _tags.registered["sort"]
+
+    class Sort(StockOp):
+        kind, computes = "sort", ("sort",)
+
+        def tensix(self):
+            return [rows_program(self, [Sweep([("sort", 1)])])]
+
+    report = ts.profile(jax.vmap(sorted_rows))(shaped(3, *X.shape, dtype="int32"))
+    assert [(op.name, op.shape) for op in report.ops] == [("sort", (3, *X.shape))]
+    assert report.cycles > 0 and not report.host_ops
+
+
+def test_two_ops_cannot_share_a_kind():
+    with pytest.raises(TypeError, match="has the kind 'rope'"):
+        type("Other", (StockOp,), {"kind": "rope"})
+
+
+def test_the_manual_shows_the_smallest_op_whole():
+    folders = (ROOT / "tessella/ops").glob("*/_op.py")
+    smallest = min((path.read_text() for path in folders), key=len)
+    assert smallest in (ROOT / "docs/architecture.md").read_text()
