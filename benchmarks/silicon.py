@@ -180,10 +180,7 @@ class Call:
 
     def collective(self):
         chips = int(self.row["chips"])
-        mesh = jax.make_mesh(
-            (chips,), ("chips",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:chips]
-        )
-
+        mesh = jax.sharding.AbstractMesh((chips,), ("chips",), (jax.sharding.AxisType.Auto,))
         dtype = self.row["dtype"]
 
         def each_chip(x):
@@ -318,7 +315,6 @@ def main():
     except (OSError, ValueError, csv.Error) as error:
         parser.error(f"cannot read {arguments.csv}: {error}")
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 64)  # one for each chip of a collective
     predictions = [predict(row) for row in rows]
     if arguments.plot:
         save_plot(rows, predictions, arguments.plot, "Tessella against silicon")
