@@ -167,6 +167,19 @@ def _mapped_report(device):
     return summary(ts.profile(functools.partial(ts.tile_map, on_tile))(a, a))
 
 
+def _gpt2_report(dtype):
+    sizes = {"attn.c_attn": (64, 192), "attn.c_proj": (64, 64), "mlp.c_fc": (64, 256)}
+    sizes |= {"mlp.c_proj": (256, 64), "ln_1": (64,), "ln_2": (64,)}
+    sizes = {f"h.{i}.{name}": shape for i in range(2) for name, shape in sizes.items()}
+    weights = {
+        f"{name}.{part}": jax.ShapeDtypeStruct(shape if part == "weight" else shape[-1:], dtype)
+        for name, shape in (sizes | {"ln_f": (64,), "wte": (100, 64), "wpe": (32, 64)}).items()
+        for part in ("weight", "bias")
+    }
+    run = ts.offload(lambda model, tokens: model(tokens), "n150")
+    return summary(ts.profile(run)(ts.llm.GPT2(weights, 2, 4), np.zeros((1, 32), np.int32)))
+
+
 def _estimate(*args, **kwargs):
     estimate = ts.llm.estimate(*args, **kwargs)
     return {"decode": estimate.decode_cycles, "prefill": estimate.prefill_cycles}
@@ -186,6 +199,7 @@ MODELS = {
 } | {
     "tile_map on bow": functools.partial(_mapped_report, "bow"),
     "tile_map on p150": functools.partial(_mapped_report, "p150"),
+    "GPT2 on n150": functools.partial(_gpt2_report, "bfloat16"),
     "llama-3.2-1b on n300": functools.partial(
         _estimate, "llama-3.2-1b", "n300", device_sampling=True
     ),
