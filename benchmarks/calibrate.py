@@ -19,6 +19,7 @@ import zlib
 import micro
 import numpy as np
 import silicon
+from scipy.optimize import least_squares
 
 import tessella as ts
 from tessella.chips import _graphcore, _tenstorrent
@@ -107,16 +108,13 @@ class Fit:
         return here, np.stack([(each - here) / step for each in moved], 1)
 
     def solved(self, logs, here, slopes, prior):
-        change = np.zeros(len(logs))
-        for _ in range(40):
-            weights = 1 / (1 + ((here + slopes @ change) / KNEE) ** 2)
-            held = np.isclose(logs + change, self.low) | np.isclose(logs + change, self.high)
-            pull = PULL + 1e3 * held
-            target = np.where(held, change, prior - logs)
-            normal = slopes.T @ (weights[:, None] * slopes) + np.diag(pull)
-            change = np.linalg.solve(normal, pull * target - slopes.T @ (weights * here))
-            change = np.clip(logs + change, self.low, self.high) - logs
-        return logs + change
+        def misfit(new):
+            errors = here + slopes @ (new - logs)
+            # Not SciPy's own Cauchy loss, which would soften the pull too.
+            robust = np.sign(errors) * KNEE * np.sqrt(np.log1p((errors / KNEE) ** 2))
+            return np.concatenate([robust, np.sqrt(PULL) * (new - prior)])
+
+        return least_squares(misfit, logs.clip(self.low, self.high), bounds=(self.low, self.high)).x
 
     def fitted(self, cases, prior, rounds):
         """The costs, and the last linearisation."""
