@@ -180,9 +180,25 @@ class ClockTestCase(chex.TestCase):
         np.testing.assert_array_equal(ts.elapsed(*reads), expected)
 
 
-@pytest.mark.slow
 class OneClockTest(ClockTestCase):
     @parameterized.product(name=list(PROGRAMS), device=FAMILIES)
+    def test_profile(self, name, device):
+        fn, kernels = PROGRAMS[name]
+        with ts.default_device(device):
+            self.assertEqual(ts.profile(fn)(X).cycles, in_a_row(kernels))
+
+    @parameterized.product(name=list(PROGRAMS), device=FAMILIES)
+    @pytest.mark.slow
+    def test_the_counts_alone(self, name, device):
+        """Without the values, XLA drops all arithmetic that decides no branch."""
+        fn, kernels = PROGRAMS[name]
+        with ts.default_device(device):
+            self.assert_window(jax.jit(lambda a: window(fn)(a)[1])(X), kernels)
+            total = jax.jit(lambda a: ts.measure(fn)(a)[1])(X)
+            self.assertEqual(ts.elapsed(total).max(), in_a_row(kernels))
+
+    @parameterized.product(name=list(PROGRAMS), device=FAMILIES)
+    @pytest.mark.slow
     def test_counter_measure_and_profile_agree(self, name, device):
         fn, kernels = PROGRAMS[name]
         with ts.default_device(device):
