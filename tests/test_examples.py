@@ -10,6 +10,8 @@ import sys
 
 import pytest
 
+from tessella.cli import main
+
 from support import require_model
 
 pytestmark = pytest.mark.slow
@@ -69,11 +71,13 @@ def test_examples(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/layouts.md", "docs/llm.md"])
-def test_the_documented_table_is_what_the_command_prints(page):
+def test_the_documented_table_is_what_the_command_prints(page, capsys):
     ((command, table),) = re.findall(
         r"```text\n\$ (.*?)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL
     )
-    assert run_python("-m", *command.split()) == table
+    program, *words = command.split()
+    assert (program, main(words)) == ("tessella", 0)
+    assert capsys.readouterr().out == table
 
 
 def test_the_documented_generate_command():
