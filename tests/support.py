@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pathlib
+import re
 
 import chex
 import jax
@@ -49,6 +50,22 @@ def pulled_back(fn, *args):
     return result, pull_back(
         jax.tree.map(lambda a: normal(*a.shape, seed=9, dtype=a.dtype), result)
     )
+
+
+def jit_pulled_back(fn, *args):
+    """As one program. Op by op, XLA compiles each op of plain JAX code and of its gradient."""
+    return jax.jit(lambda *args: pulled_back(fn, *args))(*args)
+
+
+def assert_strategies_share_a_program(fn, *args):
+    """XLA is given the same code for each `fn(*args, strategy=...)`, so one compile tests all."""
+
+    def untagged(strategy):
+        text = jax.jit(lambda *args: fn(*args, strategy=strategy)).lower(*args).as_text()
+        assert "tessella.op" in text
+        return re.sub(r'description = "[^"]*"', "", text)
+
+    assert len(set(map(untagged, STRATEGIES))) == 1
 
 
 def sharded(shape, strategy, x, y=1, orientation=None):

@@ -17,6 +17,7 @@ from support import (
     HALF,
     STRATEGIES,
     assert_close,
+    jit_pulled_back,
     mesh_of,
     normal,
     only_op,
@@ -84,7 +85,7 @@ class RowKernelTest(parameterized.TestCase):
             functools.partial(kernel, strategy=strategy, interpret=True), *args
         )
         assert_same_bits(interpreted, pulled_back(kernel, *args))
-        assert_close(interpreted, pulled_back(lambda x, y, g: mixed(Jnp, x, y, g[None]), *args))
+        assert_close(interpreted, jit_pulled_back(lambda x, y, g: mixed(Jnp, x, y, g[None]), *args))
 
     @hypothesis.settings(max_examples=20, derandomize=True, deadline=None, database=None)
     @hypothesis.example([(lambda a, b: rows.rsqrt(a), 2, 0)], "p150", "rows", (3, 33))
@@ -120,7 +121,9 @@ class RowKernelTest(parameterized.TestCase):
     def test_a_sum_of_what_is_the_same_along_a_row(self, device):
         kernel = rows.kernel(lambda x, g: rows.sum(rows.sum(x * g) * 2) + rows.sum(1.0))
         args = normal(3, 40), normal(40, seed=1)
-        expected = pulled_back(lambda x, g: 80 * (x * g[None]).sum(-1, keepdims=True) + 40, *args)
+        expected = jit_pulled_back(
+            lambda x, g: 80 * (x * g[None]).sum(-1, keepdims=True) + 40, *args
+        )
         for interpret in (False, True):
             run = functools.partial(kernel, device=device, interpret=interpret)
             assert_close(pulled_back(run, *args), expected, 1e-3)
@@ -166,20 +169,23 @@ class RowKernelTest(parameterized.TestCase):
     def test_operands_broadcast(self, shape):
         args = normal(2, 3, 9), jnp.asarray(normal(*shape, seed=1) if shape else 0.5, jnp.float32)
         assert_close(
-            *(pulled_back(functools.partial(f, scale=0.5), *args) for f in (softmax, jax_softmax))
+            *(
+                jit_pulled_back(functools.partial(f, scale=0.5), *args)
+                for f in (softmax, jax_softmax)
+            )
         )
 
     @pytest.mark.slow
     def test_transformations(self):
         x, bias = normal(4, 3, 9), normal(4, 9, seed=1)
-        assert_close(*(pulled_back(jax.vmap(f), x, bias) for f in (softmax, jax_softmax)))
+        assert_close(*(jit_pulled_back(jax.vmap(f), x, bias) for f in (softmax, jax_softmax)))
         assert_close(
-            *(jax.hessian(lambda x, f=f: f(x)[0])(x[0, 0]) for f in (softmax, jax_softmax))
+            *(jax.jit(jax.hessian(lambda x, f=f: f(x)[0]))(x[0, 0]) for f in (softmax, jax_softmax))
         )
         mapped = jax.shard_map(
             softmax, mesh=mesh_of(d=2), in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d")
         )
-        assert_close(pulled_back(mapped, x, bias[0]), pulled_back(jax_softmax, x, bias[0]))
+        assert_close(*(jit_pulled_back(f, x, bias[0]) for f in (mapped, jax_softmax)))
 
     @parameterized.parameters(*FAMILIES)
     @pytest.mark.slow

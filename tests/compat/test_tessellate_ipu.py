@@ -303,7 +303,7 @@ class LinalgTest(Installed):
     def test_a_converged_eigenvalue_has_a_gradient(self):
         x = normal(8, 8) + normal(8, 8).T
         ours = jax.grad(lambda x: ipu.linalg.ipu_eigh(x, num_iters=8, symmetrize_input=True)[1][0])
-        assert_close(ours(x), jax.grad(lambda x: jnp.linalg.eigvalsh(x)[0])(x))
+        assert_close(ours(x), jax.jit(jax.grad(lambda x: jnp.linalg.eigvalsh(x)[0]))(x))
 
     def test_a_sweep_meets_every_pair(self):
         pairs, met = ipu.linalg.jacobi_initial_rotation_set(8), set()

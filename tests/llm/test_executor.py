@@ -206,10 +206,11 @@ def test_a_seed_decides_the_tokens_whatever_the_batch_or_the_sampler(model):
 def test_shares_of_the_draws_and_padding_is_never_one(settings, weights):
     logits, draws = np.log(np.float32([2, 4, 1, 3, *[1e9] * 28])), 4000
     own = settings_of([llm.Sampling(**{"temperature": 1} | settings)] * draws, draws)
-    tokens = sample("top_k", 4, jnp.tile(logits, (draws, 1)), jnp.arange(draws), own)
+    draw = jax.jit(sample, static_argnums=(0, 1))
+    tokens = draw("top_k", 4, np.tile(logits, (draws, 1)), jnp.arange(draws), own)
     shares = np.bincount(tokens, minlength=4) / draws
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.25)
-    assert sample("argmax", 4, logits[None], None, None) == 1
+    assert draw("argmax", 4, logits[None], None, None) == 1
 
 
 def test_refusals_leave_running_requests_unharmed(model):

@@ -62,9 +62,9 @@ class StorageTest(parameterized.TestCase):
         op = only_op(lambda x: stored(x, ts.bfloat8_b), stored(shaped(64, 64), None))
         self.assertEqual((op.name, op.bytes_moved), ("cast", 4 * (4096 + 1088)))
 
-    @parameterized.product(data_format=FORMATS, strategy=STRATEGIES)
+    @parameterized.parameters(*FORMATS)
     @pytest.mark.slow
-    def test_a_norm_keeps_the_format_on_every_road(self, data_format, strategy):
+    def test_a_norm_keeps_the_format_on_every_road(self, data_format):
         args = (
             stored(normal(40, 70), data_format),
             stored(normal(40, 70, seed=1), ts.bfloat8_b),
@@ -77,7 +77,7 @@ class StorageTest(parameterized.TestCase):
             )(*args)
 
         (_, y), _ = compiled = run()
-        assert_same_bits(run(strategy=strategy, interpret=True), compiled)
+        assert_same_bits(compiled, *(run(strategy=each, interpret=True) for each in STRATEGIES))
         assert_same_bits(y, stored(y.array, data_format))
 
     @parameterized.parameters(*FORMATS)

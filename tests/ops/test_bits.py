@@ -12,7 +12,7 @@ from absl.testing import parameterized
 import tessella as ts
 from tessella.testing import assert_close_to_reference, assert_same_bits
 
-from support import DATA, FAMILIES, HALF, STRATEGIES, normal
+from support import DATA, FAMILIES, HALF, STRATEGIES, assert_strategies_share_a_program, normal
 
 GOLDENS = ("32x256", "32x256_offset100", "32x72", "8x1024")
 
@@ -29,6 +29,10 @@ class GoldenTest(chex.TestCase):
         args, eps, y = golden(name)
         norm = functools.partial(ts.layer_norm, eps=eps, strategy=strategy, interpret=interpret)
         assert_same_bits(self.variant(norm)(*args), y)
+
+    @parameterized.parameters(*GOLDENS)
+    def test_the_strategies_compile_to_one_program(self, name):
+        assert_strategies_share_a_program(ts.layer_norm, *golden(name)[0])
 
     @parameterized.product(name=GOLDENS, interpret=(False, True))
     def test_under_vmap(self, name, interpret):

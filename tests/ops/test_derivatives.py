@@ -33,7 +33,7 @@ class DerivativeTest(chex.TestCase):
     @parameterized.parameters(*FAMILIES)
     def test_gradients_match_the_reference(self, device):
         gradient = lambda ops: jax.grad(loss(gated(ops, device=device)), range(5))
-        expected = gradient(ts.reference)(*ARGS)
+        expected = jax.jit(gradient(ts.reference))(*ARGS)
         chex.assert_trees_all_close(self.variant(gradient(ts))(*ARGS), expected, atol=3e-5)
 
     @parameterized.parameters(itertools.product(range(5), ((0,), (1,))))
@@ -41,8 +41,8 @@ class DerivativeTest(chex.TestCase):
     def test_each_operand_and_each_result_alone(self, operand, outputs):
         def derivatives(ops, **options):
             fn = lambda a: gated(ops, **options)(*ARGS[:operand], a, *ARGS[operand + 1 :])
-            at = ARGS[operand]
-            return jax.grad(loss(fn, outputs))(at), jax.jvp(fn, (at,), (at[..., ::-1],))[1]
+            both = lambda a: (jax.grad(loss(fn, outputs))(a), jax.jvp(fn, (a,), (a[..., ::-1],))[1])
+            return jax.jit(both)(ARGS[operand])
 
         compiled = derivatives(ts)
         chex.assert_trees_all_close(compiled, derivatives(ts.reference), atol=3e-5)
@@ -55,7 +55,7 @@ class DerivativeTest(chex.TestCase):
     def test_without_a_gate_or_with_a_scalar(self, write_h, gate):
         def gradient(ops):
             fn = lambda x, r, gate: ops.residual_layer_norm(x, r, gate=gate, write_h=write_h)
-            return jax.grad(loss(fn, range(1 + write_h)), (0, 1, 2))(*ARGS[:2], gate)
+            return jax.jit(jax.grad(loss(fn, range(1 + write_h)), (0, 1, 2)))(*ARGS[:2], gate)
 
         chex.assert_trees_all_close(gradient(ts), gradient(ts.reference), atol=3e-5)
 
@@ -63,7 +63,8 @@ class DerivativeTest(chex.TestCase):
     def test_gradients_have_their_operands_dtypes(self, device):
         args = (ARGS[0].astype(jnp.dtype(HALF[device])), *ARGS[1:])
         got, wanted = (
-            jax.grad(loss(gated(ops, device=device)), range(5))(*args) for ops in (ts, ts.reference)
+            jax.jit(jax.grad(loss(gated(ops, device=device)), range(5)))(*args)
+            for ops in (ts, ts.reference)
         )
         chex.assert_trees_all_equal_dtypes(got, args)
         wide = functools.partial(jax.tree.map, lambda a: a.astype(np.float32))
@@ -102,11 +103,12 @@ class DerivativeTest(chex.TestCase):
     def test_transposing_the_backward_kernel_gives_the_tangent(self):
         results, pull_back = jax.vjp(gated(ts), *ARGS)
         (pushed,) = jax.linear_transpose(pull_back, results)(ARGS)
-        chex.assert_trees_all_close(pushed, jax.jvp(gated(ts.reference), ARGS, ARGS)[1], atol=3e-5)
+        tangent = jax.jit(lambda *args: jax.jvp(gated(ts.reference), args, args)[1])
+        chex.assert_trees_all_close(pushed, tangent(*ARGS), atol=3e-5)
 
     def test_per_example_gradients(self):
         def gradients(ops):
             one = jax.grad(loss(ops.layer_norm, (0,)), (1, 2))
-            return jax.vmap(one, (0, None, None))(ARGS[0], ARGS[2], ARGS[3])
+            return jax.jit(jax.vmap(one, (0, None, None)))(ARGS[0], ARGS[2], ARGS[3])
 
         chex.assert_trees_all_close(gradients(ts), gradients(ts.reference), atol=3e-5)

@@ -17,6 +17,7 @@ from support import (
     STRATEGIES,
     assert_close,
     float64_norm,
+    jit_pulled_back,
     mesh_of,
     normal,
     only_op,
@@ -208,21 +209,19 @@ class DistributedNormTest(parameterized.TestCase):
         for ops in (ts, ts.reference):
             part = functools.partial(whole, ops=ops, axis_name="d")
             spread = over_columns(part, COLUMNS, COLUMNS, P("d"), P("d"), chips=chips)
+            assert_close(jit_pulled_back(spread, *args), jit_pulled_back(whole, *args))
             assert_close(
-                jax.jit(functools.partial(pulled_back, spread))(*args), pulled_back(whole, *args)
-            )
-            assert_close(
-                jax.jit(lambda *a, f=spread: jax.jvp(f, a, a))(*args), jax.jvp(whole, args, args)
+                *(jax.jit(lambda *a, f=f: jax.jvp(f, a, a))(*args) for f in (spread, whole))
             )
 
-    @parameterized.product(device=FAMILIES, strategy=STRATEGIES)
-    def test_every_strategy_has_the_same_bits(self, device, strategy):
+    @parameterized.parameters(*FAMILIES)
+    def test_every_strategy_has_the_same_bits(self, device):
         def run(**options):
             norm = functools.partial(ts.layer_norm, axis_name="d", device=device, **options)
             spread = over_columns(norm, COLUMNS, P("d"), chips=2)
             return jax.jit(functools.partial(pulled_back, spread))(normal(3, 140), normal(140))
 
-        assert_same_bits(run(strategy=strategy, interpret=True), run())
+        assert_same_bits(run(), *(run(strategy=each, interpret=True) for each in STRATEGIES))
 
     def test_a_large_mean_does_not_cancel(self):
         x = normal(8, 256) + np.float32(40_000)
@@ -254,7 +253,7 @@ class DistributedNormTest(parameterized.TestCase):
     def test_with_the_rows_on_an_explicit_axis(self):
         x, gamma, spec = normal(2, 40, 64), normal(64), P(None, None, "d")
         norm = functools.partial(ts.layer_norm, axis_name="d")
-        expected = gradients(ts.reference.layer_norm)(x, gamma)
+        expected = jax.jit(gradients(ts.reference.layer_norm))(x, gamma)
         with jax.set_mesh(mesh_of(AxisType.Explicit, r=2, d=2)):
             args = jax.device_put((x, gamma), (P(None, "r", "d"), P("d")))
             spread = jax.shard_map(norm, in_specs=(spec, P("d")), out_specs=spec, axis_names={"d"})
@@ -286,7 +285,7 @@ class DistributedNormTest(parameterized.TestCase):
 
     def test_eagerly_and_under_vmap(self):
         norm = functools.partial(ts.layer_norm, axis_name="d")
-        assert_close(over_columns(norm)(X), ts.reference.layer_norm(X))
+        assert_close(over_columns(norm)(X), jax.jit(ts.reference.layer_norm)(X))
         mapped = jax.vmap(norm, (1, 0), 1, axis_name="d")(
             X.reshape(256, 3, 24), GAMMA.reshape(3, 24)
         )

@@ -15,6 +15,7 @@ from support import (
     HALF,
     assert_close,
     float64_norm,
+    jit_pulled_back,
     normal,
     only_op,
     pulled_back,
@@ -187,7 +188,7 @@ class KcatTest(parameterized.TestCase):
             return ts.reference.rms_norm(x) @ weights + bias[None]
 
         args = X[0], normal(72, 8), normal(8)
-        assert_close(pulled_back(kcat, *args), pulled_back(plain, *args))
+        assert_close(jit_pulled_back(kcat, *args), jit_pulled_back(plain, *args))
 
     def test_rows_of_no_width_still_have_their_ones(self):
         np.testing.assert_array_equal(ts.layer_norm(X[..., :0], kcat_pages=1), 1)

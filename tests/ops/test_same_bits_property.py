@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tessella as ts
 
-from support import STRATEGIES, normal, pulled_back, sharded
+from support import STRATEGIES, assert_strategies_share_a_program, normal, pulled_back, sharded
 
 pytestmark = pytest.mark.slow
 
@@ -50,11 +50,15 @@ def calls(draw):
 def check(call, transform):
     op, operands = call
 
-    def run(**road):
-        return jax.jit(functools.partial(transform, lambda given: op(**given, **road)))(operands)
+    def transformed(operands, **road):
+        return transform(lambda given: op(**given, **road), operands)
 
-    roads = [{"strategy": s, "interpret": i} for s in STRATEGIES for i in (False, True)]
-    ts.testing.assert_same_bits(*(run(**road) for road in roads))
+    def run(**road):
+        return jax.jit(functools.partial(transformed, **road))(operands)
+
+    assert_strategies_share_a_program(transformed, operands)
+    interpreted = (run(strategy=strategy, interpret=True) for strategy in STRATEGIES)
+    ts.testing.assert_same_bits(run(strategy="rows"), *interpreted)
 
 
 seeded = functools.partial(hypothesis.settings, database=None, deadline=None)

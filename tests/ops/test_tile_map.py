@@ -9,7 +9,16 @@ from jax import lax
 import tessella as ts
 from tessella.testing import assert_placement, assert_same_bits
 
-from support import FAMILIES, assert_close, mesh_of, normal, only_op, pulled_back, shaped
+from support import (
+    FAMILIES,
+    assert_close,
+    jit_pulled_back,
+    mesh_of,
+    normal,
+    only_op,
+    pulled_back,
+    shaped,
+)
 
 TILES = (3, 1, 7)
 X, Y = normal(3, 4, 8), normal(3, 4, 8, seed=1)
@@ -139,7 +148,7 @@ class ValueTest(parameterized.TestCase):
         w = normal(8, 8, seed=2)
         assert_close(
             jax.jit(functools.partial(pulled_back, mapped))(X, w),
-            pulled_back(jax.vmap(layer, (0, None)), X, w),
+            jit_pulled_back(jax.vmap(layer, (0, None)), X, w),
         )
         report = ts.profile(functools.partial(pulled_back, mapped))(X, w)
         self.assertEqual([op.name.endswith("_backward") for op in report.ops], [False, True])
@@ -152,13 +161,15 @@ class ValueTest(parameterized.TestCase):
         total = lambda x: ts.tile_map(lambda x: (jnp.sin(x).sum(), x.argmax()), put(x))[
             0
         ].array.sum()
-        assert_close(jax.hessian(total)(X[:, 0]), jax.hessian(lambda x: jnp.sin(x).sum())(X[:, 0]))
+        assert_close(
+            jax.hessian(total)(X[:, 0]), jax.jit(jax.hessian(lambda x: jnp.sin(x).sum()))(X[:, 0])
+        )
 
     def test_vmap_is_one_launch_and_leaves_batch_axes(self):
         batch, w = normal(5, 3, 4, 8), normal(5, 8, 8, seed=1)
         mapped = jax.vmap(lambda x, w: ts.tile_map(layer, put(x), w))
         result = mapped(batch, w)
-        assert_close(result.array, jax.vmap(jax.vmap(layer, (0, None)))(batch, w))
+        assert_close(result.array, jax.jit(jax.vmap(jax.vmap(layer, (0, None))))(batch, w))
         self.assertEqual(only_op(mapped, batch, w).shape, (5, 8, 8))
         assert_same_bits(ts.tile_map(lax.add_p, result, put(X)).array, result.array + X[None])
 
@@ -173,7 +184,8 @@ class ValueTest(parameterized.TestCase):
         )
         for fn, x in ((scanned, X), (mapped, np.concatenate([X, Y]))):
             assert_close(
-                pulled_back(fn, x), pulled_back(lambda x: jnp.sin(jnp.sin(jnp.sin(jnp.sin(x)))), x)
+                pulled_back(fn, x),
+                jit_pulled_back(lambda x: jnp.sin(jnp.sin(jnp.sin(jnp.sin(x)))), x),
             )
             self.assertEqual(ts.profile(fn)(x).cycles, 4 * cycles(lax.sin_p, (4, 8)))
 

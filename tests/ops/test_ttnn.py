@@ -27,7 +27,9 @@ def against_ttsim(dtype, offset, name):
         args, theirs = [golden[n] for n in ("x", "residual", "gamma", "beta")], golden[name]
     ours = np.float32(CALLS[name](ts, *(a.astype(jnp.dtype(dtype)) for a in args), strategy="ttnn"))
     with jax.enable_x64():
-        exact = np.asarray(CALLS[name](ts.reference, *map(np.float64, args)))
+        exact = np.asarray(
+            jax.jit(CALLS[name], static_argnums=0)(ts.reference, *map(np.float64, args))
+        )
     errors = [np.sqrt(np.mean((y - exact) ** 2)) for y in (ours, theirs)]
     return (ours == theirs).mean(), errors[0] / errors[1]
 
