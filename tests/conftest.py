@@ -1,6 +1,6 @@
+import gc
 import os
 import pathlib
-import random
 
 import jax
 import pytest
@@ -22,19 +22,31 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 def pytest_addoption(parser):
     parser.addoption("--x64", action="store_true", help="run with jax_enable_x64")
-    parser.addoption("--half", type=int, choices=(1, 2), help="run that half of the slow tests")
 
 
 def pytest_configure(config):
     jax.config.update("jax_enable_x64", config.getoption("--x64"))
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    if half := config.getoption("--half"):
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        # Every other case would give each half only one value of a sweep's last parameter.
-        random.Random(0).shuffle(slow)
-        other_half = set(slow[half % 2 :: 2])
-        config.hook.pytest_deselected(items=list(other_half))
-        items[:] = [item for item in items if item not in other_half]
+def is_unoptimised(item):
+    marker = item.get_closest_marker("unoptimised")
+    return marker is not None and marker.args != (False,)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=is_unoptimised)  # so that no worker has to clear its caches
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and by default Python keeps searching all of them for cycles.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def optimiser(request, monkeypatch):
+    wanted = is_unoptimised(request.node)
+    if jax.config.read("jax_disable_most_optimizations") and not wanted:
+        jax.clear_caches()  # jit's caches ignore the flag, and would hand on unoptimised code
+    jax.config.update("jax_disable_most_optimizations", wanted)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(wanted))

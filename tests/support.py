@@ -21,6 +21,28 @@ FAMILIES = ("p150", "bow")
 HALF = {"p150": "bfloat16", "bow": "float16"}
 
 
+def slow_except(*kept):
+    """Marks a `parameterized` sweep's cases as slow, which absl has no `pytest.param` for.
+
+    CI still runs those in `kept`, each given by a dict of some keywords, or by its first value.
+    """
+
+    def is_given_by(case, given):
+        if isinstance(case, dict):
+            return all(case[name] == value for name, value in given.items())
+        return (case[0] if isinstance(case, tuple) else case) == given
+
+    def mark(sweep):
+        for given in kept:
+            assert any(is_given_by(case, given) for case in sweep.testcases), f"no case is {given}"
+        return [
+            test if any(is_given_by(case, given) for given in kept) else pytest.mark.slow(test)
+            for case, test in zip(sweep.testcases, sweep, strict=True)
+        ]
+
+    return mark
+
+
 def normal(*shape, seed=0, dtype="float32"):
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
 

@@ -10,7 +10,10 @@ from tessella.cli import main
 
 from support import error_line, normal, only_op, run_json, shaped
 
+pytestmark = pytest.mark.unoptimised
 
+
+@pytest.mark.extended
 def test_runs_a_default_as_a_module():
     done = subprocess.run([sys.executable, "-m", "tessella"], capture_output=True, text=True)
     assert done.returncode == 0
@@ -38,6 +41,7 @@ def test_figures_are_those_of_profile(capsys):
         assert entry["max_abs_error"] < 1e-2
 
 
+@pytest.mark.extended
 def test_a_strategy_that_does_not_fit_is_listed_as_such(capsys):
     assert main(["norm", "--shape", "2x16384"]) == 0
     assert "rows does not fit" in capsys.readouterr().out
@@ -46,6 +50,7 @@ def test_a_strategy_that_does_not_fit_is_listed_as_such(capsys):
 @pytest.mark.parametrize(
     "convert", [np.asarray, np.float64, np.asfortranarray, lambda x: x.astype(">f4")]
 )
+@pytest.mark.extended
 def test_input_file_is_what_is_normalised(capsys, tmp_path, convert):
     np.save(tmp_path / "x.npy", convert(np.full((3, 768), 1000.1, np.float32)))
     result = run_json(capsys, "norm", "--input", str(tmp_path / "x.npy"))
@@ -53,6 +58,7 @@ def test_input_file_is_what_is_normalised(capsys, tmp_path, convert):
     assert result["strategies"][0]["max_abs_error"] > 0.01
 
 
+@pytest.mark.extended
 def test_bfloat16_and_non_finite_files(capsys, tmp_path):
     path = str(tmp_path / "x.npy")
     np.save(path, np.full_like(normal(2, 8, dtype="bfloat16"), np.nan))

@@ -4,17 +4,19 @@ import importlib
 import os
 import pathlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from tessella.cli import main
 
 from support import require_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.extended, pytest.mark.unoptimised]
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [
@@ -22,6 +24,8 @@ PAGES = [
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     if "```python" in page.read_text()
 ]
+# These show what to do as a program starts. The others share the tests' process, which is quicker.
+NEED_A_NEW_PYTHON = ("README.md", "meshes.md", "tessellate-ipu.md")
 RUN_NOTEBOOK = """
 import sys, nbclient, nbformat
 notebook = nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=600)
@@ -29,13 +33,12 @@ print(*(output.get("text", "") for cell in notebook.cells for output in cell.get
 """
 
 
-def run_python(*arguments, cwd=None):
+def run_python(*arguments):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     done = subprocess.run(
         [sys.executable, *arguments],
         capture_output=True,
         text=True,
-        cwd=cwd,
         env=os.environ | {"PATH": path},
     )
     assert done.returncode == 0, done.stderr
@@ -63,11 +66,22 @@ def test_other_notebooks(name, expected):
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_examples(page, tmp_path):
+def test_examples(page, tmp_path, monkeypatch, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "distilgpt2" in code:
         require_model()
-    assert run_python("-c", code, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    (script := tmp_path / "example.py").write_text(code)
+    if page.name in NEED_A_NEW_PYTHON:
+        assert run_python(script)
+        return
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.enable_x64(False),
+    ):
+        runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/layouts.md", "docs/llm.md"])
@@ -80,11 +94,12 @@ def test_the_documented_table_is_what_the_command_prints(page, capsys):
     assert capsys.readouterr().out == table
 
 
-def test_the_documented_generate_command():
+def test_the_documented_generate_command(capsys):
     (command,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/llm.md").read_text(), re.DOTALL)
-    words = shlex.split(command)
-    require_model(words[2])
-    assert "simulated on p150" in run_python("-m", *words)
+    program, *words = shlex.split(command)
+    require_model(words[1])
+    assert (program, main(words)) == ("tessella", 0)
+    assert "simulated on p150" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,8 @@ def test_ctrl_c_leaves_the_earlier_trace_whole(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.unoptimised
+@pytest.mark.extended
 def test_threads_get_what_they_would_alone():
     def work(job):
         device, rows = job

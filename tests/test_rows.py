@@ -24,6 +24,7 @@ from support import (
     pulled_back,
     shaped,
     sharded,
+    slow_except,
 )
 
 
@@ -75,19 +76,10 @@ OPERATIONS = [
 ]
 
 
-class RowKernelTest(parameterized.TestCase):
-    @parameterized.product(device=FAMILIES, strategy=STRATEGIES)
-    @pytest.mark.slow
-    def test_values_and_gradients_on_every_road(self, device, strategy):
-        args = normal(35, 70), normal(35, 70, seed=1), normal(70, seed=2)
-        kernel = functools.partial(mixed_kernel, device=device)
-        interpreted = pulled_back(
-            functools.partial(kernel, strategy=strategy, interpret=True), *args
-        )
-        assert_same_bits(interpreted, pulled_back(kernel, *args))
-        assert_close(interpreted, jit_pulled_back(lambda x, y, g: mixed(Jnp, x, y, g[None]), *args))
-
-    @hypothesis.settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@pytest.mark.extended
+@pytest.mark.parametrize("count", [5, pytest.param(20, marks=pytest.mark.slow)])
+def test_any_formula_has_the_same_bits_compiled_and_interpreted(count):
+    @hypothesis.settings(max_examples=count, derandomize=True, deadline=None, database=None)
     @hypothesis.example([(lambda a, b: rows.rsqrt(a), 2, 0)], "p150", "rows", (3, 33))
     @hypothesis.given(
         st.lists(
@@ -99,10 +91,7 @@ class RowKernelTest(parameterized.TestCase):
         st.sampled_from(STRATEGIES),
         st.sampled_from([(1, 1), (3, 33), (34, 100)]),
     )
-    @pytest.mark.slow
-    def test_any_formula_has_the_same_bits_compiled_and_interpreted(
-        self, steps, device, strategy, shape
-    ):
+    def check(steps, device, strategy, shape):
         @rows.kernel
         def formula(x, y, gamma):
             values = [x, y, gamma]
@@ -117,7 +106,24 @@ class RowKernelTest(parameterized.TestCase):
             pulled_back(functools.partial(run, interpret=True), *args), pulled_back(run, *args)
         )
 
+    check()
+
+
+class RowKernelTest(parameterized.TestCase):
+    @slow_except({"device": "p150", "strategy": "split"}, {"device": "p150", "strategy": "unfused"})
+    @parameterized.product(device=FAMILIES, strategy=STRATEGIES)
+    @pytest.mark.extended
+    def test_values_and_gradients_on_every_road(self, device, strategy):
+        args = normal(35, 70), normal(35, 70, seed=1), normal(70, seed=2)
+        kernel = functools.partial(mixed_kernel, device=device)
+        interpreted = pulled_back(
+            functools.partial(kernel, strategy=strategy, interpret=True), *args
+        )
+        assert_same_bits(interpreted, pulled_back(kernel, *args))
+        assert_close(interpreted, jit_pulled_back(lambda x, y, g: mixed(Jnp, x, y, g[None]), *args))
+
     @parameterized.parameters(*FAMILIES)
+    @pytest.mark.extended
     def test_a_sum_of_what_is_the_same_along_a_row(self, device):
         kernel = rows.kernel(lambda x, g: rows.sum(rows.sum(x * g) * 2) + rows.sum(1.0))
         args = normal(3, 40), normal(40, seed=1)
@@ -164,8 +170,10 @@ class RowKernelTest(parameterized.TestCase):
             ts.elapsed(ts.measure(step)(normal(352, 256))[1]).max(), ts.profile(step)(x).cycles
         )
 
+    @slow_except((), (3, 1))
     @parameterized.parameters(((),), ((9,),), ((3, 1),), ((1, 3, 9),), ((2, 3, 9),))
-    @pytest.mark.slow
+    @pytest.mark.extended
+    @pytest.mark.unoptimised
     def test_operands_broadcast(self, shape):
         args = normal(2, 3, 9), jnp.asarray(normal(*shape, seed=1) if shape else 0.5, jnp.float32)
         assert_close(
@@ -175,7 +183,8 @@ class RowKernelTest(parameterized.TestCase):
             )
         )
 
-    @pytest.mark.slow
+    @pytest.mark.extended
+    @pytest.mark.unoptimised
     def test_transformations(self):
         x, bias = normal(4, 3, 9), normal(4, 9, seed=1)
         assert_close(*(jit_pulled_back(jax.vmap(f), x, bias) for f in (softmax, jax_softmax)))
@@ -187,8 +196,10 @@ class RowKernelTest(parameterized.TestCase):
         )
         assert_close(*(jit_pulled_back(f, x, bias[0]) for f in (mapped, jax_softmax)))
 
+    @slow_except("bow")
     @parameterized.parameters(*FAMILIES)
-    @pytest.mark.slow
+    @pytest.mark.extended
+    @pytest.mark.unoptimised
     def test_on_tiles(self, device):
         x, y, gamma = (
             ts.tile_put_sharded(normal(3, *shape, seed=i), (5, 2, 5), device)
@@ -233,8 +244,10 @@ class RowKernelTest(parameterized.TestCase):
             only_op(softmax, shaped(3520, 32768), strategy="rows")
 
 
+@pytest.mark.both_jax
 class EdgeTest(parameterized.TestCase):
     @parameterized.product(device=FAMILIES, shape=((4, 40), (130, 260)))
+    @pytest.mark.extended
     def test_special_values(self, device, shape):
         x = np.array(normal(*shape))
         x[0, :4], x[1, 0] = (1e-40, -1e-40, 0.0, -0.0), np.nan

@@ -2,12 +2,15 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
 from tessella import testing
 
 from support import normal
+
+pytestmark = pytest.mark.unoptimised
 
 X = normal(2, 4, 64)
 

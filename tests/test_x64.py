@@ -12,7 +12,7 @@ from tessella import llm, precision, rows
 from support import normal, pulled_back
 from tiny_models import TOKENS, save_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.extended, pytest.mark.unoptimised]
 
 X, WEIGHT = normal(5, 70), normal(70, 70, seed=1)
 

@@ -4,6 +4,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -187,6 +188,8 @@ class NormTest(parameterized.TestCase):
         expected = ts.residual_layer_norm(X, -X / 3, GAMMA)
         assert_same_bits(got, tuple(ts.grid_put(each, CONFIGS[name]) for each in expected))
 
+    @pytest.mark.unoptimised
+    @pytest.mark.extended
     def test_memory_config_says_where_the_results_go(self):
         x, config = ts.grid_put(X, CONFIGS["height"]), CONFIGS["width"]
         for ops, given in itertools.product((ts, ts.reference), (X, x)):
@@ -207,6 +210,7 @@ class NormTest(parameterized.TestCase):
         self.assertNotIn("dram", height.critical_path)
         self.assertEqual(l1.peak_tile_bytes, dram.peak_tile_bytes + 2 * 16 * 4096)
 
+    @pytest.mark.unoptimised
     def test_only_the_cores_with_shards_work_so_two_grids_overlap(self):
         grids = rectangle(0, 0, 2, 0), rectangle(4, 5, 6, 5)
         xs = [ts.grid_put(X, config_of("WIDTH", grid, [96, 64])) for grid in grids]
@@ -228,6 +232,7 @@ class NormTest(parameterized.TestCase):
             self.assertGreater(report.cycles, sum(op.cycles for op in report.ops))
 
     @parameterized.parameters(*STRATEGIES)
+    @pytest.mark.extended
     def test_a_transpose_moves_no_shard(self, strategy):
         """All 32 rows are in core 0's page, though the kernel pads each matrix to its own."""
         x = normal(8, 4, 64)
@@ -236,6 +241,7 @@ class NormTest(parameterized.TestCase):
         self.assertEqual(list(only_op(norm, placed).tile_cycles), [0])
         assert_same_bits(norm(placed, interpret=True).array, ts.layer_norm(x).mT)
 
+    @pytest.mark.extended
     def test_placement_survives_transformations(self):
         x = ts.grid_put(X, CONFIGS["block"])
         (dx,) = pulled_back(ts.layer_norm, x)[1]
@@ -245,6 +251,7 @@ class NormTest(parameterized.TestCase):
         assert_same_bits(mapped, ts.rms_norm(stacked))
         self.assertEqual(only_op(jax.vmap(ts.rms_norm), stacked), only_op(ts.rms_norm, stacked))
 
+    @pytest.mark.both_jax
     def test_vmap_may_map_over_an_interleaved_arrays_axes_only(self):
         y = jax.vmap(ts.layer_norm)(ts.grid_put(X, CONFIGS["l1"]))
         assert_same_bits(y, ts.grid_put(ts.layer_norm(X), CONFIGS["l1"]))

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -43,6 +44,8 @@ class TransformationTest(chex.TestCase):
         assert_placement((last, every), TILES, "bow")
         assert_same_bits(every.array[1], last.array)
 
+    @pytest.mark.unoptimised
+    @pytest.mark.extended
     def test_gradients_are_placed_and_train(self):
         gamma = ts.tile_put_replicated(normal(40), TILES, "bow")
         loss = lambda x, gamma: jnp.sin(ts.layer_norm(x, gamma).array).sum()
@@ -57,11 +60,13 @@ class TransformationTest(chex.TestCase):
         ("vmap_identity", jax.vmap(lambda x: x)),
         ("scan", lambda x: jax.lax.map(ts.layer_norm, x)),
     )
+    @pytest.mark.both_jax
     def test_mapping_over_the_tile_axis_raises(self, mapped):
         with self.assertRaisesRegex(ts.PlacementError, "tile axis"):
             mapped(self.x)
 
 
+@pytest.mark.unoptimised
 class PutTest(parameterized.TestCase):
     def test_replicated_adds_the_tile_axis(self):
         placed = ts.tile_put_replicated(np.arange(4), np.array([0, 109]))

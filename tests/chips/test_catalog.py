@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 import jax
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -71,6 +72,7 @@ class CatalogTest(parameterized.TestCase):
         self.assertTrue((on_bow != on_p150).any())
         ts.testing.assert_same_bits(on_bow, ts.layer_norm(x, device="bow"))
 
+    @pytest.mark.extended
     def test_import_starts_no_backend(self):
         code = "import tessella as ts; ts.device(); ts.testing; ts.llm"
         broken = os.environ | {"JAX_PLATFORMS": "absent"}

@@ -16,7 +16,9 @@ from jax import lax
 import tessella as ts
 from tessella.compat import tessellate_ipu as ipu
 
-from support import assert_close, normal
+from support import assert_close, normal, slow_except
+
+pytestmark = pytest.mark.unoptimised
 
 TILES, X, Y = (3, 4, 5), normal(3, 8), normal(3, 8, seed=1)
 DOT = {
@@ -40,6 +42,7 @@ class Installed(parameterized.TestCase):
 
 
 class InstallTest(parameterized.TestCase):
+    @pytest.mark.extended
     def test_importing_patches_nothing(self):
         code = (
             "import jax, sys; before = dict(vars(jax)); import tessella.compat.tessellate_ipu.lax; "
@@ -48,6 +51,7 @@ class InstallTest(parameterized.TestCase):
         )
         subprocess.run([sys.executable, "-c", code], check=True)
 
+    @pytest.mark.both_jax
     def test_it_can_be_undone(self):
         before = dict(vars(jax))
         ts.compat.install("bow")
@@ -67,6 +71,7 @@ class InstallTest(parameterized.TestCase):
             ts.compat.install("p150")
 
 
+@pytest.mark.both_jax
 class NamesTest(Installed):
     @parameterized.parameters(
         ("core", "tile_barrier ipu_hw_cycle_count hw_cycle_count_p tile_gather"),
@@ -112,6 +117,7 @@ class NamesTest(Installed):
             self.assertEqual((has(lax.add_p), has(custom)), (True, False))
 
 
+@pytest.mark.both_jax
 class ArrayTest(Installed):
     def test_it_keeps_what_it_is_given(self):
         placed = ipu.TileShardedArray(X, np.array([9999, 0, 0]))
@@ -204,6 +210,7 @@ class TileMapTest(Installed):
             X + np.pad(Y[:, :2].sum(1, keepdims=True), ((0, 0), (0, 7))),
         ),
     )
+    @pytest.mark.both_jax
     def test_primitive(self, name, args, params, expected):
         def program(*args):
             return ipu.tile_map(getattr(ipu.lax, f"{name}_p"), *map(put, args), **params)
@@ -220,6 +227,7 @@ class TileMapTest(Installed):
         assert_close((first.array, second.array), (-Y, X))
         assert_close(ipu.lax.scaled_add_p.impl(X, Y, np.float32([2])), X + 2 * Y)
 
+    @pytest.mark.both_jax
     def test_select_is_reversed_only_on_the_ipu(self):
         select = lambda *args: ipu.tile_map(lax.select_n_p, *map(put, args))
         np.testing.assert_array_equal(on_ipu(select)(X > 0, X, Y), np.where(X > 0, X, Y))
@@ -227,7 +235,7 @@ class TileMapTest(Installed):
             jax.jit(select, backend="cpu")(X > 0, X, Y), np.where(X > 0, Y, X)
         )
 
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_random_numbers_have_hidden_ordered_state(self):
         random, seeds = ipu.lax.tile_random, np.arange(72, dtype=np.uint32).reshape(3, 6, 4)
 
@@ -250,6 +258,7 @@ class TileMapTest(Installed):
         assert_close((drawn.mean(), drawn.std(), np.corrcoef(drawn)[0, 1]), (1, 2, 0), 0.03)
 
 
+@pytest.mark.both_jax
 class CounterTest(Installed):
     @parameterized.product(sync=(False, True), dtype=(np.float32, np.float16, np.int8, np.bool_))
     def test_two_reads(self, sync, dtype):
@@ -290,7 +299,9 @@ class CounterTest(Installed):
         self.assertEqual(looped, self.counted(lambda x: put(step(0, step(0, x.array[::-1])))))
 
 
+@pytest.mark.extended
 class LinalgTest(Installed):
+    @slow_except(1, 3, 6)
     @parameterized.parameters(1, 2, 3, 6, 32)
     def test_eigh(self, size):
         x = normal(size, size) + normal(size, size).T

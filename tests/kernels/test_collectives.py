@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -44,6 +45,7 @@ class CollectiveTest(parameterized.TestCase):
         np.testing.assert_array_equal(storage.result(TARGET), expected[name].reshape(-1, piece[1]))
 
     @parameterized.product(name=NAMES, device=("galaxy", "gc2"))
+    @pytest.mark.extended
     def test_shortcuts_give_the_full_runs_counts(self, name, device):
         asked = request(
             name, (32 * 3, 32 * 8 * 61) if device == "galaxy" else (3, 8 * 500), 8, device

@@ -13,10 +13,12 @@ from tessella.llm.pricing._launches import Step
 from support import error_line, require_model, run_json
 from tiny_models import save_model
 
+pytestmark = pytest.mark.unoptimised
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_smollm_continues_as_transformers_does(capsys):
     require_model(SMOL)
     prompt = "The three primary colours of light are"
@@ -29,7 +31,7 @@ def test_smollm_continues_as_transformers_does(capsys):
     assert result["tokens_per_second_per_user"] == pytest.approx(same.tokens_per_second_per_user)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_chat_streams_until_the_stop_token(capsys):
     require_model(SMOL)
     assert main(["generate", SMOL, "--chat", "--prompt", "What is the capital of France?"]) == 0
@@ -72,6 +74,7 @@ def test_a_model_that_does_not_fit_has_no_times(capsys):
 
 
 @pytest.mark.parametrize("name", ["biased", "gpt2"])
+@pytest.mark.both_jax
 def test_the_launches_are_the_models_matmuls_and_norms(tmp_path, name):
     model = llm.load_model(save_model(tmp_path, name))
     step = Step(Deployment(model._architecture, model._formats, system_of("p150"), ""), 1, 7, 7)

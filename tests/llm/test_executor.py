@@ -17,8 +17,11 @@ from tessella.llm.serving._sampling import sample, settings_of
 from support import mesh_of, normal
 from tiny_models import CONFIGS, TOKENS, VOCABULARY, save_model
 
+pytestmark = pytest.mark.unoptimised
+
 PROMPTS = [TOKENS[:3], TOKENS, TOKENS[5:14], TOKENS[::-1] * 6, TOKENS[9:10]]
 RANDOM = llm.Sampling(temperature=1.5, top_k=20, top_p=0.95, seed=3)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -67,14 +70,14 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in CONFIGS),
-        ("llama", {"on_device": False}),
+        *(slow(name, {}) if name in ("biased", "mistral") else (name, {}) for name in CONFIGS),
+        slow("llama", {"on_device": False}),
         ("llama", {"trace": "all", "batches": True, "lens": (128, 1024)}),
-        ("llama", {"cache": {"block_size": 200, "memory_config": ts.L1_MEMORY_CONFIG}}),
+        slow("llama", {"cache": {"block_size": 200, "memory_config": ts.L1_MEMORY_CONFIG}}),
         ("llama", {"device": "bow"}),
     ],
 )
@@ -84,8 +87,10 @@ def test_paged_batched_and_traced_runs_are_a_plain_run(models, name, options):
     assert generator.free_blocks == 24
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "kind"), [("biased", AxisType.Auto), ("gpt2", AxisType.Explicit)])
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "kind"), [slow("biased", AxisType.Auto), ("gpt2", AxisType.Explicit)]
+)
 def test_tensor_parallel(models, name, kind):
     wanted, mesh = [plain_run(models(name), p, 4) for p in PROMPTS[:2]], mesh_of(kind, tp=2)
     with jax.set_mesh(mesh):
@@ -100,7 +105,7 @@ def test_tensor_parallel(models, name, kind):
     assert executor.cycles["collectives"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_chunks_and_a_cached_prefix(model):
     prompt = np.random.default_rng(0).integers(VOCABULARY, size=2100).tolist()
     executor, cache = bound(model, cache={"block_size": 64, "max_num_blocks": 35})
@@ -112,7 +117,7 @@ def test_chunks_and_a_cached_prefix(model):
     assert executor.seconds < 1.5 * first
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_freed_block_leaks_nothing_and_stale_entries_are_not_written(model):
     executor, cache = bound(model)
     cache.pools = tuple(jnp.full_like(pool, np.nan) for pool in cache.pools)
@@ -123,8 +128,8 @@ def test_a_freed_block_leaks_nothing_and_stale_entries_are_not_written(model):
     assert {block: n for block, n in enumerate(written) if n} == {5: 8, 2: 3}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", jnp.bfloat16, ts.bfloat8_b])
+@pytest.mark.extended
+@pytest.mark.parametrize("dtype", ["float32", slow(jnp.bfloat16), ts.bfloat8_b])
 def test_the_cache_has_its_format_and_is_updated_in_place(model, dtype):
     stored = []
     for each in ("float32", dtype):
@@ -141,8 +146,8 @@ def test_the_cache_has_its_format_and_is_updated_in_place(model, dtype):
     assert (narrow == wide).all() == (dtype == "float32")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("on_device", [True, False])
+@pytest.mark.extended
+@pytest.mark.parametrize("on_device", [True, slow(False)])
 def test_nothing_compiles_after_warm_up(model, on_device):
     with compilations() as seen:
         executor = executor_of(
@@ -158,6 +163,7 @@ def test_nothing_compiles_after_warm_up(model, on_device):
         assert not seen
 
 
+@pytest.mark.extended
 def test_a_call_without_a_trace_is_refused_before_any_work(model):
     executor, cache = bound(model, trace="all", top_k=False)
     with pytest.raises(llm.TraceCoverageError, match="call warmup"):
@@ -170,6 +176,7 @@ def test_a_call_without_a_trace_is_refused_before_any_work(model):
     assert executor.seconds == 0 and not np.any(cache.pools)
 
 
+@pytest.mark.extended
 def test_fields_show_in_the_cycles(model):
     def cycles(**options):
         executor = executor_of(model, **options)
@@ -183,6 +190,7 @@ def test_fields_show_in_the_cycles(model):
     assert cycles(cache={"memory_config": ts.L1_MEMORY_CONFIG})["kv cache"] != eager["kv cache"]
 
 
+@pytest.mark.extended
 def test_a_seed_decides_the_tokens_whatever_the_batch_or_the_sampler(model):
     on_device, on_host = (
         llm.Generator(executor_of(model, on_device=each)) for each in (True, False)
@@ -213,6 +221,7 @@ def test_shares_of_the_draws_and_padding_is_never_one(settings, weights):
     assert draw("argmax", 4, logits[None], None, None) == 1
 
 
+@pytest.mark.extended
 def test_refusals_leave_running_requests_unharmed(model):
     generator = llm.Generator(executor_of(model, max_sequence_length=400))
     running, other = generator.submit(TOKENS, 8), generator.submit(TOKENS, 100)
@@ -237,7 +246,7 @@ def test_refusals_leave_running_requests_unharmed(model):
     assert (running.finish_reason, other.finish_reason) == ("length", "cancelled")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_threads_share_a_generator(model):
     generator = llm.Generator(executor_of(model, max_batch_size=2))
     alone = generator.generate(PROMPTS, 12)
@@ -253,6 +262,7 @@ def test_a_stop_token_ends_a_request(model, tmp_path):
     assert llm.Generator(executor_of(stopping)).generate([TOKENS], 9) == [[first, second]]
 
 
+@pytest.mark.extended
 def test_logits_that_are_not_finite_give_no_token(model):
     broken = jax.tree.map(lambda weight: weight * np.nan, model)
     with pytest.raises(ts.TessellaError, match="not finite"):
@@ -260,6 +270,9 @@ def test_logits_that_are_not_finite_give_no_token(model):
 
 
 @pytest.mark.parametrize("variant", ["argmax", "top_k"])
+@pytest.mark.unoptimised(False)
+@pytest.mark.both_jax
+@pytest.mark.extended
 def test_one_nan_in_a_large_vocabulary_gives_no_token(variant):
     logits = np.array(normal(2, 50257))
     logits[0, 5], logits[1, 5:7] = np.nan, (99, -np.inf)

@@ -12,8 +12,10 @@ from tessella import llm
 from support import DATA, normal
 from tiny_models import TOKENS, save_model
 
+pytestmark = pytest.mark.unoptimised
 
-@pytest.mark.slow
+
+@pytest.mark.extended
 def test_it_matches_transformers_and_has_gradients_by_name(tmp_path):
     model = llm.load_gpt2(save_model(tmp_path, "gpt2"))
     wanted = np.load(DATA / "transformers_logits.npz")["gpt2"]
@@ -42,6 +44,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.extended
 def test_is_causal_and_takes_batches(folder):
     first, second = llm.load_gpt2(folder)([[1, 2, 3], [1, 2, 9]])
     np.testing.assert_allclose(first[:2], second[:2], atol=1e-5)

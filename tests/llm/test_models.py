@@ -11,8 +11,10 @@ import safetensors.numpy
 import tessella as ts
 from tessella import llm
 
-from support import DATA, FAMILIES, require_model
+from support import DATA, require_model
 from tiny_models import CONFIGS, TOKENS, save_model
+
+pytestmark = pytest.mark.unoptimised
 
 PROMPT = "The capital of France is Paris, and the capital of Germany is"
 
@@ -23,7 +25,7 @@ def distilgpt2():
     return llm.load_model(), jnp.array(llm.load_tokenizer().encode(PROMPT))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_tokenizer_round_trip(distilgpt2):
     assert llm.load_tokenizer().decode(distilgpt2[1]) == PROMPT
 
@@ -39,8 +41,8 @@ def logits_and_gradients(model, tokens, ops):
     return logits, gradients
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("device", FAMILIES)
+@pytest.mark.extended
+@pytest.mark.parametrize("device", ["p150", pytest.param("bow", marks=pytest.mark.slow)])
 def test_distilgpt2_matches_the_reference(distilgpt2, device):
     wanted_logits, wanted_gradients = logits_and_gradients(*distilgpt2, ts.reference)
     with ts.default_device(device):
@@ -75,6 +77,7 @@ def folder(tmp_path):
     return save_model(tmp_path)
 
 
+@pytest.mark.extended
 def test_is_causal_and_takes_batches(folder):
     first, second = llm.load_model(folder)([[1, 2, 3], [1, 2, 9]])
     np.testing.assert_allclose(first[:2], second[:2], atol=1e-5)

@@ -14,7 +14,9 @@ from flax import linen, nnx
 
 import tessella as ts
 
-from support import assert_close, mesh_of, normal, only_op, pulled_back
+from support import assert_close, mesh_of, normal, only_op, pulled_back, slow_except
+
+pytestmark = pytest.mark.unoptimised
 
 X = normal(3, 5, 40) + 1
 LAYERS = {"LayerNorm": "layer_norm", "RMSNorm": "rms_norm"}
@@ -31,8 +33,14 @@ class LayerTestCase(parameterized.TestCase):
         self.enterContext(jax.numpy_rank_promotion("allow"))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 class LinenTest(LayerTestCase):
+    @slow_except(
+        {"name": "LayerNorm", "options": {}},
+        {"name": "RMSNorm", "options": {"use_scale": False, "epsilon": 0.1}},
+        {"name": "RMSNorm", "options": {"reduction_axes": (1, 2), "feature_axes": (1, 2)}},
+        {"name": "LayerNorm", "options": {"reduction_axes": 0, "use_fast_variance": False}},
+    )
     @parameterized.product(
         name=list(LAYERS),
         options=(
@@ -67,6 +75,11 @@ class LinenTest(LayerTestCase):
 
         ts.testing.assert_same_bits(parameters(ts.nn.linen), parameters(linen))
 
+    @slow_except(
+        {"x": "int32", "dtype": None, "param_dtype": "bfloat16"},
+        {"x": "bfloat16", "dtype": None},
+        {"x": "float32", "dtype": "bfloat16", "param_dtype": "float32"},
+    )
     @parameterized.product(
         x=("float32", "bfloat16", "int32"),
         dtype=(None, "bfloat16"),
@@ -104,10 +117,13 @@ class LinenTest(LayerTestCase):
 
 
 class NnxTest(LayerTestCase):
+    @slow_except(
+        {"name": "LayerNorm", "options": {}}, {"name": "RMSNorm", "options": {"dtype": "bfloat16"}}
+    )
     @parameterized.product(
         name=list(LAYERS), options=({}, {"use_scale": False}, {"dtype": "bfloat16"})
     )
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_a_checkpoint_loads_and_gives_the_same_values(self, name, options):
         theirs, ours = (
             getattr(library, name)(40, rngs=nnx.Rngs(0), **options) for library in (nnx, ts.nn.nnx)
@@ -134,8 +150,12 @@ class NnxTest(LayerTestCase):
 
 
 class EquinoxTest(LayerTestCase):
+    @slow_except(
+        {"name": "LayerNorm", "shape": (5, 40), "use_bias": False},
+        {"name": "RMSNorm", "shape": 40, "use_bias": True},
+    )
     @parameterized.product(name=list(LAYERS), shape=(40, (5, 40)), use_bias=(True, False))
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_a_checkpoint_loads_and_gives_the_same_values(self, name, shape, use_bias):
         theirs, file = trained(getattr(eqx.nn, name)(shape, use_bias=use_bias)), io.BytesIO()
         eqx.tree_serialise_leaves(file, theirs)
@@ -158,6 +178,7 @@ class EquinoxTest(LayerTestCase):
             layer(X)
 
 
+@pytest.mark.extended
 def test_neither_library_is_imported_until_it_is_used():
     code = "import sys, tessella.nn; sys.exit('flax' in sys.modules or 'equinox' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -13,6 +14,8 @@ from tessella.numerics._mad import multiply_add
 from tessella.testing import assert_same_bits
 
 from support import DATA, normal
+
+pytestmark = pytest.mark.both_jax
 
 ALUS = (
     ("numpy", NumpyAlu(), lambda f: f),

@@ -9,7 +9,7 @@ from absl.testing import parameterized
 import tessella as ts
 from tessella.testing import assert_close_to_reference, assert_same_bits
 
-from support import DATA, STRATEGIES, normal, only_op, pulled_back, shaped, sharded
+from support import DATA, STRATEGIES, normal, only_op, pulled_back, shaped, sharded, slow_except
 
 with np.load(DATA / "ttsim_block_floats.npz") as file:
     GOLDEN = dict(file)
@@ -20,6 +20,7 @@ def stored(x, data_format):
     return ts.grid_put(x, DRAM, data_format)
 
 
+@pytest.mark.both_jax
 class RoundingTest(parameterized.TestCase):
     @parameterized.parameters(*FORMATS, "bfloat16")
     def test_the_hosts_rounding_is_ttnns(self, data_format):
@@ -62,8 +63,9 @@ class StorageTest(parameterized.TestCase):
         op = only_op(lambda x: stored(x, ts.bfloat8_b), stored(shaped(64, 64), None))
         self.assertEqual((op.name, op.bytes_moved), ("cast", 4 * (4096 + 1088)))
 
+    @slow_except(ts.bfloat4_b)
     @parameterized.parameters(*FORMATS)
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_a_norm_keeps_the_format_on_every_road(self, data_format):
         args = (
             stored(normal(40, 70), data_format),
@@ -81,6 +83,8 @@ class StorageTest(parameterized.TestCase):
         assert_same_bits(y, stored(y.array, data_format))
 
     @parameterized.parameters(*FORMATS)
+    @pytest.mark.unoptimised
+    @pytest.mark.extended
     def test_a_norm_is_near_its_twin(self, data_format):
         x = stored(normal(40, 70, dtype="bfloat16"), data_format)
         assert_close_to_reference(ts.residual_rms_norm, x, x)

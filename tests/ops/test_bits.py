@@ -12,7 +12,15 @@ from absl.testing import parameterized
 import tessella as ts
 from tessella.testing import assert_close_to_reference, assert_same_bits
 
-from support import DATA, FAMILIES, HALF, STRATEGIES, assert_strategies_share_a_program, normal
+from support import (
+    DATA,
+    FAMILIES,
+    HALF,
+    STRATEGIES,
+    assert_strategies_share_a_program,
+    normal,
+    slow_except,
+)
 
 GOLDENS = ("32x256", "32x256_offset100", "32x72", "8x1024")
 
@@ -22,18 +30,22 @@ def golden(name):
     return (file["x"], file["gamma"], file["beta"]), file["eps"], file["y"]
 
 
+@pytest.mark.both_jax
 class GoldenTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
+    @slow_except({"interpret": True}, {"strategy": "auto"})
     @parameterized.product(name=GOLDENS, strategy=("auto", *STRATEGIES), interpret=(False, True))
     def test_same_bits_as_ttsim(self, name, strategy, interpret):
         args, eps, y = golden(name)
         norm = functools.partial(ts.layer_norm, eps=eps, strategy=strategy, interpret=interpret)
         assert_same_bits(self.variant(norm)(*args), y)
 
+    @slow_except("32x72")
     @parameterized.parameters(*GOLDENS)
     def test_the_strategies_compile_to_one_program(self, name):
         assert_strategies_share_a_program(ts.layer_norm, *golden(name)[0])
 
+    @slow_except({"interpret": True}, {"name": "32x72"})
     @parameterized.product(name=GOLDENS, interpret=(False, True))
     def test_under_vmap(self, name, interpret):
         (x, gamma, beta), _, y = golden(name)
@@ -43,6 +55,7 @@ class GoldenTest(chex.TestCase):
         assert_same_bits(each, np.stack([y] * 2))
 
     @parameterized.parameters(*GOLDENS)
+    @pytest.mark.extended
     def test_as_compile_time_constants(self, name):
         args, _, y = golden(name)
         assert_same_bits(jax.jit(lambda: ts.layer_norm(*args))(), y)
@@ -52,6 +65,7 @@ class GoldenTest(chex.TestCase):
         with jax.enable_x64():
             assert_same_bits(ts.layer_norm(*args), y)
 
+    @pytest.mark.extended
     def test_on_a_backend_that_does_not_flush(self):
         args, _, y = golden("8x1024")
         anywhere = jax.export.export(jax.jit(ts.layer_norm), platforms=("cpu", "cuda", "tpu"))
@@ -72,10 +86,17 @@ AFTER = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.both_jax
 class NeighbourTest(parameterized.TestCase):
     """XLA would like to contract and reassociate across the kernel's boundary."""
 
+    @slow_except(
+        {"device": "p150", "dtype": "float32", "before": "multiply", "width": 600},
+        {"device": "bow", "dtype": "float32", "before": "add_constant", "width": 72},
+        {"device": "bow", "dtype": "float16", "before": "times_constant", "width": 72},
+        {"device": "bow", "dtype": "float32", "before": "matmul", "width": 72},
+    )
     @parameterized.product(
         [{"before": b, "after": a} for b, a in zip(BEFORE, AFTER, strict=True)],
         [{"device": d, "dtype": t} for d in FAMILIES for t in ("float32", HALF[d])],
@@ -103,6 +124,7 @@ class NeighbourTest(parameterized.TestCase):
         apart = jax.jit(finish)(kernels(*jax.jit(prepare)(a, b)), b)
         assert_same_bits(together, apart)
 
+    @slow_except({"device": "p150", "shape": (1, 48)}, {"device": "bow", "shape": (130, 300)})
     @parameterized.product(device=FAMILIES, shape=((1, 2), (1, 48), (2, 64), (130, 300)))
     def test_inside_a_users_loop(self, device, shape):
         """XLA compiles a small loop as one function, which LLVM then optimises as a whole."""
@@ -138,7 +160,7 @@ def operands(shape, dtype="float32"):
     return (*normal(2, *shape, dtype=dtype), *normal(3, shape[-1], seed=1, dtype=dtype))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 class InterpreterTest(parameterized.TestCase):
     def assert_all_roads_agree(self, args, fn=everything, **options):
         compiled = jax.jit(functools.partial(fn, **options))(*args)
@@ -148,6 +170,10 @@ class InterpreterTest(parameterized.TestCase):
             assert_same_bits(run(*args), compiled)
         return compiled
 
+    @slow_except(
+        {"device": "p150", "dtype": "bfloat16", "shape": (37, 650)},
+        {"device": "bow", "dtype": "float32", "shape": (2, 3, 33)},
+    )
     @parameterized.product(
         [{"device": d, "dtype": t} for d in FAMILIES for t in ("float32", HALF[d])],
         shape=((1,), (2, 3, 33), (37, 650)),
@@ -155,6 +181,7 @@ class InterpreterTest(parameterized.TestCase):
     def test_forward_tangent_and_backward(self, device, dtype, shape):
         self.assert_all_roads_agree(operands(shape, dtype), device=device)
 
+    @slow_except(ts.device("p150", grid=(1, 1)))
     @parameterized.parameters(
         (ts.device("n150", grid=(2, 1)), (550, 40)),
         (ts.device("p150", grid=(1, 1)), (70, 170)),
@@ -170,18 +197,21 @@ class InterpreterTest(parameterized.TestCase):
 
         self.assert_all_roads_agree((normal(1300, 3), normal(3)), pulled_back, device="gc2")
 
+    @slow_except("p150")
     @parameterized.parameters(*FAMILIES)
     def test_placement_changes_no_bit(self, device):
         args = operands((4, 37, 50))
         placed = self.assert_all_roads_agree(args, device=device, tiles=(6, 2, 6, 0))
         assert_same_bits(placed, jax.jit(functools.partial(everything, device=device))(*args))
 
+    @slow_except("p150")
     @parameterized.parameters(*FAMILIES)
     def test_a_gamma_on_each_tile(self, device):
         x, residual, _, beta, gate = operands((3, 35, 50))
         args = x, residual, normal(3, 50, seed=2), beta, gate
         self.assert_all_roads_agree(args, device=device, tiles=(6, 2, 6))
 
+    @slow_except({"device": "p150", "tiles": (3, 1, 3), "axis": 0})
     @parameterized.product(device=FAMILIES, tiles=(None, (3, 1, 3)), axis=(0, None))
     def test_under_vmap(self, device, tiles, axis):
         x, residual, gamma, beta, gate = operands((2, 3, 5, 40))
@@ -194,6 +224,7 @@ class InterpreterTest(parameterized.TestCase):
 
         self.assert_all_roads_agree(args, batched, device=device, tiles=tiles)
 
+    @slow_except("bow")
     @parameterized.parameters(*FAMILIES)
     def test_gamma_gradient_over_a_batch_of_placed_arrays(self, device):
         def gradient(x, gamma, tiles, **options):
@@ -205,7 +236,11 @@ class InterpreterTest(parameterized.TestCase):
         placed = self.assert_all_roads_agree(args, gradient, tiles=(4, 0, 4), device=device)
         assert_same_bits(placed, gradient(*args, None, device=device))
 
+    @slow_except(
+        {"device": "p150", "eps": 0.0, "width": 40}, {"device": "bow", "eps": 1e-05, "width": 768}
+    )
     @parameterized.product(device=FAMILIES, eps=(1e-5, 0.0), width=(1, 40, 768))
+    @pytest.mark.both_jax
     def test_special_values(self, device, eps, width):
         scales = [0.0, 1e-45, 1e-38, 3e-20, 1e-19, 1e19, 3e37, np.inf, np.nan]
         x = np.stack([normal(width, seed=i) * np.float32(s) for i, s in enumerate(scales)])
@@ -218,6 +253,7 @@ class InterpreterTest(parameterized.TestCase):
 
         self.assert_all_roads_agree((x, gamma), norms, device=device, eps=eps)
 
+    @slow_except({"device": "p150", "shape": (70, 25)}, {"device": "bow", "shape": (3, 200)})
     @parameterized.product(device=FAMILIES, shape=((200, 3), (3, 200), (70, 25), (25, 70)))
     def test_signs_of_zero(self, device, shape):
         tiny = np.float32([0.0, -0.0, 1.5e-38, -1.6e-38, -1e-40])
@@ -233,8 +269,9 @@ class InterpreterTest(parameterized.TestCase):
 class LargeArrayTest(parameterized.TestCase):
     """Past these sizes the compiled kernel drops seals and uses threads."""
 
+    @slow_except({"device": "p150", "shape": (130, 300)}, {"device": "bow", "shape": (140, 2000)})
     @parameterized.product(device=FAMILIES, shape=((130, 300), (140, 2000)))
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_special_values_beside_a_users_product(self, device, shape):
         a, b = np.array(normal(2, *shape))
         payload = np.uint32(0xFFC01234).view(np.float32)
@@ -250,7 +287,10 @@ class LargeArrayTest(parameterized.TestCase):
         compiled, interpreted = (jax.jit(run, static_argnums=2)(a, b, i) for i in (False, True))
         assert_same_bits(compiled, interpreted)
 
+    @slow_except({"device": "p150", "shape": (900, 300)}, {"device": "bow", "shape": (140, 2000)})
     @parameterized.product(device=FAMILIES, shape=((900, 300), (140, 2000)))
+    @pytest.mark.extended
+    @pytest.mark.both_jax
     def test_a_summed_product_rounds_on_its_own(self, device, shape):
         @ts.rows.kernel
         def sums(x, per_row, per_column):
@@ -266,11 +306,15 @@ class LargeArrayTest(parameterized.TestCase):
             *(jax.jit(functools.partial(run, interpret=i))(*args) for i in (False, True))
         )
 
+    @slow_except(
+        {"device": "p150", "dtype": "float32", "shape": (24576, 1)},
+        {"device": "bow", "dtype": "float16", "shape": (294912, 1)},
+    )
     @parameterized.product(
         [{"device": d, "dtype": t} for d in FAMILIES for t in ("float32", HALF[d])],
         shape=((24576, 1), (294912, 1)),
     )
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_a_long_narrow_sum_inside_a_users_loop(self, device, dtype, shape):
         """One trip of the sum reads so little that XLA may take the user's loop for a small one."""
         x, dy = normal(2, *shape, dtype=dtype)
@@ -286,10 +330,12 @@ class LargeArrayTest(parameterized.TestCase):
         assert_same_bits(jax.jit(looped)(gamma, x, dy, 1), gradient(gamma, x, dy, interpret=True))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 class ReferenceTest(chex.TestCase):
     @chex.all_variants(with_pmap=False)
+    @slow_except("n150")
     @parameterized.parameters((d.name, dtype) for d in ts.devices() for dtype in d.dtypes[:2])
+    @pytest.mark.unoptimised
     def test_every_chip_is_close_to_the_reference(self, device, dtype):
         x, residual, gamma, beta, gate = operands((2, 5, 100), dtype)
         with ts.default_device(device):
@@ -298,6 +344,7 @@ class ReferenceTest(chex.TestCase):
             )
             assert_close_to_reference(ts.residual_layer_norm, x, residual, gamma, beta, gate=gate)
 
+    @slow_except("p150")
     @parameterized.parameters(*FAMILIES)
     def test_h_is_rounded_before_it_is_normalised(self, device):
         x, residual, gamma, _, gate = operands((8, 100), HALF[device])
@@ -310,6 +357,7 @@ class ReferenceTest(chex.TestCase):
         )
         assert_same_bits(unwritten, (None, y))
 
+    @pytest.mark.unoptimised
     def test_parameters_on_each_tile_match_the_reference(self):
         x = ts.tile_put_sharded(normal(3, 3, 40), (4, 0, 1))
         gamma = ts.tile_put_sharded(normal(3, 40, seed=1), x.tiles)

@@ -16,7 +16,9 @@ from jax.experimental import io_callback
 import tessella as ts
 from tessella.clock._timeline import _iterate
 
-from support import FAMILIES, normal, only_op, shaped
+from support import FAMILIES, normal, only_op, shaped, slow_except
+
+pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 
 X = normal(2, 128, 32)
 ROWS = P(None, "d")
@@ -150,6 +152,31 @@ PROGRAMS = {
     "exported": (lambda a: jax.export.export(jax.jit(loop))(shaped(*X.shape)).call(a), "F" * 5),
 }
 
+# To count these, profile has to compile them.
+DATA_DECIDES = (
+    "while",
+    "static_after_dynamic",
+    "cond_in_loop",
+    "branch_waits_for_its_predicate",
+    "slowest_device",
+    "measure_inside",
+)
+# One of each kind, for the counter and measure. They share their walker with profile.
+KINDS = (
+    "disjoint_tiles_overlap",
+    "host_cond_adds_no_dependency",
+    "dead",
+    "cached_jit",
+    "two_chains_in_a_scan",
+    "cond_in_loop",
+    "vmap",
+    "jvp",
+    "remat",
+    "slowest_device",
+    "measure_inside",
+    "exported",
+)
+
 
 @functools.cache
 def kernel_cycles(device):
@@ -181,14 +208,16 @@ class ClockTestCase(chex.TestCase):
 
 
 class OneClockTest(ClockTestCase):
+    @slow_except({"device": "bow"}, *({"name": n} for n in PROGRAMS if n not in DATA_DECIDES))
     @parameterized.product(name=list(PROGRAMS), device=FAMILIES)
     def test_profile(self, name, device):
         fn, kernels = PROGRAMS[name]
         with ts.default_device(device):
             self.assertEqual(ts.profile(fn)(X).cycles, in_a_row(kernels))
 
+    @slow_except(*({"name": name, "device": "p150"} for name in KINDS))
     @parameterized.product(name=list(PROGRAMS), device=FAMILIES)
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_the_counts_alone(self, name, device):
         """Without the values, XLA drops all arithmetic that decides no branch."""
         fn, kernels = PROGRAMS[name]
@@ -197,8 +226,14 @@ class OneClockTest(ClockTestCase):
             total = jax.jit(lambda a: ts.measure(fn)(a)[1])(X)
             self.assertEqual(ts.elapsed(total).max(), in_a_row(kernels))
 
+    @slow_except(
+        {"name": "one", "device": "p150"},
+        {"name": "static_after_dynamic", "device": "bow"},
+        {"name": "grad_of_scan", "device": "bow"},
+        {"name": "psum_in_loop", "device": "bow"},
+    )
     @parameterized.product(name=list(PROGRAMS), device=FAMILIES)
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_counter_measure_and_profile_agree(self, name, device):
         fn, kernels = PROGRAMS[name]
         with ts.default_device(device):
@@ -286,6 +321,7 @@ class CycleCountTest(ClockTestCase):
             self.assert_window((t0, t1), "F" * 5)
             self.assert_window((t1, t2), "F" * 5)
 
+    @pytest.mark.extended
     def test_transformations_around_the_reads(self):
         self.assert_window(jax.vmap(jax.jit(window(ln)))(tripled(X))[1], "3")
         self.assert_window(jax.jit(with_aux(window(ln)))(X)[1], "F")
@@ -302,6 +338,7 @@ class CycleCountTest(ClockTestCase):
         self.assertGreater(expected >> 32, 0)
         self.assertEqual(ts.elapsed(t).tolist(), [expected] * 2)
 
+    @pytest.mark.extended
     def test_high_word_when_data_decides(self):
         fn = lambda a, n: lax.fori_loop(0, n, lambda i, c: loop(c, 1000), a)
         x = X[:, :1, :2]
@@ -311,6 +348,7 @@ class CycleCountTest(ClockTestCase):
         self.assertGreater(t.array[0, 1], 0)
 
     @parameterized.product(ordered=(False, True), trips=(3, np.int32(3)))
+    @pytest.mark.extended
     def test_a_debug_callback_runs_once(self, ordered, trips):
         seen = []
         note = jax.jit(lambda: jax.debug.callback(lambda: seen.append(1), ordered=ordered))
@@ -329,6 +367,7 @@ class CycleCountTest(ClockTestCase):
         layers = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         self.assert_window(nnx.jit(window(layers))(X, Stack())[1], "FFF")
 
+    @pytest.mark.extended
     def test_threads_do_not_share_a_clock(self):
         count = lambda n: jax.jit(window(functools.partial(loop, n=n)))(X)[1]
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -366,10 +405,12 @@ class MeasureTest(chex.TestCase):
         ("after_other_work", jax.jit(lambda a: measured(ln)(ln(a))), "F"),
         ("around_reads", measured(window(ln)), "F"),
     )
+    @pytest.mark.extended
     def test_counts_its_own_function(self, fn, kernels):
         np.testing.assert_array_equal(ts.elapsed(fn(X)[1]), in_a_row(kernels))
 
     @chex.variants(with_jit=True, without_jit=True)
+    @pytest.mark.extended
     def test_counts_each_device(self):
         words = self.variant(smap(measured(uneven), (ROWS, P("d"))))(X)[1]
         expected = [in_a_row("f" * n) for n in range(4)]

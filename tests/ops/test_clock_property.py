@@ -17,6 +17,8 @@ import tessella as ts
 
 from support import FAMILIES, normal, only_op
 
+pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+
 KERNELS = (
     lambda x, flag: ts.layer_norm(x),
     lambda x, flag: ts.rms_norm(x),
@@ -54,7 +56,10 @@ def launches(jaxpr, flag):
                 yield from list(launches(inner, flag)) * params.get("length", 1)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 16))]
+)
+@pytest.mark.extended
 def test_a_random_nesting(seed):
     choose = random.Random(seed)
     fn, flag, x = nesting(choose, 3), choose.random() < 0.5, normal(4, 32)

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import tessella as ts
 
-from support import FAMILIES, HALF, float64_norm, mesh_of, normal, only_op, sharded
+from support import FAMILIES, HALF, float64_norm, mesh_of, normal, only_op, sharded, slow_except
 
 ROADS = [{"device": d, "interpret": i} for d in FAMILIES for i in (False, True)]
 
@@ -20,6 +20,7 @@ def wide(y):
 
 
 @parameterized.parameters(*ROADS)
+@pytest.mark.extended
 class HardInputTest(parameterized.TestCase):
     def test_width_under_a_page(self, **road):
         """tenstorrent/tt-metal#28365"""
@@ -56,31 +57,6 @@ class HardInputTest(parameterized.TestCase):
         np.testing.assert_array_equal(ts.layer_norm((signs + 3) * 5e18, **road), 0)
         np.testing.assert_allclose(ts.rms_norm(np.full(512, 8e17, "float32"), **road), 1, atol=1e-5)
         np.testing.assert_array_equal(ts.rms_norm(np.full(512, 1e18, "float32"), **road), 0)
-
-    @pytest.mark.slow
-    def test_row_too_wide_for_l1(self, device, interpret):
-        """tenstorrent/tt-metal#19427"""
-        chip = "n150" if device == "p150" else device
-        for shape in ((1, 9, 4096), (1, 7, 4544)):
-            x = jnp.asarray(np.resize([0, 1], shape), HALF[device])
-            gamma, beta = jnp.ones(shape[-1], x.dtype), jnp.zeros(shape[-1], x.dtype)
-            for strategy in ("auto", "stream", "split"):
-                options = {"eps": 1e-12, "strategy": strategy, "interpret": interpret}
-                y = ts.layer_norm(x, gamma, beta, device=chip, **options)
-                np.testing.assert_array_equal(wide(y), np.resize([-1, 1], shape))
-
-    @pytest.mark.slow
-    def test_backward_at_a_middling_width(self, **road):
-        """tenstorrent/tt-metal#49389"""
-        x = jnp.ones((32, 5120), HALF[road["device"]])
-        _, pull_back = jax.vjp(functools.partial(ts.layer_norm, **road), x, x[0], x[0])
-        dx, dgamma, dbeta = map(wide, pull_back(x))
-        np.testing.assert_allclose(dx, 0, atol=1e-3)
-        np.testing.assert_allclose(dgamma, 0, atol=1e-2)
-        np.testing.assert_array_equal(dbeta, 32)
-        dx, dgamma = map(wide, jax.vjp(functools.partial(ts.rms_norm, **road), x, x[0])[1](x))
-        np.testing.assert_allclose(dx, 0, atol=1e-5)
-        np.testing.assert_array_equal(dgamma, 32)
 
     def test_distributed_rms_takes_means_and_not_sums(self, **road):
         """tenstorrent/tt-xla#5209"""
@@ -119,6 +95,37 @@ class HardInputTest(parameterized.TestCase):
             self.assertEqual(norm(jnp.ones((3, 0), np.float32)).shape, (3, 0))
 
 
+@pytest.mark.extended
+class WideRowTest(parameterized.TestCase):
+    @slow_except({"interpret": True})
+    @parameterized.parameters(*ROADS)
+    def test_row_too_wide_for_l1(self, device, interpret):
+        """tenstorrent/tt-metal#19427"""
+        chip = "n150" if device == "p150" else device
+        for shape in ((1, 9, 4096), (1, 7, 4544)):
+            x = jnp.asarray(np.resize([0, 1], shape), HALF[device])
+            gamma, beta = jnp.ones(shape[-1], x.dtype), jnp.zeros(shape[-1], x.dtype)
+            for strategy in ("auto", "stream", "split"):
+                options = {"eps": 1e-12, "strategy": strategy, "interpret": interpret}
+                y = ts.layer_norm(x, gamma, beta, device=chip, **options)
+                np.testing.assert_array_equal(wide(y), np.resize([-1, 1], shape))
+
+    @slow_except({"device": "p150", "interpret": True}, {"device": "bow", "interpret": False})
+    @parameterized.parameters(*ROADS)
+    def test_backward_at_a_middling_width(self, **road):
+        """tenstorrent/tt-metal#49389"""
+        x = jnp.ones((32, 5120), HALF[road["device"]])
+        _, pull_back = jax.vjp(functools.partial(ts.layer_norm, **road), x, x[0], x[0])
+        dx, dgamma, dbeta = map(wide, pull_back(x))
+        np.testing.assert_allclose(dx, 0, atol=1e-3)
+        np.testing.assert_allclose(dgamma, 0, atol=1e-2)
+        np.testing.assert_array_equal(dbeta, 32)
+        dx, dgamma = map(wide, jax.vjp(functools.partial(ts.rms_norm, **road), x, x[0])[1](x))
+        np.testing.assert_allclose(dx, 0, atol=1e-5)
+        np.testing.assert_array_equal(dgamma, 32)
+
+
+@pytest.mark.extended
 class UnevenShardTest(parameterized.TestCase):
     @parameterized.parameters(False, True)
     def test_142_pages_on_8_cores(self, interpret):
@@ -134,6 +141,7 @@ class UnevenShardTest(parameterized.TestCase):
 
 class AccuracyTest(parameterized.TestCase):
     @parameterized.parameters(*FAMILIES)
+    @pytest.mark.extended
     def test_within_one_ulp_of_float64(self, device):
         """NVIDIA/TransformerEngine#2084"""
         x = normal(5040, 1280, dtype=HALF[device])

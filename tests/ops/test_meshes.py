@@ -24,6 +24,7 @@ from support import (
     pulled_back,
     shaped,
     sharded,
+    slow_except,
 )
 
 X, GAMMA = normal(256, 72), normal(72, seed=1)
@@ -50,8 +51,9 @@ def over_columns(fn, *in_specs, out_specs=COLUMNS, chips=4):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 class ShardedJitTest(parameterized.TestCase):
+    @pytest.mark.unoptimised
     def test_shard_map_sums_gammas_gradient_over_devices(self):
         norm = over_columns(ts.layer_norm, P("d"), P(), out_specs=P("d"))
         got, wanted = (jax.jit(gradients(f))(X, GAMMA) for f in (norm, ts.reference.layer_norm))
@@ -60,6 +62,9 @@ class ShardedJitTest(parameterized.TestCase):
             names(gradients(norm), X, GAMMA), ["layer_norm", "layer_norm_backward", "all_reduce"]
         )
 
+    @slow_except(
+        {"kind": AxisType.Auto, "spec": ("d",)}, {"kind": AxisType.Explicit, "spec": (None, "d")}
+    )
     @parameterized.product(kind=KINDS, spec=(("d",), (None, "d")))
     def test_sharded_jit_has_the_same_bits(self, kind, spec):
         y, (dx, dgamma) = ts.layer_norm(X, GAMMA), jax.jit(gradients(ts.layer_norm))(X, GAMMA)
@@ -72,20 +77,25 @@ class ShardedJitTest(parameterized.TestCase):
         if (kind, spec) == (AxisType.Explicit, (None, "d")):
             assert_same_bits(got_dgamma, dgamma)
 
+    @pytest.mark.unoptimised
     def test_explicit_axes_add_up_each_chips_own_gradient(self):
         halves = [jax.jit(gradients(ts.layer_norm))(half, GAMMA)[1] for half in np.split(X, 2)]
         with jax.set_mesh(mesh_of(AxisType.Explicit, d=2)):
             got = jax.jit(gradients(ts.layer_norm))(jax.device_put(X, P("d")), GAMMA)[1]
         assert_same_bits(got, halves[0] + halves[1])
 
+    @slow_except({"op": ts.layer_norm, "kind": AxisType.Auto})
     @parameterized.product(kind=KINDS, op=(ts.layer_norm, ts.rms_norm))
+    @pytest.mark.unoptimised
     def test_sharded_rows_are_never_gathered(self, kind, op):
         with jax.set_mesh(mesh_of(kind, d=4)):
             x = jax.device_put(X, P("d"))
             self.assertEqual(collectives(op, x, GAMMA), set())
             self.assertEqual(collectives(gradients(op), x, GAMMA), {"all-reduce"})
 
+    @slow_except({"kind": AxisType.Explicit, "spec": ("a", "b")})
     @parameterized.product(kind=KINDS, spec=(("a",), ("a", "b"), (None, "a", "b")))
+    @pytest.mark.unoptimised
     def test_options_on_sharded_arrays(self, kind, spec):
         x, residual, gamma = normal(2, 8, 40), normal(2, 40, 8, seed=2), normal(40)
 
@@ -103,6 +113,8 @@ class ShardedJitTest(parameterized.TestCase):
             assert_same_bits(jax.jit(both)(*args), expected[0])
             assert_close(jax.jit(jax.grad(total, (0, 1, 2)))(*args), expected[1])
 
+    @pytest.mark.both_jax
+    @pytest.mark.unoptimised
     def test_explicit_axes_price_the_shard_and_its_collectives(self):
         expected = only_op(ts.layer_norm, X[:64])
         with jax.set_mesh(mesh_of(AxisType.Explicit, d=4)):
@@ -120,13 +132,15 @@ class ShardedJitTest(parameterized.TestCase):
             )
             self.assertEqual(ts.elapsed(ts.measure(ts.layer_norm)(columns)[1]).max(), report.cycles)
 
+    @slow_except({"residual": P()})
     @parameterized.parameters(
-        (P("d"), P("d"), P(), []),
-        (P("d"), P(), P(), []),
-        (P("d"), COLUMNS, P(), [(256, 18)]),
-        (P(), P("d"), P(), [(64, 72)]),
-        (P("d"), P("d"), P("d"), [(18,)]),
+        {"x": P("d"), "residual": P("d"), "gamma": P(), "gathered": []},
+        {"x": P("d"), "residual": P(), "gamma": P(), "gathered": []},
+        {"x": P("d"), "residual": COLUMNS, "gamma": P(), "gathered": [(256, 18)]},
+        {"x": P(), "residual": P("d"), "gamma": P(), "gathered": [(64, 72)]},
+        {"x": P("d"), "residual": P("d"), "gamma": P("d"), "gathered": [(18,)]},
     )
+    @pytest.mark.unoptimised
     def test_an_operand_that_is_sharded_unlike_x_is_gathered(self, x, residual, gamma, gathered):
         args = X, X[::-1], GAMMA
         step = jax.jit(jax.grad(lambda *a: jnp.sin(ts.residual_rms_norm(*a)[1]).sum(), (0, 1, 2)))
@@ -142,6 +156,7 @@ class ShardedJitTest(parameterized.TestCase):
             if (x, residual) == (P("d"), P()):  # the residual's gradient must be whole again
                 self.assertIn("all_gather", names(step, *args))
 
+    @pytest.mark.both_jax
     def test_an_array_from_outside_an_explicit_mesh_is_replicated(self):
         expected = only_op(ts.layer_norm, X, GAMMA)
         with jax.set_mesh(mesh_of(AxisType.Explicit, d=4)):
@@ -157,7 +172,9 @@ class ShardedJitTest(parameterized.TestCase):
             with self.assertRaisesRegex(ts.UnsupportedError, "gamma is sharded as.*reduced"):
                 ts.layer_norm(X, jax.sharding.reshard(GAMMA, P(reduced={"d"})))
 
+    @slow_except("d")
     @parameterized.parameters(("d", None), (None, "d"))
+    @pytest.mark.unoptimised
     def test_kcat_weights_of_sharded_weights(self, *spec):
         expected = ts.kcat_weights(X)
         with jax.set_mesh(mesh_of(AxisType.Explicit, d=4)):
@@ -172,6 +189,7 @@ class ShardedJitTest(parameterized.TestCase):
         self.assertEqual(norm(2**16).shape, (2**16, 1024))
         self.assertRaises(ts.TileMemoryError, norm, 2**18)
 
+    @pytest.mark.both_jax
     def test_an_exported_kernel_is_counted_only_where_its_shard_is_known(self):
         exported = jax.export.export(jax.jit(ts.layer_norm))(shaped(64, 72))
         x = jax.device_put(X[:64], jax.NamedSharding(mesh_of(d=4), P("d")))
@@ -183,11 +201,13 @@ class ShardedJitTest(parameterized.TestCase):
         )
         self.assertEqual(only_op(mapped, X), only_op(ts.layer_norm, X[:64]))
 
+    @pytest.mark.unoptimised
     def test_a_cut_row_needs_no_mesh_context(self):
         x = jax.device_put(X, jax.NamedSharding(mesh_of(AxisType.Explicit, d=4), COLUMNS))
         assert_same_bits(ts.layer_norm(x, GAMMA), ts.layer_norm(X, GAMMA))
         assert_same_bits(jax.jit(ts.layer_norm)(x), ts.layer_norm(X))
 
+    @pytest.mark.both_jax
     def test_auto_axes_have_no_count(self):
         x = jax.device_put(X, jax.NamedSharding(mesh_of(d=4), P("d")))
         for count in (ts.measure, ts.profile):
@@ -195,11 +215,13 @@ class ShardedJitTest(parameterized.TestCase):
                 count(ts.layer_norm)(x)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 class DistributedNormTest(parameterized.TestCase):
+    @slow_except({"device": "bow", "op": "residual_layer_norm", "chips": 3})
     @parameterized.product(
         device=FAMILIES, op=("residual_layer_norm", "residual_rms_norm"), chips=(2, 3)
     )
+    @pytest.mark.unoptimised
     def test_values_and_gradients_are_those_of_the_whole_row(self, device, op, chips):
         args = X[:5] + np.arange(72, dtype="float32") / 9, normal(5, 72, seed=3), GAMMA, GAMMA[::-1]
 
@@ -214,6 +236,7 @@ class DistributedNormTest(parameterized.TestCase):
                 *(jax.jit(lambda *a, f=f: jax.jvp(f, a, a))(*args) for f in (spread, whole))
             )
 
+    @slow_except("bow")
     @parameterized.parameters(*FAMILIES)
     def test_every_strategy_has_the_same_bits(self, device):
         def run(**options):
@@ -230,6 +253,7 @@ class DistributedNormTest(parameterized.TestCase):
         y = jax.jit(over_columns(functools.partial(ts.layer_norm, axis_name="d")))(x)
         np.testing.assert_allclose(y, float64_norm(x), atol=1e-2)
 
+    @pytest.mark.both_jax
     def test_two_kernels_around_one_all_gather(self):
         spread = over_columns(functools.partial(ts.rms_norm, axis_name="d"), chips=2)
         report = ts.profile(spread, "n300")(shaped(64, 4096))
@@ -239,6 +263,7 @@ class DistributedNormTest(parameterized.TestCase):
         self.assertEqual(report.ops[0].shape, (64, 2048))
         self.assertEqual(report.cycles, sum(op.cycles for op in report.ops) + 2 * 625)
 
+    @pytest.mark.unoptimised
     def test_over_two_axes_with_a_batch_and_a_second_derivative(self):
         def total(ops, x, **options):
             return jnp.sin(jax.vmap(functools.partial(ops.layer_norm, **options))(x)).sum()
@@ -250,6 +275,7 @@ class DistributedNormTest(parameterized.TestCase):
         x = normal(2, 3, 40)
         assert_close(second(spread)(x), second(functools.partial(total, ts.reference))(x))
 
+    @pytest.mark.unoptimised
     def test_with_the_rows_on_an_explicit_axis(self):
         x, gamma, spec = normal(2, 40, 64), normal(64), P(None, None, "d")
         norm = functools.partial(ts.layer_norm, axis_name="d")
@@ -283,6 +309,7 @@ class DistributedNormTest(parameterized.TestCase):
                 expected,
             )
 
+    @pytest.mark.unoptimised
     def test_eagerly_and_under_vmap(self):
         norm = functools.partial(ts.layer_norm, axis_name="d")
         assert_close(over_columns(norm)(X), jax.jit(ts.reference.layer_norm)(X))
@@ -301,6 +328,7 @@ class DistributedNormTest(parameterized.TestCase):
             jax.eval_shape(over_columns(lambda x: ts.rms_norm(x, axis_name="d", device="p100")), X)
 
 
+@pytest.mark.unoptimised
 class CollectiveTest(parameterized.TestCase):
     @parameterized.product(
         [
@@ -312,6 +340,7 @@ class CollectiveTest(parameterized.TestCase):
         ],
         device=("n300", "bow"),
     )
+    @pytest.mark.both_jax
     def test_ours_and_jaxs_have_the_same_values_gradients_and_cycles(self, ours, theirs, device):
         x = normal(64, 256)
         steps = [
@@ -324,6 +353,7 @@ class CollectiveTest(parameterized.TestCase):
         self.assertCountEqual([op.name for op in first.ops], ["all_gather", "reduce_scatter"])
         self.assertEqual(ts.elapsed(ts.measure(steps[1], device)(x)[1]).max(), first.cycles)
 
+    @pytest.mark.both_jax
     def test_a_batch_is_one_collective(self):
         spec, x = P(None, None, "d"), normal(3, 4, 16)
         gather = over_columns(jax.vmap(lambda x: ts.all_gather(x, "d")), spec, out_specs=spec)
@@ -341,7 +371,7 @@ class CollectiveTest(parameterized.TestCase):
         with self.assertRaisesRegex(ts.PlacementError, "width 128.*holds 32 of width 64"):
             jax.eval_shape(scatter, shaped(32, 2048))
 
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_every_chip_waits_for_the_slowest_at_a_collective(self):
         """Each chip works on only one side of the psum, so without waiting they would overlap."""
 
@@ -361,6 +391,7 @@ class CollectiveTest(parameterized.TestCase):
                 (report.cycles, ts.elapsed(ts.measure(fn)(X)[1]).max()), (expected,) * 2
             )
 
+    @pytest.mark.both_jax
     def test_a_distributed_norm_in_a_loop_that_data_ends(self):
         def loop(x, count):
             return lax.fori_loop(0, count, lambda _, x: ts.rms_norm(x, axis_name="d"), x)
@@ -369,11 +400,13 @@ class CollectiveTest(parameterized.TestCase):
         once = ts.profile(over_columns(lambda x: loop(x, 1)))(X).cycles
         self.assertEqual(ts.elapsed(ts.measure(fn)(X, jnp.int32(3))[1]).max(), 3 * once + 2 * 710)
 
+    @pytest.mark.both_jax
     def test_an_axis_of_one_chip_costs_nothing(self):
         fn = lambda x: ts.all_gather(lax.psum(x, "d") * x, "d")
         self.assertEqual(ts.profile(over_columns(fn, chips=1))(X).ops, ())
 
     @parameterized.parameters("int8", "bool", "complex64", "float8_e4m3fn")
+    @pytest.mark.both_jax
     def test_jaxs_collectives_take_any_dtype(self, dtype):
         gather = over_columns(lambda x: lax.all_gather(x, "d", axis=1, tiled=True))
         got, single = (
@@ -390,11 +423,13 @@ class CollectiveTest(parameterized.TestCase):
         ),
         ("no_links", lambda x: lax.psum(x, "d"), "p100", "p100 has no links"),
     )
+    @pytest.mark.both_jax
     def test_no_count(self, fn, device, message):
         for count in (ts.measure, ts.profile):
             with self.assertRaisesRegex(ts.ClockError, message):
                 count(over_columns(fn), device)(X)
 
+    @pytest.mark.both_jax
     def test_no_count_where_the_compiler_decides_the_size(self):
         def partly(fn):
             specs = {"in_specs": P("a"), "out_specs": P("a"), "axis_names": {"a"}}

@@ -21,6 +21,7 @@ from support import (
     pulled_back,
     shaped,
     sharded,
+    slow_except,
 )
 
 OPS = ("layer_norm", "rms_norm", "residual_layer_norm", "residual_rms_norm")
@@ -30,9 +31,10 @@ X, RESIDUAL, GAMMA, GATE = (
     normal(72, seed=2),
     normal(72, seed=3),
 )
+TRANSPOSES = {"transpose_residual": True, "transpose_out": True, "write_h": False}
+KCAT = {"transpose_residual": True, "kcat_pages": 11}
 
 
-@pytest.mark.slow
 class ReferenceTest(parameterized.TestCase):
     @parameterized.parameters(*OPS)
     def test_the_twin_has_the_same_arguments(self, name):
@@ -48,15 +50,18 @@ class ReferenceTest(parameterized.TestCase):
         for ops in (ts, ts.reference):
             assert_close(ops.rms_norm(x.astype("float32"), GAMMA), expected, 1e-5)
 
+    @slow_except(
+        {"name": "residual_layer_norm", "options": {"zero_centered_gamma": True}, "device": "bow"},
+        {"name": "residual_rms_norm", "options": TRANSPOSES, "device": "p150"},
+        {"name": "residual_layer_norm", "options": KCAT, "device": "bow"},
+    )
     @parameterized.product(
         name=OPS[2:],
-        options=(
-            {"zero_centered_gamma": True},
-            {"transpose_residual": True, "transpose_out": True, "write_h": False},
-            {"transpose_residual": True, "kcat_pages": 11},
-        ),
+        options=({"zero_centered_gamma": True}, TRANSPOSES, KCAT),
         device=FAMILIES,
     )
+    @pytest.mark.unoptimised
+    @pytest.mark.extended
     def test_values_and_derivatives(self, name, options, device):
         args = X, RESIDUAL.mT if "transpose_residual" in options else RESIDUAL, GAMMA, GATE
         assert_close_to_reference(getattr(ts, name), *args[:3], gate=GATE, device=device, **options)
@@ -70,12 +75,14 @@ class ReferenceTest(parameterized.TestCase):
 
         assert_close(derivatives(ts, *args), derivatives(ts.reference, *args))
 
+    @pytest.mark.extended
     def test_without_a_gate_a_transposed_residual_has_its_own_gradient(self):
         square = X[:, :, :37]
         fn = functools.partial(ts.residual_rms_norm, transpose_residual=True)
         dx, dresidual = pulled_back(fn, square, square * 2)[1]
         assert_same_bits(dresidual, dx.mT)
 
+    @pytest.mark.extended
     def test_zero_centered_gamma_adds_one_in_float32(self):
         x, gamma = X.astype(jnp.bfloat16), (GAMMA / 300).astype(jnp.bfloat16)
         expected = ts.layer_norm(x, gamma.astype("float32") + 1)
@@ -109,8 +116,10 @@ class TransposeTest(parameterized.TestCase):
 
         self.assertBetween(added("rows"), 1, added("unfused") / 4)
 
+    @slow_except("bow")
     @parameterized.parameters(*FAMILIES)
-    @pytest.mark.slow
+    @pytest.mark.extended
+    @pytest.mark.unoptimised
     def test_mlp_mixer_block(self, device):
         """The token-mixing MLP works on [channels, tokens], and no transpose is host work."""
         tokens, channels = 20, 48
@@ -147,7 +156,9 @@ class TransposeTest(parameterized.TestCase):
 
 
 class KcatTest(parameterized.TestCase):
+    @slow_except({"width": 72})
     @parameterized.product(device=FAMILIES, width=(64, 72), road=("compiled", "plain", "tiles"))
+    @pytest.mark.extended
     def test_layout(self, device, width, road):
         x, pages = X[:, :3, :width], -(-width // 32)
         given = ts.tile_put_sharded(x, (1, 0), device) if road == "tiles" else x
@@ -159,7 +170,9 @@ class KcatTest(parameterized.TestCase):
         constants = np.broadcast_to(np.float32([1] * 32 + [0] * 64), (2, 3, 96))
         assert_same_bits(np.asarray(operand), np.concatenate([high, high, y - high, constants], -1))
 
+    @slow_except({"device": "p150", "width": 72}, {"device": "bow", "width": 256})
     @parameterized.product(device=FAMILIES, width=(256, 72))
+    @pytest.mark.extended
     def test_a_matmul_on_it_is_50_times_closer_to_float64(self, device, width):
         x, weights, bias = normal(64, width), normal(width, 96, seed=1) / 16, normal(96, seed=2)
         exact = float64_norm(x) @ weights.astype(np.float64) + bias.astype(np.float64)
@@ -179,7 +192,8 @@ class KcatTest(parameterized.TestCase):
         kcat, plain = (np.abs(np.float64(y) - exact).max() for y in both(x, weights, bias))
         self.assertGreater(plain / kcat, 50)
 
-    @pytest.mark.slow
+    @pytest.mark.extended
+    @pytest.mark.unoptimised
     def test_gradients_pass_through_the_operand_and_the_weights(self):
         def kcat(x, weights, bias):
             return ts.rms_norm(x, kcat_pages=10) @ ts.kcat_weights(weights, bias)

@@ -4,6 +4,7 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -12,6 +13,8 @@ from tessella.core._plans import timing
 from tessella.testing import assert_same_bits
 
 from support import normal, only_op, shaped, sharded
+
+pytestmark = pytest.mark.both_jax
 
 X, GAMMA = normal(256, 72), normal(72, seed=1)
 
@@ -60,6 +63,7 @@ class PrimitiveTest(parameterized.TestCase):
         assert_same_bits(exported.call(X), ts.layer_norm(X))
         self.assertEqual(only_op(exported.call, X), only_op(ts.layer_norm, X))
 
+    @pytest.mark.extended
     def test_export_with_a_symbolic_batch(self):
         fn = jax.jit(gradients(ts.layer_norm))
         rows = jax.export.symbolic_shape("rows, 72")

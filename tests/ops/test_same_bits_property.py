@@ -11,7 +11,7 @@ import tessella as ts
 
 from support import STRATEGIES, assert_strategies_share_a_program, normal, pulled_back, sharded
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 DEVICES = [ts.device("p150"), ts.device("n150", grid=(3, 2)), ts.device("bow"), ts.device("gc2")]
 
@@ -61,18 +61,21 @@ def check(call, transform):
     ts.testing.assert_same_bits(run(strategy="rows"), *interpreted)
 
 
-seeded = functools.partial(hypothesis.settings, database=None, deadline=None)
+def check_some(count, seed, transform):
+    @hypothesis.seed(seed)
+    @hypothesis.settings(max_examples=count, database=None, deadline=None)
+    @hypothesis.given(calls())
+    def check_one(call):
+        check(call, transform)
+
+    check_one()
 
 
-@hypothesis.seed(3)
-@seeded(max_examples=25)
-@hypothesis.given(calls())
-def test_forward(call):
-    check(call, lambda fn, operands: fn(operands))
+@pytest.mark.parametrize("count", [4, pytest.param(25, marks=pytest.mark.slow)])
+def test_forward(count):
+    check_some(count, 3, lambda fn, operands: fn(operands))
 
 
-@hypothesis.seed(4)
-@seeded(max_examples=10)
-@hypothesis.given(calls())
-def test_backward(call):
-    check(call, lambda fn, operands: pulled_back(fn, operands)[1])
+@pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.slow)])
+def test_backward(count):
+    check_some(count, 4, lambda fn, operands: pulled_back(fn, operands)[1])

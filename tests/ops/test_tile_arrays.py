@@ -12,7 +12,9 @@ from tessella.sim._engine import execute_program
 from tessella.sim._storage import Storage
 from tessella.testing import assert_same_bits
 
-from support import FAMILIES, assert_close, normal, only_op, pulled_back, shaped
+from support import FAMILIES, assert_close, normal, only_op, pulled_back, shaped, slow_except
+
+pytestmark = pytest.mark.unoptimised
 
 TILES, X = (4, 2, 9, 7), normal(4, 3, 1, 6)
 index = np.s_
@@ -112,8 +114,12 @@ class MadeTest(parameterized.TestCase):
         assert_same_bits(fill(2), put(np.full((4, 2, 64), 7, np.int32), device=device))
         self.assertGreater(only_op(fill, 640).cycles, only_op(fill, 32).cycles)
 
+    @slow_except(
+        {"device": "p150", "make_key": jax.random.key},
+        {"device": "bow", "make_key": jax.random.PRNGKey},
+    )
     @parameterized.product(device=FAMILIES, make_key=(jax.random.key, jax.random.PRNGKey))
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_random_numbers_are_jaxs(self, device, make_key):
         def draw(key):
             return (

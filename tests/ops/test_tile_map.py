@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import lax
 
@@ -19,6 +20,8 @@ from support import (
     pulled_back,
     shaped,
 )
+
+pytestmark = pytest.mark.unoptimised
 
 TILES = (3, 1, 7)
 X, Y = normal(3, 4, 8), normal(3, 4, 8, seed=1)
@@ -106,6 +109,8 @@ def cycles(f, *shapes, dtype="float32", device="bow"):
 
 class ValueTest(parameterized.TestCase):
     @parameterized.named_parameters((name, name, *rest) for name, *rest in PRIMITIVES)
+    @pytest.mark.both_jax
+    @pytest.mark.unoptimised(False)
     def test_primitive(self, name, args, params):
         mapped = functools.partial(ts.tile_map, getattr(lax, f"{name}_p"), **params)
         expected = jax.vmap(functools.partial(getattr(lax, name), **params))(*args)
@@ -136,6 +141,7 @@ class ValueTest(parameterized.TestCase):
             assert_same_bits(run(half, 2), put(half.array * 2))
 
     @parameterized.product(device=FAMILIES, closes_over=(False, True))
+    @pytest.mark.extended
     def test_gradient(self, device, closes_over):
         def mapped(x, w):
             args = (
@@ -153,6 +159,7 @@ class ValueTest(parameterized.TestCase):
         report = ts.profile(functools.partial(pulled_back, mapped))(X, w)
         self.assertEqual([op.name.endswith("_backward") for op in report.ops], [False, True])
 
+    @pytest.mark.extended
     def test_custom_and_second_derivatives(self):
         clipped = jax.custom_vjp(lambda x: x)
         clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
@@ -165,6 +172,7 @@ class ValueTest(parameterized.TestCase):
             jax.hessian(total)(X[:, 0]), jax.jit(jax.hessian(lambda x: jnp.sin(x).sum()))(X[:, 0])
         )
 
+    @pytest.mark.both_jax
     def test_vmap_is_one_launch_and_leaves_batch_axes(self):
         batch, w = normal(5, 3, 4, 8), normal(5, 8, 8, seed=1)
         mapped = jax.vmap(lambda x, w: ts.tile_map(layer, put(x), w))
@@ -173,6 +181,7 @@ class ValueTest(parameterized.TestCase):
         self.assertEqual(only_op(mapped, batch, w).shape, (5, 8, 8))
         assert_same_bits(ts.tile_map(lax.add_p, result, put(X)).array, result.array + X[None])
 
+    @pytest.mark.both_jax
     def test_scan_and_shard_map(self):
         def scanned(x):
             return lax.scan(lambda x, _: (ts.tile_map(lax.sin_p, x), None), put(x), length=4)[
@@ -205,6 +214,7 @@ class ValueTest(parameterized.TestCase):
             ts.tile_map(*args)
 
 
+@pytest.mark.both_jax
 class CostTest(parameterized.TestCase):
     """The published counts are from graphcore-research/tessellate-ipu, as in benchmarks/data."""
 

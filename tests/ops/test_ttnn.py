@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import tessella as ts
@@ -38,11 +39,14 @@ class TtnnTest(parameterized.TestCase):
     @parameterized.product(
         dtype=("bfloat16", "float32"), offset=("", "_offset100"), name=list(CALLS)
     )
+    @pytest.mark.both_jax
+    @pytest.mark.extended
     def test_it_rounds_as_ttsim_does(self, dtype, offset, name):
         identical, error_ratio = against_ttsim(dtype, offset, name)
         self.assertBetween(error_ratio, 0.5, 2)
         self.assertGreater(identical, 0.75 if name == "rms_default" else 0.9)
 
+    @pytest.mark.extended
     def test_a_lower_fidelity_is_faster_and_less_accurate(self):
         x, errors, cycles = normal(32, 200), [], []
         for options in ({}, {"math_fidelity": "LoFi", "fp32_accumulate": False}):
@@ -73,6 +77,7 @@ class TtnnTest(parameterized.TestCase):
             self.assertLess(spread.cycles, op((64, 1024)).cycles)
         self.assertEqual(op((32, 1024)).basis, "calibrated")
 
+    @pytest.mark.extended
     def test_its_gradient_is_the_fused_kernels(self):
         args = normal(3, 40), normal(40)
         ts.testing.assert_same_bits(

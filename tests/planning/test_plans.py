@@ -13,7 +13,7 @@ from tessella.core import _plans
 from tessella.ops.rows import _values
 from tessella.sim import _interpreter
 
-from support import FAMILIES, STRATEGIES, normal, only_op, shaped, sharded
+from support import FAMILIES, STRATEGIES, normal, only_op, shaped, sharded, slow_except
 
 
 class _DoesNotFit(Exception):
@@ -69,8 +69,13 @@ class PlanTest(parameterized.TestCase):
                 ts.profile(lambda x: ts.layer_norm(x, eps=0.123, strategy="rows"))(x)
             self.assertEqual(engine.call_count, 1)
 
+    @slow_except(
+        {"device": "p150", "op": ts.layer_norm, "strategy": "rows"},
+        {"device": "p150", "op": ts.rms_norm, "strategy": "stream"},
+        {"device": "bow", "op": ts.rms_norm, "strategy": "split"},
+    )
     @parameterized.product(device=FAMILIES, strategy=STRATEGIES, op=(ts.layer_norm, ts.rms_norm))
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_predicted_bytes_are_the_allocated_bytes(self, device, strategy, op):
         """tenstorrent/tt-metal#49389 undercounted only at about 130 to 160 pages."""
         norm = functools.partial(op, strategy=strategy, device=device, interpret=True)

@@ -15,7 +15,17 @@ import tessella as ts
 from tessella.precision import Quantizer, quantize
 from tessella.testing import assert_same_bits
 
-from support import FAMILIES, HALF, STRATEGIES, assert_close, normal, only_op, shaped, sharded
+from support import (
+    FAMILIES,
+    HALF,
+    STRATEGIES,
+    assert_close,
+    normal,
+    only_op,
+    shaped,
+    sharded,
+    slow_except,
+)
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 ORACLE = {E4M3: formats.format_info_ocp_e4m3, E5M2: formats.format_info_ocp_e5m2}
@@ -51,6 +61,7 @@ class OracleTest(parameterized.TestCase):
         assert_same_bits(np.float32(data), oracle(dtype, values))
 
     @parameterized.product(dtype=(E4M3, E5M2), scaling=("tensorwise", "blockwise"))
+    @pytest.mark.extended
     def test_current_scales(self, dtype, scaling):
         x, largest = normal(5, 300) ** 3, np.float32(ORACLE[dtype].max)
         found = quantize(x, Quantizer(dtype, scaling))
@@ -65,6 +76,7 @@ class OracleTest(parameterized.TestCase):
         )
 
     @parameterized.product(dtype=(E4M3, E5M2), rounding=("floor", "up"))
+    @pytest.mark.extended
     def test_mxfp8(self, dtype, rounding):
         x, element = wide_range(200, 40), ORACLE[dtype]
 
@@ -138,6 +150,7 @@ class RuleTest(parameterized.TestCase):
         self.assertEqual(quantize(np.float32([0, amax]), Quantizer(E4M3, **options)).scale, scale)
 
     @each_quantizer
+    @pytest.mark.extended
     def test_finite_stays_finite_at_any_width(self, quantizer):
         x = wide_range(64, 133)
         x[0], x[1, 0], x[2] = 0, np.finfo(np.float32).max, 1e-45
@@ -171,8 +184,9 @@ def afterwards(x, *parameters, quantize, **options):
 
 
 class FusedTest(parameterized.TestCase):
+    @slow_except("delayed", "mxfp8")
     @each_quantizer
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_same_bits_as_quantising_afterwards(self, quantizer):
         x, gamma = normal(33, 200, dtype="bfloat16"), normal(200, seed=1)
         fused = jax.jit(ts.layer_norm)(x, gamma, quantize=quantizer)
@@ -189,8 +203,9 @@ class FusedTest(parameterized.TestCase):
         )
         assert_same_bits(norm(strategy=strategy, interpret=True), norm())
 
+    @slow_except("delayed", "tensorwise")
     @each_quantizer
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_fewer_cycles(self, quantizer):
         for device in ("n150", "p150", "c600"):
             for shape in ((32, 4096), (352, 256), (2048, 768)):
@@ -222,6 +237,8 @@ class FusedTest(parameterized.TestCase):
         with self.assertRaisesRegex(ts.UnsupportedError, "64 wide.*blocks of 128"):
             norm(ts.grid_put(normal(32, 512), sharded((32, 512), "width", 8)))
 
+    @pytest.mark.extended
+    @pytest.mark.unoptimised
     def test_placement_and_vmap(self):
         x, norm = (
             normal(2, 3, 40),

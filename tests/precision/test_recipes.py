@@ -13,7 +13,9 @@ import tessella as ts
 from tessella import precision
 from tessella.testing import assert_same_bits
 
-from support import DATA, assert_close, mesh_of, normal, pulled_back, shaped
+from support import DATA, assert_close, mesh_of, normal, pulled_back, shaped, slow_except
+
+pytestmark = pytest.mark.unoptimised
 
 replace = dataclasses.replace
 DELAYED, CURRENT = precision.bf16_with_fp8_mixed(), precision.bf16_with_fp8_current_scaling_mixed()
@@ -137,8 +139,15 @@ class DelayedTest(parameterized.TestCase):
             self.assertEqual([float(each.scale) for each in seen], list(map(float, expected)))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 class MatmulTest(parameterized.TestCase):
+    @slow_except(
+        "bf16_mixed",
+        "bf16_with_fp8_mixed",
+        "bf16_with_mxfp8_mixed",
+        "bf16_with_fp8_subchannel_scaling_mixed",
+        "bf16_with_bfloat8_b_mixed",
+    )
     @parameterized.parameters(
         *(name for name in precision.RECIPES if "fp16_with" not in name or "fnuz" in name)
     )
@@ -152,7 +161,8 @@ class MatmulTest(parameterized.TestCase):
             )
             if quantizer is None:
                 return np.float64(a)
-            back = precision.quantize(a if along else a.T, quantizer).dequantize()
+            round_trip = jax.jit(lambda a: precision.quantize(a, quantizer).dequantize())
+            back = round_trip(a if along else a.T)
             return np.float64(back if along else back.T)
 
         layer = lambda x, w: precision.matmul(x, w, config, precision.init_scaling(config))
@@ -200,6 +210,10 @@ class MatmulTest(parameterized.TestCase):
         narrow = [np.float32(each.astype(jnp.bfloat16)) for each in (X, W)]
         assert_close(precision.matmul(X, W, config), narrow[0] @ narrow[1])
 
+    @slow_except(
+        {"device": "p150", "recipe": precision.bf16_with_mxfp8_mixed},
+        {"device": "c600", "recipe": precision.fp16_mixed},
+    )
     @parameterized.product(
         device=("p150", "c600"), recipe=(precision.bf16_with_mxfp8_mixed, precision.fp16_mixed)
     )
@@ -276,6 +290,7 @@ class CollectiveTest(parameterized.TestCase):
         self.assertBetween(abs(narrow(W) - wide(W)).max(), 1e-4, 1e-2)
 
     @parameterized.parameters(CURRENT, precision.bf16_with_mxfp8_mixed())
+    @pytest.mark.extended
     def test_parameters(self, config):
         (_, slow), (gather, fast) = (
             self.collectives(precision.all_gather_params, c)
@@ -319,7 +334,7 @@ def trainer(config):
     return first, jax.jit(lambda state, faults: jax.lax.scan(step, state, faults))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 class TrainingTest(parameterized.TestCase):
     STEPS = np.ones(300, np.float32)
 
@@ -327,12 +342,14 @@ class TrainingTest(parameterized.TestCase):
         first, train = trainer(config)
         return float(train(first, self.STEPS)[1][-20:].mean())
 
+    @slow_except("fp16_with_fp8_mixed", "bf16_with_mxfp8_mixed")
     @parameterized.parameters(*(name for name in precision.RECIPES if "bfloat4" not in name))
     def test_it_ends_near_float32(self, name):
         wanted = self.final_loss(precision.fp32())
         self.assertLess(wanted, 0.4 * np.mean(TARGETS**2))
         self.assertAlmostEqual(self.final_loss(precision.RECIPES[name]()) / wanted, 1, delta=0.05)
 
+    @slow_except(precision.fp16_with_fp8_mixed)
     @parameterized.parameters(precision.fp16_mixed, precision.fp16_with_fp8_mixed)
     def test_an_overflow_changes_only_the_loss_scale(self, recipe):
         first, train = trainer(recipe())

@@ -12,7 +12,9 @@ import tessella as ts
 from tessella.sim._workload import peaks
 from tessella.testing import assert_same_bits
 
-from support import FAMILIES, assert_close, mesh_of, normal, only_op, shaped, sharded
+from support import FAMILIES, assert_close, mesh_of, normal, only_op, shaped, sharded, slow_except
+
+pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 
 X, W, GAMMA, BETA = (
     normal(64, 64),
@@ -63,7 +65,6 @@ class OffloadTestCase(parameterized.TestCase):
         self.enterContext(jax.numpy_rank_promotion("allow"))
 
 
-@pytest.mark.slow
 class FusionTest(OffloadTestCase):
     @parameterized.parameters(
         (textbook, True),
@@ -79,16 +80,26 @@ class FusionTest(OffloadTestCase):
         self.assertEqual(names(ts.offload(norm), X, GAMMA, BETA), [op.__name__])
         self.assertGreater(len(names(ts.offload(norm, fuse=False), X, GAMMA, BETA)), 4)
 
+    @pytest.mark.extended
     def test_in_bfloat16(self):
         norm, x = of_flax(linen.LayerNorm(1e-3, dtype=jnp.bfloat16)), X.astype(jnp.bfloat16)
         assert_same_bits(ts.offload(norm)(x, GAMMA, BETA), ts.layer_norm(x, GAMMA, BETA, eps=1e-3))
 
+    @pytest.mark.unoptimised(False)
+    @pytest.mark.extended
     def test_a_narrow_result_does_not_round_x(self):
         norm, x = of_flax(linen.LayerNorm(1e-3, dtype=jnp.bfloat16)), X + 1000
         expected = ts.layer_norm(x, GAMMA, BETA, eps=1e-3).astype(jnp.bfloat16)
         assert_same_bits(ts.offload(norm)(x, GAMMA, BETA), expected)
 
+    @slow_except(
+        {"dtype": jnp.bfloat16, "rounded": "x"},
+        {"dtype": jnp.float8_e5m2, "rounded": "gamma"},
+        {"dtype": jnp.bfloat16, "rounded": "y"},
+    )
     @parameterized.product(dtype=(jnp.float8_e5m2, jnp.bfloat16), rounded=("x", "gamma", "y"))
+    @pytest.mark.unoptimised(False)
+    @pytest.mark.extended
     def test_deliberate_rounding_is_kept(self, dtype, rounded):
         def fn(norm, x, gamma):
             cut = lambda name, a: a.astype(dtype).astype(a.dtype) if name == rounded else a
@@ -105,13 +116,15 @@ class FusionTest(OffloadTestCase):
         (lambda x: textbook(x, GAMMA, BETA), ["layer_norm"]),
         (lambda x: llama(x, GAMMA, None), ["rms_norm"]),
     )
+    @pytest.mark.extended
     def test_whatever_comes_before(self, before, launches):
         for norm, name in ((llama, "rms_norm"), (of_flax(linen.LayerNorm(1e-3)), "layer_norm")):
             fn = lambda x, norm=norm: norm(before(x), GAMMA, BETA)
-            assert_close(ts.offload(fn)(X), fn(X))
+            assert_close(ts.offload(fn)(X), jax.jit(fn)(X))
             self.assertEqual(names(ts.offload(fn), X), [*launches, name])
 
     @parameterized.parameters(True, False)
+    @pytest.mark.extended
     def test_the_residual_add_goes_with_it(self, keeps_h):
         def fn(x, r):
             h = x + r
@@ -144,6 +157,7 @@ class FusionTest(OffloadTestCase):
         fn = lambda x, g: llama(x, g[:, None], None)
         assert_close(ts.offload(fn)(X, GAMMA), fn(X, GAMMA))
 
+    @pytest.mark.extended
     def test_inside_control_flow_and_shard_map(self):
         def fn(x):
             body = jax.checkpoint(lambda x, _: (jax.jit(llama)(x, GAMMA, None), None))
@@ -154,10 +168,12 @@ class FusionTest(OffloadTestCase):
             assert_close(ts.offload(each)(X), fn(X))
             self.assertEqual(names(ts.offload(each), X), ["rms_norm"] * 3)
 
+    @slow_except("p150")
     @parameterized.parameters(*FAMILIES)
+    @pytest.mark.extended
     def test_an_unmodified_flax_model(self, device):
         x = normal(2, 32, 64)
-        parameters = Block().init(jax.random.key(0), x)
+        parameters = jax.jit(Block().init)(jax.random.key(0), x)
         step = lambda apply: jax.jit(jax.value_and_grad(lambda p: (apply(p, x) ** 2).mean()))
         model = ts.offload(Block().apply, device)
         assert_close(step(model)(parameters), step(Block().apply)(parameters))
@@ -230,6 +246,7 @@ class PricingTest(OffloadTestCase):
         self.assertEqual(batched.cycles, ts.profile(ts.offload(mlp))(shaped(3200, 64), W).cycles)
 
     @parameterized.product(device=FAMILIES, offloads_loop=(False, True))
+    @pytest.mark.extended
     def test_every_clock_agrees_where_data_decides(self, device, offloads_loop):
         def loop(step, x, count):
             return lax.fori_loop(0, count, lambda _, x: step(x, W), x)

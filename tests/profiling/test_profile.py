@@ -2,12 +2,15 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import parameterized
 from jax import lax
 
 import tessella as ts
 
 from support import normal, only_op, shaped
+
+pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 
 X = normal(64, 64)
 

@@ -19,6 +19,8 @@ from tessella.cli import main
 
 from support import DATA, FAMILIES, STRATEGIES, normal, shaped
 
+pytestmark = pytest.mark.unoptimised
+
 NASTY = '<b id="x">$\\bad{^}$&\x1b[2J'
 
 
@@ -54,12 +56,14 @@ def tracks_of(trace):
 
 
 class ReportTest(parameterized.TestCase):
+    @pytest.mark.both_jax
     def test_ops_know_their_scope_and_line(self):
         report = ts.profile(jax.value_and_grad(lambda x: model(x).sum()))(shaped(64, 64))
         self.assertEqual(list(report.by_scope()), ["body", "head"])
         self.assertEqual(sum(report.by_source().values()), sum(op.cycles for op in report.ops))
         self.assertEqual(report.ops[0].source, f"{__file__}:{model.__code__.co_firstlineno + 2}")
 
+    @pytest.mark.both_jax
     def test_starts_in_a_loop_are_those_of_the_unrolled_program(self):
         def step(xs):
             return ts.layer_norm(xs[0]), ts.rms_norm(ts.rms_norm(xs[1]))
@@ -112,6 +116,7 @@ class ReportTest(parameterized.TestCase):
             self.assertIn("multicast", {name for *_, name in slices})
             self.assertEqual(main(["norm", "--trace", str(path / "below a file")]), 2)
 
+    @pytest.mark.extended
     def test_a_users_names_stay_text(self):
         report, texts, tags = ts.profile(model)(shaped(64, 64), NASTY), [], set()
         parser = html.parser.HTMLParser()
@@ -127,6 +132,7 @@ class ReportTest(parameterized.TestCase):
         figure.savefig(io.BytesIO())
         self.assertLen(figure.axes, 4)  # with the colour bar
 
+    @pytest.mark.extended
     def test_no_timeline_where_data_decided(self):
         loop = lambda x, n: lax.fori_loop(0, n, lambda _, x: ts.layer_norm(x), x)
         report = ts.profile(loop)(normal(4, 4), jnp.int32(2))
@@ -136,6 +142,7 @@ class ReportTest(parameterized.TestCase):
             each.plot().savefig(io.BytesIO())
             self.assertEqual(ts.Report.from_json(each.to_json()), each)
 
+    @pytest.mark.both_jax
     def test_json_keeps_everything(self):
         report = ts.profile(ts.offload(lambda x: model(x) @ x), ts.device("n150", grid=(3, 2)))(
             shaped(64, 64)

@@ -9,7 +9,7 @@ from tessella.ops.norm._op import Norm
 from tessella.sim import _program as ir
 from tessella.sim._engine import time_program
 
-from support import FAMILIES, STRATEGIES, only_op, shaped
+from support import FAMILIES, STRATEGIES, only_op, shaped, slow_except
 
 
 def request(shape, device, mode, strategy):
@@ -37,6 +37,7 @@ FEW_TILES = dataclasses.replace(ts.device("gc2"), num_tiles=12)
 
 
 class ShortcutTest(parameterized.TestCase):
+    @slow_except({"mode": "backward"}, {"strategy": "split"})
     @parameterized.product(
         [
             {"device": FEW_CORES, "shape": (32 * 87, 100)},
@@ -49,6 +50,7 @@ class ShortcutTest(parameterized.TestCase):
         strategy=STRATEGIES,
         mode=("forward", "backward"),
     )
+    @pytest.mark.extended
     def test_shortcuts_give_the_full_runs_counts(self, device, shape, strategy, mode):
         for program in plan(request(shape, device, mode, strategy)).launches:
             quick = time_program(program, device)
@@ -70,8 +72,9 @@ class ShortcutTest(parameterized.TestCase):
         self.assertGreater(runs[1].cycles, 50 * runs[0].cycles)
         self.assertLess(runs[1].events, 2 * runs[0].events)
 
+    @slow_except({"strategy": "stream"})
     @parameterized.product(strategy=STRATEGIES, mode=("forward", "backward"))
-    @pytest.mark.slow
+    @pytest.mark.extended
     def test_no_width_deadlocks_and_a_wider_row_takes_longer(self, strategy, mode):
         def cycles(pages):
             launches = plan(request((32 * 20, 32 * pages), FEW_CORES, mode, strategy)).launches

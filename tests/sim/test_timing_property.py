@@ -31,7 +31,9 @@ def random_ops(seed):
     return device, ts.profile(jax.grad(ts.offload(block), (0, 1)), device)(*operands).ops
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 40))]
+)
 def test_no_op_beats_the_roofline(seed):
     device, ops = random_ops(seed)
     most_bytes, most_products = ROOFS[device]
