@@ -4,11 +4,16 @@ VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 # Extra requirements for pip, such as 'jax==0.10.*'.
 PINS ?=
+# The path of uv, which installs sooner than pip but does not read pip's settings.
+UV ?=
 # Extra options for pytest, such as --x64.
 TEST_OPTIONS ?=
-PYTEST = $(VENV)/bin/pytest tests --numprocesses=auto --maxprocesses=4 $(TEST_OPTIONS)
+PYTEST = $(VENV)/bin/pytest tests --numprocesses=auto --maxprocesses=4 --dist=worksteal $(TEST_OPTIONS)
 
-.PHONY: demo test test-slow lint benchmark
+# Bytecode is written on first import. Without it, every process spends seconds compiling JAX.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-extended test-both-jax test-slow lint benchmark
 
 demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/tessella norm
@@ -16,10 +21,16 @@ demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/tessella norm --device bow --residual
 
 test: $(VENV)/installed
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not extended and not slow'
+
+test-extended: $(VENV)/installed
+	$(PYTEST) -m 'extended and not slow'
+
+test-both-jax: $(VENV)/installed
+	$(PYTEST) -m 'both_jax and not slow'
 
 test-slow: $(VENV)/installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'extended or slow'
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -34,10 +45,16 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/decode_speed.py
 	$(VENV)/bin/python benchmarks/train_recipes.py
 
+ifeq ($(UV),)
+INSTALL = $(@D)/bin/python -m pip install --disable-pip-version-check --no-compile --no-user
+else
+INSTALL = $(UV) pip install --python $(@D)/bin/python
+endif
+
 define make_environment
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tessella needs Python 3.11 or newer; run make PYTHON=/path/to/python")'
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '$(1)' $(PINS)
+	$(PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
+	$(INSTALL) --quiet --editable '$(1)' $(PINS)
 	@touch $@
 endef
 
