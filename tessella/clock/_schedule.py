@@ -108,8 +108,9 @@ def refuse_respread_kernels(steps: Iterable[Step], devices: int) -> None:
             attributes = step.op.attributes["composite_attributes"]
             if _tags.DEVICES in attributes and int(attributes[_tags.DEVICES].value) < devices:
                 raise ClockError(
-                    f"cannot count cycles: the compiler chooses how an exported kernel is spread "
-                    f"over {devices} devices; call it in a shard_map, or export it for this mesh"
+                    f"cannot count cycles: the compiler chooses how an exported kernel, or one "
+                    f"traced without the mesh, is spread over {devices} devices; call it in a "
+                    "shard_map, or export or trace it for this mesh"
                 )
 
 

@@ -1,11 +1,13 @@
 """`profile`: a function's kernels and cycles, from its lowered program."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.mlir import ir
 
+from tessella._jax_versions import mesh_axis_sizes
 from tessella.arrays._placement import device_of
 from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
@@ -56,7 +58,7 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         if counted != chip:
             scheduler = Scheduler(symbols, counted, counts_reads=False)
         schedule = scheduler.function("main")
-        devices = module.operation.attributes["mhlo.num_partitions"].value
+        devices = _device_count(module, symbols)
         refuse_respread_kernels(schedule.steps, devices)
         if schedule.is_static:
             _check_length(_sites.count(schedule))
@@ -78,6 +80,15 @@ def _check_length(launches: int) -> None:
             f"a report lists at most {_MOST_LAUNCHES:,} launches, and there are {launches:,}; "
             "profile a loop's body, or use measure for the total"
         )
+
+
+def _device_count(module: Any, symbols: Any) -> int:
+    """JAX lowers for one device unless an argument names the mesh, if that is abstract."""
+    meshes = (op.mesh for op in module.body if op.operation.name == "sdy.mesh")
+    sizes = (math.prod(mesh_axis_sizes(mesh, symbols).values()) for mesh in meshes)
+    current = jax.sharding.get_abstract_mesh()
+    auto = math.prod(current.shape[axis] for axis in current.auto_axes)
+    return int(max(module.operation.attributes["mhlo.num_partitions"].value, auto, *sizes))
 
 
 def _check_real(arguments: Arguments, devices: int) -> None:

@@ -12,6 +12,8 @@ import tessella as ts
 
 from support import mesh_of, shaped
 
+pytestmark = pytest.mark.both_jax
+
 ROWS, COLUMNS = jax.P("d"), jax.P(None, "d")
 
 
@@ -68,9 +70,28 @@ def test_it_gives_the_report_of_a_real_mesh_and_goes_past_the_devices(program, k
     assert 8 * math.prod(many.ops[0].shape) == math.prod(real.ops[0].shape)
 
 
-def test_axes_that_are_left_to_the_compiler_still_have_no_count():
-    with pytest.raises(ts.ClockError, match="over 32 devices; use shard_map"):
-        report(sharded_argument, AbstractMesh((32,), ("d",), (AxisType.Auto,)))
+def norm_before(mesh):
+    norm, x = spread_norm(mesh)
+    return lambda x: norm(ts.rms_norm(x)), x
+
+
+def offload_after(mesh):
+    norm, x = spread_norm(mesh)
+    return lambda x: ts.offload(jnp.exp)(norm(x)), x
+
+
+@pytest.mark.parametrize(
+    ("program", "is_current"),
+    [
+        (sharded_argument, False),
+        (norm_before, False),
+        (offload_after, False),
+        (lambda mesh: (ts.rms_norm, shaped(32, 64)), True),
+    ],
+)
+def test_what_is_left_to_the_compiler_has_no_count_as_on_a_real_mesh(program, is_current):
+    with pytest.raises(ts.ClockError, match=r"over 32 devices; .*shard_map"):
+        report(program, AbstractMesh((32,), ("d",), (AxisType.Auto,)), is_current)
 
 
 def test_a_loop_that_data_decides_needs_real_arrays():
