@@ -67,10 +67,8 @@ class Reduce(StockOp, kw_only=True):
 def _tensix_programs(request: Reduce) -> list[ir.Program]:
     """One core makes each page of the result. The last axis is reduced first, on its own."""
     (source,), last = request.operands, len(request.operands[0].shape) - 1
-    if (
-        last in request.axes
-        and math.prod(source.shape[axis] for axis in request.axes) > source.shape[-1]
-    ):
+    elements = math.prod(source.shape[axis] for axis in request.axes)
+    if last in request.axes and elements > source.shape[-1]:
         rows = Tensor((*source.shape[:-1], 1), request.result.dtype)
         first = dataclasses.replace(request, result=rows, axes=(last,))
         second = dataclasses.replace(request, operands=(rows,), axes=request.axes[:-1])

@@ -94,9 +94,7 @@ class RowOp(Op, kw_only=True):
     def _is_statistic(self, role: str) -> bool:
         return self.extent_of(role) == Extent.PER_ROW
 
-    def _arranged(
-        self, role: str, axes: tuple[Any, ...], width: int | None = None
-    ) -> tuple[Any, ...]:
+    def _arranged(self, role: str, axes: Sequence[Any], width: Any = None) -> tuple[Any, ...]:
         *rows, last = (*axes[:-1], width) if width else axes
         if self.is_parameter(role):
             return *rows[: self.group_axes], last
@@ -274,14 +272,10 @@ class RowOp(Op, kw_only=True):
         out_axes = tuple(None if is_shared(role) else axis for role in self.roles)
         operands = jax.vmap(lambda *xs: xs, in_axes=tuple(dims), out_axes=out_axes)(*operands)
         size = _meshes.shape_on_chip(jax.typeof(operands[0]))[axis]
-        batched = dataclasses.replace(
-            self,
-            group_axes=self.group_axes + new_group,
-            tile_axis=self.tile_axis + (self.tiles is not None and self.tile_axis >= axis),
-            homes=tuple(
-                (n, home if is_shared(n) else home.batched(size)) for n, home in self.homes
-            ),
-        )
+        homes = tuple((n, home if is_shared(n) else home.batched(size)) for n, home in self.homes)
+        tile_axis = self.tile_axis + (self.tiles is not None and self.tile_axis >= axis)
+        groups = self.group_axes + new_group
+        batched = dataclasses.replace(self, group_axes=groups, tile_axis=tile_axis, homes=homes)
         return batched.bind(*operands), [axis] * len(self.outputs)
 
     def launch(

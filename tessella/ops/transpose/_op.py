@@ -47,9 +47,8 @@ def _tensix_program(request: Transpose) -> ir.Program:
     if set(request.permutation[-2:]) == {rank - 2, rank - 1}:
         name = "copy" if request.permutation[-1] == rank - 1 else "transpose"
         like = dataclasses.replace(source, shape=padded)
-        return elementwise_program(
-            dataclasses.replace(request, name=name, operands=(like,), result=result)
-        )
+        by_pages = dataclasses.replace(request, name=name, operands=(like,), result=result)
+        return elementwise_program(by_pages)
     pipe, size = ring("pipe", source.dtype, 2), source.page_bytes // _FACE_ROWS
     scatter = pieces.burst("result", request.result, _FACE_ROWS, size, writes=True)
     write = emptied([pipe], 1, [scatter, ir.Barrier()])

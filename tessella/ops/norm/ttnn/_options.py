@@ -11,11 +11,8 @@ from tessella.ops.norm._op import Norm
 
 def with_ttnn_options(call: Norm, options: NormOptions) -> Norm:
     """The defaults are ttnn's, which accumulates LayerNorm in float32 and RMSNorm in bfloat16."""
-    defaults = {
-        "math_fidelity": "HiFi4",
-        "fp32_accumulate": call.subtracts_mean,
-        "gamma_layout": "tile",
-    }
+    accumulates = call.subtracts_mean
+    defaults = {"math_fidelity": "HiFi4", "fp32_accumulate": accumulates, "gamma_layout": "tile"}
     given = {n: value for n, value in options.items() if n in defaults and value is not None}
     if call.strategy != "ttnn":
         if given:
