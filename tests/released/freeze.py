@@ -28,7 +28,7 @@ def freeze_programs(commit):
     for fn in calls.PROGRAMS[commit]:
         exported = jax.export.export(jax.jit(fn))(calls.X)
         (DATA / f"{commit}_{fn.__name__}.exported").write_bytes(exported.serialize())
-    if commit != list(calls.PROGRAMS)[-1]:
+    if commit != calls.RELEASE:
         return
     results = {fn.__name__: jax.tree.leaves(jax.jit(fn)(calls.X)) for fn in calls.PROGRAMS[commit]}
     arrays = {f"{name} {i}": a for name, each in results.items() for i, a in enumerate(each)}
@@ -45,8 +45,7 @@ def freeze_programs(commit):
 def freeze_counts():
     import silicon
 
-    programs = calls.PROGRAMS["88ee9fe"]
-    counts = {fn.__name__: calls.summary(ts.profile(jax.jit(fn))(calls.X)) for fn in programs}
+    counts = {fn.__name__: calls.summary(ts.profile(jax.jit(fn))(calls.X)) for fn in calls.ALL}
     write("counts.json", counts | {name: count() for name, count in calls.MODELS.items()})
     rows = silicon.read_rows(silicon.OPS)
     write("silicon.json", {row["id"]: silicon.predict(row) for row in rows})

@@ -103,12 +103,11 @@ def collectives(x):
 
 
 _FIRST = [norm_gradient, moves_and_reads]
-PROGRAMS = {
-    "2326c92": _FIRST,
-    "ce8d15c": _FIRST,
-    "88ee9fe": [*_FIRST, layouts, formats, own_kernels, offloaded_gradient, recipe, collectives],
-}
-"""What each commit exported, as functions of `X`. The first wrote tags in format 1."""
+ALL = [*_FIRST, layouts, formats, own_kernels, offloaded_gradient, recipe, collectives]
+PROGRAMS = {"2326c92": _FIRST, "ce8d15c": _FIRST, "88ee9fe": ALL, "bb63608": ALL}
+"""What each commit exported, as functions of `X`, with tags in formats 1, 2, 2 and 3."""
+RELEASE = "88ee9fe"
+"""The one whose results, names and stored files are frozen too."""
 HAVE_XLAS_BITS = (offloaded_gradient, recipe)
 
 

@@ -12,6 +12,8 @@ import tessella as ts
 
 import released_calls as calls
 
+pytestmark = pytest.mark.both_jax
+
 DATA = pathlib.Path(__file__).parent / "data"
 COUNTS = json.loads((DATA / "counts.json").read_text())
 EXPORTS = [
@@ -19,7 +21,7 @@ EXPORTS = [
     for commit, functions in calls.PROGRAMS.items()
     for fn in functions
 ]
-LATEST = pytest.mark.parametrize("fn", calls.PROGRAMS["88ee9fe"], ids=lambda fn: fn.__name__)
+LATEST = pytest.mark.parametrize("fn", calls.ALL, ids=lambda fn: fn.__name__)
 
 
 def load(commit, fn):
@@ -47,11 +49,13 @@ def assert_frozen_results(fn, results):
 def test_an_exported_program_keeps_its_cycles(commit, fn):
     exported, x = load(commit, fn)
     found, frozen = calls.summary(ts.profile(exported.call)(x)), COUNTS[fn.__name__]
-    if commit != "88ee9fe" and fn is calls.moves_and_reads:  # it also lists tiles that keep a shard
+    if commit in ("2326c92", "ce8d15c") and fn is calls.moves_and_reads:
+        # Their moves also list the tiles that keep a shard.
         frozen = frozen | {"crc": found["crc"]}
     assert found == frozen
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("commit", "fn"), EXPORTS)
 def test_an_exported_program_runs_and_can_be_measured(commit, fn):
     exported, x = load(commit, fn)
@@ -65,7 +69,7 @@ def test_an_exported_program_runs_and_can_be_measured(commit, fn):
 def test_the_fixtures_hold_each_released_tag_format():
     modules = (load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS)
     versions = [set(re.findall(r'"tessella.op".*version = (\d+)', each)) for each in modules]
-    assert versions == [{"1"}, {"2"}, {"2"}]
+    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}]
 
 
 @LATEST
@@ -73,6 +77,7 @@ def test_a_call_keeps_its_cycles(fn):
     assert calls.summary(ts.profile(jax.jit(fn))(calls.X)) == COUNTS[fn.__name__]
 
 
+@pytest.mark.extended
 @LATEST
 def test_a_call_keeps_its_bits(fn):
     assert_frozen_results(fn, jax.jit(fn)(calls.X))
