@@ -43,7 +43,7 @@ def test_every_row_keeps_its_count_and_its_kind_keeps_its_accuracy():
     assert summary in (ROOT / "docs/accuracy.md").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_prediction_needs_no_measurement(tmp_path):
     rows = ROWS[::40]
     blind = [row | {"id": f"row {i}", "cycles": "", "notes": ""} for i, row in enumerate(rows)]

@@ -32,7 +32,7 @@ def calls(x: jax.Array, tiled: ts.TileShardedArray, grid: ts.GridShardedArray) -
 """
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_mypy_knows_what_a_norm_returns_and_which_options_it_takes(monkeypatch):
     monkeypatch.chdir(DATA.parents[1])
     printed, _, _ = api.run(["--config-file=", "--follow-imports=silent", "-c", PROGRAM])

@@ -124,6 +124,7 @@ def test_its_gradient_is_its_references_and_is_priced(kind):
     assert kind == "reduce" or report.cycles > ts.profile(case.call)(X).cycles
 
 
+@pytest.mark.both_jax
 @each_call
 def test_exported_it_keeps_its_bits_and_its_cycles(kind):
     stored = jax.export.export(compiled(kind))(X).serialize()
