@@ -77,7 +77,7 @@ def compilations():
         *(slow(name, {}) if name in ("biased", "mistral") else (name, {}) for name in CONFIGS),
         slow("llama", {"on_device": False}),
         ("llama", {"trace": "all", "batches": True, "lens": (128, 1024)}),
-        slow("llama", {"cache": {"block_size": 200, "memory_config": ts.L1_MEMORY_CONFIG}}),
+        ("llama", {"cache": {"block_size": 200, "memory_config": ts.L1_MEMORY_CONFIG}}),
         ("llama", {"device": "bow"}),
     ],
 )
@@ -147,7 +147,7 @@ def test_the_cache_has_its_format_and_is_updated_in_place(model, dtype):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("on_device", [True, slow(False)])
+@pytest.mark.parametrize("on_device", [True, False])
 def test_nothing_compiles_after_warm_up(model, on_device):
     with compilations() as seen:
         executor = executor_of(
