@@ -48,7 +48,7 @@ class Timeline:
         """
         Args:
             follow_data: advances the clock over control flow that cannot be worked out here.
-            tallied: requests whose launches are counted, each in a column after the tiles'.
+            tallied: ops whose launches are counted, each in a column after the tiles'.
         """
         self.device, self._follow_data, self._tallied = device, follow_data, list(tallied)
         self.start = np.zeros((2, device.num_tiles + len(tallied)), np.int64)

@@ -123,7 +123,7 @@ def _run(
     default: Device,
     device: Device,
 ) -> tuple[int, list[Site]]:
-    """Only the number of launches of each request comes back, so equal ones are listed together."""
+    """Only the number of launches of each op comes back, so equal ones are listed together."""
 
     def with_default(*args: Any, **kwargs: Any) -> Any:
         with _catalog.default_device(default):

@@ -39,36 +39,31 @@ def by_share(pieces: int, cores: Sequence[int]) -> dict[int, list[int]]:
 
 
 def cohort(
-    request: StockOp,
-    cores: Sequence[int],
-    buffers: Sequence[ir.Buffer],
-    code: Mapping[str, Code],
+    op: StockOp, cores: Sequence[int], buffers: Sequence[ir.Buffer], code: Mapping[str, Code]
 ) -> ir.Cohort:
-    """With room for the request's arrays in L1."""
+    """With room for the op's arrays in L1."""
     held = [
         ir.Buffer(f"room for array {i}", a.dtype, a.home.pages_on_a_core(a.bands, a.columns))
-        for i, a in enumerate((*request.operands, request.result))
+        for i, a in enumerate((*op.operands, op.result))
         if a.home
     ]
     return ir.Cohort({core: {} for core in cores}, [*held, *buffers], code)
 
 
 def program(
-    request: StockOp, cohorts: Sequence[ir.Cohort], teams: Sequence[tuple[int, ...]] = ()
+    op: StockOp, cohorts: Sequence[ir.Cohort], teams: Sequence[tuple[int, ...]] = ()
 ) -> ir.Program:
-    arrays = (*request.operands, request.result)
+    arrays = (*op.operands, op.result)
     dram_bytes = sum(each.pages * each.page_bytes for each in arrays if not each.home)
     return ir.Program((PAGE, PAGE), cohorts, True, dram_bytes, teams)
 
 
 def dealt(
-    request: StockOp, count: int, buffers: Sequence[ir.Buffer], each: Mapping[str, Code]
+    op: StockOp, count: int, buffers: Sequence[ir.Buffer], each: Mapping[str, Code]
 ) -> ir.Program:
     """The cores share `count` pieces of work, with the same threads for `each`."""
-    shares = by_share(count, range(request.cores)).items()
-    return program(
-        request, [cohort(request, cores, buffers, looped(n, each)) for n, cores in shares]
-    )
+    shares = by_share(count, range(op.cores)).items()
+    return program(op, [cohort(op, cores, buffers, looped(n, each)) for n, cores in shares])
 
 
 def looped(count: int, each: Mapping[str, Code]) -> dict[str, Code]:
@@ -80,18 +75,18 @@ def blocks(pages: int, size: int, body: Callable[[int], Code]) -> Code:
     return in_chunks("block", pages, size, lambda _, count: body(count))
 
 
-def passes(request: StockOp, listed: Iterable[tuple[str, int]], pages: int) -> Code:
+def passes(op: StockOp, listed: Iterable[tuple[str, int]], pages: int) -> Code:
     """Each is an operation, and how many pages it unpacks for one. Each is set up on its own."""
-    return [s for each in listed for s in (ir.Configure(), operation(request, *each, pages))]
+    return [s for each in listed for s in (ir.Configure(), operation(op, *each, pages))]
 
 
-def operation(request: StockOp, name: str, operands: int, pages: int) -> ir.Operate:
-    dtype, name = request.intermediate, "mul" if name == "square" else name
+def operation(op: StockOp, name: str, operands: int, pages: int) -> ir.Operate:
+    dtype, name = op.intermediate, "mul" if name == "square" else name
     return ir.Operate(
-        name, pages, (dtype,) * operands, None if name == "reduce" else dtype, request.phases
+        name, pages, (dtype,) * operands, None if name == "reduce" else dtype, op.phases
     )
 
 
-def free_bytes(request: StockOp) -> int:
-    empty = program(request, [])
-    return request.device._usable_memory - empty.tile_bytes(cohort(request, [], [], {}))
+def free_bytes(op: StockOp) -> int:
+    empty = program(op, [])
+    return op.device._usable_memory - empty.tile_bytes(cohort(op, [], [], {}))

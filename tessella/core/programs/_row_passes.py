@@ -31,8 +31,8 @@ class Sweep(Frozen):
     """What must be done first, if the row was not kept."""
 
 
-def finished(request: StockOp, sweep: Sweep, pages: int = 1) -> Code:
-    return pieces.passes(request, ((name, 1) for name in sweep.finish), pages)
+def finished(op: StockOp, sweep: Sweep, pages: int = 1) -> Code:
+    return pieces.passes(op, ((name, 1) for name in sweep.finish), pages)
 
 
 def read_parameter(parameter: Tensor, pages: int, row_major: bool) -> ir.Burst:
@@ -43,12 +43,12 @@ def read_parameter(parameter: Tensor, pages: int, row_major: bool) -> ir.Burst:
 
 
 def rows_program(
-    request: StockOp, sweeps: Sequence[Sweep], full: int = 1, row_major: bool = False
+    op: StockOp, sweeps: Sequence[Sweep], full: int = 1, row_major: bool = False
 ) -> ir.Program:
     """The first `full` operands are added up, and the others are gamma and beta."""
-    inputs, parameters = request.operands[:full], request.operands[full:]
-    result, columns = request.result, request.result.columns
-    block = BLOCK if request.fp32_accumulate else 2 * BLOCK
+    inputs, parameters = op.operands[:full], op.operands[full:]
+    result, columns = op.result, op.result.columns
+    block = BLOCK if op.fp32_accumulate else 2 * BLOCK
 
     def buffers(pages: int) -> list[ir.Buffer]:
         # ttnn leaves room for gamma and beta whether or not they are there.
@@ -59,14 +59,14 @@ def rows_program(
                 for i, a in enumerate(inputs)
             ),
             *(ring(f"parameter {i}", a.dtype, pages) for i, a in enumerate(parameters)),
-            *(ir.Buffer(f"row {i}", request.intermediate, pages) for i in range(1 + full)),
+            *(ir.Buffer(f"row {i}", op.intermediate, pages) for i in range(1 + full)),
             ir.Buffer("unused", "uint8", unused),
             ring("out", result.dtype, 2 * block),
         ]
 
     def fits(pages: int) -> bool:
         sizes = (size_in_bytes(each.pages * PAGE * PAGE, each.dtype) for each in buffers(pages))
-        return sum(sizes) <= pieces.free_bytes(request)
+        return sum(sizes) <= pieces.free_bytes(op)
 
     whole, chunk = max(columns, block), _LARGE_TENSOR_PAGES * block // (2 * BLOCK)
     keeps = fits(whole)
@@ -89,11 +89,11 @@ def rows_program(
 
     def passes(listed: Sequence[tuple[str, int]], pages: int) -> Code:
         if keeps:
-            return [pieces.operation(request, *each, pages) for each in listed]
+            return [pieces.operation(op, *each, pages) for each in listed]
         listed = [("binary", 1) if each == SQUARE else each for each in listed]
         # The sum so far comes back from L1 for each block.
         reloaded = [("copy", 1)] if ("reduce", 1) in listed else []
-        return pieces.passes(request, listed, pages) + pieces.passes(request, reloaded, 1)
+        return pieces.passes(op, listed, pages) + pieces.passes(op, reloaded, 1)
 
     def sweep_code(index: int, sweep: Sweep, is_first_band: bool) -> Code:
         reads, is_last = index == 0 or not keeps, index == len(sweeps) - 1
@@ -108,7 +108,7 @@ def rows_program(
             code = emptied(in_rings if reads else [], pages, passes(listed, pages))
             return emptied(awaited, pages, filled([out] * is_last, pages, code))
 
-        return [*[ir.Configure()] * len(listed) * keeps, *blocks(body), *finished(request, sweep)]
+        return [*[ir.Configure()] * len(listed) * keeps, *blocks(body), *finished(op, sweep)]
 
     first, later = (
         [step for each in enumerate(sweeps) for step in sweep_code(*each, is_first_band)]
@@ -126,7 +126,7 @@ def rows_program(
         reader = [ir.Stores("row"), *read, *once, *repeat("band", bands - 1, lambda _: read)]
         compute = [*first, *repeat("band", bands - 1, lambda _: later)]
         code = pieces.threads(reader, compute, [ir.Loop("band", bands, write)])
-        return pieces.cohort(request, cores, rings, code)
+        return pieces.cohort(op, cores, rings, code)
 
-    shares = pieces.by_share(result.bands, range(request.cores))
-    return pieces.program(request, [cohort(*each) for each in shares.items()])
+    shares = pieces.by_share(result.bands, range(op.cores))
+    return pieces.program(op, [cohort(*each) for each in shares.items()])

@@ -14,11 +14,11 @@ from tessella.core.programs._rings import emptied, filled, ring
 from tessella.sim import _program as ir
 
 
-def elementwise_program(request: StockOp, block: int = 1, depth: int = 2) -> ir.Program:
+def elementwise_program(op: StockOp, block: int = 1, depth: int = 2) -> ir.Program:
     """`block` pages go between two barriers, and a buffer holds `depth` blocks."""
-    result = request.result
-    scalars = [each for each in request.operands if each.size == 1 < result.size]
-    streamed = [each for each in request.operands if each not in scalars]
+    result = op.result
+    scalars = [each for each in op.operands if each.size == 1 < result.size]
+    streamed = [each for each in op.operands if each not in scalars]
     spread = [a for a in streamed if a.shape[-1:] == (1,) != result.shape[-1:]]
     rows = [
         a for a in streamed if a.shape[-2:-1] == (1,) != result.shape[-2:-1] and a not in spread
@@ -26,19 +26,19 @@ def elementwise_program(request: StockOp, block: int = 1, depth: int = 2) -> ir.
     paged = [each for each in streamed if each not in spread]
     rings = [ring(f"in {i}", each.dtype, block * depth) for i, each in enumerate(paged)]
     out = ring("out", result.dtype, block * depth)
-    operation = _operation(request)
+    operation = _operation(op)
 
     def operate(pages: int) -> ir.Operate:
-        dtypes = tuple(each.dtype for each in request.operands)
-        return ir.Operate(operation, pages, dtypes, result.dtype, request.phases)
+        dtypes = tuple(each.dtype for each in op.operands)
+        return ir.Operate(operation, pages, dtypes, result.dtype, op.phases)
 
     # A scalar core fills the page of an operand that is broadcast.
     start: Code = [ir.Stores("scalar")] * len(scalars)
-    if shards := _even_shards(request, streamed):
+    if shards := _even_shards(op, streamed):
         code = pieces.threads(
             start, [ir.Configure(), operate(ceil_div(result.pages, len(shards)))], []
         )
-        return pieces.program(request, [pieces.cohort(request, shards, [], code)])
+        return pieces.program(op, [pieces.cohort(op, shards, [], code)])
 
     def read_block(pages: int) -> Code:
         reads = [pieces.burst(f"operand {i}", each, pages) for i, each in enumerate(paged)]
@@ -62,29 +62,27 @@ def elementwise_program(request: StockOp, block: int = 1, depth: int = 2) -> ir.
             [ir.Configure(), *pieces.blocks(pages, block, compute_block)],
             pieces.blocks(pages, block, lambda n: pieces.written(out, result, n)),
         )
-        return pieces.cohort(request, cores, [*rings, out], code)
+        return pieces.cohort(op, cores, [*rings, out], code)
 
     if not rings:  # only the reader's fills hold the others up
         return elementwise_program(
-            dataclasses.replace(
-                request, operands=(*request.operands, dataclasses.replace(result, home=None))
-            )
+            dataclasses.replace(op, operands=(*op.operands, dataclasses.replace(result, home=None)))
         )
-    shares = pieces.by_share(result.pages, range(request.cores))
-    return pieces.program(request, [cohort(*each) for each in shares.items()])
+    shares = pieces.by_share(result.pages, range(op.cores))
+    return pieces.program(op, [cohort(*each) for each in shares.items()])
 
 
-def _operation(request: StockOp) -> str:
-    if request.name == "cast":  # the packer converts between floats
-        return "copy" if "float" in request.result.dtype else "to_integer"
-    if request.name == "div" and request.operands[1].size == 1:  # by its reciprocal
+def _operation(op: StockOp) -> str:
+    if op.name == "cast":  # the packer converts between floats
+        return "copy" if "float" in op.result.dtype else "to_integer"
+    if op.name == "div" and op.operands[1].size == 1:  # by its reciprocal
         return "mul"
-    return request.name
+    return op.name
 
 
-def _even_shards(request: StockOp, streamed: list[Tensor]) -> list[int]:
+def _even_shards(op: StockOp, streamed: list[Tensor]) -> list[int]:
     """The cores, if they can work in place. ttnn's binary kernel needs equal shards for that."""
-    result, home = request.result, request.result.home
+    result, home = op.result, op.result.home
     if not home or any((each.home, each.shape) != (home, result.shape) for each in streamed):
         return []
     shards = home.shards(result.bands, result.columns)

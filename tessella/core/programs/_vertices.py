@@ -60,28 +60,21 @@ def products(dtype: str, partials: str, batch: int, m: int, k: int, n: int) -> C
     return [ir.Operate("matmul", m, (dtype,), partials, depth=blocks)]
 
 
-def elementwise(request: StockOp, elements: int) -> Code:
-    has_scalar = request.name in ("add", "sub", "mul") and any(
-        a.size == 1 < request.result.size for a in request.operands
+def elementwise(op: StockOp, elements: int) -> Code:
+    has_scalar = op.name in ("add", "sub", "mul") and any(
+        a.size == 1 < op.result.size for a in op.operands
     )
-    return [
-        ir.Operate(
-            "scalar" if has_scalar else request.name,
-            elements,
-            (request.dtype,),
-            request.result.dtype,
-        )
-    ]
+    return [ir.Operate("scalar" if has_scalar else op.name, elements, (op.dtype,), op.result.dtype)]
 
 
 def exchange(name: str, size: int, *, writes: bool = False) -> Code:
     return [ir.Sync(), ir.Burst(name, 1, size, "write" if writes else "read"), ir.Barrier()]
 
 
-def on_tiles(request: StockOp, tiles: tuple[int, ...]) -> ir.Program:
+def on_tiles(op: StockOp, tiles: tuple[int, ...]) -> ir.Program:
     shards = collections.Counter(tiles)
-    code, tree = request.ipu_shard(), request.ipu_gathering(len(shards))
-    size = sum(map(bytes_of, (*request.operands, request.result)))
+    code, tree = op.ipu_shard(), op.ipu_gathering(len(shards))
+    size = sum(map(bytes_of, (*op.operands, op.result)))
     cohorts = [
         ir.Cohort(
             {tile: {} for tile, own in shards.items() if own == count},
@@ -103,32 +96,30 @@ def across_tiles(result: Tensor, tiles: int) -> Code:
     return code
 
 
-def spread_elements(request: StockOp) -> Spread:
+def spread_elements(op: StockOp) -> Spread:
     """Arrays of one shape are spread alike, and need no exchange."""
-    workers, own = _shares(request)
-    fetched = (each for each in request.operands if each.shape != request.result.shape)
+    workers, own = _shares(op)
+    fetched = (each for each in op.operands if each.shape != op.result.shape)
     working = sum(bytes_of(each, min(own, each.size)) for each in fetched)
     code = exchange("operands", working) if working else []
-    return Spread(workers, working, code + elementwise(request, own))
+    return Spread(workers, working, code + elementwise(op, own))
 
 
-def spread_moved(request: StockOp) -> Spread:
+def spread_moved(op: StockOp) -> Spread:
     """The exchange does all the work."""
-    workers, own = _shares(request)
-    working = sum(bytes_of(each, min(own, each.size)) for each in request.operands)
+    workers, own = _shares(op)
+    working = sum(bytes_of(each, min(own, each.size)) for each in op.operands)
     return Spread(workers, working, exchange("operands", working) if working else [])
 
 
-def _shares(request: StockOp) -> tuple[int, int]:
-    workers = min(request.cores, ceil_div(request.result.size, _FEWEST_ELEMENTS))
-    return workers, ceil_div(request.result.size, workers)
+def _shares(op: StockOp) -> tuple[int, int]:
+    workers = min(op.cores, ceil_div(op.result.size, _FEWEST_ELEMENTS))
+    return workers, ceil_div(op.result.size, workers)
 
 
-def spread(request: StockOp) -> ir.Program:
-    workers, working, code = request.ipu_spread()
-    held = ceil_div(
-        sum(map(bytes_of, (*request.operands, request.result))), request.device.num_tiles
-    )
+def spread(op: StockOp) -> ir.Program:
+    workers, working, code = op.ipu_spread()
+    held = ceil_div(sum(map(bytes_of, (*op.operands, op.result))), op.device.num_tiles)
     buffers = [ir.Buffer("plain arrays", "uint8", held), ir.Buffer("working", "uint8", working)]
     cohort = ir.Cohort({tile: {} for tile in range(workers)}, buffers, {"supervisor": code})
     return ir.Program((1, 1), [cohort], synchronises_chip=True)

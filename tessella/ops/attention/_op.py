@@ -26,26 +26,24 @@ class Attention(StockOp):
         return [_program(self)]
 
 
-def _program(request: StockOp) -> ir.Program:
-    (q, keys), result = request.operands, request.result
+def _program(op: StockOp) -> ir.Program:
+    (q, keys), result = op.operands, op.result
     bands, key_bands = (Tensor(each.shape[1:], each.dtype).bands for each in (q, keys))
     m, size = min(bands, _QUERY_BANDS), q.columns
     blocks = q.shape[0] * ceil_div(bands, m)
-    team = min(max(request.cores // blocks, 1), ceil_div(key_bands, _KEY_BANDS))
+    team = min(max(op.cores // blocks, 1), ceil_div(key_bands, _KEY_BANDS))
     queries, pairs, out = rings = [
         ring("q", q.dtype, 2 * m * size),
         ring("k and v", keys.dtype, 2 * _KEY_BANDS * size),
         ring("out", result.dtype, m * size),
     ]
-    scratch = ir.Buffer("scores and sums", request.intermediate, m * (_KEY_BANDS + 2 * size + 4))
+    scratch = ir.Buffer("scores and sums", op.intermediate, m * (_KEY_BANDS + 2 * size + 4))
 
     def multiply(n: int, depth: int) -> Code:
-        work = ir.Operate(
-            "matmul", m * n * size, (keys.dtype,), request.intermediate, request.phases, depth
-        )
+        work = ir.Operate("matmul", m * n * size, (keys.dtype,), op.intermediate, op.phases, depth)
         return emptied([pairs], n * size, [ir.Configure(), work])
 
-    passes = functools.partial(pieces.passes, request)
+    passes = functools.partial(pieces.passes, op)
     rescale = passes([("maximum", 2), ("rough_exp", 1)], m)
     rescale += passes([("mul", 2), ("add", 2)], m * (size + 1))
 
@@ -63,4 +61,4 @@ def _program(request: StockOp) -> ir.Program:
     reader = pieces.read(queries, q, m * size)
     reader += pieces.blocks(own, _KEY_BANDS, lambda n: pieces.read(pairs, keys, n * size) * 2)
     block = pieces.threads(reader, compute, pieces.written(out, result, m * size))
-    return pieces.dealt(request, blocks * team, [*rings, scratch], block)
+    return pieces.dealt(op, blocks * team, [*rings, scratch], block)

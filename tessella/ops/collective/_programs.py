@@ -42,29 +42,29 @@ def result_shape(name: Kind, shape: Sequence[int], axis: int, chips: int) -> tup
     return tuple(sizes)
 
 
-def collective_programs(request: Collective, simulated: int = 1) -> list[ir.Program]:
-    """With `simulated` equal to the request's chips, they run the whole line, on real data.
+def collective_programs(op: Collective, simulated: int = 1) -> list[ir.Program]:
+    """With `simulated` equal to the op's chips, they run the whole line, on real data.
 
     `SOURCE` and `TARGET` then have a band for each piece of each chip.
     """
-    line = _Line(request, simulated)
+    line = _Line(op, simulated)
     kinds = {
         "all_gather": [line.all_gather(line.source)],
         "reduce_scatter": [line.reduce_scatter(line.target)],
         "all_reduce": [line.reduce_scatter(line.sums), line.all_gather(line.sums)],
         "permute": [line.permute()],
     }
-    return [line.program(steps) for steps in kinds[request.name]]
+    return [line.program(steps) for steps in kinds[op.name]]
 
 
 class _Line:
-    def __init__(self, request: Collective, simulated: int) -> None:
-        self.request, self.simulated, self.chips = request, simulated, request.chips
-        device, name = request.device, request.name
+    def __init__(self, op: Collective, simulated: int) -> None:
+        self.request, self.simulated, self.chips = op, simulated, op.chips
+        device, name = op.device, op.name
         self.page_shape = device._page_shape
-        source = matrix(SOURCE, request.shape, request.dtype, request.source)
-        shape = result_shape(name, request.shape, request.axis, request.chips)
-        target = matrix(TARGET, shape, request.dtype, request.target)
+        source = matrix(SOURCE, op.shape, op.dtype, op.source)
+        shape = result_shape(name, op.shape, op.axis, op.chips)
+        target = matrix(TARGET, shape, op.dtype, op.target)
         self.pages = min(math.prod(end.pages(self.page_shape)) for end in (source, target))
         if name == "all_reduce":
             self.pages = ceil_div(self.pages, self.chips)
@@ -72,12 +72,12 @@ class _Line:
         gathers = name in ("all_gather", "all_reduce")
         self.source = self._pieces(source, self.chips if reduces else 1)
         self.target = self._pieces(target, self.chips if gathers else 1)
-        scratch = matrix("partial sums", (1,), request.dtype)
+        scratch = matrix("partial sums", (1,), op.dtype)
         self.partial = self._pieces(scratch, self.chips - 1)
         self.sums = self._pieces(dataclasses.replace(scratch, name="sums"), 1)
         self.arrays: list[tuple[ir.Tensor, Home | None]] = [
-            (source, request.source),
-            (target, request.target),
+            (source, op.source),
+            (target, op.target),
             *([(self.partial, None)] if reduces else []),
         ]
 

@@ -54,14 +54,14 @@ class Matmul(StockOp, kw_only=True):
 _MOST_PANEL_BYTES = 64 * 1024
 
 
-def _products(request: StockOp, *sizes: int) -> Code:
-    dtype = request.operands[0].dtype
-    return vertices.products(dtype, "float32" if request.fp32_accumulate else dtype, *sizes)
+def _products(op: StockOp, *sizes: int) -> Code:
+    dtype = op.operands[0].dtype
+    return vertices.products(dtype, "float32" if op.fp32_accumulate else dtype, *sizes)
 
 
-def _spread(request: StockOp) -> Spread:
+def _spread(op: StockOp) -> Spread:
     """Each tile makes a block of the result, from panels of A and B that it fetches in turn."""
-    (a, b), (batch, m, k, n), tiles = request.operands, request.shape, request.cores
+    (a, b), (batch, m, k, n), tiles = op.operands, op.shape, op.cores
     batch, m = (batch, m) if b.shape[0] > 1 else (1, batch * m)
     teams = min(batch, tiles)
 
@@ -72,8 +72,8 @@ def _spread(request: StockOp) -> Spread:
     own_m, own_n = min(map(block, range(1, min(ceil_div(n, AMP), tiles // teams) + 1)), key=sum)
     column_bytes = bytes_of(a, own_m) + bytes_of(b, own_n)
     depth = min(k, max(_MOST_PANEL_BYTES // column_bytes // AMP, 1) * AMP)
-    panel = exchange("panels", depth * column_bytes) + _products(request, 1, own_m, depth, own_n)
-    size = bytes_of(request.result, own_m * own_n)
+    panel = exchange("panels", depth * column_bytes) + _products(op, 1, own_m, depth, own_n)
+    size = bytes_of(op.result, own_m * own_n)
     each = [ir.Loop("panel", ceil_div(k, depth), panel), *exchange("result", size, writes=True)]
     workers = teams * ceil_div(m, own_m) * ceil_div(n, own_n)
     code: Code = [ir.Loop("matrix", ceil_div(batch, teams), each)]

@@ -37,46 +37,46 @@ class _Split(Frozen):
     columns: int
 
 
-def _sizes(request: StockOp) -> tuple[int, int, int, int]:
+def _sizes(op: StockOp) -> tuple[int, int, int, int]:
     """The batch, and M, K and N in pages. A batch that shares B is more rows."""
-    (batch, m, k), (own_weights, _, n) = (each.shape for each in request.operands)
+    (batch, m, k), (own_weights, _, n) = (each.shape for each in op.operands)
     batch, m = (batch, m) if own_weights > 1 else (1, batch * m)
     return batch, ceil_div(m, PAGE), ceil_div(k, PAGE), ceil_div(n, PAGE)
 
 
-def _split(request: StockOp) -> _Split:
-    batch, m, _, n = _sizes(request)
-    a, cores = request.operands[0], request.cores
+def _split(op: StockOp) -> _Split:
+    batch, m, _, n = _sizes(op)
+    a, cores = op.operands[0], op.cores
     if _is_local(a):
         return _Split(1, len(a.home.shards(a.bands, a.columns)) if a.home else 1, 1)
-    if request.operands[1].in_banks:  # each column of cores reads banks of its own
-        width, height = request.device.grid or (1, 1)
-        return _Split(1, min(m, height), min(n, width, request.device._dram_banks))
-    if not (line := _line(request)):
-        return _least_loaded(request)
+    if op.operands[1].in_banks:  # each column of cores reads banks of its own
+        width, height = op.device.grid or (1, 1)
+        return _Split(1, min(m, height), min(n, width, op.device._dram_banks))
+    if not (line := _line(op)):
+        return _least_loaded(op)
     length = m if line == "tall" else n
     used = ceil_div(length, ceil_div(length, cores))
     return _Split(min(batch, cores // used), *((used, 1) if line == "tall" else (1, used)))
 
 
-def _line(request: StockOp) -> str | None:
+def _line(op: StockOp) -> str | None:
     """`tall` or `wide`, if ttnn cuts only that side of the result: it is narrow, or one block."""
-    (_, m, _, n), (width, height) = _sizes(request), request.device.grid or (1, 1)
-    if request.operands[1].in_banks:
+    (_, m, _, n), (width, height) = _sizes(op), op.device.grid or (1, 1)
+    if op.operands[1].in_banks:
         return None
-    page_bytes = request.result.page_bytes + size_in_bytes(PAGE * PAGE, request.intermediate)
+    page_bytes = op.result.page_bytes + size_in_bytes(PAGE * PAGE, op.intermediate)
     side = _LARGEST_BLOCK
-    while side > 1 and side * side * page_bytes > pieces.free_bytes(request):
+    while side > 1 and side * side * page_bytes > pieces.free_bytes(op):
         side //= 2
     if n // m > _NARROW or m <= side < n <= side * width:
         return "wide"
     return "tall" if m // n > _NARROW or n <= side < m <= side * height else None
 
 
-def _least_loaded(request: StockOp) -> _Split:
+def _least_loaded(op: StockOp) -> _Split:
     """The one that leaves each core the least of the result, and then the least to be sent."""
-    batch, m, _, n = _sizes(request)
-    cores, (width, height) = request.cores, request.device.grid or (1, 1)
+    batch, m, _, n = _sizes(op)
+    cores, (width, height) = op.cores, op.device.grid or (1, 1)
     grids = [
         *itertools.product(range(1, height + 1), range(1, width + 1)),
         *itertools.product(range(1, width + 1), range(1, height + 1)),
@@ -101,17 +101,17 @@ def _is_local(a: Tensor) -> bool:
     return bool(a.home and a.home.shard and a.home.shard[1] >= a.columns)
 
 
-def _products(request: StockOp, m: int, k: int, n: int) -> Code:
+def _products(op: StockOp, m: int, k: int, n: int) -> Code:
     """One operand's page is kept while the other's pass. Packing partial sums overlaps that."""
-    passing = min(request.operands, key=lambda each: each.page_bytes).dtype
-    return [ir.Operate("matmul", m * k * n, (passing,), request.intermediate, request.phases, k)]
+    passing = min(op.operands, key=lambda each: each.page_bytes).dtype
+    return [ir.Operate("matmul", m * k * n, (passing,), op.intermediate, op.phases, k)]
 
 
-def multicast_program(request: StockOp) -> ir.Program:
-    (a, b), result, split = request.operands, request.result, _split(request)
-    batch, m, k, n = _sizes(request)
+def multicast_program(op: StockOp) -> ir.Program:
+    (a, b), result, split = op.operands, op.result, _split(op)
+    batch, m, k, n = _sizes(op)
     own_m, own_n = ceil_div(m, split.rows), ceil_div(n, split.columns)
-    depth = _SHARDED_K_BLOCK if _is_local(a) else _LINE_K_BLOCK if _line(request) else _GRID_K_BLOCK
+    depth = _SHARDED_K_BLOCK if _is_local(a) else _LINE_K_BLOCK if _line(op) else _GRID_K_BLOCK
     depth = min(k, depth)
 
     def buffers(m: int, n: int) -> list[ir.Buffer]:
@@ -119,12 +119,12 @@ def multicast_program(request: StockOp) -> ir.Program:
             ring("a", a.dtype, 2 * m * depth),
             ring("b", b.dtype, 2 * n * depth),
             ring("out", result.dtype, m * n),
-            ir.Buffer("partial sums", request.intermediate, m * n),
+            ir.Buffer("partial sums", op.intermediate, m * n),
         ]
 
     # A share that is too large is made in blocks, each of which takes all of K.
     block_m, block_n = own_m, own_n
-    while max(block_m, block_n) > 1 and pieces.free_bytes(request) < sum(
+    while max(block_m, block_n) > 1 and pieces.free_bytes(op) < sum(
         size_in_bytes(each.pages * PAGE * PAGE, each.dtype) for each in buffers(block_m, block_n)
     ):
         block_m, block_n = (
@@ -155,13 +155,11 @@ def multicast_program(request: StockOp) -> ir.Program:
         return pieces.blocks(k, depth, block)
 
     def multiply(k_pages: int) -> Code:
-        code = emptied([b_ring], block_n * k_pages, _products(request, block_m, k_pages, block_n))
+        code = emptied([b_ring], block_n * k_pages, _products(op, block_m, k_pages, block_n))
         return emptied([a_ring], block_m * k_pages, code)
 
     def packed(pages: int) -> Code:
-        return filled(
-            [out], pages, [ir.Operate("copy", pages, (request.intermediate,), result.dtype)]
-        )
+        return filled([out], pages, [ir.Operate("copy", pages, (op.intermediate,), result.dtype)])
 
     def write(pages: int) -> Code:
         stays = _is_local(a) and _is_local(result)
@@ -186,16 +184,16 @@ def multicast_program(request: StockOp) -> ir.Program:
         reader = feed("a", a, a_ring, block_m, sends_a, split.columns)
         writer = feed("b", b, b_ring, block_n, sends_b, split.rows) + writes
         code = pieces.looped(rounds, pieces.threads(reader, compute, writer))
-        cohorts.append(pieces.cohort(request, cores, rings, code))
-    return pieces.program(request, cohorts)
+        cohorts.append(pieces.cohort(op, cores, rings, code))
+    return pieces.program(op, cohorts)
 
 
-def dram_sharded_program(request: StockOp, readers: int) -> ir.Program:
-    (a, b), result = request.operands, request.result
-    batch, m, k, n = _sizes(request)
-    cores = min(request.device._dram_banks * readers, request.device.num_tiles, n)
+def dram_sharded_program(op: StockOp, readers: int) -> ir.Program:
+    (a, b), result = op.operands, op.result
+    batch, m, k, n = _sizes(op)
+    cores = min(op.device._dram_banks * readers, op.device.num_tiles, n)
     own_n, depth = ceil_div(n, cores), min(k, _SHARDED_K_BLOCK)
-    while depth > 1 and 3 * depth * own_n * b.page_bytes > pieces.free_bytes(request) // 2:
+    while depth > 1 and 3 * depth * own_n * b.page_bytes > pieces.free_bytes(op) // 2:
         depth //= 2
     rings = [
         ring("a", a.dtype, 2 * depth),
@@ -206,7 +204,7 @@ def dram_sharded_program(request: StockOp, readers: int) -> ir.Program:
     each_block = functools.partial(pieces.blocks, k, depth)
 
     def multiply(pages: int) -> Code:
-        code = emptied(rings[1:2], pages * own_n, _products(request, 1, pages, own_n))
+        code = emptied(rings[1:2], pages * own_n, _products(op, 1, pages, own_n))
         return emptied(rings[:1], pages, code)
 
     def read_weights(pages: int) -> Code:
@@ -219,4 +217,4 @@ def dram_sharded_program(request: StockOp, readers: int) -> ir.Program:
         each_block(read_weights) + pieces.written(rings[2], result, own_n),
     )
     code = pieces.looped(batch * m, band)
-    return pieces.program(request, [pieces.cohort(request, range(cores), rings, code)])
+    return pieces.program(op, [pieces.cohort(op, range(cores), rings, code)])

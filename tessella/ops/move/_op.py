@@ -89,17 +89,17 @@ class Move(Op, Linear):
         return Move(pattern, self.targets, sources, self.device, self.shard_rank)
 
 
-def _program(request: Move) -> ir.Program:
+def _program(op: Move) -> ir.Program:
     """Reads the tensor `SOURCE` and writes `TARGET`, as unsigned integers."""
-    is_ipu = request.device.family == "ipu"
-    page_shape = request.device._page_shape
-    sources = _End(SOURCE, request, request.sources, page_shape)
-    targets = _End(TARGET, request, request.targets, page_shape)
-    sends: dict[int, Code] = {tile: [] for tile in sorted({*request.sources, *request.targets})}
-    everyone = np.arange(len(request.targets))
-    picks = everyone if request.picks is None else np.array(request.picks)
-    for shard, tile in enumerate(request.sources):
-        to = np.flatnonzero(picks == shard) if request.pattern == "shards" else everyone
+    is_ipu = op.device.family == "ipu"
+    page_shape = op.device._page_shape
+    sources = _End(SOURCE, op, op.sources, page_shape)
+    targets = _End(TARGET, op, op.targets, page_shape)
+    sends: dict[int, Code] = {tile: [] for tile in sorted({*op.sources, *op.targets})}
+    everyone = np.arange(len(op.targets))
+    picks = everyone if op.picks is None else np.array(op.picks)
+    for shard, tile in enumerate(op.sources):
+        to = np.flatnonzero(picks == shard) if op.pattern == "shards" else everyone
         starts = sources.starts(np.full_like(to, shard), to)
         target_starts = targets.starts(to, np.full_like(to, shard))
         buffer, tiles = sources.buffer(tile), targets.tiles[to]
@@ -126,16 +126,16 @@ class _End:
     """The shards at one end of a move. A shard is one piece, or one for each of the other end's."""
 
     def __init__(
-        self, name: str, request: Move, tiles: tuple[int, ...], page_shape: tuple[int, int]
+        self, name: str, op: Move, tiles: tuple[int, ...], page_shape: tuple[int, int]
     ) -> None:
-        holds_all = {("broadcast", TARGET): request.sources, ("gather", SOURCE): request.targets}
-        holds_all["gather", TARGET] = request.sources
-        self.pieces = len(holds_all.get((request.pattern, name), [0]))
-        rows, width = math.prod(request.shape[:-1]), math.prod(request.shape[-1:])
+        holds_all = {("broadcast", TARGET): op.sources, ("gather", SOURCE): op.targets}
+        holds_all["gather", TARGET] = op.sources
+        self.pieces = len(holds_all.get((op.pattern, name), [0]))
+        rows, width = math.prod(op.shape[:-1]), math.prod(op.shape[-1:])
         self.bands, self.columns = ceil_div(rows, page_shape[0]), ceil_div(width, page_shape[1])
         self.pages, self.tiles = self.bands * self.columns, np.array(tiles)
-        layout = Layout((len(tiles), self.pieces, rows, width), request.device, 2, tiles)
-        self.tensor = layout.tensor(Operand(name, Extent.FULL, f"uint{8 * request.element_bytes}"))
+        layout = Layout((len(tiles), self.pieces, rows, width), op.device, 2, tiles)
+        self.tensor = layout.tensor(Operand(name, Extent.FULL, f"uint{8 * op.element_bytes}"))
         self.shares = layout.share_out(self.bands)
         first_on_tile = np.array([self.shares[tile].start for tile in tiles]) * self.columns
         self.offsets = np.argsort(layout.shards_by_tile) * self.pieces * self.pages - first_on_tile

@@ -13,20 +13,20 @@ if TYPE_CHECKING:
     from tessella.ops.norm._op import Norm
 
 
-def norm_results(request: Norm) -> dict[str, list[Node]]:
-    """The expression of each of the request's results. A kcat operand has three."""
-    norm = _MergedNorm(request) if request.phase == "merge" else _Norm(request)
+def norm_results(op: Norm) -> dict[str, list[Node]]:
+    """The expression of each of the op's results. A kcat operand has three."""
+    norm = _MergedNorm(op) if op.phase == "merge" else _Norm(op)
     nodes = {"forward": norm.forward, "tangent": norm.tangent, "backward": norm.backward}
-    by_name = nodes[request.mode]() | norm.statistics
+    by_name = nodes[op.mode]() | norm.statistics
 
     def stored(name: str) -> list[Node]:
         node = by_name[name]
-        if name == "y" and request.kcat_pages:
-            high = ex.rounded(node, request.device._matmul_dtype)
+        if name == "y" and op.kcat_pages:
+            high = ex.rounded(node, op.device._matmul_dtype)
             return [high, high, node - high]
-        return [ex.transposed(node) if request.is_transposed(name) else node]
+        return [ex.transposed(node) if op.is_transposed(name) else node]
 
-    return {name: stored(name) for name, _ in request.outputs}
+    return {name: stored(name) for name, _ in op.outputs}
 
 
 def shared_statistics(merge: Norm) -> list[str]:
@@ -39,21 +39,19 @@ def shared_statistics(merge: Norm) -> list[str]:
 class _Norm:
     """The derivatives compute the statistics again, so the forward kernel saves nothing."""
 
-    def __init__(self, request: Norm) -> None:
-        self.request = request
+    def __init__(self, op: Norm) -> None:
+        self.request = op
         self.statistics: dict[str, Node] = {}
-        self.given = given = {
-            n: operand(n, request.extent_of(n), dtype) for n, dtype in request.inputs
-        }
-        given |= {name: ex.transposed(given[name]) for name in given if request.is_transposed(name)}
-        if request.zero_centered_gamma and "gamma" in given:
+        self.given = given = {n: operand(n, op.extent_of(n), dtype) for n, dtype in op.inputs}
+        given |= {name: ex.transposed(given[name]) for name in given if op.is_transposed(name)}
+        if op.zero_centered_gamma and "gamma" in given:
             given["gamma"] += constant(1)
         self.h = x = given["x"]
         if "residual" in given:
             self.h = ex.rounded(x + self._times(given["residual"], "gate"), x.dtype)
-        self.centred = self.h - self._mean("mean", self.h) if request.subtracts_mean else self.h
+        self.centred = self.h - self._mean("mean", self.h) if op.subtracts_mean else self.h
         variance = self._mean("variance", self.centred * self.centred)
-        self.rstd = ex.rsqrt(variance + constant(request.eps))
+        self.rstd = ex.rsqrt(variance + constant(op.eps))
         self.normalised = self.centred * self.rstd
 
     def forward(self) -> dict[str, Node]:
@@ -116,16 +114,15 @@ class _MergedNorm(_Norm):
     own mean and is moved to the common one, so nothing cancels.
     """
 
-    def __init__(self, request: Norm) -> None:
-        self._share = constant(1 / request.chips)
+    def __init__(self, op: Norm) -> None:
+        self._share = constant(1 / op.chips)
         self._parts = functools.cache(
             lambda name: [
-                operand(f"{name} {chip}", Extent.PER_ROW, "float32")
-                for chip in range(request.chips)
+                operand(f"{name} {chip}", Extent.PER_ROW, "float32") for chip in range(op.chips)
             ]
         )
         self._offsets: list[Node] = []
-        super().__init__(request)
+        super().__init__(op)
 
     def _mean(self, name: str, terms: Node) -> Node:
         parts = self._parts(name)

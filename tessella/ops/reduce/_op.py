@@ -64,23 +64,23 @@ class Reduce(StockOp, kw_only=True):
         return vertices.Spread(teams * members, size, code)
 
 
-def _tensix_programs(request: Reduce) -> list[ir.Program]:
+def _tensix_programs(op: Reduce) -> list[ir.Program]:
     """One core makes each page of the result. The last axis is reduced first, on its own."""
-    (source,), last = request.operands, len(request.operands[0].shape) - 1
-    elements = math.prod(source.shape[axis] for axis in request.axes)
-    if last in request.axes and elements > source.shape[-1]:
-        rows = Tensor((*source.shape[:-1], 1), request.result.dtype)
-        first = dataclasses.replace(request, result=rows, axes=(last,))
-        second = dataclasses.replace(request, operands=(rows,), axes=request.axes[:-1])
+    (source,), last = op.operands, len(op.operands[0].shape) - 1
+    elements = math.prod(source.shape[axis] for axis in op.axes)
+    if last in op.axes and elements > source.shape[-1]:
+        rows = Tensor((*source.shape[:-1], 1), op.result.dtype)
+        first = dataclasses.replace(op, result=rows, axes=(last,))
+        second = dataclasses.replace(op, operands=(rows,), axes=op.axes[:-1])
         return [*_tensix_programs(first), *_tensix_programs(second)]
-    kept = tuple(1 if axis in request.axes else size for axis, size in enumerate(source.shape))
-    result = dataclasses.replace(request.result, shape=kept)
+    kept = tuple(1 if axis in op.axes else size for axis, size in enumerate(source.shape))
+    result = dataclasses.replace(op.result, shape=kept)
     terms = ceil_div(source.pages, result.pages)
-    operation = "reduce" if {last, last - 1} & set(request.axes) else "add"
+    operation = "reduce" if {last, last - 1} & set(op.axes) else "add"
     rings = ring("in", source.dtype, 2 * BLOCK), ring("out", result.dtype, 2)
 
     def add(pages: int) -> Code:
-        operate = ir.Operate(operation, pages, (source.dtype,), None, request.phases)
+        operate = ir.Operate(operation, pages, (source.dtype,), None, op.phases)
         return emptied(rings[:1], pages, [operate])
 
     page = pieces.threads(
@@ -88,4 +88,4 @@ def _tensix_programs(request: Reduce) -> list[ir.Program]:
         filled(rings[1:], 1, [ir.Configure(), *pieces.blocks(terms, BLOCK, add)]),
         pieces.written(rings[1], result, 1),
     )
-    return [pieces.dealt(request, result.pages, rings, page)]
+    return [pieces.dealt(op, result.pages, rings, page)]

@@ -18,7 +18,7 @@ _EXTENTS = {"row": Extent.PER_ROW, "column": Extent.PER_COLUMN}
 
 
 class RowKernel(RowOp, kw_only=True):
-    """A role's first word gives its extent: `row`, `column`, or any other for a ex.full array."""
+    """A role's first word gives its extent: `row`, `column`, or any other for a full array."""
 
     kind = "row_kernel"
     formula: Annotated[Formula, "formula"]

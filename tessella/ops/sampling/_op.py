@@ -18,12 +18,12 @@ class Sampling(StockOp):
         return [_program(self)]
 
 
-def _program(request: StockOp) -> ir.Program:
+def _program(op: StockOp) -> ir.Program:
     """A RISC-V core scans for the argmax. Top-k sorts whole pages, and merges them in a tree."""
-    (logits,), result = request.operands, request.result
-    cores, rows = min(request.cores, logits.pages), logits.shape[0]
+    (logits,), result = op.operands, op.result
+    cores, rows = min(op.cores, logits.pages), logits.shape[0]
     pipe, out = ring("in", logits.dtype, 2), ring("out", result.dtype, 1)
-    if request.name == "argmax":
+    if op.name == "argmax":
         page, merge = (ir.Operate("scan", rows * n, (), None) for n in (PAGE, cores))
     else:
         page, merge = (ir.Operate("sort", n, (), None) for n in (1, (cores - 1).bit_length()))
@@ -36,4 +36,4 @@ def _program(request: StockOp) -> ir.Program:
         filled([out], 1, [*each_page(emptied([pipe], 1, [page])), merge]),
         pieces.written(out, result, 1),
     )
-    return pieces.program(request, [pieces.cohort(request, range(cores), [pipe, out], code)])
+    return pieces.program(op, [pieces.cohort(op, range(cores), [pipe, out], code)])

@@ -48,19 +48,19 @@ def _pages(shape: tuple[int, ...], page: tuple[int, int] = (PAGE, PAGE)) -> int:
     return ceil_div(rows, page[0]) * ceil_div(width, page[1])
 
 
-def map_program(request: TileMap) -> ir.Program:
-    is_ipu, shards = request.device.family == "ipu", collections.Counter(request.tiles)
-    passes = request.passes
+def map_program(op: TileMap) -> ir.Program:
+    is_ipu, shards = op.device.family == "ipu", collections.Counter(op.tiles)
+    passes = op.passes
     steps = _on_ipu(passes) if is_ipu else map(_on_tensix, passes)
     code: Code = [ir.Loop("trip", each.times, s) for each, s in zip(passes, steps, strict=True)]
-    if request.fetches:
-        size = size_in_bytes(math.prod(request.shape), request.dtype)
+    if op.fetches:
+        size = size_in_bytes(math.prod(op.shape), op.dtype)
         code = [ir.Burst("shard", 1, size, "read"), ir.Barrier()]
-    syncs = request.sync or request.fetches
+    syncs = op.sync or op.fetches
     cohorts = [
         ir.Cohort(
             {tile: {} for tile, own in shards.items() if own == count},
-            [ir.Buffer("shards and temporaries", "uint8", _room(request, count))],
+            [ir.Buffer("shards and temporaries", "uint8", _room(op, count))],
             {
                 "supervisor" if is_ipu else "compute thread": [
                     *[ir.Sync()] * syncs,
@@ -70,12 +70,12 @@ def map_program(request: TileMap) -> ir.Program:
         )
         for count in sorted(set(shards.values()))
     ]
-    return ir.Program(request.device._page_shape, cohorts, synchronises_chip=syncs)
+    return ir.Program(op.device._page_shape, cohorts, synchronises_chip=syncs)
 
 
-def _room(request: TileMap, shards: int) -> int:
-    size = shards * request.shard_bytes + request.other_bytes
-    return ceil_div(size, math.prod(request.device._page_shape))
+def _room(op: TileMap, shards: int) -> int:
+    size = shards * op.shard_bytes + op.other_bytes
+    return ceil_div(size, math.prod(op.device._page_shape))
 
 
 def _on_ipu(passes: Sequence[Pass]) -> Iterator[Code]:

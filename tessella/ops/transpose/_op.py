@@ -38,19 +38,19 @@ class Transpose(StockOp, kw_only=True):
         return vertices.spread_moved(self)
 
 
-def _tensix_program(request: Transpose) -> ir.Program:
+def _tensix_program(op: Transpose) -> ir.Program:
     """Whole pages move if the last two axes stay last. Otherwise each row of a face does."""
-    (source,), rank = request.operands, len(request.permutation)
-    *leading, height, width = request.result.shape
+    (source,), rank = op.operands, len(op.permutation)
+    *leading, height, width = op.result.shape
     padded = (*leading, ceil_div(height, PAGE) * PAGE, width)
-    result = dataclasses.replace(request.result, shape=padded)
-    if set(request.permutation[-2:]) == {rank - 2, rank - 1}:
-        name = "copy" if request.permutation[-1] == rank - 1 else "transpose"
+    result = dataclasses.replace(op.result, shape=padded)
+    if set(op.permutation[-2:]) == {rank - 2, rank - 1}:
+        name = "copy" if op.permutation[-1] == rank - 1 else "transpose"
         like = dataclasses.replace(source, shape=padded)
-        by_pages = dataclasses.replace(request, name=name, operands=(like,), result=result)
+        by_pages = dataclasses.replace(op, name=name, operands=(like,), result=result)
         return elementwise_program(by_pages)
     pipe, size = ring("pipe", source.dtype, 2), source.page_bytes // _FACE_ROWS
-    scatter = pieces.burst("result", request.result, _FACE_ROWS, size, writes=True)
+    scatter = pieces.burst("result", op.result, _FACE_ROWS, size, writes=True)
     write = emptied([pipe], 1, [scatter, ir.Barrier()])
     page = pieces.threads(pieces.read(pipe, source, 1), [], write)
-    return pieces.dealt(request, source.pages, [pipe], page)
+    return pieces.dealt(op, source.pages, [pipe], page)

@@ -20,7 +20,7 @@ def ttnn_programs(norm: Norm) -> list[Program]:
     """ttnn's kernel does not write h, so that takes an add of its own."""
     inputs = dict(zip(norm.roles, norm.operands, strict=True))
     outputs = dict(zip(dict(norm.outputs), norm.results, strict=True))
-    request = Elementwise(  # only to carry the arrays and the settings
+    op = Elementwise(  # only to carry the arrays and the settings
         name=norm.name,
         operands=norm.operands,
         result=outputs["y"],
@@ -33,14 +33,12 @@ def ttnn_programs(norm: Norm) -> list[Program]:
     row_major = norm.gamma_layout == "row_major"
     shards = x.home.shards(x.bands, x.columns) if x.home else {}
     if shards:
-        programs = [sharded_norm_program(request, shards, sweeps, full, row_major)]
+        programs = [sharded_norm_program(op, shards, sweeps, full, row_major)]
     else:
-        programs = [rows_program(request, sweeps, full, row_major)]
+        programs = [rows_program(op, sweeps, full, row_major)]
     if "h" not in outputs:
         return programs
-    add = dataclasses.replace(
-        request, name="add", operands=request.operands[:2], result=outputs["h"]
-    )
+    add = dataclasses.replace(op, name="add", operands=op.operands[:2], result=outputs["h"])
     return [elementwise_program(add), *programs]
 
 

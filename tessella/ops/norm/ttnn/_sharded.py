@@ -20,15 +20,15 @@ from tessella.sim import _program as ir
 
 
 def sharded_norm_program(
-    request: StockOp, shards: Blocks, sweeps: Sequence[Sweep], full: int, row_major: bool
+    op: StockOp, shards: Blocks, sweeps: Sequence[Sweep], full: int, row_major: bool
 ) -> ir.Program:
     """The first `full` operands are added up, and the others are gamma and beta."""
     teams = [tuple(team) for _, team in itertools.groupby(shards, lambda core: shards[core][0])]
     bands, columns = map(len, next(iter(shards.values())))
-    members, pages, dtype = len(teams[0]), bands * columns, request.intermediate
-    x, parameters = request.operands[0], request.operands[full:]
+    members, pages, dtype = len(teams[0]), bands * columns, op.intermediate
+    x, parameters = op.operands[0], op.operands[full:]
     page_bytes = size_in_bytes(PAGE * PAGE, dtype)
-    grid_columns, _ = request.device.grid or (1, 1)
+    grid_columns, _ = op.device.grid or (1, 1)
     rows = len({core // grid_columns for core in teams[0]})
     stages = [each for each in (ceil_div(members, rows), rows) if each > 1]
     own_bands = ceil_div(bands, max(stages, default=1))
@@ -63,8 +63,8 @@ def sharded_norm_program(
     def combine(sweep: Sweep) -> Code:
         code: Code = []
         for i, count in enumerate(counts := stages or [1]):
-            each = emptied([gathered], 1, [pieces.operation(request, "reduce", 1, count)])
-            last = finished(request, sweep, own_bands) if i == len(counts) - 1 else []
+            each = emptied([gathered], 1, [pieces.operation(op, "reduce", 1, count)])
+            last = finished(op, sweep, own_bands) if i == len(counts) - 1 else []
             code += filled([combined], 1, [ir.Configure(), ir.Loop("band", own_bands, each), *last])
         return code
 
@@ -72,19 +72,17 @@ def sharded_norm_program(
         code: Code = []
         for index, sweep in enumerate(sweeps):
             listed = [*[("add", 2)] * (full - 1) * (index == 0), *sweep.passes]
-            passes = pieces.passes(request, listed, pages)
+            passes = pieces.passes(op, listed, pages)
             if not sweep.finish:
                 return code + emptied([ready], 1, passes)
             code += filled([partial], 1, passes) + (combine(sweep) if leads else [])
             code += emptied([statistic], 1, [])
         return code
 
-    remote = [
-        pieces.burst("residual", a, pages) for a in request.operands[1:full] if a.home != x.home
-    ]
+    remote = [pieces.burst("residual", a, pages) for a in op.operands[1:full] if a.home != x.home]
     reads = [*remote, *(read_parameter(each, columns, row_major) for each in parameters)]
     writer = filled([ready], 1, [ir.Stores("row"), *reads, ir.Barrier()])
-    result = request.result
+    result = op.result
     stored: Code = (
         []
         if result.home == x.home
@@ -93,11 +91,11 @@ def sharded_norm_program(
 
     def cohort(cores: list[int], leads: bool) -> ir.Cohort:
         code = pieces.threads(exchange(leads) * (len(sweeps) - 1), compute(leads) + stored, writer)
-        return pieces.cohort(request, cores, buffers, code)
+        return pieces.cohort(op, cores, buffers, code)
 
     others = [core for team in teams for core in team[1:]]
     cohorts = [
         cohort([team[0] for team in teams], True),
         *([cohort(others, False)] if others else []),
     ]
-    return pieces.program(request, cohorts, teams)
+    return pieces.program(op, cohorts, teams)
