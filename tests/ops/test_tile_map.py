@@ -304,3 +304,11 @@ class CostTest(parameterized.TestCase):
         fn = jax.jit(lambda x: ts.tile_gather(ts.tile_map(jnp.exp, put(x)), (0, 0), (4, 5)).array)
         exported = jax.export.export(fn)(X)
         self.assertEqual(ts.profile(exported.call)(X).ops, ts.profile(fn)(X).ops)
+
+
+@pytest.mark.both_jax
+def test_an_integers_gradient_is_read_as_no_number():
+    gradients = jax.jit(jax.grad(lambda s, i: (s * i).sum(), (0, 1), allow_int=True))
+    fn, x = lambda s: gradients(s, 2)[0], jnp.ones((2, 64), "float32")
+    np.testing.assert_array_equal(ts.tile_map(fn, ts.tile_put_sharded(x, (0, 1))).array, 2 * x)
+    np.testing.assert_array_equal(ts.offload(fn)(x), 2 * x)

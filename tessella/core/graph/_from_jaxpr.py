@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from jax.dtypes import float0
 from jax.extend.core import Literal, jaxprs_in_params
 
 from tessella._jax_versions import REMAT_PRIMITIVES
@@ -34,7 +35,8 @@ def from_jaxpr(jaxpr: Any) -> Graph:
 
     def read(var: Any) -> Value:
         if isinstance(var, Literal):
-            is_number = np.ndim(var.val) == 0 and not np.iscomplexobj(var.val)
+            is_real = np.asarray(var.val).dtype != float0 and not np.iscomplexobj(var.val)
+            is_number = is_real and np.ndim(var.val) == 0
             return _value(var, is_constant=True, scalar=float(var.val) if is_number else None)
         if var not in values:
             graph.constants.append(values.setdefault(var, _value(var)))
