@@ -38,6 +38,11 @@ class NormOptions(PlacingOptions, total=False):
     quantize: Quantizer | None
 
 
+_ORDER = (
+    *("eps", "strategy", "device", "interpret", "memory_config", "zero_centered_gamma"),
+    *("transpose_residual", "transpose_out", "kcat_pages", "lean", "sfpu_broadcast"),
+    *("math_fidelity", "fp32_accumulate", "gamma_layout", "quantize", "axis_name"),
+)
 _FLAGS = ("interpret", "zero_centered_gamma", "transpose_out", "sfpu_broadcast")
 DEFAULTS = cast(
     NormOptions,
@@ -60,10 +65,14 @@ def with_options(*, eps: float) -> Callable[[_Function], _Function]:
                 )
             return fn(*args, **defaults | kwargs)
 
-        *own, _ = inspect.signature(fn).parameters.values()
-        kind = inspect.Parameter.KEYWORD_ONLY
-        shared = (inspect.Parameter(name, kind, default=value) for name, value in defaults.items())
-        signature = cast(Any, completed).__signature__ = inspect.Signature([*own, *shared])
+        own, kind = inspect.signature(fn), inspect.Parameter.KEYWORD_ONLY
+        shown = {name: each for name, each in own.parameters.items() if name != "options"} | {
+            name: inspect.Parameter(name, kind, default=defaults.get(name), annotation=hint)
+            for name, hint in NormOptions.__annotations__.items()
+        }
+        last = [shown.pop(name) for name in _ORDER if name in shown]
+        ordered = [*shown.values(), *last]
+        signature = cast(Any, completed).__signature__ = own.replace(parameters=ordered)
         return completed
 
     return decorate

@@ -45,7 +45,7 @@ def test_a_norm_and_its_twin_show_each_option_and_refuse_any_other(name):
     op, twin, x = getattr(ts, name), getattr(ts.reference, name), normal(2, 8)
     own, twins = (inspect.signature(fn).parameters for fn in (op, twin))
     assert {n: p.default for n, p in own.items()} == {n: p.default for n, p in twins.items()}
-    assert own["strategy"].default == "auto"
+    assert (own["strategy"].default, own["strategy"].annotation) == ("auto", str)
     for fn in (op, twin):
         with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword .*'epsilon'"):
             fn(x, x if "residual" in name else None, epsilon=1e-6)

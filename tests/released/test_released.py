@@ -107,6 +107,6 @@ def test_every_public_name_takes_the_calls_that_it_took():
             continue
         by_position = [each for each in before if each[1].startswith("POSITIONAL")]
         assert now[name][: len(by_position)] == by_position, name
-        assert all(each in now[name] for each in before), name
+        assert [each for each in now[name] if each in before] == before, name
         added = (each for each in now[name] if each not in before and "VAR" not in each[1])
         assert all(default != "_empty" for _, _, default in added), name
