@@ -23,7 +23,9 @@ def state_to_json(state: Any) -> str:
 def state_from_json(text: str | bytes, like: Any) -> Any:
     """The state that `state_to_json` stored. `like` is a fresh one, which gives the structure."""
     leaves = opened(text, FORMAT, VERSION, "scaling state", "state_to_json").get("leaves")
-    leaves, wanted = leaves if isinstance(leaves, dict) else {}, _by_path(like)
+    if not isinstance(leaves, dict):
+        raise _ArgumentError("the scaling state is damaged: it has no leaves; save it again")
+    wanted = _by_path(like)
     if odd := sorted(wanted.keys() ^ leaves.keys()):
         raise _ArgumentError(
             f"{odd[0]} is in only one of the stored state and `like`; build `like` with the model "

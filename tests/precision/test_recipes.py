@@ -375,6 +375,7 @@ class TrainingTest(parameterized.TestCase):
             (text, precision.init_scaling(DELAYED), r"shape \(3,\).*\(1024,\)"),
             (text, [state], "in only one"),
             (text[:-9], state, "not scaling state"),
+            (text.replace('"leaves"', '"other"'), {}, "damaged"),
             (text.replace('"version": 1', '"version": 2'), state, "upgrade"),
         ):
             with self.assertRaisesRegex(ValueError, message):
