@@ -58,13 +58,14 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         if counted != chip:
             scheduler = Scheduler(symbols, counted, counts_reads=False)
         schedule = scheduler.function("main")
-        devices = _device_count(module, symbols)
+        lowered_for = module.operation.attributes["mhlo.num_partitions"].value
+        devices = max(lowered_for, _largest_mesh(module, symbols))
         refuse_respread_kernels(schedule.steps, devices)
         if schedule.is_static:
             _check_length(_sites.count(schedule))
             (cycles, starts), sites = _walk(schedule, counted), _sites.launched(schedule)
         else:
-            _check_real(arguments, devices)
+            _check_real(arguments, has_devices=devices == lowered_for <= jax.device_count())
             (cycles, sites), starts = _run(fn, arguments, schedule, chip, counted), None
         host_ops = tuple(sorted(scheduler.host_ops))
         return Report(
@@ -82,18 +83,17 @@ def _check_length(launches: int) -> None:
         )
 
 
-def _device_count(module: Any, symbols: Any) -> int:
+def _largest_mesh(module: Any, symbols: Any) -> int:
     """JAX lowers for one device unless an argument names the mesh, if that is abstract."""
     meshes = (op.mesh for op in module.body if op.operation.name == "sdy.mesh")
     sizes = (math.prod(mesh_axis_sizes(mesh, symbols).values()) for mesh in meshes)
     current = jax.sharding.get_abstract_mesh()
-    auto = math.prod(current.shape[axis] for axis in current.auto_axes)
-    return int(max(module.operation.attributes["mhlo.num_partitions"].value, auto, *sizes))
+    return int(max([math.prod(current.shape[axis] for axis in current.auto_axes), *sizes]))
 
 
-def _check_real(arguments: Arguments, devices: int) -> None:
+def _check_real(arguments: Arguments, *, has_devices: bool) -> None:
     leaves, abstract = jax.tree.leaves(arguments), (jax.ShapeDtypeStruct, jax.core.Tracer)
-    if devices > jax.device_count() or any(isinstance(leaf, abstract) for leaf in leaves):
+    if not has_devices or any(isinstance(leaf, abstract) for leaf in leaves):
         raise ClockError(
             "cannot count cycles from shapes alone: data decides a loop or a branch that holds a "
             "kernel; pass real arrays, with a real mesh if any, or give the loop a fixed length"

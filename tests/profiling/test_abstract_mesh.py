@@ -94,8 +94,9 @@ def test_what_is_left_to_the_compiler_has_no_count_as_on_a_real_mesh(program, is
         report(program, AbstractMesh((32,), ("d",), (AxisType.Auto,)), is_current)
 
 
-def test_a_loop_that_data_decides_needs_real_arrays():
-    mesh = AbstractMesh((32,), ("d",), (AxisType.Auto,))
+@pytest.mark.parametrize("chips", [4, 32])
+def test_a_loop_that_data_decides_needs_real_arrays(chips):
+    mesh = AbstractMesh((chips,), ("d",), (AxisType.Auto,))
     norm, x = spread_norm(mesh)
     looped = lambda x: jax.lax.while_loop(lambda x: x.max() > 9, norm, x)
     with pytest.raises(ts.ClockError, match="pass real arrays"):
