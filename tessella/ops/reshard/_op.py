@@ -62,21 +62,21 @@ class Reshard(Op, Linear):
         return Reshard(self.target, self.source, self.device, *formats)
 
 
-def _program(request: Reshard) -> ir.Program:
+def _program(op: Reshard) -> ir.Program:
     """The cores with the new shards read them. Failing that, those with the old ones write."""
-    device = request.device
-    source = _layout.matrix(SOURCE, request.shape, request.dtype, request.source)
-    target = _layout.matrix(TARGET, request.shape, request.dtype, request.target)
-    homes = {source: request.source, target: request.target}
+    device = op.device
+    source = _layout.matrix(SOURCE, op.shape, op.dtype, op.source)
+    target = _layout.matrix(TARGET, op.shape, op.dtype, op.target)
+    homes = {source: op.source, target: op.target}
     in_l1 = {tensor: home for tensor, home in homes.items() if home}
     local = next((end for end in (target, source) if end in in_l1 and in_l1[end].shard), None)
 
     def cohort(share: Share, arguments: dict[int, dict[str, int]]) -> ir.Cohort:
         if local is None:
-            pipe = ring("pipe", request.dtype, 2 * BLOCK)
+            pipe = ring("pipe", op.dtype, 2 * BLOCK)
             buffers = [pipe, *_layout.l1_set_aside(in_l1.items())]
             return ir.Cohort(arguments, buffers, _relay(share, source, pipe, target))
-        shard = ir.Buffer(f"shard of {local.name}", request.dtype, share.bands * share.columns)
+        shard = ir.Buffer(f"shard of {local.name}", op.dtype, share.bands * share.columns)
         span = ir.Span(shard, 0, shard.pages)
         buffers = [shard, *_layout.l1_set_aside(in_l1.items(), [shard])]
         block = FIRST_BAND, FIRST_COLUMN, share.bands, share.columns
