@@ -26,7 +26,7 @@ from tessella.chips import _graphcore, _tenstorrent
 from tessella.chips._calibration import architecture_of
 from tessella.chips._description import IpuCosts
 from tessella.core._plans import plan, timing
-from tessella.sim._engine import time_program
+from tessella.sim._engine import machine_of, time_program
 
 ROOT = pathlib.Path(__file__).parent.parent
 FOLDS, PULL, KNEE, WIDEST = 5, 0.05, 0.15, 3.0
@@ -34,11 +34,14 @@ FOLDS, PULL, KNEE, WIDEST = 5, 0.05, 0.15, 3.0
 moves by more than a factor of WIDEST."""
 
 TENSIX = (
-    *("launch", "pass_init", "unpack_rate", "page_overhead", "row_fill", "scalar_fill"),
-    *("multiply_phase", "reduce_phase", "matmul_phase", "sfpu_simple", "sfpu_exp"),
-    *("sfpu_rough_exp", "dram_crossed_rate"),
-    *("dram_page_issue", "piece_issue", "dram_latency", "dram_read_rate", "dram_write_rate"),
-    *("dram_request", "queue_drain", "l1_latency", "l1_rate", "multicast_rate"),
+    *("launch", "pass_init", "code_fetch", "unpack_rate", "page_overhead", "row_fill"),
+    *("scalar_fill", "multiply_phase", "reduce_phase", "matmul_phase", "matmul_spill"),
+    *("tilize_page", "pool_page", "sfpu_simple", "sfpu_exp", "sfpu_rough_exp", "sfpu_flash_exp"),
+    *("sfpu_column_exp", "sfpu_silu", "sfpu_gelu", "sfpu_gelu_tanh", "sfpu_sort", "sfpu_merge"),
+    *("dram_page_issue", "next_page_issue", "piece_issue", "piece_lookup", "row_issue"),
+    *("dram_latency", "dram_read_rate", "dram_write_rate", "dram_crossed_rate", "dram_request"),
+    *("queue_drain", "l1_drain", "l1_latency", "l1_rate", "row_read_rate", "row_write_rate"),
+    *("row_neighbour_rate", "multicast_rate", "multicast_start"),
 )
 IPU = (
     *("scaled_add_start", "gelu_start", "gelu_steps"),
@@ -59,10 +62,28 @@ def limits(costs):
     return {
         "dram_read_rate": bank,
         "dram_write_rate": bank,
-        "multicast_rate": (0, costs.noc_rate),
+        **dict.fromkeys(("multicast_rate", "l1_rate"), (0, costs.noc_rate)),
         "queue_drain": (0, costs.dram_latency),
         "matmul_phase": (16, np.inf),
     }
+
+
+def start_of(program, device):
+    (body,) = program.cohorts[0].threads.values()
+    return device._costs.launch + machine_of(program, device).start(body)
+
+
+class Watched:
+    """Costs that note which of them are read."""
+
+    def __init__(self, costs):
+        vars(self).update(costs=costs, read=set())
+
+    __class__ = property(lambda self: type(self.costs))
+
+    def __getattr__(self, name):
+        self.read.add(name)
+        return getattr(self.costs, name)
 
 
 @dataclasses.dataclass
@@ -72,13 +93,23 @@ class Case:
     measured: float
     includes_launch: bool = True
     row: dict | None = None
+    op: object = None
+    """The longest launch."""
+
+    def __post_init__(self):
+        self._cycles(watched := Watched(self.device._costs))
+        self.depends_on = watched.read
 
     def cycles(self, costs):
-        device = dataclasses.replace(
-            self.device, _costs=dataclasses.replace(self.device._costs, **costs)
-        )
-        total = sum(time_program(program, device).cycles for program in self.programs)
-        return total - (0 if self.includes_launch else device._costs.launch)
+        return self._cycles(dataclasses.replace(self.device._costs, **costs))
+
+    def _cycles(self, costs):
+        device = dataclasses.replace(self.device, _costs=costs)
+        programs = collections.Counter(self.programs).items()
+        total = sum(time_program(program, device).cycles * count for program, count in programs)
+        if self.includes_launch:
+            return total
+        return total - sum(start_of(program, device) for program in self.programs)
 
 
 class Fit:
@@ -103,9 +134,12 @@ class Fit:
         return np.log([case.cycles(costs) / case.measured for case in cases])
 
     def linearised(self, cases, logs, step=0.15):
-        here = self.residuals(cases, logs)
-        moved = (self.residuals(cases, logs + step * unit) for unit in np.eye(len(logs)))
-        return here, np.stack([(each - here) / step for each in moved], 1)
+        here, slopes = self.residuals(cases, logs), np.zeros((len(cases), len(logs)))
+        for i, unit in enumerate(np.eye(len(logs))):
+            own = [n for n, case in enumerate(cases) if self.names[i] in case.depends_on]
+            moved = self.residuals([cases[n] for n in own], logs + step * unit)
+            slopes[own, i] = (moved - here[own]) / step
+        return here, slopes
 
     def solved(self, logs, here, slopes, prior):
         def misfit(new):
@@ -130,9 +164,10 @@ def op_cases(architecture):
         device = ts.device(row["device"])
         if architecture_of(device) != architecture or silicon.kind_of(row) == "collective":
             continue
-        if report := silicon.report_of(row):
-            programs = [p for op in report.ops for p in plan(timing(op._request).op).launches]
-            yield Case(report.device, programs, float(row["cycles"]), row=row)
+        if ops := [op._request for op in silicon.launches_of(row)]:
+            programs = [program for op in ops for program in plan(timing(op).op).launches]
+            longest = timing(max(ops, key=lambda op: timing(op).cycles)).op
+            yield Case(longest.device, programs, float(row["cycles"]), row=row, op=longest)
 
 
 def fold_of(row):
@@ -152,9 +187,26 @@ def calibrate(architecture):
         kept = np.array([fold_of(case.row) != fold for case in cases])
         costs = fit.costs(fit.solved(around, here[kept], slopes[kept], prior))
         held_out += [
-            (c.row, c.cycles(costs)) for c, is_kept in zip(cases, kept, strict=True) if not is_kept
+            (c.row, c.cycles(costs), c.op.published_kind, c.op.extents)
+            for c, is_kept in zip(cases, kept, strict=True)
+            if not is_kept
         ]
     return fit.costs(logs), held_out
+
+
+def compared(held_out):
+    """For each kind of kernel, its median error and the extents of its rows."""
+    errors, extents = collections.defaultdict(list), collections.defaultdict(set)
+    for row, predicted, kind, sizes in held_out:
+        errors[kind].append(abs(predicted / float(row["cycles"]) - 1))
+        extents[kind].add(sizes)
+    return {
+        kind: {
+            "error": round(float(np.median(errors[kind])), 3),
+            "extents": " ".join("x".join(map(str, each)) for each in sorted(extents[kind])),
+        }
+        for kind in sorted(filter(None, errors))
+    }
 
 
 def main():
@@ -168,22 +220,17 @@ def main():
     ) as pool:
         results = dict(zip(ARCHITECTURES, pool.map(calibrate, ARCHITECTURES), strict=True))
 
-    stored = {"costs": {}, "errors": {}}
+    stored = {"costs": {}, "compared": {}}
     for architecture, (costs, held_out) in results.items():
-        start, errors = ARCHITECTURES[architecture][0], collections.defaultdict(list)
+        start = ARCHITECTURES[architecture][0]
         print(
             f"{architecture}:",
             ", ".join(f"{n} {getattr(start, n)} -> {v}" for n, v in costs.items()),
         )
-        for row, predicted in held_out:
-            errors[silicon.kind_of(row)].append(abs(predicted / float(row["cycles"]) - 1))
         stored["costs"][architecture] = costs
-        stored["errors"][architecture] = {
-            k: round(float(np.median(e)), 3) for k, e in sorted(errors.items())
-        }
-    rows, predictions = map(
-        list, zip(*(each for _, held_out in results.values() for each in held_out), strict=True)
-    )
+        stored["compared"][architecture] = compared(held_out)
+    everything = (each[:2] for _, held_out in results.values() for each in held_out)
+    rows, predictions = map(list, zip(*everything, strict=True))
     print(f"\nOn shapes that were held out:\n{silicon.error_table(rows, predictions)}")
     if arguments.write:
         (ROOT / "tessella/chips/_calibration.json").write_text(json.dumps(stored, indent=2) + "\n")

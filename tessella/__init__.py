@@ -24,6 +24,7 @@ from tessella.chips._formats import bfloat4_b, bfloat8_b
 from tessella.clock._counter_primitive import cycle_count_p
 from tessella.clock._counters import cycle_count, elapsed, ipu_cycle_count, is_ipu_model, measure
 from tessella.compiler._offload import offload
+from tessella.compiler._policy import Policy
 from tessella.errors import (
     ClockError,
     DeadlockError,
@@ -32,7 +33,16 @@ from tessella.errors import (
     TileMemoryError,
     UnsupportedError,
 )
+from tessella.ops.attention._api import attention
 from tessella.ops.collective._api import all_gather, reduce_scatter
+from tessella.ops.conv._api import Conv2dConfig, conv2d
+from tessella.ops.matmul._api import matmul
+from tessella.ops.matmul._configs import (
+    MatmulMultiCoreReuseMultiCast1DProgramConfig,
+    MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig,
+    MatmulMultiCoreReuseMultiCastProgramConfig,
+    MatmulMultiCoreReuseProgramConfig,
+)
 from tessella.ops.move._api import (
     tile_constant_replicated,
     tile_constant_sharded,
@@ -56,6 +66,7 @@ from tessella.ops.norm._op import (
     rms_norm_p,
 )
 from tessella.ops.reshard._api import grid_put
+from tessella.ops.softmax._api import softmax
 from tessella.ops.tile_map._api import tile_map
 from tessella.ops.tile_map._made import (
     tile_copy,
@@ -74,6 +85,7 @@ __all__ = [
     "L1_MEMORY_CONFIG",
     "BufferType",
     "ClockError",
+    "Conv2dConfig",
     "CoreCoord",
     "CoreGrid",
     "CoreRange",
@@ -81,9 +93,14 @@ __all__ = [
     "DeadlockError",
     "Device",
     "GridShardedArray",
+    "MatmulMultiCoreReuseMultiCast1DProgramConfig",
+    "MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig",
+    "MatmulMultiCoreReuseMultiCastProgramConfig",
+    "MatmulMultiCoreReuseProgramConfig",
     "MemoryConfig",
     "OpReport",
     "PlacementError",
+    "Policy",
     "Report",
     "ShardOrientation",
     "ShardSpec",
@@ -94,8 +111,10 @@ __all__ = [
     "TileShardedArray",
     "UnsupportedError",
     "all_gather",
+    "attention",
     "bfloat4_b",
     "bfloat8_b",
+    "conv2d",
     "create_sharded_memory_config",
     "cycle_count",
     "cycle_count_p",
@@ -109,6 +128,7 @@ __all__ = [
     "kcat_weights",
     "layer_norm",
     "layer_norm_p",
+    "matmul",
     "measure",
     "offload",
     "planning",
@@ -121,6 +141,7 @@ __all__ = [
     "residual_rms_norm_p",
     "rms_norm",
     "rms_norm_p",
+    "softmax",
     "supported",
     "tile_constant_replicated",
     "tile_constant_sharded",

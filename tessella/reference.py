@@ -11,16 +11,27 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
+from tessella import _textbook
 from tessella._norm_options import NormOptions, with_options
 from tessella.arrays import _placement as placement
 from tessella.arrays._placement import block_float_of, is_on_tiles, is_placed
 from tessella.arrays._quantized import Quantized, Quantizer
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._description import DeviceLike
-from tessella.chips._formats import BLOCK, BLOCK_FLOATS, BlockFloat
+from tessella.chips._formats import BLOCK, BLOCK_FLOATS, BlockFloat, format_name
 from tessella.errors import UnsupportedError, _ArgumentError
 
-__all__ = ["cycle_count", "layer_norm", "residual_layer_norm", "residual_rms_norm", "rms_norm"]
+__all__ = [
+    "attention",
+    "conv2d",
+    "cycle_count",
+    "layer_norm",
+    "matmul",
+    "residual_layer_norm",
+    "residual_rms_norm",
+    "rms_norm",
+    "softmax",
+]
 
 
 @with_options(eps=1e-5)
@@ -70,12 +81,73 @@ def residual_rms_norm(
     return _placed(x, h, options) if write_h else None, y
 
 
+def matmul(
+    a: Any, b: Any, bias: Any = None, *, activation: str | None = None, **options: Any
+) -> Any:
+    """activation(a @ b + bias), in float32 or wider."""
+    activation = activation or getattr(options.get("program_config"), "fused_activation", None)
+    return _result(a, _textbook.matmul(*_plain(a, b, bias), activation=activation), options)
+
+
+def softmax(x: Any, *, mask: Any = None, **options: Any) -> Any:
+    """Over the last axis, in float32 or wider."""
+    return _result(x, _textbook.softmax(*_plain(x, mask)), options, keeps_shape=True)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    **options: Any,
+) -> Any:
+    """softmax(q k * scale) v for each head, in float32 or wider."""
+    y = _textbook.attention(*_plain(q, k, v, mask), is_causal=is_causal, scale=scale)
+    return _result(q, y, options)
+
+
+def conv2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    **options: Any,
+) -> Any:
+    """activation(convolution + bias) of NHWC by HWIO, in float32 or wider."""
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    y = _textbook.conv2d(*_plain(x, w, bias), groups=groups, activation=activation, **window)
+    return _result(x, y, options)
+
+
 def cycle_count(*xs: Any, sync: bool = False, device: DeviceLike = None) -> tuple[Any, ...]:
     """Returns `xs`, and a counter that reads zero."""
     leaves = jax.tree.leaves(xs, is_leaf=is_placed)
     chip = placement.device_of(xs, device)
     tiles = leaves[0].tiles if leaves and is_placed(leaves[0]) else range(chip.num_tiles)
     return *xs, TileShardedArray(jnp.zeros((len(tiles), 2), jnp.uint32), tiles, chip)
+
+
+def _plain(*operands: Any) -> list[Any]:
+    return [None if each is None else _values(each) for each in operands]
+
+
+def _result(x: Any, y: jax.Array, options: dict[str, Any], keeps_shape: bool = False) -> Any:
+    """In x's format, unless the options name another."""
+    asked, dtype = options.get("data_format"), _values(x).dtype
+    block_float = block_float_of(x) if asked is None else BLOCK_FLOATS.get(format_name(asked))
+    y = _rounded(y, block_float).astype(dtype) if block_float else y.astype(asked or dtype)
+    config = placement.result_config(x, options.get("memory_config"), keeps_shape=keeps_shape)
+    return placement.placed_as(
+        x, y, config, placement.device_of(x, options.get("device")), block_float
+    )
 
 
 def _added(x: Any, residual: Any, gate: Any, is_transposed: bool) -> jax.Array:

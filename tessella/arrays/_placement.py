@@ -72,13 +72,26 @@ def check_same_tiles(operands: Mapping[str, Any]) -> None:
 def placed_like(
     x: Any, values: jax.Array, memory_config: MemoryConfig | None, device: Device
 ) -> Any:
-    """A result of x's kind. A plain one is in interleaved DRAM, so any other config places it."""
+    """A result of x's kind and format."""
+    return placed_as(x, values, memory_config, device, block_float_of(x))
+
+
+def placed_as(
+    x: Any,
+    values: jax.Array,
+    config: MemoryConfig | None,
+    device: Device,
+    block_float: BlockFloat | None,
+) -> Any:
+    """A plain result is in interleaved DRAM, so any other config places it, as a block float does."""
     if is_on_tiles(x):
         return x._holding(values)
-    if memory_config is None or (memory_config == DRAM_MEMORY_CONFIG and not is_placed(x)):
+    if not block_float and (config is None or (config == DRAM_MEMORY_CONFIG and not is_placed(x))):
         return values
     rank = values.ndim - (x._batch_axes if isinstance(x, GridShardedArray) else 0)
-    return GridShardedArray._unchecked(values, memory_config, device, rank, block_float_of(x))
+    return GridShardedArray._unchecked(
+        values, config or DRAM_MEMORY_CONFIG, device, rank, block_float
+    )
 
 
 def block_float_of(x: Any) -> BlockFloat | None:

@@ -27,6 +27,8 @@ class TensixCosts:
 
     pass_init: int
     """Configuring the compute units and filling their pipeline."""
+    code_fetch: int
+    """Fetching the instructions of one of a stock kernel's operations, the first time."""
     unpack_rate: float
     pack_rate: float
     sfpu_binary: int
@@ -42,10 +44,15 @@ class TensixCosts:
 
     sfpu_simple: int
     """A comparison, a select, a maximum, a change of sign or a ReLU."""
+    sfpu_step: int
+    """One multiply-add of a polynomial, on a page."""
     sfpu_exp: int
-    """Also any function that has no cost of its own."""
     sfpu_rough_exp: int
     """The approximation that softmax uses."""
+    sfpu_flash_exp: int
+    """The rougher one that attention takes of its scores."""
+    sfpu_column_exp: int
+    """The one with which it rescales its sums, on a page's first column."""
     sfpu_sqrt: int
     sfpu_reciprocal: int
     sfpu_div: int
@@ -54,13 +61,22 @@ class TensixCosts:
     sfpu_silu: int
     sfpu_gelu: int
     sfpu_gelu_tanh: int
+    sfpu_gelu_approx: int
     sfpu_to_integer: int
     sfpu_sort: int
     """Merging a page into each row's 32 largest, with their indices."""
+    sfpu_merge: int
+    """The same, if the page is sorted already."""
     multiply_phase: float
     """One fidelity phase of the matrix unit, on one page."""
     reduce_phase: float
     matmul_phase: float
+    matmul_spill: float
+    """Handing a page of sums to the packer after a block of K, and taking it back."""
+    tilize_page: int
+    """Turning 32 rows into a page, or back."""
+    pool_page: int
+    """Unpacking 32 channels of one window as rows, and reducing them."""
     page_overhead: float
     """A stock kernel's handshakes between unpacker, math and packer."""
     row_fill: int
@@ -72,6 +88,12 @@ class TensixCosts:
     """Issuing the transfer of a small part of a page."""
     dram_page_issue: int
     """Finding an interleaved page's bank and issuing its transfer."""
+    next_page_issue: int
+    """The same for each further page before a barrier."""
+    row_issue: int
+    """Issuing one of a list of reads from the core's own L1, as a convolution's reader does."""
+    piece_lookup: int
+    """Finding and issuing the read of one row of an interleaved page."""
     dram_latency: int
     dram_read_rate: float
     """Of one bank, while interleaved pages contend for the NoC."""
@@ -84,16 +106,25 @@ class TensixCosts:
     """The least time that a transfer keeps a bank busy."""
     queue_drain: int
     """From a queue's last page to its arrival. Other requests hide the rest of the latency."""
+    l1_drain: int
+    """The same for a queue at the cores' L1, or on the way there."""
     l1_latency: int
     """A round trip to another core's L1."""
     l1_rate: float
     """At which one core's L1 serves the others."""
+    row_read_rate: float
+    """At which the links of one row of the grid carry reads from all over the chip's L1."""
+    row_write_rate: float
+    row_neighbour_rate: float
+    """The same for copies between nearby cores."""
     noc_rate: float
     noc_latency: int
     noc_hop: int
     loopback_latency: int
     """A NoC transfer within one core."""
     multicast_rate: float
+    multicast_start: int
+    """Hearing that the receivers are ready, and reserving the path."""
 
     noc_size: tuple[int, int]
     worker_x: tuple[int, ...]

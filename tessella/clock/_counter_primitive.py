@@ -14,7 +14,8 @@ from jax.interpreters import mlir
 from tessella._frozen import Frozen
 from tessella._jax_versions import device_count, once_per_module
 from tessella.chips._description import Device
-from tessella.clock._schedule import Scheduler, refuse_respread_kernels, refuse_untagged
+from tessella.clock._memory import checked_memory
+from tessella.clock._schedule import Scheduler, Step, refuse_respread_kernels, refuse_untagged
 from tessella.clock._shadows import Shadows
 from tessella.clock._timeline import Moment, Timeline
 from tessella.clock._times import Time, counter_words
@@ -77,7 +78,10 @@ class Count(Rules):
             if MEASURE_SCOPE not in (program if function == "main" else function):
                 raise ClockError("a transformation has taken measure() apart; apply measure last")
             reader = Reader(ctx, block, counter.device, counts_reads=False, tallied=counter.tallied)
-            return *xs, counter_words(reader.tiles_done(), counter.tiles)
+            done = reader.tiles_done()
+            if not counter.tallied:  # `profile` has looked already
+                reader.check_memory(xs)
+            return *xs, counter_words(done, counter.tiles)
         if function != "main" and PROFILE_SCOPE not in program:
             raise ClockError(
                 "cycle_count must be in the outermost jitted function; in an inner jit, loop, "
@@ -124,7 +128,7 @@ class Reader:
         counts_reads: bool,
         tallied: Sequence[Op] = (),
     ) -> None:
-        self._block, self._walked = block, 0
+        self._block, self._walked, self._steps = block, 0, list[Step]()
         mesh = jax.sharding.get_abstract_mesh()
         free = (size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
         self._is_partly_manual = bool(mesh.manual_axes) and math.prod(free) > 1
@@ -143,7 +147,12 @@ class Reader:
         if self._is_partly_manual:
             refuse_untagged(steps)
         self._timeline.advance(steps, self._now)
+        self._steps += steps
         return self._now.tiles
+
+    def check_memory(self, results: Sequence[Value]) -> None:
+        sources = [self._scheduler.sources(each) for each in results]
+        checked_memory(self._steps, sources, self._timeline.device)
 
     def read(self, counter: CounterRead, operands: Sequence[Value]) -> Time:
         self.tiles_done()

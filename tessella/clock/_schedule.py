@@ -7,6 +7,7 @@ steps, and the block arguments, that it was computed from.
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -16,10 +17,10 @@ from tessella.chips._description import Device
 from tessella.clock import _collectives
 from tessella.compiler import _hlo
 from tessella.compiler._hlo import Block, Operation, Value
-from tessella.compiler._scope import settings_of
-from tessella.compiler._selection import selected
+from tessella.compiler._second_stage import lacking_kernels, selected
 from tessella.core import _tags
 from tessella.core._op import Op
+from tessella.core._scope import Settings, settings_of
 from tessella.core.graph._graph import Graph, GraphNode
 from tessella.errors import ClockError
 
@@ -37,6 +38,8 @@ class Launch(Step):
     request: Op
     collective: Operation | None = None
     """The op that names the chips which it waits for."""
+    is_first: bool = True
+    """Of the launches of its op."""
 
     @property
     def is_tagged(self) -> bool:
@@ -132,10 +135,16 @@ class Scheduler:
             return self.block(block, graph)
         if name not in self._functions:
             settings = settings_of(name)
-            self._functions[name] = self.block(
-                block, selected(self.symbols, name, settings) if settings else None
-            )
+            self._functions[name] = self.block(block, settings and self._selected(name, settings))
         return self._functions[name]
+
+    def _selected(self, function: str, settings: Settings) -> Graph:
+        graph = selected(self.symbols, function, settings)
+        if lacking := lacking_kernels(graph):
+            if settings.strict:
+                raise ClockError(f"cannot count cycles: {lacking}")
+            warnings.warn(lacking, stacklevel=2)
+        return graph
 
     def block(self, block: Block, graph: Graph | None = None) -> Schedule:
         *body, end = _hlo.operations(block)
@@ -146,15 +155,27 @@ class Scheduler:
 
     def steps(self, ops: Iterable[Operation], graph: Graph | None = None) -> list[Step]:
         nodes = graph.nodes if graph else itertools.repeat(None)
+        return [step for each in zip(ops, nodes, strict=False) for step in self._steps(*each)]
+
+    def _steps(self, op: Operation, node: GraphNode | None) -> Sequence[Step]:
+        operands = [self.sources(value) for value in op.operands]
+        if node and node.launches:
+            launches = node.launches
+        elif (step := self._step(op, operands, node)) is None:
+            return []
+        elif isinstance(step, Launch) and not step.collective:
+            launches = step.request.expanded()
+        else:
+            return [step]
+        # Each waits for the one before, which has given the op's results their time.
+        later = [*operands, frozenset(op.results)]
         return [
-            step for op, node in zip(ops, nodes, strict=False) if (step := self._step(op, node))
+            Launch(op, later if i else operands, each, None, not i)
+            for i, each in enumerate(launches)
         ]
 
-    def _step(self, op: Operation, node: GraphNode | None) -> Step | None:
-        operands = [self.sources(value) for value in op.operands]
-        if node and node.op and not node.op.is_empty:
-            return Launch(op, operands, node.op)
-        if node and node.is_free:
+    def _step(self, op: Operation, operands: list[Sources], node: GraphNode | None) -> Step | None:
+        if node and (node.is_free or node.op):
             return self._on_host(op, operands)
         composite, regions = _hlo.composite_name(op), node.regions if node else []
         if composite == _tags.COMPOSITE:
@@ -200,6 +221,8 @@ class Scheduler:
         tag = _tags.tag_of(op)
         if isinstance(tag, _tags.Unpriced):
             raise ClockError(f"cannot count cycles: {tag.reason}")
+        if isinstance(tag, _tags.OnHost):
+            self.host_ops.add(tag.name)
         if isinstance(tag, _tags.CounterRead) and self.counts_reads:
             return Read(op, operands[:-1], tag)  # the last operand is the count itself
         if isinstance(tag, _tags.CounterRead):

@@ -20,8 +20,8 @@ from tessella.clock._timeline import Moment, Timeline
 from tessella.clock._times import Time, emitted, latest, maximum_over, tensor_type
 from tessella.compiler import _hlo
 from tessella.compiler._hlo import Block, Operation, Value
-from tessella.compiler._scope import without_settings
 from tessella.core import _emit, _tags
+from tessella.core._scope import without_settings
 from tessella.errors import ClockError
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from jax.extend.mlir.dialects import stablehlo
 
 from tessella.compiler import _hlo
-from tessella.compiler._scope import settings_of
 from tessella.core import _tags
-from tessella.core.graph._graph import Graph, GraphNode, Settings, Value
+from tessella.core._scope import Settings, settings_of
+from tessella.core.graph._graph import Graph, GraphNode, Value
 
 _NAMES = {
     "composite": "call",
@@ -24,7 +24,6 @@ _NAMES = {
     "manual_computation": "shard_map",
 }
 _LISTS = {
-    "reduce": ("axes", "dimensions"),
     "transpose": ("permutation", "permutation"),
     "broadcast_in_dim": ("broadcast_dimensions", "broadcast_dimensions"),
 }
@@ -85,8 +84,46 @@ def _params(name: str, op: _hlo.Operation) -> dict[str, Any]:
         return {"tag": _tags.tag_of(op)}
     if name == "compare":
         return {"direction": _hlo.direction(op)}
+    dialect: Any = stablehlo
+    if name in ("iota", "sort"):
+        return {
+            "dimension": _hlo.attribute(op, "iota_dimension" if name == "iota" else "dimension")
+        }
+    if name == "reduce":
+        return {"axes": tuple(op.attributes["dimensions"]), "by": _combiner(op)}
+    if name in ("reduce_window", "select_and_scatter"):
+        rank = len(op.attributes["window_dimensions"])
+        steps = ("window_dimensions", "window_strides", "window_dilations")
+        return {"by": _combiner(op), **{each: _steps(op, each, rank) for each in steps}}
+    if name == "convolution":
+        axes = dialect.ConvDimensionNumbers(op.attributes["dimension_numbers"])
+        steps, rank = (
+            ("window_strides", "lhs_dilation", "rhs_dilation"),
+            len(axes.input_spatial_dimensions),
+        )
+        orders = (
+            (
+                axes.input_batch_dimension,
+                axes.input_feature_dimension,
+                *axes.input_spatial_dimensions,
+            ),
+            (
+                axes.kernel_output_feature_dimension,
+                axes.kernel_input_feature_dimension,
+                *axes.kernel_spatial_dimensions,
+            ),
+            (
+                axes.output_batch_dimension,
+                axes.output_feature_dimension,
+                *axes.output_spatial_dimensions,
+            ),
+        )
+        own = {
+            "dimension_numbers": orders,
+            "feature_group_count": _hlo.attribute(op, "feature_group_count"),
+        }
+        return own | {each: _steps(op, each, rank) for each in steps}
     if name == "dot_general":
-        dialect: Any = stablehlo
         axes = dialect.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
         numbers = tuple(
             tuple(tuple(getattr(axes, f"{side}_{kind}_dimensions")) for side in ("lhs", "rhs"))
@@ -94,3 +131,12 @@ def _params(name: str, op: _hlo.Operation) -> dict[str, Any]:
         )
         return {"dimension_numbers": numbers}
     return {_LISTS[name][0]: tuple(op.attributes[_LISTS[name][1]])} if name in _LISTS else {}
+
+
+def _combiner(reduction: _hlo.Operation) -> str:
+    first = _hlo.operations(_hlo.blocks(reduction)[0])[0].name
+    return {"stablehlo.add": "sum", "stablehlo.maximum": "max"}.get(first, first)
+
+
+def _steps(op: _hlo.Operation, name: str, rank: int) -> tuple[int, ...]:
+    return tuple(op.attributes[name]) if name in op.attributes else (1,) * rank

@@ -2,31 +2,36 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 
 from tessella._integers import checked_integer
 from tessella.arrays import _memory_config as memory
 from tessella.arrays._grid_sharded import GridShardedArray, cores_of
-from tessella.arrays._placement import block_float_of, device_of, is_on_tiles, is_placed
+from tessella.arrays._placement import device_of, is_placed
 from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
 from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
-from tessella.compiler._located import Locate
-from tessella.compiler._scope import function_name
-from tessella.compiler._substitution import substituted
+from tessella.compiler._first_stage import FirstStage, under
+from tessella.compiler._policy import FORMATS, Policy
+from tessella.compiler._second_stage import lacking_kernels, selected
 from tessella.core._arguments import Arguments, check_callable, checked_choice, checked_flag
-from tessella.core._arrays import home
+from tessella.core._located import Locate, location
+from tessella.core._scope import Settings, scoped
 from tessella.core._stock import FIDELITIES
 from tessella.core._tags import Located
 from tessella.core.graph._from_jaxpr import from_jaxpr
-from tessella.core.graph._graph import Settings
-from tessella.errors import ClockError, UnsupportedError
+from tessella.errors import ClockError, UnsupportedError, _ArgumentError
+
+_HIFI4 = "".join(("HiFi", "4"))
+"""The default, which no caller's string is."""
 
 
 def offload(
@@ -34,18 +39,22 @@ def offload(
     device: DeviceLike = None,
     *,
     fuse: bool = True,
-    math_fidelity: str = "HiFi4",
+    math_fidelity: str = _HIFI4,
     fp32_accumulate: bool = False,
     max_cores: int | None = None,
     memory_config: memory.MemoryConfig | None = None,
     data_format: DTypeLike | BlockFloat | None = None,
+    policy: Policy | None = None,
+    optimize: bool = False,
+    values: str | None = None,
+    weight_argnums: int | Sequence[int] | None = None,
+    strict: bool = False,
 ) -> Callable[..., Any]:
-    """Makes a function like `fn` whose ordinary ops are priced as the vendor's stock kernels.
+    """Makes a function like `fn` whose ordinary ops are priced as the kernels that a port would use.
 
-    Their values stay XLA's. Under `jax.grad` the backward pass is priced too, and `profile` lists
-    the ops that have no kernel. `fn` is jitted, with all that is not an array static. It gets
-    placed arguments as plain arrays, and the kernels read them where they are. What it computes on
-    the way is in DRAM on Tensix.
+    Their values stay XLA's. Under `jax.grad` the backward pass is priced too. An op that has no
+    kernel makes each clock warn. `fn` is jitted, with all that is not an array static. It gets
+    placed arguments as plain arrays, and the kernels read them where they are.
 
     Args:
         device: the chip; if None, that of the placed arguments, else the default device.
@@ -56,11 +65,26 @@ def offload(
         max_cores: the most tiles that a stock kernel may use.
         memory_config: where the results go, on Tensix. They are then `GridShardedArray`s.
         data_format: the format of the floating-point results, as for `grid_put`.
+        policy: formats and fidelity by scope, in place of `math_fidelity` and `fp32_accumulate`.
+        optimize: on Tensix, choose layouts, what stays in L1 and program configs for the whole
+            call. Otherwise what it computes on the way is in DRAM.
+        values: `xla`. Only the norms have the chip's bits, so `chip` is refused.
+        weight_argnums: the arguments that are weights, as are closed-over arrays. Work on weights
+            alone is done when they are loaded. If None, the first, if it is a container or a
+            module and others follow it.
+        strict: raise for an op that has no kernel.
     """
     check_callable(fn, "offload")
     fuse, accumulates = checked_flag("fuse", fuse), checked_flag("fp32_accumulate", fp32_accumulate)
-    fidelity = checked_choice("math_fidelity", math_fidelity, FIDELITIES)
-    cores = None if max_cores is None else checked_integer("max_cores", max_cores, 1)
+    options: dict[str, Any] = {
+        "math_fidelity": checked_choice("math_fidelity", math_fidelity, FIDELITIES),
+        "fp32_accumulate": accumulates,
+        "max_cores": None if max_cores is None else checked_integer("max_cores", max_cores, 1),
+        "optimize": checked_flag("optimize", optimize),
+        "strict": checked_flag("strict", strict),
+    }
+    _check_policy(policy, values, has_options=math_fidelity is not _HIFI4 or accumulates)
+    argnums = _checked_argnums(weight_argnums)
     places_results = memory_config is not None or data_format is not None
     config = (
         memory.checked_config(memory_config or memory.DRAM_MEMORY_CONFIG)
@@ -71,9 +95,12 @@ def offload(
     @functools.cache
     def jitted(chip: Device) -> Callable[[Arguments], Any]:
         stored = None if data_format is None else chip._checked_dtype("data_format", data_format)
-        block_float = BLOCK_FLOATS.get(stored or "")
+        block_float, settings = BLOCK_FLOATS.get(stored or ""), Settings(chip, **options)
         if config:
             cores_of(config, chip)
+        if policy:
+            _check_on_chip(policy, chip)
+            settings = under(policy, settings)
 
         def result(array: Any) -> Any:
             if config is None or is_placed(array):
@@ -82,16 +109,15 @@ def offload(
             cast = array.astype(stored) if converts and not block_float else array
             placed = GridShardedArray(cast, config, chip)
             placed._block_float = block_float if converts else None
-            where = dataclasses.replace(_location(placed), is_result=True)
-            return placed._holding(Locate(where, rounds=True)(placed.array))
+            return placed._holding(Locate(location(placed, is_result=True), "packer")(placed.array))
 
         def on_chip(arguments: Arguments) -> Any:
+            run = functools.partial(_run, fn, FirstStage(settings, policy, fuse), settings, argnums)
             with _catalog.default_device(chip):
-                return jax.tree.map(result, _run(fn, arguments, chip, fuse), is_leaf=is_placed)
+                return jax.tree.map(result, arguments.apply(run), is_leaf=is_placed)
 
-        settings = Settings(chip, fidelity, accumulates, cores)
-        on_chip.__name__ = on_chip.__qualname__ = function_name(settings)
-        return jax.jit(on_chip)
+        function: Callable[[Arguments], Any] = scoped(on_chip, settings)
+        return function
 
     @functools.wraps(fn, updated=())
     def offloaded(*args: Any, **kwargs: Any) -> Any:
@@ -101,49 +127,108 @@ def offload(
     return offloaded
 
 
-def _location(placed: Any) -> Located:
-    if is_on_tiles(placed):
-        if placed.device.family != "ipu":
+def _check_policy(policy: Any, values: Any, *, has_options: bool) -> None:
+    if policy is not None and not isinstance(policy, Policy):
+        raise _ArgumentError(f"policy={policy!r} is not a Policy; pass tessella.Policy(...)")
+    if policy and has_options:
+        raise _ArgumentError(
+            "a policy replaces math_fidelity and fp32_accumulate; give them to the Policy instead"
+        )
+    if values is not None and checked_choice("values", values, ("xla", "chip")) == "chip":
+        raise UnsupportedError("only the norms have the chip's bits; pass values='xla'")
+
+
+def _check_on_chip(policy: Policy, chip: Device) -> None:
+    for each in (policy, *(override for _, override in policy._nested())):
+        for name in (name for name in FORMATS if getattr(each, name)):
+            chip._checked_dtype(name, getattr(each, name))
+        own = {"math_fidelity": each.math_fidelity, "packer_l1_acc": each.packer_l1_acc}
+        own["norm"] = each.norm if each.norm == "ttnn" else None
+        for name in (name for name in own if own[name] is not None and chip.family == "ipu"):
             raise UnsupportedError(
-                f"an argument is {placed._whereabouts} of {placed.device}, and ttnn's kernels take "
-                "memory configs; place it with grid_put, or pass its .array"
+                f"{chip.name} is an IPU, and has no {name}={own[name]!r}; leave it out of the policy"
             )
-        return Located(tiles=placed.tiles) if placed._tile_axis == 0 else Located()
-    config, block_float = placed.memory_config, block_float_of(placed)
-    return Located(
-        home=home("an argument or result", placed),
-        block_float=str(block_float) if block_float else None,
-        in_banks=config.is_sharded() and config.buffer_type == memory.BufferType.DRAM,
-    )
 
 
-def _run(fn: Callable[..., Any], arguments: Arguments, chip: Device, fuse: bool) -> Any:
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        given, structure = jax.tree.flatten((args, kwargs), is_leaf=is_placed)
-        values = [
-            Locate(_location(each))(each.array) if is_placed(each) else each for each in given
-        ]
-        traced = [i for i, value in enumerate(values) if isinstance(value, jax.Array)]
+def _checked_argnums(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    return tuple(checked_integer("weight_argnums", each, 0) for each in listed)
 
-        def of_arrays(*arrays: jax.Array) -> Any:
-            replaced = dict(zip(traced, arrays, strict=True))
-            args, kwargs = jax.tree.unflatten(
-                structure, [replaced.get(i, v) for i, v in enumerate(values)]
-            )
-            return fn(*args, **kwargs)
 
-        arrays = [values[i] for i in traced]
-        closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        graph = from_jaxpr(closed.jaxpr)
-        if any(node.name == "cycle_count" for each in graph.nested() for node in each.nodes):
-            raise ClockError(
-                "a counter inside offload cannot see the offloaded ops; write "
-                "measure(offload(fn)), or read the counter outside"
-            )
-        if fuse:
-            own = zip(graph.arguments, traced, strict=True)
-            placed = {value: given[i] for value, i in own if is_placed(given[i])}
-            closed = ClosedJaxpr(substituted(graph, chip, placed), closed.consts)
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(closed)(*arrays))
+def _weights(argnums: tuple[int, ...] | None, args: Sequence[Any], kwargs: Any) -> Any:
+    """Whether each leaf of the arguments is a weight."""
+    if argnums is None:
+        is_followed = len(args) > 1 or bool(args and kwargs)
+        is_tree = is_followed and not is_placed(args[0]) and not jax.tree_util.all_leaves(args[:1])
+        argnums = (0,) if is_tree else ()
+    if argnums and max(argnums) >= len(args):
+        raise _ArgumentError(
+            f"weight_argnums has {max(argnums)}, but the call has {len(args)} positional "
+            "arguments; count them from 0"
+        )
+    parts = [*((i in argnums, each) for i, each in enumerate(args)), (False, kwargs)]
+    return [is_weight for is_weight, x in parts for _ in jax.tree.leaves(x, is_leaf=is_placed)]
 
-    return arguments.apply(plain)
+
+def _marked(x: Any, is_weight: bool) -> Any:
+    if is_placed(x):
+        return Locate(location(x, is_weight=is_weight))(x.array)
+    has_numbers = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.number)
+    return Locate(Located(is_weight=True))(x) if is_weight and has_numbers else x
+
+
+def _run(
+    fn: Callable[..., Any],
+    stage: FirstStage,
+    settings: Settings,
+    argnums: tuple[int, ...] | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given, structure = jax.tree.flatten((args, kwargs), is_leaf=is_placed)
+    values = list(map(_marked, given, _weights(argnums, args, kwargs)))
+    traced = [i for i, value in enumerate(values) if isinstance(value, jax.Array)]
+
+    def of_arrays(*arrays: jax.Array) -> Any:
+        replaced = dict(zip(traced, arrays, strict=True))
+        args, kwargs = jax.tree.unflatten(
+            structure, [replaced.get(i, v) for i, v in enumerate(values)]
+        )
+        return fn(*args, **kwargs)
+
+    arrays = [values[i] for i in traced]
+    closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
+    graphs = from_jaxpr(closed.jaxpr).nested()
+    if any(node.name == "cycle_count" for each in graphs for node in each.nodes):
+        raise ClockError(
+            "a counter inside offload cannot see the offloaded ops; write "
+            "measure(offload(fn)), or read the counter outside"
+        )
+    closed = stage.run(closed, {n: given[i] for n, i in enumerate(traced) if is_placed(given[i])})
+    if stage.is_differentiated:
+        warnings.warn(
+            "the function takes a gradient itself, so its derivatives are ordinary ops and are not "
+            "fused; write grad(offload(fn)), not offload(grad(fn))",
+            stacklevel=2,
+        )
+
+    def run(consts: Any, arrays: Any) -> Any:
+        weights = [_marked(each, is_weight=True) for each in consts]
+        return jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, weights))(*arrays)
+
+    if settings.strict:
+        _check_kernels(run, settings, closed.consts, arrays)
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(closed.consts, arrays))
+
+
+def _check_kernels(run: Callable[..., Any], settings: Settings, *arguments: Any) -> None:
+    """Inside `shard_map` a function cannot be lowered alone, so there only the clock raises."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+        module: Any = jax.jit(run).lower(*shapes).compiler_ir("stablehlo")
+        plain = dataclasses.replace(settings, optimize=False)
+        if lacking := lacking_kernels(selected(ir.SymbolTable(module.operation), "main", plain)):
+            raise UnsupportedError(lacking)

@@ -1,9 +1,9 @@
-"""Works out what an offloaded function stores, and where: its views, constants and placements."""
+"""Works out what an offloaded function stores, and where: its views, weights and placements."""
 
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -13,63 +13,101 @@ from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tags import Located
 from tessella.core.graph._graph import Graph, GraphNode, Value, View
-from tessella.core.graph._vocabulary import ELEMENTWISE, folded
+from tessella.core.graph._vocabulary import ELEMENTWISE
+from tessella.ops.copy._op import Copy
 
 _SAME_VALUES = ("sharding_constraint", "optimization_barrier")
+_ON_DATA = ("dot_general", "gather", "convolution")
+"""These take a kernel even for constants. The compiler works out masks and the like."""
+_KEEP_FORMAT = ("transpose", "reshape", "slice", "dynamic_slice")
+_LARGEST_KEY = 8
+"""So few integers, such as random keys and indices, are the host's."""
+
+
+def bodies(graph: Graph) -> Iterator[Graph]:
+    """The function, and the bodies of its control flow at any depth."""
+    yield graph
+    for node in graph.flat():
+        for region in node.regions:
+            yield from bodies(region)
 
 
 class Storage:
     """Afterwards, a value has a producer only if that is one of `work`, or a scalar's."""
 
     def __init__(self, graph: Graph, kernels: Mapping[str, type[StockOp]]) -> None:
-        self.work: list[GraphNode] = []
-        """The nodes that take a kernel. They are free until one is selected."""
+        self.work: dict[Graph, list[GraphNode]] = {}
+        """The nodes of each body that take a kernel."""
         self.uses: collections.Counter[Value] = collections.Counter()
-        self._kernels = kernels
-        self._broadcasts: dict[View, GraphNode] = {}
+        self.written: dict[GraphNode, list[Op]] = {}
+        """Copies for the results that are broadcasts, each after the node that makes it."""
+        self._kernels, self._casts = kernels, dict[tuple[Graph, View, str], Value]()
+        makers = {value: node for node in graph.flat() for value in node.outputs}
+        _mark_weights(graph)
         self._visit(graph)
         # A broadcast is free only while kernels read through it.
-        for view in dict.fromkeys(each.view for each in graph.results):
-            if node := self._broadcasts.get(view):
-                (narrow,) = node.outputs
-                self._copy(node, narrow, Value(narrow.shape, narrow.stored.dtype))
+        for value in dict.fromkeys(graph.results):
+            if _is_broadcast(value) and value in makers:
+                whole = value.tensor(value.shape).at(None)
+                copy = Copy(
+                    name="copy",
+                    operands=(whole,),
+                    result=whole,
+                    device=makers[value].settings.device,
+                )
+                self.written.setdefault(makers[value], []).append(copy)
 
     def _visit(self, graph: Graph) -> None:
-        for node in graph.flat():
-            tag, views = node.params.get("tag"), _views(node)
+        work = self.work[graph] = []
+        for node in (each for each in graph.flat() if each.name != "fused"):
+            tag, views = node.params.get("tag"), _views(node) or self._repeated_cast(node, graph)
             node.is_free = bool(views) or isinstance(tag, Located)
             seen = views or [value.view for value in node.outputs]
             for value, view in zip(node.outputs, seen, strict=True):
                 value.view, value.producer = view, None
             if isinstance(tag, Located):
-                self._locate(node, tag)
-            elif views and node.name == "broadcast_in_dim" and _is_broadcast(node.outputs[0]):
-                self._broadcasts[views[0]] = node
-            elif not views and node.name in self._kernels and len(node.outputs) == 1:
-                self._compute(node)
-            elif not views:
+                work += self._located(node, tag)
+            elif views:
+                continue
+            elif node.outputs and all(each.is_weight for each in node.outputs):
+                node.is_free = True
+                for value in node.outputs:
+                    value.location = (
+                        node.inputs[0].stored.location if node.name in _KEEP_FORMAT else Located()
+                    )
+            elif node.name in self._kernels or (isinstance(tag, Op) and tag.can_move):
+                work += self._computed(node)
+            else:
                 self._leave(node, tag)
         self._use(graph.results)
 
     def _use(self, values: Iterable[Value]) -> None:
-        self.uses.update(each.stored for each in values)
+        self.uses.update({each.stored for each in values})
 
-    def _compute(self, node: GraphNode) -> None:
-        inputs, (result,), node.is_free = node.inputs, node.outputs, True
+    def _repeated_cast(self, node: GraphNode, graph: Graph) -> list[View]:
+        if node.name != "cast":
+            return []
+        (x,), (result,) = node.inputs, node.outputs
+        first = self._casts.setdefault((graph, x.view, str(result.origin)), result)
+        return [] if first is result else [first.view]
+
+    def _computed(self, node: GraphNode) -> list[GraphNode]:
+        inputs, results, node.is_free = node.inputs, node.outputs, True
+        tag = node.params.get("tag")
         if node.name in ELEMENTWISE:
-            result.view = View(result, np.broadcast_shapes(*(each.view.shape for each in inputs)))
-        if self._kernels[node.name].keeps_format:
-            result.location = Located(block_float=inputs[0].stored.location.block_float)
-        # The compiler works out masks and the like.
-        if node.name not in ("dot_general", "gather") and all(e.stored.is_constant for e in inputs):
-            result.is_constant = True
-            result.scalar = folded(node.name, [each.stored.scalar for each in inputs], node.params)
-            return
-        result.producer = node
+            shape = np.broadcast_shapes(*(each.view.shape for each in inputs))
+            results[0].view = View(results[0], shape)
+        if node.name not in _ON_DATA and inputs and all(each.stored.is_constant for each in inputs):
+            for value in results:
+                value.is_constant = True
+            return []
+        for value in results:
+            value.producer = node
         self._use(inputs)
-        # Arithmetic on plain scalars is the host's own.
-        if any(math.prod(e.view.shape) > 1 or e.stored.location.tiles for e in (*inputs, result)):
-            self.work.append(node)
+        if all(map(_is_hosts, (*inputs, *results))):
+            return []
+        node.op = tag
+        return [node]
 
     def _leave(self, node: GraphNode, tag: object) -> None:
         """A primitive, an op that has no kernel, or control flow, whose values are in DRAM."""
@@ -78,28 +116,83 @@ class Storage:
             self._visit(region)
         if not isinstance(tag, Op):
             return
+        node.op = tag if isinstance(tag, StockOp) else None
         for value in node.outputs:
             value.location = Located(tiles=tag.result_tiles)
         for value, tensor in zip(node.outputs, tag.results, strict=False):
             block_float = tensor.dtype if tensor.dtype in BLOCK_FLOATS else None
             tiles = tag.result_tiles
             value.location = Located(home=tensor.home, block_float=block_float, tiles=tiles)
+            value.matrix = tensor if tensor.size == value.size else None
 
-    def _locate(self, node: GraphNode, tag: Located) -> None:
+    def _located(self, node: GraphNode, tag: Located) -> list[GraphNode]:
         x, (result,) = node.inputs[-1], node.outputs
-        where = dataclasses.replace(tag, is_result=False)
-        own = x.stored.location
-        is_own_to_place = x.stored.producer and not (own.home or own.tiles or own.in_banks)
+        where = dataclasses.replace(tag, is_result=False, is_weight=False)
+        own, stored = x.stored.location, x.stored
+        if result.is_weight:  # it is loaded as it is wanted
+            result.location = where if where != Located() else own
+            result.is_placed = result.location != Located()
+            result.view = (
+                x.view
+                if stored.is_weight and not stored.is_constant and result.location == own
+                else result.view
+            )
+            return []
+        is_reshaped = where.home and where.home.shard and x.stored_shape() != x.shape
+        is_own_to_place = stored.producer and not (stored.is_placed or own.tiles or is_reshaped)
         if not tag.is_result or (not _is_broadcast(x) and (is_own_to_place or own == where)):
-            x.stored.location, result.view = where, x.view
-        else:
-            result.location, result.dtype = where, x.stored.dtype
-            self._use([x])
-            self._copy(node, x, result)
+            stored.location, stored.is_placed, result.view = (
+                where,
+                where != Located() or tag.is_result,
+                x.view,
+            )
+            return []
+        result.location, result.dtype, result.is_placed = where, stored.dtype, True
+        node.name, node.inputs, result.producer = "copy", [x], node
+        self._use([x])
+        return [node]
 
-    def _copy(self, node: GraphNode, source: Value, target: Value) -> None:
-        node.name, node.inputs, node.outputs = "copy", [source], [target]
-        self.work.append(node)
+
+def _is_hosts(value: Value) -> bool:
+    """Arithmetic on plain scalars is the host's own."""
+    most = _LARGEST_KEY if "int" in value.dtype else 1
+    return math.prod(value.view.shape) <= most and not value.stored.location.tiles
+
+
+def _mark_weights(graph: Graph) -> None:
+    """Marks all that depends on weights alone, and is not on the way to a result."""
+
+    def mark(body: Graph) -> None:
+        for node in body.flat():
+            tag, given = node.params.get("tag"), node.inputs
+            for region in node.regions:
+                mark(region)
+            if isinstance(tag, Located) and tag.is_weight:
+                given[-1].is_weight = True
+            if node.name == "dynamic_slice" and _takes_one_layer(given[0], node.outputs[0].shape):
+                given = given[:1]
+            is_data = node.name == "constant" and not node.outputs[0].is_constant
+            is_fixed = all(each.is_weight or each.is_constant for each in given)
+            can_move = not isinstance(tag, Op) or tag.can_move
+            for value in node.outputs if is_fixed and can_move and not node.regions else ():
+                value.is_weight = is_data or any(each.is_weight for each in given)
+                value.is_constant |= (
+                    bool(given) and not value.is_weight and node.name not in _ON_DATA
+                )
+
+    mark(graph)
+    pending = list(graph.results)
+    while pending:
+        node = pending.pop().producer
+        is_loaded = (
+            node is None
+            or node.name == "constant"
+            or getattr(node.params.get("tag"), "is_weight", False)
+        )
+        if node and not is_loaded and any(each.is_weight for each in node.outputs):
+            for value in node.outputs:
+                value.is_weight = False
+            pending += node.inputs
 
 
 def _views(node: GraphNode) -> list[View]:
@@ -117,16 +210,21 @@ def _views(node: GraphNode) -> list[View]:
     if name == "broadcast_in_dim":
         sizes = dict(zip(node.params["broadcast_dimensions"], x.view.shape, strict=True))
         return [View(x.stored, tuple(sizes.get(axis, 1) for axis in range(len(shape))))]
-    if name == "cast" and x.origin == result.origin:
+    is_policys = node.settings.activations and "float" in x.dtype and "float" in result.dtype
+    if name == "cast" and (x.origin == result.origin or is_policys):
         return [x.view]
     if name == "reshape" and math.prod(x.view.shape) == 1:
         return [View(x.stored, ones)]
     if name == "reshape" and _is_broadcast(x):
         return _without_unit_axes(x, shape)
+    if name == "transpose" and _is_broadcast(x):
+        own = tuple(x.view.shape[axis] for axis in node.params["permutation"])
+        return [View(x.stored, own)] if sum(size > 1 for size in own) < 2 else []
     is_same_memory = (
         name == "bitcast_convert_type"
         or (name == "reshape" and _keeps_pages(x.shape, shape))
         or (name in ("slice", "dynamic_slice") and _takes_whole_matrices(x, shape))
+        or (name in ("transpose", "reshape") and result.is_weight)
     )
     return [View(x.stored, shape)] if is_same_memory else []
 
@@ -145,11 +243,16 @@ def _without_unit_axes(x: Value, after: tuple[int, ...]) -> list[View]:
 
 def _keeps_pages(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
     widths = {math.prod(before[-1:]), math.prod(after[-1:])} - {1}
-    return len(widths) <= 1 or not any(width % PAGE for width in widths)
+    return len(widths) <= 1 or len(after) == 1 or not any(width % PAGE for width in widths)
 
 
 def _takes_whole_matrices(x: Value, after: tuple[int, ...]) -> bool:
-    """As a scan over layers does. In DRAM that is only another address."""
+    """In DRAM that is only another address."""
     where = x.stored.location
     is_in_dram = not where.home and not where.tiles and x.view.shape == x.shape
-    return is_in_dram and len(x.shape) > 2 and x.shape[1:] == after[1:] and after[0] == 1
+    return is_in_dram and (len(x.shape) > 2 or x.is_weight) and _takes_one_layer(x, after)
+
+
+def _takes_one_layer(x: Value, after: tuple[int, ...]) -> bool:
+    """As a scan over layers does."""
+    return x.shape[1:] == after[1:] and after[:1] == (1,)

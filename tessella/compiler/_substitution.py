@@ -1,39 +1,38 @@
-"""The first stage, before differentiation: puts Tessella's primitives in place of JAX's ops."""
+"""Puts the primitives that have the chip's bits in place of JAX's ops. That changes values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from tessella._jax_versions import REMAT_PRIMITIVES
 from tessella.chips._description import Device
-from tessella.compiler._scope import settings_of
 from tessella.core._op import op_classes
 from tessella.core.graph._graph import Graph, GraphNode, Match, Value
 from tessella.core.graph._passes import by_last, readers_of
 from tessella.errors import TessellaError
 
-_CONTAINERS = ("jit", "scan", "while", "cond", *REMAT_PRIMITIVES, "closed_call", "shard_map")
-"""A function with a derivative rule of its own is left as it is."""
 
-
-def substituted(graph: Graph, device: Device, placed: Mapping[Value, Any]) -> Any:
-    """A jaxpr. The ops that are replaced stay in it, unused, for JAX to remove.
+def substituted(
+    graph: Graph, device: Device, placed: Mapping[Value, Any], policy_at: Callable[[GraphNode], Any]
+) -> Any:
+    """A jaxpr. The ops that are replaced stay in it, unused.
 
     Args:
         placed: for some arguments, an array with their placement.
     """
-    matches = by_last(match for cls in op_classes() for match in cls.substitutes(graph))
+    matches = by_last(match for cls in op_classes() for match in cls.substitutes(graph, policy_at))
     readers = readers_of(graph.nodes, graph.results)
     positions = {node: i for i, node in enumerate([*graph.nodes, None])}
     taken_over: dict[Value, Any] = {}
-    eqns, traced = [], dict[Any, Any]()
+    eqns, traced, made = [], dict[Any, Any](), dict[Any, Any]()
 
     def variables(values: Iterable[Value]) -> list[Any]:
         return [taken_over.get(value, value.origin) for value in values]
 
     for node in graph.nodes:
+        if earlier := next(filter(None, (made.get(_call(m)) for m in matches[node])), None):
+            taken_over[node.outputs[0]] = earlier
+            continue
         free = (m for m in matches[node] if not any(v in taken_over for v in _inner_results(m)))
         if match := next(free, None):
             inner = _inner_results(match)
@@ -41,11 +40,16 @@ def substituted(graph: Graph, device: Device, placed: Mapping[Value, Any]) -> An
             if eqn := _equation(match, keeps, device, placed, traced):
                 eqns.append(eqn.replace(invars=variables(match.inputs)))
                 taken_over.update(zip(inner, eqn.outvars[:-1], strict=False))
+                made[_call(match)] = eqn.outvars[-1]
                 continue
         by_variable = {id(value.origin): value for value in node.inputs}
         invars = variables(by_variable[id(var)] for var in node.origin.invars)
-        eqns.append(node.origin.replace(invars=invars, params=_params(node, device)))
+        eqns.append(node.origin.replace(invars=invars))
     return graph.origin.replace(eqns=eqns, outvars=variables(graph.results))
+
+
+def _call(match: Match) -> Any:
+    return match.function, *match.inputs
 
 
 def _inner_results(match: Match) -> list[Value]:
@@ -75,19 +79,3 @@ def _equation(
     if eqn.outvars[-1].aval.update(weak_type=False) != y.aval.update(weak_type=False):
         return None
     return eqn.replace(outvars=[*eqn.outvars[:-1], y], source_info=last.source_info)
-
-
-def _params(node: GraphNode, device: Device) -> Any:
-    """Its equation's, with the substitutes in its bodies."""
-    eqn, regions = node.origin, {id(region.origin): region for region in node.regions}
-    if eqn.primitive.name not in _CONTAINERS or settings_of(eqn.params.get("name", "")):
-        return eqn.params
-
-    def changed(value: Any) -> Any:
-        if isinstance(value, Jaxpr):
-            return substituted(regions[id(value)], device, {})
-        if isinstance(value, ClosedJaxpr):
-            return value.replace(jaxpr=changed(value.jaxpr))
-        return tuple(map(changed, value)) if type(value) is tuple else value
-
-    return {name: changed(value) for name, value in eqn.params.items()}

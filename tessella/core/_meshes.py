@@ -77,6 +77,17 @@ def why_unpriced(ctx: mlir.LoweringRuleContext, whole_axes: Iterable[int] = ()) 
     return None
 
 
+def why_any_unpriced(ctx: mlir.LoweringRuleContext) -> Unpriced | None:
+    """For a stock kernel, of which no mesh axis may cut any array."""
+    avals: Any = [*ctx.avals_in, *ctx.avals_out]
+    if not is_left_to_compiler(ctx) and not any(cutting(a, range(a.ndim)) for a in avals):
+        return None
+    return Unpriced(
+        f"the compiler chooses how an offloaded op is spread over {device_count(ctx)} devices; "
+        "use shard_map"
+    )
+
+
 def with_free_sharding(ctx: mlir.LoweringRuleContext, compute: Callable[..., Any]) -> Any:
     """Leaves the sharding inside `compute` to the compiler, and fixes that of its results."""
     avals: Any = ctx.avals_out

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from jax.interpreters import mlir
@@ -13,9 +13,11 @@ from tessella.chips._description import Device
 from tessella.core import _meshes
 from tessella.core._plans import check_fit
 from tessella.core._primitive import Rules
+from tessella.core._scope import Settings
 from tessella.core._tags import Tag, registered
-from tessella.core._tensor import Tensor
-from tessella.core.graph._graph import Graph, GraphNode, Match
+from tessella.core._tensor import Home, Tensor
+from tessella.core._ttnn_text import memory_options
+from tessella.core.graph._graph import Graph, GraphNode, Match, Subject
 from tessella.sim._program import Program
 
 
@@ -63,6 +65,19 @@ class Op(Tag, Rules):
         """What a user can do if no variant fits."""
         return "use more cores, or a smaller array"
 
+    def expanded(self) -> Sequence[Op]:
+        """The kernels that one call launches, which a report lists apart."""
+        return [self]
+
+    def config(self) -> dict[str, str]:
+        """What a port would pass to ttnn, as source text."""
+        return memory_options(self.results[-1], self.device) if self.results else {}
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The sizes by which it is near a published timing, or not."""
+        return math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
+
     @property
     def published_kind(self) -> str:
         """The group of published timings that it has been compared with, if any."""
@@ -86,14 +101,47 @@ class Op(Tag, Rules):
     # Being found in an offloaded function
 
     @classmethod
-    def substitutes(cls, graph: Graph) -> Iterable[Match]:
+    def substitutes(cls, graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterable[Match]:
         """Before differentiation: what it replaces, with its own values. The best come first."""
         return ()
 
     @classmethod
-    def fusions(cls, nodes: Sequence[GraphNode]) -> Iterable[Match]:
-        """After all transformations: the chains that it is priced for. The best come first."""
+    def fusions(cls, found: Subject) -> Iterable[Match]:
+        """In both stages: the nodes that it is priced for, which keep their values."""
         return ()
+
+    def backward(self, varied: Sequence[bool]) -> Op | None:
+        """The kernel that gives the gradients of these operands, if it has one.
+
+        That takes the results' cotangents, and then this one's operands.
+        """
+        return None
+
+    def for_members(self, size: int, mapped: Sequence[bool]) -> Op:
+        """For a batch, of which each member has its own of the `mapped` operands."""
+        raise NotImplementedError(f"{self.name} has a batching rule of its own")
+
+    # Being planned with its neighbours
+
+    @property
+    def can_move(self) -> bool:
+        """Whether `offload` says where its arrays are, and in which format."""
+        return False
+
+    def within(self, settings: Settings) -> Self:
+        """With these for the options that its caller left open."""
+        return self
+
+    def relocated(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Self:
+        raise NotImplementedError(f"{self.name} stays where its caller put it")
+
+    def sharded(self, homes: Sequence[Home]) -> Iterable[Self]:
+        """Its kernels for sharded arrays, if the first operand is at one of these homes."""
+        return ()
+
+    def tuned(self) -> Iterable[Self]:
+        """The settings that are worth a simulation. Unlike `variants`, they may change bits."""
+        return [self]
 
     # Being a primitive
 

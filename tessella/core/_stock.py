@@ -3,14 +3,16 @@
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import jax
 
 from tessella.chips._description import Device
 from tessella.core._op import Op
 from tessella.core._primitive import Batched, Pair
+from tessella.core._scope import Settings
 from tessella.core._tensor import Tensor, Tiles
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._vocabulary import ELEMENTWISE
@@ -21,6 +23,9 @@ from tessella.sim._program import Program
 
 FIDELITIES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 """How many phases a multiply takes on Tensix's matrix unit."""
+OPTIONS = ("math_fidelity", "fp32_accumulate", "packer_l1_acc", "approximate", "max_cores")
+
+_Stock = TypeVar("_Stock", bound="StockOp")
 
 
 class StockOp(Op, kw_only=True):
@@ -32,29 +37,93 @@ class StockOp(Op, kw_only=True):
     """Whether a block float stays one."""
     has_operand_shape: ClassVar[bool] = False
     """Then a report gives that, and not the result's."""
+    contracts: ClassVar[bool] = False
+    """Then it takes its operands' axes in any order, and gives its result's in any."""
     strategy = "stock"
 
     name: Annotated[str, "name"]
     operands: Annotated[tuple[Tensor, ...], "operands"]
     result: Annotated[Tensor, "result"]
+    more_results: Annotated[tuple[Tensor, ...], "more_results"] = ()
     device: Annotated[Device, "device"]
     math_fidelity: Annotated[str, "math_fidelity"] = "HiFi4"
     fp32_accumulate: Annotated[bool, "fp32_accumulate"] = False
+    packer_l1_acc: Annotated[bool, "packer_l1_acc"] = True
+    approximate: Annotated[bool, "approximate"] = False
+    activation: Annotated[str | None, "activation"] = None
+    """One that it applies on the way."""
+    is_backward: Annotated[bool, "is_backward"] = False
+    in_place: Annotated[bool, "in_place"] = False
+    """Then its result is only the part that it changes of a larger array."""
     max_cores: Annotated[int | None, "max_cores"] = None
     tiles: Annotated[tuple[int, ...] | None, "tiles"] = None
     """On an IPU, those that each have such operands. None if they are spread over the chip."""
+    unset: Annotated[tuple[str, ...], "unset"] = ()
+    """What its caller left open: some of `OPTIONS`, and `memory` for where its arrays are."""
     batch_axes: tuple[tuple[int | None, ...], ...] = ()
     """The `in_axes` of each `vmap` around it, innermost first."""
 
     @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> Self:
-        """For a node that it `computes`. The `fields` replace those that the node gives."""
+    def select(cls, node: GraphNode, **fields: Any) -> "StockOp | None":
+        """For a node that it `computes`. The `fields` replace those that the node gives.
+
+        The op's operands are the first of the node's inputs, which this may put in order.
+        """
         given = {
             "name": ELEMENTWISE.get(node.name, node.name),
             "operands": tuple(each.tensor() for each in node.inputs),
             "result": node.outputs[0].tensor(),
         }
-        return cls(**given | vars(node.settings) | fields)
+        return cls.open(node.settings.device, **given | fields)
+
+    @classmethod
+    def open(cls, device: Device, **fields: Any) -> Self:
+        """With all its options left to `offload`."""
+        return cls(device=device, unset=(*OPTIONS, "memory"), **fields)
+
+    def defaults(self) -> dict[str, Any]:
+        """ttnn's options for such operands."""
+        return {"math_fidelity": "HiFi4", "fp32_accumulate": False}
+
+    def within(self, settings: Settings) -> Self:
+        asked = {name: value for name, value in vars(settings).items() if value is not None}
+        chosen = (self.defaults() | asked).items()
+        return dataclasses.replace(self, **{n: value for n, value in chosen if n in self.unset})
+
+    @property
+    def rearranges(self) -> bool:
+        """Then a neighbour that `contracts` makes it needless."""
+        return self.kind in ("transpose", "heads")
+
+    @property
+    def can_move(self) -> bool:
+        return "memory" in self.unset
+
+    def relocated(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Self:
+        first, *more = results
+        return dataclasses.replace(
+            self, operands=tuple(operands), result=first, more_results=tuple(more)
+        )
+
+    def launching(self, cls: type[_Stock], **fields: Any) -> _Stock:
+        """Another kernel, with this one's options."""
+        return cls(device=self.device, **{n: getattr(self, n) for n in OPTIONS} | fields)
+
+    def differentiated(self, varied: Sequence[bool]) -> Self | None:
+        """The usual `backward`, which writes an array like each of those operands."""
+        if not (gradients := list(itertools.compress(self.operands, varied))):
+            return None
+        backward = dataclasses.replace(self, name=f"{self.name}_backward", is_backward=True)
+        return backward.relocated((*self.results, *self.operands), gradients)
+
+    def for_members(self, size: int, mapped: Sequence[bool]) -> Self:
+        own = zip(self.operands[1:], mapped[1:], strict=False)
+        operands = [self.operands[0].batched(size), *(t.batched(size) if m else t for t, m in own)]
+        return self.relocated(operands, [each.batched(size) for each in self.results])
+
+    def config(self) -> dict[str, str]:
+        fused = {"activation": repr(self.activation)} if self.activation else {}
+        return super().config() | fused
 
     def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> Self | None:
         """The same for one tile's shards, if it keeps each tile to its own."""
@@ -65,8 +134,8 @@ class StockOp(Op, kw_only=True):
         def shard(tensor: Tensor) -> Tensor:
             return tensor.with_first_axis(lambda size: max(size // len(tiles), 1))
 
-        operands, result = tuple(map(shard, self.operands)), shard(self.result)
-        return dataclasses.replace(self, operands=operands, result=result, tiles=tiles)
+        own = self.relocated(list(map(shard, self.operands)), list(map(shard, self.results)))
+        return dataclasses.replace(own, tiles=tiles)
 
     def programs(self) -> Sequence[Program]:
         if self.device.family == "tensix":
@@ -106,18 +175,9 @@ class StockOp(Op, kw_only=True):
 
     def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
         batch = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-
-        def grown(tensor: Tensor) -> Tensor:
-            return tensor.with_first_axis(lambda size: size * batch)
-
-        first, *others = self.operands  # a matmul's weights may be shared by the batch
-        own = (t if dim is None else grown(t) for t, dim in zip(others, dims[1:], strict=False))
-        results = dataclasses.replace(
-            self,
-            operands=(grown(first), *own),
-            result=grown(self.result),
-            batch_axes=(*self.batch_axes, tuple(dims)),
-        ).bind(*operands)
+        grown = self.for_members(batch, [dim is not None for dim in dims])
+        axes = (*self.batch_axes, tuple(dims))
+        results = dataclasses.replace(grown, batch_axes=axes).bind(*operands)
         return results, [0] * len(results)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
@@ -128,7 +188,7 @@ class StockOp(Op, kw_only=True):
 
     @property
     def results(self) -> tuple[Tensor, ...]:
-        return (self.result,)
+        return self.result, *self.more_results
 
     @property
     def result_tiles(self) -> Tiles | None:
@@ -137,7 +197,8 @@ class StockOp(Op, kw_only=True):
     @property
     def published_kind(self) -> str:
         """All that there are of an IPU had placed arrays."""
-        return self.kind if self.device.family == "tensix" or self.tiles else ""
+        is_like_them = self.device.family == "tensix" or self.tiles
+        return self.kind if is_like_them and not self.is_backward else ""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -146,6 +207,11 @@ class StockOp(Op, kw_only=True):
     @property
     def dtype(self) -> str:
         return max(self.operands, key=lambda each: each.size, default=self.result).dtype
+
+    @property
+    def operations(self) -> list[str]:
+        """What it does to each element, if it works on them one by one."""
+        return [self.name]
 
     @property
     def cores(self) -> int:

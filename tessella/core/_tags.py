@@ -28,7 +28,7 @@ COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
 DEVICES = "devices"
 """The attribute that says for how many devices the program was lowered."""
-VERSION = 3
+VERSION = 4
 """Each format adds kinds, and keys that have defaults."""
 
 registered: dict[str, type[Tag]] = {}
@@ -69,6 +69,14 @@ class Located(Tag, kw_only=True):
     tiles: Annotated[tuple[int, ...] | None, "tiles"] = None
     is_result: Annotated[bool, "is_result"] = False
     """Then it is copied there, unless the kernel that makes it can write it there."""
+    is_weight: Annotated[bool, "is_weight"] = False
+
+
+class OnHost(Tag):
+    """An op that has no kernel, whatever it is lowered to."""
+
+    kind = "host"
+    name: Annotated[str, "name"]
 
 
 class Included(Tag):

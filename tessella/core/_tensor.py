@@ -124,3 +124,60 @@ class Tensor(Frozen):
     @property
     def page_bytes(self) -> int:
         return size_in_bytes(PAGE * PAGE, self.dtype)
+
+    @property
+    def shard(self) -> tuple[int, int] | None:
+        return self.home.shard if self.home else None
+
+    @property
+    def shards(self) -> Blocks:
+        return self.home.shards(self.bands, self.columns) if self.home else {}
+
+    @property
+    def bytes_on_a_core(self) -> int:
+        """The room that it takes in every core's L1."""
+        pages = self.home.pages_on_a_core(self.bands, self.columns) if self.home else 0
+        return pages * self.page_bytes
+
+    def at(self, home: Home | None) -> Self:
+        return dataclasses.replace(self, home=home)
+
+    def batched(self, size: int) -> Self:
+        """For so many such arrays, along the first axis."""
+        first, *rest = self.shape or (1,)
+        home = self.home and self.home.batched(size)
+        return dataclasses.replace(self, shape=(size * first, *rest), home=home)
+
+
+def interleaved_l1(device: Device) -> Home:
+    return Home(tuple(range(device.num_tiles)))
+
+
+def sharded_home(tensor: Tensor, shard: tuple[int, int], device: Device) -> Home | None:
+    """Blocks lie on a rectangle of the grid, and other shards row by row. None without room."""
+    down, across = ceil_div(tensor.bands, shard[0]), ceil_div(tensor.columns, shard[1])
+    width, height = device.grid or (0, 0)
+    if min(down, across) == 1:
+        fits = down * across <= device.num_tiles
+        return Home(tuple(range(down * across)), shard, across) if fits else None
+    places = [(i, j) for i in range(down) for j in range(across)]
+    if across <= width and down <= height:
+        return Home(tuple(i * width + j for i, j in places), shard, across)
+    if down <= width and across <= height:
+        return Home(tuple(j * width + i for i, j in places), shard, across)
+    return None
+
+
+def usual_shardings(tensor: Tensor, device: Device, cores: int) -> list[Home]:
+    """By height, in blocks and by width, each on as many cores as it can use."""
+    width, height = device.grid or (1, 1)
+    width, height = min(width, cores), min(height, max(cores // width, 1))
+
+    def each(pages: int, parts: int) -> int:
+        """Equal shards are worth a third more on each core."""
+        least = ceil_div(pages, parts)
+        return next((n for n in range(least, least * 4 // 3 + 1) if not pages % n), least)
+
+    grids = [(cores, 1), (height, width), *[(1, cores)] * (tensor.bands < height)]
+    shards = dict.fromkeys((each(tensor.bands, y), each(tensor.columns, x)) for y, x in grids)
+    return [home for shard in shards if (home := sharded_home(tensor, shard, device))]

@@ -7,11 +7,13 @@ from typing import Any
 
 from tessella.chips import _catalog
 from tessella.chips._description import Device
+from tessella.clock._memory import Memory
 from tessella.core._arguments import opened
 from tessella.errors import _ArgumentError
 from tessella.profiling._op_report import OpReport, distinct
 
-FORMAT, VERSION = "tessella.report", 1
+FORMAT, VERSION = "tessella.report", 2
+"""The second adds `memory`, and each op's `config`. A report with neither is written as the first."""
 
 _FIELDS = [field.name for field in dataclasses.fields(OpReport) if not field.name.startswith("_")]
 _BY_TILE = ("tile_cycles", "tile_busy_cycles", "tile_bytes")
@@ -24,21 +26,24 @@ def encode(
     ops: Sequence[OpReport],
     starts: Sequence[int] | None,
     host_ops: Sequence[str],
+    memory: Memory | None,
 ) -> str:
     sites = distinct(ops)
+    is_first = memory is None and not any(op.config for op, _ in sites)
+    fields = [name for name in _FIELDS if not (is_first and name == "config")]
     numbers = {id(op): number for number, (op, _) in enumerate(sites)}
     stored = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1 if is_first else VERSION,
         "device": {"name": device.name, "grid": device.grid},
         "cycles": cycles,
         "seconds": cycles / device.clock_hz,
         "host_ops": host_ops,
-        "ops": [{name: getattr(op, name) for name in _FIELDS} | {"calls": n} for op, n in sites],
+        "ops": [{name: getattr(op, name) for name in fields} | {"calls": n} for op, n in sites],
         "order": [numbers[id(op)] for op in ops],
         "starts": starts,
     }
-    return json.dumps(stored)
+    return json.dumps(stored | ({} if is_first else {"memory": memory and vars(memory)}))
 
 
 def decode(text: str | bytes) -> dict[str, Any]:
@@ -55,6 +60,7 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
     sites = dict(enumerate(_op(op, device) for op in stored["ops"]))
     ops = tuple(sites[number] for number in stored["order"])
     starts = None if stored["starts"] is None else tuple(map(_integer, stored["starts"]))
+    memory = stored.get("memory") or None
     if starts is not None and len(starts) != len(ops):
         raise ValueError(f"{len(starts)} starts for {len(ops)} ops")
     return {
@@ -63,6 +69,7 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
         "ops": ops,
         "starts": starts,
         "host_ops": tuple(map(str, stored["host_ops"])),
+        "memory": memory and Memory(**{name: _integer(size) for name, size in memory.items()}),
     }
 
 
@@ -70,6 +77,7 @@ def _op(stored: dict[str, Any], device: Device) -> OpReport:
     fields: dict[str, Any] = {name: str(stored[name]) for name in _TEXTS}
     fields["error"] = None if stored["error"] is None else float(stored["error"])
     fields["emulated"] = tuple(map(str, stored["emulated"]))
+    fields["config"] = {name: str(text) for name, text in stored.get("config", {}).items()}
     fields["shape"] = tuple(map(_integer, stored["shape"]))
     fields["cycles"] = _integer(stored["cycles"], least=1)
     fields["critical_path"] = {k: _integer(v) for k, v in stored["critical_path"].items()}

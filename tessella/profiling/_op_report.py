@@ -29,7 +29,7 @@ class OpReport:
     bound: str
     """The largest part of `critical_path`."""
     basis: str
-    """`calibrated` if this kind of kernel has been compared with silicon, else `extrapolated`."""
+    """`calibrated` if this kernel was compared with silicon near its shape, else `extrapolated`."""
     error: float | None
     """If calibrated, the kind's median relative error on shapes that were held out of the fit."""
     emulated: tuple[str, ...]
@@ -47,6 +47,8 @@ class OpReport:
     """For how long its compute units work."""
     tile_bytes: dict[int, int] = dataclasses.field(hash=False, repr=False)
     """How much of its memory is in use."""
+    config: dict[str, str] = dataclasses.field(default_factory=dict, hash=False, repr=False)
+    """On Tensix, its memory and program configs: ttnn's keywords, each with its source text."""
     scope: str = dataclasses.field(default="", compare=False)
     """The Flax modules and `jax.named_scope`s around the call, joined by slashes."""
     source: str = dataclasses.field(default="", compare=False)
@@ -72,7 +74,9 @@ def _op_report(request: Op) -> OpReport:
 @functools.lru_cache(maxsize=256)
 def _shared_op_report(request: Op) -> OpReport:
     timed, emulated = timing(request), _emulated(request)
-    error = None if emulated else known_error(request.device, timed.op.published_kind)
+    error = (
+        None if emulated else known_error(request.device, timed.op.published_kind, timed.op.extents)
+    )
     programs = plan(timed.op).launches
     workloads = [workload(program, request.device) for program in programs]
     busy: collections.Counter[int] = collections.Counter()
@@ -100,6 +104,7 @@ def _shared_op_report(request: Op) -> OpReport:
         tile_cycles=timed.tile_cycles,
         tile_busy_cycles={tile: busy[tile] for tile in timed.tile_cycles},
         tile_bytes={tile: memory[tile] for tile in timed.tile_cycles},
+        config=timed.op.config(),
         _request=request,
     )
 

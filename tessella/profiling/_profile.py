@@ -12,6 +12,7 @@ from tessella.arrays._placement import device_of
 from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
 from tessella.clock._counters import counting, elapsed
+from tessella.clock._memory import checked_memory
 from tessella.clock._schedule import Schedule, Scheduler, possible_launches, refuse_respread_kernels
 from tessella.clock._timeline import Moment, Timeline
 from tessella.clock._times import DONE
@@ -69,7 +70,12 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
             (cycles, sites), starts = _run(fn, arguments, schedule, chip, counted), None
         host_ops = tuple(sorted(scheduler.host_ops))
         return Report(
-            device=counted, cycles=cycles, ops=op_reports(sites), starts=starts, host_ops=host_ops
+            device=counted,
+            cycles=cycles,
+            ops=op_reports(sites),
+            starts=starts,
+            host_ops=host_ops,
+            memory=checked_memory(schedule.steps, schedule.results, counted),
         )
 
     return profiled

@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from tessella.chips._description import Device
+from tessella.clock._memory import Memory
 from tessella.errors import ClockError
 from tessella.profiling import _json, _summary, _trace
 from tessella.profiling._op_report import OpReport
@@ -26,6 +27,13 @@ class Report:
     """The cycle at which each op starts. None if data decided a loop or a branch."""
     host_ops: tuple[str, ...]
     """The kinds of ordinary JAX op that were left out, by their StableHLO names."""
+    memory: Memory | None = None
+    """None in a report that was stored without it."""
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether all that the program holds at once fits the chip's memories."""
+        return self.memory.fits if self.memory else None
 
     @property
     def seconds(self) -> float:
@@ -41,7 +49,9 @@ class Report:
 
     def to_json(self) -> str:
         """The whole report, in a versioned format that `from_json` reads."""
-        return _json.encode(self.device, self.cycles, self.ops, self.starts, self.host_ops)
+        return _json.encode(
+            self.device, self.cycles, self.ops, self.starts, self.host_ops, self.memory
+        )
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:
@@ -78,4 +88,4 @@ class Report:
         return _summary.as_html(self._sections())
 
     def _sections(self) -> list[_summary.Section]:
-        return _summary.sections(self.device, self.cycles, self.ops, self.host_ops)
+        return _summary.sections(self.device, self.cycles, self.ops, self.host_ops, self.memory)

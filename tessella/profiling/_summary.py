@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 
 from tessella.chips._description import Device
+from tessella.clock._memory import Memory
 from tessella.profiling._op_report import OpReport, distinct, tile_totals
 from tessella.profiling._table import format_cell, format_shape, format_table
 
@@ -24,7 +25,11 @@ Section = str | Table
 
 
 def sections(
-    device: Device, cycles: int, ops: Sequence[OpReport], host_ops: Sequence[str]
+    device: Device,
+    cycles: int,
+    ops: Sequence[OpReport],
+    host_ops: Sequence[str],
+    memory: Memory | None,
 ) -> list[Section]:
     found: list[Section] = [
         f"{device}: {cycles:,} cycles, {cycles / device.clock_hz * 1e6:,.2f} us"
@@ -34,6 +39,8 @@ def sections(
         if len(groups := grouped(ops, field)) > 1:
             found += [_groups(field, groups)]
     found += [_tiles(device, cycles, ops)] if ops else []
+    if ops and memory:
+        found += [f"Memory: {memory}.{'' if memory.fits else ' It does not fit.'}"]
     return found + ([f"Left out, as host work: {', '.join(host_ops)}"] if host_ops else [])
 
 

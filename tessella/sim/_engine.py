@@ -93,9 +93,10 @@ class _Engine:
         tile = Tile(ids, cohort, {b.name: Ring(b.pages) for b in cohort.buffers if b.circular})
         for name, steps in code.items():
             thread = Thread(len(self.threads), name, tile, steps)
+            start = launch + self.machine.start(cohort.threads[name])
             if self.recorder:
-                self.recorder.record(thread, "launch", launch)
-            thread.spend(launch, Cause.LAUNCH)
+                self.recorder.record(thread, "launch", start)
+            thread.spend(start, Cause.LAUNCH)
             tile.threads.append(thread)
             self.threads.append(thread)
         self.tiles.append(tile)

@@ -49,6 +49,8 @@ class Tensor(Frozen):
     order: RowOrder | None = None
     holders: int = 0
     """If not 0, it is in the L1 of so many Tensix cores, and reached over the NoC."""
+    is_sharded: bool = False
+    """Then pages that are read together lie together, on few of those."""
 
     def pages(self, page_shape: tuple[int, int]) -> tuple[int, int]:
         """Its bands and columns."""
@@ -176,7 +178,7 @@ class Await(Frozen):
 
     semaphore: str
     count: int
-    sender: Literal["chip", "team", "link"] = "chip"
+    sender: Literal["chip", "team", "link", "self"] = "chip"
     """How far the signals travel."""
 
 
@@ -239,6 +241,8 @@ class Operate(Frozen):
     blocks of weights."""
     starts: bool = True
     """If not, an IPU's workers are running already."""
+    reuse: int = 1
+    """How many of a matmul's products share each page of the last of `inputs`."""
 
 
 class Burst(Frozen):
@@ -247,14 +251,17 @@ class Burst(Frozen):
     name: str
     count: int
     size: int
-    kind: Literal["read", "write", "bank", "multicast"]
-    """`bank` reads from the DRAM bank beside the core."""
+    kind: Literal["read", "write", "bank", "multicast", "local", "neighbour", "lookup"]
+    """`bank` reads from the DRAM bank beside the core, `local` from its own L1 and `neighbour` from
+    a nearby core's. A `lookup` is a read of part of a page that has to be found first."""
     holders: int = 0
     """As a `Tensor`'s."""
     crossed: bool = False
     """It takes the NoC whose routes to DRAM crowd together for its direction."""
     readers: int = 1
     """The cores that share that bank."""
+    awaited: int = 0
+    """If not 0, the thread waits for its copies each time that it has started so many."""
 
 
 class Stores(Frozen):

@@ -9,7 +9,8 @@ from tessella.sim import _program as ir
 from tessella.sim._engine import machine_of
 from tessella.sim._state import Cause
 
-_NO_ARITHMETIC = ("constant", "copy", "transpose", "round", "gather", "sequential")
+_NO_ARITHMETIC = ("constant", "copy", "transpose", "round", "gather", "sequential", "tilize")
+_WITHIN_L1 = ("multicast", "local", "neighbour")
 
 
 class Workload(Frozen):
@@ -60,7 +61,7 @@ def _operations(step: ir.Instruction, device: Device) -> int:
 def _bytes_moved(step: ir.Instruction, program: ir.Program) -> int:
     if isinstance(step, ir.Transfer) and (window := step.window) and not window.tensor.holders:
         return window.pages * program.page_bytes(window.tensor.dtype)
-    if isinstance(step, ir.Burst) and not step.holders and step.kind != "multicast":
+    if isinstance(step, ir.Burst) and not step.holders and step.kind not in _WITHIN_L1:
         return step.count * step.size
     return 0
 

@@ -1,9 +1,10 @@
 """Reads a jaxpr into a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.core import Tracer
 from jax.dtypes import float0
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -29,7 +30,10 @@ _NAMES = {
 }
 
 
-def from_jaxpr(jaxpr: Any) -> Graph:
+def from_jaxpr(jaxpr: Any, consts: Sequence[Any] = ()) -> Graph:
+    data = {
+        v: c for v, c in zip(jaxpr.constvars, consts, strict=False) if not isinstance(c, Tracer)
+    }
     values = {var: _value(var) for var in jaxpr.invars}
     graph = Graph(list(values.values()), [], [], origin=jaxpr)
 
@@ -37,9 +41,10 @@ def from_jaxpr(jaxpr: Any) -> Graph:
         if isinstance(var, Literal):
             is_real = np.asarray(var.val).dtype != float0 and not np.iscomplexobj(var.val)
             is_number = is_real and np.ndim(var.val) == 0
-            return _value(var, is_constant=True, scalar=float(var.val) if is_number else None)
+            known = {"scalar": float(var.val)} if is_number else {"data": var.val}
+            return _value(var, is_constant=True, **known)
         if var not in values:
-            graph.constants.append(values.setdefault(var, _value(var)))
+            graph.constants.append(values.setdefault(var, _value(var, data=data.get(var))))
         return values[var]
 
     for eqn in jaxpr.eqns:

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tessella._frozen import Frozen
-from tessella.chips._description import Device
-from tessella.core._tags import Located
-from tessella.core._tensor import Tensor
+from tessella._integers import ceil_div
+from tessella.chips._description import PAGE, Device
+from tessella.core._tags import Located, Tag
+from tessella.core._tensor import Home, Tensor
 
 if TYPE_CHECKING:
     from tessella.core._op import Op
-
-
-class Settings(Frozen):
-    """What `offload` was asked for, under the names of a stock kernel's fields."""
-
-    device: Device
-    math_fidelity: str
-    fp32_accumulate: bool
-    max_cores: int | None
 
 
 class View(NamedTuple):
@@ -42,19 +35,52 @@ class Value:
     is_constant: bool = False
     scalar: float | None = None
     """The number that it is everywhere."""
+    data: Any = None
+    """Its elements, if it is a constant that the function closes over."""
+    is_weight: bool = False
+    """Then it is worked out when the model is loaded."""
     location: Located = dataclasses.field(default_factory=Located)
+    is_placed: bool = False
+    """Then its location is the user's choice."""
+    matrix: Tensor | None = None
+    """As the kernel that makes it sees it."""
 
     def __post_init__(self) -> None:
         self.view = View(self, self.shape)
 
     @property
     def stored(self) -> Value:
-        return self.view.stored
+        value = self
+        while value.view.stored is not value:
+            value = value.view.stored
+        return value
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def tensor(self, shape: tuple[int, ...] | None = None) -> Tensor:
         """As a kernel finds it."""
-        where, shape = self.stored.location, self.view.shape if shape is None else shape
-        return Tensor(shape, where.block_float or self.stored.dtype, where.home, where.in_banks)
+        stored, shape = self.stored, self.view.shape if shape is None else shape
+        where = stored.location
+        seen = Tensor(shape, where.block_float or stored.dtype, None, where.in_banks)
+        return seen.at(stored.home_seen(where.home, seen))
+
+    def stored_shape(self) -> tuple[int, ...]:
+        """Its own, unless that is another matrix than the one which is stored."""
+        stored, seen = self.stored, Tensor(self.view.shape, self.dtype)
+        own = stored.matrix or Tensor(stored.view.shape, self.dtype)
+        if own.size == seen.size and own.columns != seen.columns:
+            return own.shape
+        if len(seen.shape) == 1 and seen.size > PAGE**2:  # a port would not leave it one row
+            width = 1 << seen.size.bit_length() // 2
+            return ceil_div(seen.size, width), width
+        return seen.shape
+
+    def home_seen(self, home: Home | None, seen: Tensor) -> Home | None:
+        """In a matrix of another width, its pages are somewhere on its cores."""
+        own = self.matrix or Tensor(self.shape, self.dtype)
+        return Home(home.cores) if home and own.columns != seen.columns else home
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -71,12 +97,22 @@ class GraphNode:
     """The `Settings` of the innermost `offload` around it."""
     op: Op | None = None
     """The kernel that was selected for it."""
+    launches: Sequence[Op] = ()
+    """That kernel's, with those that move arrays for it."""
     is_free: bool = False
     """With no kernel, and not free, it is left to the host."""
 
     def __post_init__(self) -> None:
         for value in self.outputs:
             value.producer = self
+
+    def reads(self) -> Iterator[Value]:
+        """Its inputs, and all that its regions read, which in StableHLO may be from outside."""
+        yield from self.inputs
+        for region in self.regions:
+            yield from region.results
+            for node in region.nodes:
+                yield from node.reads()
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -88,6 +124,8 @@ class Graph:
     constants: list[Value] = dataclasses.field(default_factory=list)
     """The arrays that a jaxpr closes over."""
     origin: Any = None
+    footprint: Any = None
+    """The memory that it takes, once its kernels are chosen."""
 
     def flat(self) -> Iterator[GraphNode]:
         """With the nodes of each call in its place. They are joined up by `inline`."""
@@ -102,6 +140,27 @@ class Graph:
                 yield from region.nested()
 
 
+Readers = Mapping[Value, list[GraphNode | None]]
+"""None stands for the function's caller."""
+
+
+class Subject(Frozen, eq=False):
+    """What a matcher looks through: the live nodes of one region, with no calls but custom ones."""
+
+    nodes: Sequence[GraphNode]
+    readers: Readers
+    device: Device
+    is_lowered: bool
+    """Whether it is the second stage's."""
+
+    def named(self, *names: str) -> Iterator[GraphNode]:
+        return (node for node in self.nodes if node.name in names)
+
+    def only_reader(self, value: Value) -> GraphNode | None:
+        readers = set(self.readers[value])
+        return readers.pop() if len(readers) == 1 else None
+
+
 class Match(Frozen):
     """Nodes that one op can stand for."""
 
@@ -109,8 +168,10 @@ class Match(Frozen):
     inputs: list[Value]
     inner: list[GraphNode]
     """The others."""
-    name: str = ""
-    """What the last one becomes, if only the price changes."""
+    price: Tag | None = None
+    """What they are priced as, if they keep their values."""
+    shown: Sequence[GraphNode] = ()
+    """Inner nodes whose results the kernel gives too, before the last one's."""
     function: Any = None
     """Otherwise, what computes it: `function(operands, device, keeps_inner)` gives the inner nodes'
     results if they are kept, and then the last one's. Equal functions are traced once."""

@@ -4,10 +4,7 @@ import collections
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tessella.core.graph._graph import Graph, GraphNode, Match, Value
-
-Readers = Mapping[Value, list[GraphNode | None]]
-"""None stands for the function's caller."""
+from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Value
 
 
 def inline(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
@@ -25,19 +22,19 @@ def inline(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
     return graph
 
 
-def live_nodes(graph: Graph) -> list[GraphNode]:
-    """Those of an inlined graph that its results depend on."""
-    needed, live = set(graph.results), []
-    for node in reversed(list(graph.flat())):
+def live_nodes(nodes: Iterable[GraphNode], results: Iterable[Value]) -> list[GraphNode]:
+    """Those that the results depend on."""
+    needed, live = set(results), []
+    for node in reversed(list(nodes)):
         if needed.intersection(node.outputs):
-            needed.update(node.inputs)
+            needed.update(node.reads())
             live.append(node)
     return live[::-1]
 
 
 def readers_of(nodes: Iterable[GraphNode], results: Sequence[Value]) -> Readers:
     readers: Readers = collections.defaultdict(list)
-    for reader, values in (*((node, node.inputs) for node in nodes), (None, results)):
+    for reader, values in (*((node, node.reads()) for node in nodes), (None, results)):
         for value in values:
             readers[value].append(reader)
     return readers

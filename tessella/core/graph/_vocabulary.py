@@ -35,18 +35,29 @@ COPIES = (
 )
 """Those that only rearrange, where they are no view."""
 
-_erf = np.vectorize(math.erf)
+RESHAPES = ("reshape", "squeeze", "transpose", "broadcast_in_dim")
+"""Those that give every element of one array, under other indices."""
+SAME = ("cast", "stop_gradient", "copy", "sharding_constraint")
+"""Those that give one array again, rounding aside."""
+
+_erf = np.vectorize(math.erf, otypes=[float])
 _NUMPY: dict[str, Any] = {
     **{name: getattr(np, name) for name in ("add", "maximum", "minimum", "abs", "square", "power")},
-    **{name: getattr(np, name) for name in ("exp", "tanh", "sqrt")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "log", "tanh", "sqrt", "sign", "floor")},
     **{name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "not")},
+    **dict.fromkeys(SAME, np.asarray),
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
     "fma": lambda a, b, c: a * b + c,
     "select": np.where,
+    "clamp": lambda low, x, high: np.clip(x, low, high),
     "negate": np.negative,
-    "cast": np.positive,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "log_plus_one": np.log1p,
+    "exponential_minus_one": np.expm1,
+    "is_finite": np.isfinite,
     "erf": _erf,
     "erfc": lambda x: 1 - _erf(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -55,8 +66,12 @@ _NUMPY: dict[str, Any] = {
 
 def folded(name: str, operands: Sequence[Any], params: Any = None) -> Any:
     """The node's value, if it and its operands' values are known here."""
+    if name == "integer_pow":
+        name, operands = "power", [*operands, float(params["y"])]
     name = params["direction"] if name == "compare" else name
     if name not in _NUMPY or any(each is None for each in operands):
+        return None
+    if name == "select" and len(operands) != 3:
         return None
     with np.errstate(all="ignore"):
         return np.asarray(_NUMPY[name](*operands), np.float64)[()]

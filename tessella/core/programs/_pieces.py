@@ -1,9 +1,12 @@
 """Pieces that the stock Tensix kernels are built from."""
 
 import collections
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
 from tessella.chips._description import PAGE
+from tessella.chips._formats import size_in_bytes
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor
 from tessella.core.programs._building import Code, in_chunks
@@ -12,14 +15,26 @@ from tessella.core.programs._rings import emptied, filled
 from tessella.sim import _program as ir
 
 
-def burst(name: str, array: Tensor, count: int, size: int = 0, *, writes: bool = False) -> ir.Burst:
+def burst(
+    name: str, array: Tensor, count: int, size: int = 0, *, writes: bool = False, awaited: int = 0
+) -> ir.Burst:
     """`count` of the array's pages, or as many pieces of `size` bytes."""
     holders = array.home.holders(array.bands, array.columns) if array.home else 0
-    return ir.Burst(name, count, size or array.page_bytes, "write" if writes else "read", holders)
+    kind: Literal["read", "write"] = "write" if writes else "read"
+    return ir.Burst(name, count, size or array.page_bytes, kind, holders, awaited=awaited)
 
 
-def read(ring: ir.Buffer, array: Tensor, pages: int, name: str = "x") -> Code:
-    return filled([ring], pages, [burst(name, array, pages), ir.Barrier()])
+def read(ring: ir.Buffer, array: Tensor, pages: int, name: str = "x", awaited: int = 0) -> Code:
+    return filled([ring], pages, [burst(name, array, pages, awaited=awaited), ir.Barrier()])
+
+
+def row_bytes(array: Tensor) -> int:
+    """In row-major layout, which has no block floats."""
+    return math.prod(array.shape[-1:]) * element_bytes(array)
+
+
+def element_bytes(array: Tensor) -> int:
+    return max(size_in_bytes(1, array.dtype), 2)
 
 
 def written(ring: ir.Buffer, array: Tensor, pages: int) -> Code:
@@ -44,7 +59,7 @@ def cohort(
     """With room for the op's arrays in L1."""
     held = [
         ir.Buffer(f"room for array {i}", a.dtype, a.home.pages_on_a_core(a.bands, a.columns))
-        for i, a in enumerate((*op.operands, op.result))
+        for i, a in enumerate((*op.operands, *op.results))
         if a.home
     ]
     return ir.Cohort({core: {} for core in cores}, [*held, *buffers], code)
@@ -53,7 +68,7 @@ def cohort(
 def program(
     op: StockOp, cohorts: Sequence[ir.Cohort], teams: Sequence[tuple[int, ...]] = ()
 ) -> ir.Program:
-    arrays = (*op.operands, op.result)
+    arrays = (*op.operands, *op.results)
     dram_bytes = sum(each.pages * each.page_bytes for each in arrays if not each.home)
     return ir.Program((PAGE, PAGE), cohorts, True, dram_bytes, teams)
 
@@ -85,6 +100,10 @@ def operation(op: StockOp, name: str, operands: int, pages: int) -> ir.Operate:
     return ir.Operate(
         name, pages, (dtype,) * operands, None if name == "reduce" else dtype, op.phases
     )
+
+
+def bytes_of(buffers: Iterable[ir.Buffer]) -> int:
+    return sum(size_in_bytes(each.pages * PAGE * PAGE, each.dtype) for each in buffers)
 
 
 def free_bytes(op: StockOp) -> int:

@@ -65,8 +65,7 @@ def rows_program(
         ]
 
     def fits(pages: int) -> bool:
-        sizes = (size_in_bytes(each.pages * PAGE * PAGE, each.dtype) for each in buffers(pages))
-        return sum(sizes) <= pieces.free_bytes(op)
+        return pieces.bytes_of(buffers(pages)) <= pieces.free_bytes(op)
 
     whole, chunk = max(columns, block), _LARGE_TENSOR_PAGES * block // (2 * BLOCK)
     keeps = fits(whole)

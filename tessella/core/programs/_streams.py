@@ -26,17 +26,24 @@ def elementwise_program(op: StockOp, block: int = 1, depth: int = 2) -> ir.Progr
     paged = [each for each in streamed if each not in spread]
     rings = [ring(f"in {i}", each.dtype, block * depth) for i, each in enumerate(paged)]
     out = ring("out", result.dtype, block * depth)
-    operation = _operation(op)
+    # Each operand is unpacked once, and what follows works in the registers.
+    dtypes = tuple(each.dtype for each in op.operands)
 
-    def operate(pages: int) -> ir.Operate:
-        dtypes = tuple(each.dtype for each in op.operands)
-        return ir.Operate(operation, pages, dtypes, result.dtype, op.phases)
+    def operate(pages: int) -> Code:
+        return [
+            ir.Operate(name, pages, () if i else dtypes, None if i else result.dtype, op.phases)
+            for i, name in enumerate(_operations(op))
+        ]
+
+    def write_block(pages: int) -> Code:
+        writes = [pieces.burst("result", each, pages, writes=True) for each in op.results]
+        return emptied([out], pages, [*writes, ir.Barrier()])
 
     # A scalar core fills the page of an operand that is broadcast.
     start: Code = [ir.Stores("scalar")] * len(scalars)
     if shards := _even_shards(op, streamed):
         code = pieces.threads(
-            start, [ir.Configure(), operate(ceil_div(result.pages, len(shards)))], []
+            start, [ir.Configure(), *operate(ceil_div(result.pages, len(shards)))], []
         )
         return pieces.program(op, [pieces.cohort(op, shards, [], code)])
 
@@ -53,14 +60,14 @@ def elementwise_program(op: StockOp, block: int = 1, depth: int = 2) -> ir.Progr
         return fills + pieces.blocks(pages, block, read_block)
 
     def compute_block(pages: int) -> Code:
-        return emptied(rings, pages, filled([out], pages, [operate(pages)]))
+        return emptied(rings, pages, filled([out], pages, operate(pages)))
 
     def cohort(pages: int, cores: list[int]) -> ir.Cohort:
         band = result.columns if spread else pages
         code = pieces.threads(
             start + pieces.blocks(pages, band, read_band),
             [ir.Configure(), *pieces.blocks(pages, block, compute_block)],
-            pieces.blocks(pages, block, lambda n: pieces.written(out, result, n)),
+            pieces.blocks(pages, block, write_block),
         )
         return pieces.cohort(op, cores, [*rings, out], code)
 
@@ -72,18 +79,18 @@ def elementwise_program(op: StockOp, block: int = 1, depth: int = 2) -> ir.Progr
     return pieces.program(op, [cohort(*each) for each in shares.items()])
 
 
-def _operation(op: StockOp) -> str:
+def _operations(op: StockOp) -> list[str]:
     if op.name == "cast":  # the packer converts between floats
-        return "copy" if "float" in op.result.dtype else "to_integer"
+        return ["copy" if "float" in op.result.dtype else "to_integer"]
     if op.name == "div" and op.operands[1].size == 1:  # by its reciprocal
-        return "mul"
-    return op.name
+        return ["mul"]
+    return op.operations
 
 
 def _even_shards(op: StockOp, streamed: list[Tensor]) -> list[int]:
     """The cores, if they can work in place. ttnn's binary kernel needs equal shards for that."""
     result, home = op.result, op.result.home
-    if not home or any((each.home, each.shape) != (home, result.shape) for each in streamed):
+    if not home or any((each.home, each.pages) != (home, result.pages) for each in streamed):
         return []
     shards = home.shards(result.bands, result.columns)
     sizes = {len(bands) * len(columns) for bands, columns in shards.values()}

@@ -44,8 +44,9 @@ def reduction(source: Tensor, axes: tuple[int, ...]) -> tuple[int, int, bool]:
     return source.size // terms, terms, math.prod(after) == 1
 
 
-def sums(dtype: str, results: int, terms: int, contiguous: bool) -> Code:
-    if not contiguous or results >= 6:  # each worker makes results of its own
+def sums(dtype: str, results: int, terms: int, contiguous: bool, workers: int = 6) -> Code:
+    """With at least so many results, each of the `workers` makes results of its own."""
+    if not contiguous or results >= workers:
         return [ir.Operate("column_sum", results, (dtype,), dtype, depth=terms)]
     each: Code = [
         ir.Operate("row_sum", terms, (dtype,), None),
@@ -64,7 +65,8 @@ def elementwise(op: StockOp, elements: int) -> Code:
     has_scalar = op.name in ("add", "sub", "mul") and any(
         a.size == 1 < op.result.size for a in op.operands
     )
-    return [ir.Operate("scalar" if has_scalar else op.name, elements, (op.dtype,), op.result.dtype)]
+    names = ["scalar"] if has_scalar else op.operations
+    return [ir.Operate(name, elements, (op.dtype,), op.result.dtype) for name in names]
 
 
 def exchange(name: str, size: int, *, writes: bool = False) -> Code:
@@ -74,7 +76,7 @@ def exchange(name: str, size: int, *, writes: bool = False) -> Code:
 def on_tiles(op: StockOp, tiles: tuple[int, ...]) -> ir.Program:
     shards = collections.Counter(tiles)
     code, tree = op.ipu_shard(), op.ipu_gathering(len(shards))
-    size = sum(map(bytes_of, (*op.operands, op.result)))
+    size = sum(map(bytes_of, (*op.operands, *op.results)))
     cohorts = [
         ir.Cohort(
             {tile: {} for tile, own in shards.items() if own == count},
@@ -119,7 +121,7 @@ def _shares(op: StockOp) -> tuple[int, int]:
 
 def spread(op: StockOp) -> ir.Program:
     workers, working, code = op.ipu_spread()
-    held = ceil_div(sum(map(bytes_of, (*op.operands, op.result))), op.device.num_tiles)
+    held = ceil_div(sum(map(bytes_of, (*op.operands, *op.results))), op.device.num_tiles)
     buffers = [ir.Buffer("plain arrays", "uint8", held), ir.Buffer("working", "uint8", working)]
     cohort = ir.Cohort({tile: {} for tile in range(workers)}, buffers, {"supervisor": code})
     return ir.Program((1, 1), [cohort], synchronises_chip=True)

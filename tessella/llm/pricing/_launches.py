@@ -12,16 +12,18 @@ from tessella.arrays._memory_config import ShardStrategy, create_sharded_memory_
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._plans import check_fit
+from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home, Tensor, home_of
 from tessella.errors import TileMemoryError
 from tessella.llm._prefill_plan import power_of_two
 from tessella.llm.pricing._deployment import Deployment
-from tessella.ops.attention._op import Attention
+from tessella.ops.attention._op import CHUNKS, Attention
 from tessella.ops.collective._op import Collective
 from tessella.ops.collective._programs import Kind
 from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.gather._op import Gather
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.norm._op import Norm
 from tessella.ops.reduce._op import Reduce
@@ -38,7 +40,7 @@ _FIDELITY = {"bfloat4_b": "LoFi", "bfloat8_b": "HiFi2"}
 """The fewest phases that read all of such a weight."""
 _KERNELS: dict[str, type[StockOp]] = {
     **{cls.kind: cls for cls in (Attention, Copy, Matmul, Reduce, Rope, Softmax, Transpose)},
-    "gather": Copy,
+    "gather": Gather,
     "argmax": Sampling,
     "top_k": Sampling,
 }
@@ -125,8 +127,7 @@ class Step(Frozen):
         pages = self._cache(written, size)
         source = pages if self.length == 1 else k
         yield from [("kv cache", self._stock("copy", pages, source))] * 2
-        seen = min(self.context - self.length // 2, window or self.context)
-        yield from self._attend(queries, self._cache(queries.shape[0], seen, size))
+        yield from self._attend(queries, window)
 
         yield "attention", self._regroup(heads)
         yield from self._collective("all_gather", ceil_div(heads * size, columns), columns)
@@ -134,17 +135,12 @@ class Step(Frozen):
         yield from self._collective("all_reduce", self._width, rows)
         yield from self._norm(adds=True)
 
-    def _attend(self, queries: Tensor, keys: Tensor) -> Launches:
-        if self._is_tensix:
-            fidelity = _FIDELITY.get(keys.dtype, "HiFi4")
-            op = self._stock("attention", queries, queries, keys, math_fidelity=fidelity)
-            yield "attention", op
-            return
-        (heads, rows, size), seen = queries.shape, keys.shape[1]
-        scores = self._held(heads, rows, seen)
-        yield "attention", self._stock("matmul", scores, queries, self._cache(heads, size, seen))
-        yield "attention", self._stock("softmax", scores, scores)
-        yield "attention", self._stock("matmul", queries, scores, keys)
+    def _attend(self, queries: Tensor, window: int | None) -> Launches:
+        keys = self._cache(queries.shape[0], self.context, queries.shape[-1])
+        band = {"is_causal": True, "offset": self.context - self.length, "window": window}
+        op = self._stock("attention", queries, queries, keys, keys, **band, unset=CHUNKS)
+        op = dataclasses.replace(op, math_fidelity=_FIDELITY.get(keys.dtype, "HiFi4"))
+        yield "attention", op.within(Settings(op.device))
 
     def _mlp(self) -> Launches:
         deployment, shapes = self.deployment, self.deployment.shapes

@@ -1,64 +1,223 @@
-"""ttnn's flash attention: keys pass a block of queries in chunks, and the softmax is kept running.
+"""Attention as one kernel, which never stores its scores."""
 
-If there are more cores than blocks, as in decode, a team shares one block's keys. Each of its cores
-is priced as the one that merges their results.
-"""
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Self
 
-import functools
+import numpy as np
 
 from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.core._op import Op
+from tessella.core._priced import Priced
+from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor
-from tessella.core.programs import _pieces as pieces
-from tessella.core.programs._building import Code, repeat
-from tessella.core.programs._rings import emptied, filled, ring
+from tessella.core._tensor import Tensor, Tiles, interleaved_l1
+from tessella.core._ttnn_text import call, compute_options
+from tessella.core.graph._graph import GraphNode, Match, Subject, Value
+from tessella.core.programs import _vertices as vertices
+from tessella.core.programs._building import repeat
+from tessella.ops.attention import _masks, _tensix
+from tessella.ops.attention._matches import attentions
+from tessella.ops.heads._op import Heads
 from tessella.sim import _program as ir
 
-_QUERY_BANDS, _KEY_BANDS = 2, 4
+CHUNKS = ("q_chunk_size", "k_chunk_size")
+_OFFLOAD_CHUNK, _TRIED_CHUNKS = 128, (64, 128, 256, 512)
+_IPU_KEYS = 128
 
 
-class Attention(StockOp):
-    """The operands are queries [heads, rows, size], and the keys they see [heads, keys, size]."""
+class Attention(StockOp, kw_only=True):
+    """Of queries [heads, rows, width], keys and values [their heads, keys, width], and a mask.
 
-    kind = "attention"
+    The heads are those of the whole batch. A backward kernel takes the result's cotangent first.
+    """
+
+    kind, contracts = "attention", True
+    is_causal: Annotated[bool, "is_causal"] = False
+    offset: Annotated[int, "offset"] = 0
+    """The position of the first query among the keys."""
+    window: Annotated[int | None, "window"] = None
+    q_chunk_size: Annotated[int, "q_chunk_size"] = PAGE
+    k_chunk_size: Annotated[int, "k_chunk_size"] = PAGE
+    exp_approx_mode: Annotated[bool, "exp_approx_mode"] = True
+    splits: tuple[bool, ...] = ()
+    """Which operands come with a token's heads side by side."""
+    joins: bool = False
+    """Whether the result is wanted so."""
+    sequences: int = 1
+    values_in_keys: bool = False
+    """As in latent attention's cache, whose keys start with the values."""
+
+    @classmethod
+    def open(cls, device: Any, **fields: Any) -> Self:
+        op = super().open(device, **fields)
+        return dataclasses.replace(op, unset=(*op.unset, *CHUNKS))
+
+    @classmethod
+    def fusions(cls, found: Subject) -> Iterator[Match]:
+        for each in attentions(found):
+            arrays = {"operands": each.operands, "result": each.result}
+            price = cls.open(found.device, name="attention", **arrays)._in_band(each.band)
+            yield Match(each.last, each.inputs, each.inner, price)
+        for node in found.named(cls.kind):
+            if isinstance(own := node.params.get("op"), Priced) and isinstance(own.price, cls):
+                yield from own.price._without_its_mask(node)
+
+    def _in_band(self, band: _masks.Band | None) -> Self:
+        return dataclasses.replace(self, is_causal=True, **band._asdict()) if band else self
+
+    def _without_its_mask(self, node: GraphNode) -> Iterator[Match]:
+        """For a call of the public function, if its mask turns out to be a band."""
+        if self.is_backward or self.mask is None or node.inputs[3].dtype != "bool":
+            return
+        mask = node.inputs[3]
+        rows, keys = _masks.rows_of(self.q.shape[1]), np.arange(self.k.shape[1])[None]
+        index = (*[0] * len(mask.shape), rows, keys)[2:]
+        is_shared = len(mask.shape) > 1 and mask.size == math.prod(mask.shape[-2:])
+        if is_shared and (visible := _masks.sampled(mask, index)) is not None:
+            visible = np.logical_and(visible, (keys <= rows) | (not self.is_causal))
+            if band := _masks.band_of(visible, self.q.shape[1]):
+                price = self.relocated(self.operands[:3], self.results)._in_band(band)
+                yield Match(node, node.inputs[:3], [], price)
+
+    @property
+    def _inputs(self) -> tuple[Tensor, ...]:
+        return self.operands[self.is_backward :]
+
+    @property
+    def q(self) -> Tensor:
+        return self._inputs[0]
+
+    @property
+    def k(self) -> Tensor:
+        return self._inputs[1]
+
+    @property
+    def v(self) -> Tensor:
+        return self._inputs[:3][-1]
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self._inputs[3] if len(self._inputs) > 3 else None
+
+    @property
+    def is_decode(self) -> bool:
+        return self.q.shape[1] < min(PAGE, self.k.shape[1])
+
+    @property
+    def chunks(self) -> tuple[int, int]:
+        """Of queries and of keys, in pages."""
+        sizes = (self.q_chunk_size, self.q.shape[1]), (self.k_chunk_size, self.k.shape[1])
+        m, n = (ceil_div(min(each), PAGE) for each in sizes)
+        return m, n
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[heads, queries, keys, width]."""
+        heads, rows, width = self.q.shape
+        return heads, rows, self.k.shape[1], width
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return self.shape
+
+    def defaults(self) -> dict[str, Any]:
+        return {"math_fidelity": "HiFi2", "fp32_accumulate": False}
+
+    def within(self, settings: Settings) -> Self:
+        """Wide heads take smaller chunks, so that they fit."""
+        widest = max(self.k.page_bytes * self.k.columns, self.q.page_bytes * self.q.columns)
+        pages = max(min(_OFFLOAD_CHUNK // PAGE, self.device._usable_memory // 16 // widest), 1)
+        sizes: Any = {name: pages * PAGE for name in self.unset if name in CHUNKS}
+        return dataclasses.replace(super().within(settings), **sizes)
+
+    def tuned(self) -> Iterator[Self]:
+        """Chunks that cut the tokens evenly."""
+
+        def sizes(name: str, tokens: int, wanted: Sequence[int]) -> set[int]:
+            if name not in self.unset:
+                return {getattr(self, name)}
+            pages = ceil_div(tokens, PAGE)
+            return {ceil_div(pages, ceil_div(tokens, most)) * PAGE for most in wanted}
+
+        yield self
+        for q in sorted(sizes("q_chunk_size", self.q.shape[1], _TRIED_CHUNKS)):
+            for k in sorted(sizes("k_chunk_size", self.k.shape[1], (*_TRIED_CHUNKS[1:], 1024))):
+                yield dataclasses.replace(self, q_chunk_size=q, k_chunk_size=k)
+
+    def backward(self, varied: Sequence[bool]) -> Op | None:
+        return None if self.is_backward else self.differentiated(varied[: len(self.operands)])
+
+    def expanded(self) -> Sequence[Op]:
+        """The heads are taken apart into the kind of memory that they were in."""
+        if self.device.family == "ipu" or not (any(self.splits) or self.joins):
+            return [self]
+
+        def interleaved(tensor: Tensor) -> Tensor:
+            return tensor.at(tensor.home and interleaved_l1(self.device))
+
+        given = list(zip(self.operands, (*self.splits, False, False), strict=False))
+        joined = [x for x, splits in given if splits]
+        result = interleaved(self.result) if self.joins else self.result
+        own = dataclasses.replace(self, splits=(), joins=False, sequences=1, result=result)
+        own = own.relocated([interleaved(x) if splits else x for x, splits in given], own.results)
+        before = Heads.around(
+            self, "create_heads", joined, list(map(interleaved, joined)), self.sequences
+        )
+        after = Heads.around(
+            self, "concat_heads", [result] * self.joins, [self.result], self.sequences
+        )
+        return [*before, own, *after]
+
+    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
+        return None
 
     def tensix(self) -> list[ir.Program]:
-        return [_program(self)]
+        """Backward, one pass makes the queries' gradient, and one those of the keys and values."""
+        return [_tensix.program(self, more) for more in ((1, 2) if self.is_backward else (0,))]
 
+    def ipu_spread(self) -> vertices.Spread:
+        """Each tile takes some queries of one head, and is sent the keys and values in panels."""
+        (heads, rows, keys, width), dtype, value_width = self.shape, self.q.dtype, self.v.shape[-1]
+        own = min(ceil_div(rows, max(self.cores // heads, 1)), _IPU_KEYS // 2)
+        panel, blocks = min(keys, _IPU_KEYS), heads * ceil_div(rows, own)
+        partials = "float32" if self.fp32_accumulate else dtype
+        size = vertices.bytes_of(self.k, panel * (width + value_width))
+        softmax = ("row_sum", "scalar", "exp", "row_sum", *["add"] * bool(self.mask))
+        step = [
+            *vertices.exchange("keys and values", size),
+            *vertices.products(dtype, partials, 1, own, width, panel),
+            *(ir.Operate(name, own * panel, (dtype,), dtype) for name in softmax),
+            *vertices.products(dtype, partials, 1 + 3 * self.is_backward, own, panel, value_width),
+            ir.Operate("scaled_add", own * value_width, (partials,), partials),
+        ]
+        steps = int(np.ceil(_tensix.steps_of(self, own, panel).mean()))
+        block = [
+            *vertices.exchange("queries", vertices.bytes_of(self.q, own * width)),
+            *repeat("panel", steps, lambda _: step),
+            *vertices.exchange("result", vertices.bytes_of(self.q, own * value_width), writes=True),
+        ]
+        workers = min(blocks, self.cores)
+        working = size + vertices.bytes_of(self.q, own * (panel + width + value_width))
+        return vertices.Spread(
+            workers, working, [ir.Loop("block", ceil_div(blocks, workers), block)]
+        )
 
-def _program(op: StockOp) -> ir.Program:
-    (q, keys), result = op.operands, op.result
-    bands, key_bands = (Tensor(each.shape[1:], each.dtype).bands for each in (q, keys))
-    m, size = min(bands, _QUERY_BANDS), q.columns
-    blocks = q.shape[0] * ceil_div(bands, m)
-    team = min(max(op.cores // blocks, 1), ceil_div(key_bands, _KEY_BANDS))
-    queries, pairs, out = rings = [
-        ring("q", q.dtype, 2 * m * size),
-        ring("k and v", keys.dtype, 2 * _KEY_BANDS * size),
-        ring("out", result.dtype, m * size),
-    ]
-    scratch = ir.Buffer("scores and sums", op.intermediate, m * (_KEY_BANDS + 2 * size + 4))
-
-    def multiply(n: int, depth: int) -> Code:
-        work = ir.Operate("matmul", m * n * size, (keys.dtype,), op.intermediate, op.phases, depth)
-        return emptied([pairs], n * size, [ir.Configure(), work])
-
-    passes = functools.partial(pieces.passes, op)
-    rescale = passes([("maximum", 2), ("rough_exp", 1)], m)
-    rescale += passes([("mul", 2), ("add", 2)], m * (size + 1))
-
-    def chunk(n: int) -> Code:
-        softmax = passes([("reduce", 1), ("add", 1), ("rough_exp", 1), ("reduce", 1)], m * n)
-        return [*multiply(n, size), *softmax, *multiply(n, n), *rescale]
-
-    own = ceil_div(key_bands, team)
-    divide = passes([("reciprocal", 1)], m) + passes([("mul", 2)], m * size)
-    compute = [
-        *emptied([queries], m * size, pieces.blocks(own, _KEY_BANDS, chunk)),
-        *repeat("member", team - 1, lambda _: rescale),
-        *filled([out], m * size, divide),
-    ]
-    reader = pieces.read(queries, q, m * size)
-    reader += pieces.blocks(own, _KEY_BANDS, lambda n: pieces.read(pairs, keys, n * size) * 2)
-    block = pieces.threads(reader, compute, pieces.written(out, result, m * size))
-    return pieces.dealt(op, blocks * team, [*rings, scratch], block)
+    def config(self) -> dict[str, str]:
+        if self.device.family == "ipu":
+            return {}
+        m, n = self.chunks
+        fields = {
+            "compute_with_storage_grid_size": self.device.grid,
+            "q_chunk_size": m * PAGE,
+            "k_chunk_size": n * PAGE,
+            "exp_approx_mode": self.exp_approx_mode,
+        }
+        own = {
+            "is_causal": str(self.is_causal),
+            "program_config": call("SDPAProgramConfig", fields),
+        }
+        own |= {"sliding_window_size": str(self.window)} if self.window else {}
+        return super().config() | own | compute_options(self.math_fidelity, self.fp32_accumulate)

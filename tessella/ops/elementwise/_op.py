@@ -1,31 +1,85 @@
 """One operation on each element, or one of the chains that the vendors have a kernel for."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
+from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core.graph._graph import GraphNode, Match
-from tessella.core.graph._passes import scaled_array
+from tessella.core._tags import Included
+from tessella.core._tensor import Home, Tensor
+from tessella.core.graph._algebra import arrays, behind
+from tessella.core.graph._graph import GraphNode, Match, Subject
+from tessella.core.graph._vocabulary import ELEMENTWISE
+from tessella.core.programs._products import activation_of
 from tessella.core.programs._streams import elementwise_program
-from tessella.ops.elementwise._activations import activations
+from tessella.ops.elementwise._matches import Chain, activations, dropouts
 from tessella.sim._program import Program
-from tessella.sim.machines._stock_prices import SIMPLE
 
 _TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
-_UNTIMED = ("square", "fma", "rsqrt", "tanh", "sigmoid", "gelu", "reciprocal", "power", *SIMPLE)
-_LIKE_EXP = ("log", "log_plus_one", "exponential_minus_one", "erf", "erfc", "sine", "cosine")
+_AS_OTHERS = {"dropout": ["random", "select"], "relu6": ["clamp"]}
+_KEYS = ("random_seed", "random_split", "random_fold_in")
 
 
 class Elementwise(StockOp):
-    kind, computes = "elementwise", ("cast", *_TIMED, *_UNTIMED, *_LIKE_EXP)
+    """Its `activation` is taken of the first operand of a product, or of the result of a sum."""
+
+    kind, computes = "elementwise", tuple(ELEMENTWISE)
 
     @classmethod
-    def fusions(cls, nodes: Sequence[GraphNode]) -> Iterator[Match]:
-        yield from activations(nodes)
-        for add in (n for n in nodes if n.name == "add" and n.settings.device.family == "ipu"):
-            for a, product in (add.inputs, add.inputs[::-1]):
-                if (multiply := product.stored.producer) and (b := scaled_array(multiply)):
-                    yield Match(add, [a, b], [multiply], "scaled_add")
-                    break
+    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
+        """It works on arrays as they are stored, whatever shape they are seen in."""
+        (result,), shape = node.outputs, node.outputs[0].view.shape
+        whole = [each for each in node.inputs if each.tensor().size > 1]
+        if "operands" not in fields and all(each.view.shape == shape for each in whole) and whole:
+            shape = whole[0].stored_shape()
+            operands = tuple(x.tensor(shape if x in whole else None) for x in node.inputs)
+            fields |= {"operands": operands, "result": result.tensor(shape)}
+        return super().select(node, **fields)
+
+    @classmethod
+    def fusions(cls, found: Subject) -> Iterator[Match]:
+        for chain in itertools.chain(activations(found), dropouts(found), _scaled_adds(found)):
+            (result,), operands = chain.last.outputs, tuple(x.tensor() for x in chain.inputs)
+            fields = {"name": chain.name, "activation": chain.activation, "operands": operands}
+            price = cls.open(found.device, result=result.tensor(), **fields)
+            yield Match(chain.last, chain.inputs, chain.inner, price)
+        for node in found.named("random_bits"):
+            made = node.outputs[0].tensor()
+            yield Match(
+                node, [], [], cls.open(found.device, name="random", operands=(), result=made)
+            )
+        # The host works out keys.
+        yield from (Match(node, [], [], Included()) for node in found.named(*_KEYS))
+
+    def backward(self, varied: Sequence[bool]) -> Op | None:
+        op = None if self.is_backward else self.differentiated(varied[: len(self.operands)])
+        return op.relocated(op.operands[:1], op.results) if op and self.name == "dropout" else op
+
+    def for_members(self, size: int, mapped: Sequence[bool]) -> Self:
+        def member(tensor: Tensor, is_own: bool = True) -> Tensor:
+            return dataclasses.replace(tensor, shape=(size if is_own else 1, *tensor.shape))
+
+        operands = [member(*each) for each in zip(self.operands, mapped, strict=False)]
+        return self.relocated(operands, list(map(member, self.results)))
+
+    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
+        """All its arrays are cut alike, and worked on in place."""
+        if all(each.size in (1, self.result.size) for each in self.operands):
+            for home in homes:
+                operands = [x.at(home) if x.size > 1 else x for x in self.operands]
+                yield self.relocated(operands, [each.at(home) for each in self.results])
+
+    @property
+    def operations(self) -> list[str]:
+        """A derivative takes the function again, and a little arithmetic for each gradient."""
+        name = self.name.removesuffix("_backward")
+        own = _AS_OTHERS.get(name, [activation_of(self, name)])
+        if self.activation not in (None, "relu"):  # the packer does that
+            own = [*own, *_AS_OTHERS.get(self.activation, [activation_of(self, self.activation)])]
+        is_smooth = self.is_backward and name not in ("relu", "relu6", "dropout")
+        return [*own, *["fma", "mul"] * is_smooth, *["mul"] * len(self.more_results)]
 
     @property
     def published_kind(self) -> str:
@@ -33,3 +87,13 @@ class Elementwise(StockOp):
 
     def tensix(self) -> list[Program]:
         return [elementwise_program(self)]
+
+
+def _scaled_adds(found: Subject) -> Iterator[Chain]:
+    """a + s * b is one vertex on an IPU."""
+    for add in found.named("add") if found.is_lowered and found.device.family == "ipu" else ():
+        for a, product in (add.inputs, add.inputs[::-1]):
+            if (multiply := product.producer) and multiply.name == "mul":
+                factors = [x for x in arrays(multiply) if behind(x, []).size > 1]
+                if len(factors) == 1:
+                    yield Chain("scaled_add", add, [a, *factors], [multiply])

@@ -74,19 +74,12 @@ class Found(Frozen):
 Known = dict[Value, Product]
 
 
-def read(nodes: Iterable[GraphNode], known: Known) -> Known:
-    """Adds each value that is more than itself to `known`."""
+def read(nodes: Iterable[GraphNode]) -> Known:
+    """Each value that is more than itself."""
+    known: Known = {}
     for node in nodes:
         given = [_operand(node, each, known) for each in node.inputs]
-        if node.origin.primitive.name == "jit":
-            (callee,) = node.regions
-            inside = read(callee.nodes, dict(zip(callee.arguments, given, strict=True)))
-            own = {*callee.constants, *(value for each in callee.nodes for value in each.outputs)}
-            results = zip(
-                node.outputs, (product_of(v, inside) for v in callee.results), strict=True
-            )
-            known |= {v: result for v, result in results if own.isdisjoint(_variables(result))}
-        elif len(node.outputs) == 1 and (result := _applied(node, given)):
+        if len(node.outputs) == 1 and (result := _applied(node, given)):
             known[node.outputs[0]] = result
     return known
 
@@ -135,13 +128,6 @@ def _is_row(factor: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(factor, Value) and factor.shape[-1:] == shape[-1:] == (
         math.prod(factor.shape),
     )
-
-
-def _variables(value: Any) -> set[Value]:
-    if isinstance(value, Value):
-        return {value}
-    parts = vars(value).values() if dataclasses.is_dataclass(value) else value
-    return set().union(*map(_variables, parts)) if isinstance(parts, Iterable) else set()
 
 
 def _is_statistic(product: Product) -> bool:

@@ -1,13 +1,12 @@
 """Finds the norms in a jaxpr's graph, each with the residual add before it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from tessella._frozen import Frozen
-from tessella._norm_options import NormOptions
 from tessella.arrays._placement import is_placed
 from tessella.chips._description import Device
 from tessella.core._arrays import as_array
@@ -17,8 +16,8 @@ from tessella.ops.norm._algebra import Found, norm_of, product_of, read
 from tessella.ops.norm._binding import norm
 
 
-def norms_in(graph: Graph) -> Iterator[Match]:
-    known, readers = read(graph.nodes, {}), readers_of(graph.nodes, graph.results)
+def norms_in(graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterator[Match]:
+    known, readers = read(graph.nodes), readers_of(graph.nodes, graph.results)
     norms = {
         node: found
         for node in graph.nodes
@@ -32,9 +31,17 @@ def norms_in(graph: Graph) -> Iterator[Match]:
             continue  # only the rest of the same norm reads it
         # x is never rounded.
         dtype = x.dtype if jnp.dtype(x.dtype).itemsize >= jnp.dtype(y.dtype).itemsize else y.dtype
+        options = _options(policy_at(node))
         if (add := x.producer) and add.name == "add" and _are_terms(add.inputs, y.shape, dtype):
-            yield _match(node, found, add.inputs, [add], dtype)
-        yield _match(node, found, [x], [], dtype)
+            yield _match(node, found, add.inputs, [add], dtype, options)
+        yield _match(node, found, [x], [], dtype, options)
+
+
+def _options(policy: Any) -> tuple[tuple[str, Any], ...]:
+    if policy is None or policy.norm != "ttnn":
+        return ()
+    own = ((name, getattr(policy, name)) for name in ("math_fidelity", "fp32_accumulate"))
+    return ("strategy", "ttnn"), *own
 
 
 def _are_terms(values: Sequence[Value], shape: tuple[int, ...], dtype: str) -> bool:
@@ -42,18 +49,24 @@ def _are_terms(values: Sequence[Value], shape: tuple[int, ...], dtype: str) -> b
 
 
 def _match(
-    last: GraphNode, found: Found, terms: list[Value], inner: list[GraphNode], dtype: str
+    last: GraphNode,
+    found: Found,
+    terms: list[Value],
+    inner: list[GraphNode],
+    dtype: str,
+    options: Any,
 ) -> Match:
     roles = dict(zip(("x", "residual"), terms, strict=False))
     roles |= {role: v for role, v in (("gamma", found.gamma), ("beta", found.beta)) if v}
-    function = _Fused(tuple(roles), found.subtracts_mean, found.eps, dtype, last.outputs[0].dtype)
+    options = (("eps", found.eps), *options)
+    function = _Fused(tuple(roles), found.subtracts_mean, options, dtype, last.outputs[0].dtype)
     return Match(last, list(roles.values()), inner, function=function)
 
 
 class _Fused(Frozen):
     roles: tuple[str, ...]
     centres: bool
-    eps: float
+    options: tuple[tuple[str, Any], ...]
     working_dtype: str
     result_dtype: str
 
@@ -68,6 +81,6 @@ class _Fused(Frozen):
             return operand._holding(array) if keeps_place else array
 
         operands = {role: prepared(role, x) for role, x in zip(self.roles, given, strict=True)}
-        options = NormOptions(eps=self.eps, device=device)
+        options: Any = dict(self.options, device=device)
         *h, y = jax.tree.leaves(norm(operands, options, centres=self.centres, write_h=keeps_h))
         return [*h, y.astype(self.result_dtype)]

@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import jax
 from jax.interpreters import mlir
 
 from tessella.chips._description import PAGE
+from tessella.chips._formats import is_held_as_float32
 from tessella.core._primitive import Pair, primitive
 from tessella.core._stock import FIDELITIES
-from tessella.core._tensor import Home
-from tessella.core.graph._graph import Graph, Match
+from tessella.core._tensor import Home, Tensor
+from tessella.core._ttnn_text import call, compute_options, grid_size
+from tessella.core.graph._graph import Graph, GraphNode, Match
+from tessella.core.programs._rings import BLOCK
 from tessella.core.rows._job import Job
 from tessella.numerics._expression import Extent, Node
 from tessella.numerics._matrix_unit import ttnn_norm
@@ -56,10 +59,56 @@ class Norm(RowOp, kw_only=True):
     So are their derivatives, except for a parameter's."""
 
     @classmethod
-    def substitutes(cls, graph: Graph) -> Iterable[Match]:
+    def substitutes(cls, graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterable[Match]:
         from tessella.ops.norm._matches import norms_in  # it binds this class
 
-        return norms_in(graph)
+        return norms_in(graph, policy_at)
+
+    @property
+    def can_move(self) -> bool:
+        """Unless its caller has placed or converted something, or it needs other chips."""
+        is_plain = not (self.homes or self.tiles or self.transposed or self.kcat_pages)
+        are_wide = not any(is_held_as_float32(dtype) for _, dtype in self.inputs + self.outputs)
+        return is_plain and are_wide and self.chips == 1
+
+    def relocated(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Self:
+        inputs = dict(zip(self.roles, operands, strict=True))
+        outputs = dict(zip(dict(self.outputs), results, strict=True))
+        homes = {_PRIMALS.get(n, n): t.home for n, t in (inputs | outputs).items()}
+        return dataclasses.replace(
+            self,
+            inputs=tuple((name, tensor.dtype) for name, tensor in inputs.items()),
+            outputs=tuple((name, tensor.dtype) for name, tensor in outputs.items()),
+            homes=tuple((name, home) for name, home in homes.items() if home),
+        )
+
+    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
+        def placed(arrays: Sequence[Tensor], home: Home) -> list[Tensor]:
+            return [each.at(home) if each.shape == self.shape else each for each in arrays]
+
+        for home in homes if self.mode == "forward" and not self.group_axes else ():
+            yield self.relocated(placed(self.operands, home), placed(self.results, home))
+
+    def tuned(self) -> Iterator[Self]:
+        """Neither changes a bit."""
+        is_ttnns = self.strategy == "ttnn"
+        faster: Any = {"gamma_layout": "row_major"} if is_ttnns else {"sfpu_broadcast": True}
+        yield dataclasses.replace(self, **faster)
+
+    def config(self) -> dict[str, str]:
+        if self.strategy != "ttnn":
+            return super().config()
+        own = compute_options(self.math_fidelity, self.fp32_accumulate)
+        if (home := self.home("x")) and home.shard:
+            fields = {
+                "compute_with_storage_grid_size": grid_size(home, self.device),
+                "subblock_w": max(n for n in range(1, BLOCK + 1) if not home.shard[1] % n),
+                "block_h": home.shard[0],
+                "block_w": home.shard[1],
+                "inplace": False,
+            }
+            own["program_config"] = call("LayerNormShardedMultiCoreProgramConfig", fields)
+        return super().config() | own
 
     @property
     def name(self) -> str:

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
+from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, Tiles
 from tessella.core.graph._graph import GraphNode
@@ -13,6 +15,8 @@ from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.sampling._op import Sampling
 from tessella.sim import _program as ir
 
 
@@ -21,11 +25,39 @@ class Reduce(StockOp, kw_only=True):
     axes: Annotated[tuple[int, ...], "axes"]
     across_tiles: Annotated[bool, "across_tiles"] = False
     """Whether the tiles' results are then added up."""
+    workers: int = 6
+    """With at least so many results on an IPU's tile, each of its workers makes its own."""
 
     @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> Self:
+    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
+        if len(node.outputs) > 1:
+            return Sampling.of_argmax(node)
         x, axes = node.inputs[0], tuple(sorted(node.params["axes"]))
-        return super().select(node, operands=(x.tensor(x.shape),), axes=axes)
+        shape = x.shape
+        if len(axes) == len(shape) and x.view.shape == shape and not x.stored.location.tiles:
+            shape = x.stored_shape()
+            axes = tuple(range(len(shape)))
+        return super().select(node, operands=(x.tensor(shape),), axes=axes)
+
+    @classmethod
+    def of_products(cls, node: GraphNode, shape: tuple[int, ...]) -> StockOp | None:
+        """For a dot product, or one for each row."""
+        a, b = node.inputs
+        shape = a.stored_shape() if len(shape) == 1 else shape
+        axes = tuple(range(node.outputs[0].size > 1, len(shape)))
+        operands = a.tensor(shape), b.tensor(shape)
+        return super().select(node, name="reduce", operands=operands, axes=axes)
+
+    def expanded(self) -> Sequence[Op]:
+        if len(self.operands) == 1:
+            return [self]
+        terms = self.operands[0].at(None)
+        multiply = self.launching(Elementwise, name="mul", operands=self.operands, result=terms)
+        return [multiply, self.relocated([terms], self.results)]
+
+    def variants(self) -> Sequence[Self]:
+        is_spread = self.device.family == "ipu" and not self.tiles
+        return [self, *[dataclasses.replace(self, workers=1)] * is_spread]
 
     def for_shards(self, tiles: Tiles) -> Self:
         own, is_across = super().for_shards(tiles), 0 in self.axes
@@ -57,7 +89,7 @@ class Reduce(StockOp, kw_only=True):
         size = vertices.bytes_of(self.operands[0], own.size * own_terms)
         code = [
             *vertices.exchange("x", size),
-            *vertices.sums(self.dtype, own.size, own_terms, contiguous),
+            *vertices.sums(self.dtype, own.size, own_terms, contiguous, self.workers),
             *vertices.across_tiles(own, members),
             *vertices.exchange("result", vertices.bytes_of(own), writes=True),
         ]

@@ -1,5 +1,7 @@
 """Placing arrays on a Tensix grid. The host places a plain one for free; a placed one is copied."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
@@ -12,6 +14,7 @@ from tessella.chips._formats import BLOCK_FLOATS, BlockFloat, size_in_bytes
 from tessella.core import _meshes
 from tessella.core._arrays import as_array, home, home_beside
 from tessella.core._conversions import converted
+from tessella.core._located import Locate, location
 from tessella.core.programs._layout import matrix, tensor_bytes
 from tessella.errors import PlacementError, TileMemoryError, UnsupportedError
 from tessella.ops.reshard._op import Reshard
@@ -45,10 +48,18 @@ def grid_put(
         values = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
         if jnp.issubdtype(values.dtype, jax.dtypes.extended):
             raise UnsupportedError(f"x is {values.dtype}; place its jax.random.key_data instead")
-        values = converted(values, name, on_device=False) if name else values
+        is_traced = isinstance(values, jax.core.Tracer) and not _meshes.is_symbolic(values.shape)
+        if name and is_traced and name in BLOCK_FLOATS:  # it is rounded as it is located
+            values = values.astype(jax.eval_shape(lambda v: _on_host(v, name), values).dtype)
+        elif name:
+            values = _on_host(values, name)
         placed = GridShardedArray(values, config, chip)
         placed._block_float = BLOCK_FLOATS.get(name or "")
-        return _checked_size(placed)
+        _check_size(placed)
+        if not is_traced:
+            return placed
+        # Inside `offload` the array is on the chip already, and is moved.
+        return placed._holding(Locate(location(placed, is_result=True), "host")(values))
     array, own = as_array("x", x), str(x.data_format)
     target = home_beside(x, "x", config, chip, _meshes.shape_on_chip(jax.typeof(array)))
     becomes = None if name == own else name
@@ -59,11 +70,15 @@ def grid_put(
     return moved
 
 
-def _checked_size(placed: GridShardedArray) -> GridShardedArray:
+def _on_host(values: Any, name: str) -> Any:
+    return converted(values, name, on_device=False)
+
+
+def _check_size(placed: GridShardedArray) -> None:
     device, where = placed.device, home("x", placed)
     shape = _meshes.shape_on_chip(jax.typeof(placed.array))
     if _meshes.is_symbolic(shape):
-        return placed
+        return
     tensor = matrix("x", shape, str(placed.data_format))
     size, room, place = tensor_bytes(tensor, device._page_shape), device._dram_bytes, "in DRAM"
     if where:
@@ -76,4 +91,3 @@ def _checked_size(placed: GridShardedArray) -> GridShardedArray:
             f"{placed.data_format} of shape {shape} in {placed.memory_config} puts {size:,} bytes "
             f"{place}, and {device} has {room:,}; spread it over more cores or chips"
         )
-    return placed

@@ -38,6 +38,10 @@ class Reshard(Op, Linear):
     def results(self) -> tuple[Tensor, ...]:
         return (Tensor(self.shape, self.becomes or self.dtype, self.target),)
 
+    @property
+    def published_kind(self) -> str:
+        return self.kind
+
     def programs(self) -> list[ir.Program]:
         return [_program(self)]
 

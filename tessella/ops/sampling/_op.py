@@ -1,39 +1,118 @@
-"""ttnn's argmax and top-k over rows of logits. Each core takes some columns, and one merges."""
+"""ttnn's argmax, top-k and sort, along rows."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._stock import StockOp
+from tessella.core._tensor import Tiles
+from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.programs import _pieces as pieces
+from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._rings import emptied, filled, ring
 from tessella.sim import _program as ir
 
+_LARGEST_PAGED_K, _FEWEST_PAGES_EACH = 2 * PAGE, 4
+_IPU_STEPS = 8
+"""Assumed, for each comparison."""
+
 
 class Sampling(StockOp):
-    """Its name is `argmax` or `top_k`."""
+    """Its name is `argmax`, `top_k` or `sort`. Its arrays are [rows, width]."""
 
-    kind = "sampling"
+    kind, computes, has_operand_shape = "sampling", ("top_k", "sort"), True
+
+    @classmethod
+    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
+        x, axis = node.inputs[0], node.params.get("dimension", -1)
+        width, kept = x.shape[axis], node.outputs[0].shape[axis]
+        first, *more = (each.tensor((x.size // max(width, 1), kept)) for each in node.outputs)
+        operands = (x.tensor((first.shape[0], width)),)
+        return super().select(node, operands=operands, result=first, more_results=tuple(more))
+
+    @classmethod
+    def of_argmax(cls, node: GraphNode) -> StockOp | None:
+        """A reduction of values with their indices."""
+        x, rows = node.inputs[0], node.outputs[0].size
+        operands = (x.tensor((rows, x.size // max(rows, 1))),)
+        node.outputs = node.outputs[::-1]
+        result = node.outputs[0].tensor((rows, 1))
+        return super().select(node, name="argmax", operands=operands, result=result)
+
+    @property
+    def published_kind(self) -> str:
+        return super().published_kind and "topk" * (self.name == "top_k")
+
+    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
+        return None
 
     def tensix(self) -> list[ir.Program]:
-        return [_program(self)]
+        x, k = self.operands[0], self.result.shape[-1]
+        if self.name == "argmax":
+            return [_argmax(self)]
+        if self.name == "top_k" and (x.shape[0] < PAGE or k > _LARGEST_PAGED_K):
+            # Each row is taken alone, as whole pages.
+            return [_sorted(self, x.shape[0], ceil_div(x.shape[1], PAGE * PAGE), 0)]
+        if self.name == "sort":
+            stages = (x.columns - 1).bit_length()
+            return [_sorted(self, x.bands, x.columns, stages * (stages + 1) // 2)]
+        helpers = min((self.cores - 1) // x.bands * x.bands, x.columns // _FEWEST_PAGES_EACH)
+        if helpers > 1 and x.bands < _FEWEST_PAGES_EACH:
+            return _in_two_stages(self, 1 << helpers.bit_length() - 1)
+        return [_sorted(self, x.bands, x.columns, ceil_div(k, PAGE) - 1)]
+
+    def ipu_spread(self) -> vertices.Spread:
+        """Tiles share a row if there are few, and one of them goes through what the others kept."""
+        (rows, width), k = self.shape, self.result.shape[-1]
+        teams = min(rows, self.cores)
+        members = max(min(self.cores // teams, math.isqrt(width // k)), 1)
+        code: Code = []
+        for terms in (ceil_div(width, members), *[members * k] * (members > 1)):
+            count = ceil_div(rows, teams) * terms
+            steps = _IPU_STEPS * count * max(k - 1, 1).bit_length()
+            code += vertices.exchange("x", vertices.bytes_of(self.operands[0], count))
+            code += [ir.Operate("sequential", steps, (self.dtype,), self.dtype)]
+        size = vertices.bytes_of(self.operands[0], ceil_div(rows * width, teams * members))
+        return vertices.Spread(teams * members, size, code)
 
 
-def _program(op: StockOp) -> ir.Program:
-    """A RISC-V core scans for the argmax. Top-k sorts whole pages, and merges them in a tree."""
-    (logits,), result = op.operands, op.result
-    cores, rows = min(op.cores, logits.pages), logits.shape[0]
-    pipe, out = ring("in", logits.dtype, 2), ring("out", result.dtype, 1)
-    if op.name == "argmax":
-        page, merge = (ir.Operate("scan", rows * n, (), None) for n in (PAGE, cores))
-    else:
-        page, merge = (ir.Operate("sort", n, (), None) for n in (1, (cores - 1).bit_length()))
-
-    def each_page(code: Code) -> Code:
-        return repeat("page", ceil_div(logits.pages, cores), lambda _: code)
-
-    code = pieces.threads(
-        each_page(pieces.read(pipe, logits, 1)),
-        filled([out], 1, [*each_page(emptied([pipe], 1, [page])), merge]),
-        pieces.written(out, result, 1),
+def _streamed(op: StockOp, pages: int, each: Code, last: Code) -> tuple[list[ir.Buffer], Any]:
+    x, made = op.operands[0], min(op.result.columns, pages)
+    pipe, out = ring("in", x.dtype, 2), ring("out", op.result.dtype, made)
+    writes = [pieces.burst("result", each, made, writes=True) for each in op.results]
+    return [pipe, out], pieces.threads(
+        repeat("page", pages, lambda _: pieces.read(pipe, x, 1)),
+        filled([out], made, [*repeat("page", pages, lambda _: emptied([pipe], 1, each)), *last]),
+        emptied([out], made, [*writes, ir.Barrier()]),
     )
-    return pieces.program(op, [pieces.cohort(op, range(cores), [pipe, out], code)])
+
+
+def _argmax(op: StockOp) -> ir.Program:
+    """RISC-V cores scan the pages, and one merges what those of a page row found."""
+    x = op.operands[0]
+    rows, team = min(x.shape[0], PAGE), max(min(op.cores // x.bands, x.columns), 1)
+    page, merge = (ir.Operate("scan", rows * n, (), None) for n in (PAGE, team))
+    return pieces.dealt(
+        op, x.bands * team, *_streamed(op, ceil_div(x.columns, team), [page], [merge])
+    )
+
+
+def _sorted(op: StockOp, rows: int, pages: int, merges: int) -> ir.Program:
+    """A core takes whole rows of pages. Each page is sorted into those kept, and merged further."""
+    each: Code = [ir.Operate("sort", 1, (), None), ir.Operate("merge", merges, (), None)]
+    return pieces.dealt(op, rows, *_streamed(op, pages, each, [ir.Operate("sort", 1, (), None)]))
+
+
+def _in_two_stages(op: Sampling, helpers: int) -> list[ir.Program]:
+    """Each helper sorts some columns, and one more core merges the largest of each."""
+    x, kept = op.operands[0], op.result.columns
+    merges: Code = [ir.Operate("merge", helpers * kept * (kept + 1) // 2, (), None)]
+    final = dataclasses.replace(op, max_cores=x.bands)
+    return [
+        _sorted(op, x.bands * helpers, ceil_div(x.columns, helpers), 1),
+        pieces.dealt(final, x.bands, *_streamed(op, 1, [], merges)),
+    ]

@@ -1,39 +1,62 @@
-"""Softmax: how JAX spells it, and its passes along a row."""
+"""Softmax and its derivative, as passes along a row."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Self
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
+from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tiles
-from tessella.core.graph._graph import GraphNode, Match, Value
+from tessella.core._tensor import Tensor, Tiles
+from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
+from tessella.ops.softmax._matches import softmaxes
 from tessella.sim import _program as ir
 
-_SWEEPS = [
-    Sweep([("reduce", 1)], ["copy"]),
-    Sweep([("add", 1), ("rough_exp", 1), ("reduce", 1)], ["reciprocal"]),
-    Sweep([("mul", 1)], again=[("add", 1), ("rough_exp", 1)]),
-]
+_LARGEST, _DIVIDE = Sweep([("reduce", 1)], ["copy"]), [("mul", 1)]
+_BACKWARD = [Sweep([("mul", 2), ("reduce", 1)], ["copy"]), Sweep([("add", 1), ("mul", 2)])]
 
 
-class Softmax(StockOp):
-    kind, computes, has_operand_shape = "softmax", ("softmax",), True
+class Softmax(StockOp, kw_only=True):
+    """Over the last axis. A second operand is a mask."""
+
+    kind, has_operand_shape = "softmax", True
+    numeric_stable: Annotated[bool, "numeric_stable"] = True
 
     @classmethod
-    def fusions(cls, nodes: Sequence[GraphNode]) -> Iterable[Match]:
-        return filter(None, (_match(node) for node in nodes if node.name == "div"))
+    def fusions(cls, found: Subject) -> Iterator[Match]:
+        for each in (s for exp in found.named("exp", "exp2") for s in softmaxes(found, exp)):
+            x, axis, masks = each.x, each.axis, each.masks[:1]
+            shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
+            operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
+            result = Tensor(shape, each.last.outputs[0].dtype)
+            price = cls.open(found.device, name="softmax", operands=operands, result=result)
+            yield Match(each.last, [x, *masks], each.inner, price)
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"approximate": True}
+
+    def backward(self, varied: Sequence[bool]) -> Op | None:
+        """It reads the result, which is as large as the operand that stands for it."""
+        op = None if self.is_backward else self.differentiated([any(varied)])
+        return op and op.relocated(op.operands[:2], op.results)
+
+    def _sweeps(self) -> list[Sweep]:
+        if self.is_backward:
+            return _BACKWARD
+        exp = [*[("add", 1)] * self.numeric_stable, ("rough_exp" if self.approximate else "exp", 1)]
+        total = Sweep([*exp, ("reduce", 1)], ["reciprocal"])
+        return [*[_LARGEST] * self.numeric_stable, total, Sweep(_DIVIDE, again=exp)]
 
     def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> Self | None:
         return super().on_tiles(node, varying, tiles) if len(self.shape) > 1 else None
 
     def tensix(self) -> list[ir.Program]:
-        return [rows_program(self, _SWEEPS)]
+        # A mask is added as it is read, unless it is one row, which a core keeps.
+        full = sum(each.bands > 1 or each is self.operands[0] for each in self.operands)
+        return [rows_program(self, self._sweeps(), full)]
 
     def ipu_shard(self) -> Code:
         return _ipu_rows(self.dtype, math.prod(self.shape[:-1]), self.shape[-1])
@@ -52,31 +75,3 @@ def _ipu_rows(dtype: str, rows: int, width: int) -> Code:
         for name in ("row_sum", "statistic", "scalar", "exp", "row_sum", "statistic", "scalar")
     ]
     return repeat("row", rows, lambda _: row)
-
-
-def _match(divide: GraphNode) -> Match | None:
-    inner: list[GraphNode] = []
-    if not (exp := _made_by(divide.inputs[0], "exp", inner)):
-        return None
-    total = _made_by(divide.inputs[1], "reduce", inner)
-    shift = _made_by(exp.inputs[0], "sub", inner)
-    largest = shift and _made_by(shift.inputs[1], "reduce", inner)
-    if not (total and shift and largest and _made_by(total.inputs[0], "exp", inner) is exp):
-        return None
-    x, last = shift.inputs[0], (len(divide.outputs[0].shape) - 1,)
-    if total.params["axes"] == largest.params["axes"] == last and largest.inputs[0].view == x.view:
-        return Match(divide, [x], list(set(inner)), "softmax")
-    return None
-
-
-def _made_by(value: Value, name: str, inner: list[GraphNode]) -> GraphNode | None:
-    """The value's producer, through casts and a maximum with a constant, if it has that name."""
-    while (node := value.stored.producer) and node.name != name:
-        varying = [each for each in node.inputs if not each.stored.is_constant]
-        is_floor = node.name == "maximum" and any(e.stored.scalar == -np.inf for e in node.inputs)
-        if len(varying) != 1 or not (node.name == "cast" or is_floor):
-            return None
-        inner.append(node)
-        (value,) = varying
-    inner += [node] if node else []
-    return node

@@ -22,7 +22,7 @@ _STEPS = {"cumulative": 3, "argument": 4, "index": 8, "comparison": 8}
 
 def work_of(graph: Graph) -> Graph:
     """An inlined graph's live nodes, less its views, and with each a + s * b as one."""
-    nodes, kept = live_nodes(graph), []
+    nodes, kept = live_nodes(graph.flat(), graph.results), []
     readers = readers_of(nodes, graph.results)
     for node in nodes:
         name, result, users = node.name, node.outputs[0], readers[node.outputs[0]]

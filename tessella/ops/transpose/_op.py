@@ -24,7 +24,7 @@ class Transpose(StockOp, kw_only=True):
     permutation: Annotated[tuple[int, ...], "permutation"]
 
     @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> Self:
+    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
         (x,), permutation = node.inputs, node.params["permutation"]
         return super().select(node, operands=(x.tensor(x.shape),), permutation=permutation)
 

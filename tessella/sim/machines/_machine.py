@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -73,6 +73,10 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def start_burst(self, thread: Thread, burst: Burst) -> None: ...
+
+    def start(self, body: Sequence[Instruction]) -> int:
+        """What a thread with this code takes to start, beyond the launch."""
+        return 0
 
     def start_multicast(self, thread: Thread, multicast: Multicast) -> None:
         raise UnsupportedError("this chip has no multicast; let the receivers read a TeamSpan")

@@ -13,32 +13,49 @@ SIMPLE = (
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
 )
 """Elementwise ops that cost alike, unless a chip lists one."""
+POLYNOMIALS = {
+    "log": 10, "log_plus_one": 13, "exponential_minus_one": 15, "erf": 12, "erfc": 14, "sine": 14,
+    "cosine": 14, "tan": 20, "asin": 18, "cbrt": 16, "power": 24, "remainder": 12, "fma": 5,
+    "random": 8,
+}  # fmt: skip
+"""Functions of which no timing is published, each with the multiply-adds that are assumed for it:
+those of its range reduction and of a polynomial that is good for bfloat16."""
 _MOVES = ("copy", "gather", "transpose")
-_ON_MATRIX_UNIT = ("add", "sub", "mul", "reduce", "matmul", *_MOVES, "quantize")
+_ON_MATRIX_UNIT = ("add", "sub", "mul", "reduce", *_MOVES, "quantize")
 """The packer quantises."""
 _AMP_PRODUCTS = 16 * 16
+_WHOLE_COSTS = {
+    "sequential": "scalar_store",  # on a RISC-V core, at the pace of its stores
+    "scan": "scalar_compare",
+    "sort": "sfpu_sort",
+    "merge": "sfpu_merge",
+    "tilize": "tilize_page",
+    "pool": "pool_page",
+}
 
 
 def tensix_cycles(costs: TensixCosts, work: Operate) -> int:
     """Unpacking, the matrix unit and packing overlap. The vector unit waits for its operands."""
-    if work.operation == "sequential":  # on a RISC-V core, at the pace of its stores
-        return work.pages * costs.scalar_store
-    if work.operation in ("scan", "sort"):
-        return work.pages * (costs.scalar_compare if work.operation == "scan" else costs.sfpu_sort)
-    unpack = sum(size_in_bytes(PAGE**2, dtype) for dtype in work.inputs) / costs.unpack_rate
+    if work.operation in _WHOLE_COSTS:
+        return work.pages * int(getattr(costs, _WHOLE_COSTS[work.operation]))
+    each = [size_in_bytes(PAGE**2, dtype) / costs.unpack_rate for dtype in work.inputs]
     pack = size_in_bytes(PAGE**2, work.output) / costs.pack_rate / work.depth if work.output else 0
+    if work.operation == "matmul":
+        busy = max(*each[:-1], each[-1] / work.reuse, work.phases * costs.matmul_phase)
+        return math.ceil(work.pages * (max(busy, pack) + costs.matmul_spill / work.depth))
     if work.operation in _ON_MATRIX_UNIT:
-        phase = {
-            "mul": costs.multiply_phase,
-            "reduce": costs.reduce_phase,
-            "matmul": costs.matmul_phase,
-        }
-        busy = max(unpack, work.phases * phase.get(work.operation, 0))
+        phase = {"mul": costs.multiply_phase, "reduce": costs.reduce_phase}
+        busy = max(sum(each), work.phases * phase.get(work.operation, 0))
     else:
-        name = "simple" if work.operation in (*SIMPLE, "relu") else work.operation
-        busy = unpack + getattr(costs, f"sfpu_{name}", costs.sfpu_exp)
-    overhead = 0 if work.operation == "matmul" else costs.page_overhead
-    return math.ceil(work.pages * (max(busy, pack) + overhead))
+        busy = sum(each) + _sfpu_cycles(costs, work.operation)
+    return math.ceil(work.pages * (max(busy, pack) + costs.page_overhead))
+
+
+def _sfpu_cycles(costs: TensixCosts, name: str) -> int:
+    if name in POLYNOMIALS:
+        return POLYNOMIALS[name] * costs.sfpu_step
+    name = "simple" if name in (*SIMPLE, "relu") else "binary" if name == "scaled_add" else name
+    return int(getattr(costs, f"sfpu_{name}"))
 
 
 def tensix_store_cycles(costs: TensixCosts, stores: Stores) -> int:
@@ -73,7 +90,7 @@ def ipu_cycles(costs: IpuCosts, work: Operate) -> int:
         case "column_sum":
             vector, start = 2 * vector, costs.reduction_start
             steps = costs.column_steps + 2 * work.depth
-        case "gelu" | "gelu_tanh":
+        case "gelu" | "gelu_tanh" | "gelu_approx":
             vector, start, steps = 4 * vector, costs.gelu_start, costs.gelu_steps * element / 2
         case "quantize":
             steps = (1 + quantising_steps(work.output or "")) * vector / 2

@@ -1,6 +1,8 @@
 """A Tensix chip: reader, compute and writer threads on each core, a NoC and DRAM banks."""
 
+import functools
 import math
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -27,6 +29,21 @@ class TensixMachine(Machine):
         self._columns = device.grid[0] if device.grid else device.num_tiles
         self._dram_banks = device._dram_banks
 
+    @functools.cached_property
+    def _links_used(self) -> tuple[int, int]:
+        """Those that the working cores share to reach L1, and to reach DRAM.
+
+        For L1 they are their rows', with those down the columns as one more. DRAM lies beside the
+        grid, and is reached along either side.
+        """
+        cores = [core for cohort in self.program.cohorts for core in cohort.arguments]
+        rows, columns = (len({divmod(core, self._columns)[i] for core in cores}) for i in (0, 1))
+        return rows + 1, max(rows, columns) + 1
+
+    def start(self, body: Sequence[ir.Instruction]) -> int:
+        operations = {each.operation for each, _ in ir.executions(body) if isinstance(each, ir.Operate)}
+        return len(operations) * self._costs.code_fetch
+
     def price(self, instruction: ir.Instruction) -> tuple[int, Cause]:
         costs, (height, width) = self._costs, self.program.page_shape
         match instruction:
@@ -39,8 +56,7 @@ class TensixMachine(Machine):
             case ir.Burst(kind="multicast"):
                 return costs.transfer_issue, Cause.NOC
             case ir.Burst():
-                cause = Cause.NOC if instruction.holders else Cause.DRAM
-                return instruction.count * self._issue(instruction.size), cause
+                return self._issuing(instruction), _cause_of(instruction)
             case ir.Configure():
                 return costs.pass_init, Cause.COMPUTE
             case ir.Fill():
@@ -51,7 +67,8 @@ class TensixMachine(Machine):
             case ir.Spread():
                 return height * width * costs.scalar_store, Cause.BROADCAST
             case ir.Transfer(window=ir.Window() as window):
-                return window.pages * costs.dram_page_issue, _cause(instruction, window)
+                further = costs.row_issue if window.tensor.is_sharded else costs.next_page_issue
+                return costs.dram_page_issue + (window.pages - 1) * further, _cause(instruction, window)
             case ir.Transfer(ir.TeamSpan() as source):
                 return source.pages * costs.transfer_issue, Cause.NOC
             case ir.Transfer() | ir.Signal():
@@ -62,6 +79,8 @@ class TensixMachine(Machine):
                 return len(instruction.tiles) * costs.transfer_issue, Cause.NOC
             case ir.Await(sender="link"):
                 return self.links.latency, Cause.LINK
+            case ir.Await(sender="self"):
+                return 0, Cause.SYNC
             case ir.Await(sender="team"):  # the signal's trip: half a lap
                 return costs.sync // 2, Cause.SYNC
             case ir.Sync() | ir.Await():
@@ -93,60 +112,89 @@ class TensixMachine(Machine):
                 return self._costs.sfpu_row_sum
         return self._costs.sfpu_binary
 
-    def _issue(self, size: int) -> int:
-        """Pieces of one page share the work of finding its bank."""
-        return self._costs.dram_page_issue if size > _LARGEST_PIECE else self._costs.piece_issue
+    def _issue(self, burst: ir.Burst) -> tuple[int, int]:
+        """Of the first copy after a barrier, and of each further one."""
+        costs = self._costs
+        if burst.kind in ("local", "neighbour", "lookup"):
+            each = costs.piece_lookup if burst.kind == "lookup" else costs.row_issue
+            return each, each
+        if burst.size <= _LARGEST_PIECE:  # pieces of one page share the work of finding its bank
+            return costs.piece_issue, costs.piece_issue
+        return costs.dram_page_issue, costs.next_page_issue
 
-    def _use_noc(self, thread: Thread, count: int, size: int, issue: int) -> int:
+    def _latency(self, burst: ir.Burst) -> int:
+        if burst.kind == "local":
+            return self._costs.loopback_latency
+        return self._costs.l1_latency if _cause_of(burst) == Cause.NOC else self._costs.dram_latency
+
+    def _issuing(self, burst: ir.Burst) -> int:
+        """With the waits at all its barriers but the last."""
+        first, further = self._issue(burst)
+        on_noc = math.ceil(burst.size / self._costs.noc_rate)
+        waits = (burst.count - 1) // burst.awaited if burst.awaited else 0
+        each = first + (burst.awaited - 1) * max(further, on_noc) + on_noc + self._latency(burst)
+        return waits * each + first + (burst.count - waits * burst.awaited - 1) * further
+
+    def _use_noc(self, thread: Thread, count: int, size: int, first: int, all_issued: int) -> int:
         """When the last copy is off the thread's link. It has one, whichever way its data goes."""
         on_noc = math.ceil(size / self._costs.noc_rate)
-        thread.inbound_free = max(thread.inbound_free, thread.time + issue) + count * on_noc
-        return max(thread.inbound_free, thread.time + count * issue + on_noc)
+        thread.inbound_free = max(thread.inbound_free, thread.time + first) + count * on_noc
+        return max(thread.inbound_free, thread.time + all_issued + on_noc)
 
     def start_transfer(self, thread: Thread, transfer: ir.Transfer) -> None:
         costs, pages, window = self._costs, transfer.local.pages, transfer.window
         size = self.program.page_bytes(transfer.local.buffer.dtype)
         if window is None:
-            self._use_noc(thread, pages, size, costs.transfer_issue)
+            self._use_noc(thread, pages, size, costs.transfer_issue, 0)
             is_remote = isinstance(transfer.source, ir.TeamSpan)
             latency = costs.l1_latency if is_remote else costs.loopback_latency
             thread.expect_copy(thread.inbound_free + latency, Cause.NOC)
         elif transfer.over_link:
-            thread.expect_copy(
-                self._use_noc(thread, pages, size, costs.dram_page_issue), Cause.LINK
-            )
+            issue = costs.dram_page_issue, self.price(transfer)[0]
+            thread.expect_copy(self._use_noc(thread, pages, size, *issue), Cause.LINK)
             self._send_over_link(thread, transfer)
         else:
-            kind: Literal["read", "write"] = "read" if window is transfer.source else "write"
+            kind: Literal["read", "write", "neighbour"] = "write"
+            if window is transfer.source:
+                kind = "neighbour" if window.tensor.is_sharded else "read"
             self.start_burst(thread, ir.Burst("", pages, size, kind, window.tensor.holders))
 
     def start_burst(self, thread: Thread, burst: ir.Burst) -> None:
-        costs, size, holders = self._costs, burst.size, burst.holders
+        costs, size, cause = self._costs, burst.size, _cause_of(burst)
         if burst.kind == "multicast":
             self._multicast(thread, burst.count * size)
             return
+        first, _ = self._issue(burst)
         if burst.kind == "bank":  # only its readers use that bank meanwhile
-            start = max(thread.inbound_free, thread.time + self._issue(size))
+            start = max(thread.inbound_free, thread.time + first)
             rate = costs.dram_direct_rate / burst.readers
             thread.inbound_free = start + math.ceil(burst.count * size / rate)
-            thread.expect_copy(thread.inbound_free + costs.dram_latency, Cause.DRAM)
+            thread.expect_copy(thread.inbound_free + costs.dram_latency, cause)
             return
-        cause, latency = (
-            (Cause.NOC, costs.l1_latency) if holders else (Cause.DRAM, costs.dram_latency)
-        )
-        thread.expect_copy(
-            self._use_noc(thread, burst.count, size, self._issue(size)) + latency, cause
-        )
-        rate = costs.dram_read_rate if burst.kind == "read" else costs.dram_write_rate
-        queues: dict[int | str, float] = {
-            holders: size / costs.l1_rate if holders else max(size / rate, costs.dram_request)
-        }
-        if burst.crossed and not holders:
-            queues[burst.kind] = size / costs.dram_crossed_rate
-        for name, each in queues.items():
+        done = self._use_noc(thread, burst.count, size, first, self._issuing(burst))
+        thread.expect_copy(done + self._latency(burst), cause)
+        drain = costs.queue_drain if cause == Cause.DRAM else costs.l1_drain
+        for name, count, each in self._queues(burst):
             if name not in self._servers:
-                self._servers[name] = Servers(holders or self._dram_banks, cause)
-            self._servers[name].request(thread, burst.count, each, costs.queue_drain)
+                self._servers[name] = Servers(count, cause)
+            self._servers[name].request(thread, burst.count, each, drain)
+
+    def _queues(self, burst: ir.Burst) -> Iterator[tuple[Hashable, int, float]]:
+        """Each queue's name, how many serve it, and for how long a copy keeps one busy."""
+        costs, size, writes = self._costs, burst.size, burst.kind == "write"
+        rate = costs.row_write_rate if writes else costs.row_read_rate
+        if burst.holders:
+            yield burst.holders, burst.holders, size / costs.l1_rate
+        if burst.kind == "neighbour":
+            yield burst.kind, self._links_used[0], size / costs.row_neighbour_rate
+        elif burst.holders:
+            yield ("to L1", writes), self._links_used[0], size / rate
+        elif burst.kind != "local":
+            yield ("to DRAM", writes), self._links_used[1], size / rate
+            rate = costs.dram_write_rate if writes else costs.dram_read_rate
+            yield "banks", self._dram_banks, max(size / rate, costs.dram_request)
+            if burst.crossed:
+                yield burst.kind, self._dram_banks, size / costs.dram_crossed_rate
 
     def start_multicast(self, thread: Thread, multicast: ir.Multicast) -> None:
         size = multicast.source.pages * self.program.page_bytes(multicast.source.buffer.dtype)
@@ -156,7 +204,7 @@ class TensixMachine(Machine):
         costs = self._costs
         start = max(thread.inbound_free, thread.time + costs.transfer_issue)
         thread.inbound_free = start + math.ceil(size / costs.multicast_rate)
-        thread.expect_copy(thread.inbound_free + costs.sync, Cause.NOC)
+        thread.expect_copy(thread.inbound_free + costs.multicast_start, Cause.NOC)
 
     def start_send(self, thread: Thread, send: ir.Send) -> None:
         costs = self._costs
@@ -171,6 +219,10 @@ class TensixMachine(Machine):
         down = y[targets // self._columns] - y[source // self._columns]
         hops: np.ndarray = across % self._costs.noc_size[0] + down % self._costs.noc_size[1]
         return hops
+
+
+def _cause_of(burst: ir.Burst) -> Cause:
+    return Cause.NOC if burst.holders or burst.kind in ("local", "neighbour") else Cause.DRAM
 
 
 def _cause(transfer: ir.Transfer, window: ir.Window) -> Cause:

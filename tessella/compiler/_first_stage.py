@@ -1,0 +1,127 @@
+"""The first stage, before differentiation: binds the kernels that stand for several of JAX's ops."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from tessella.compiler import _jaxprs
+from tessella.compiler._matching import fusions_in
+from tessella.compiler._policy import FORMATS, OPTIONS, Policy
+from tessella.compiler._substitution import substituted
+from tessella.core import _meshes
+from tessella.core._priced import Body, Priced
+from tessella.core._primitive import primitive
+from tessella.core._scope import Settings, scoped
+from tessella.core.graph._from_jaxpr import from_jaxpr
+from tessella.core.graph._graph import Graph, Match
+from tessella.core.graph._passes import live_nodes
+from tessella.errors import _ArgumentError
+
+_MOST_SCOPES_NAMED = 6
+
+Scope = tuple[str, ...]
+
+
+def under(policy: Policy, settings: Settings) -> Settings:
+    """The settings, with the policy's own options."""
+    options: dict[str, Any] = {name: getattr(policy, name) for name in OPTIONS}
+    options |= {name: options[name] and str(options[name]) for name in FORMATS}
+    return dataclasses.replace(settings, **options)
+
+
+class FirstStage:
+    def __init__(self, settings: Settings, policy: Policy | None, fuses_norms: bool) -> None:
+        self._settings, self._policy, self._fuses_norms = settings, policy, fuses_norms
+        self._used: set[str] = set()
+        self._policies: dict[Scope, Policy] = {}
+        self.is_differentiated = False
+        """Whether the function takes a gradient itself."""
+
+    def run(self, closed: Any, placed: Mapping[int, Any]) -> Any:
+        """`placed` has an array with the placement of some arguments, by their positions."""
+        jaxpr = self._rewritten((), self._settings, placed, closed.jaxpr, closed.consts)
+        for pattern, _ in self._policy._nested() if self._policy else ():
+            if pattern not in self._used:
+                scopes = list(filter(None, map("/".join, self._policies)))[:_MOST_SCOPES_NAMED]
+                fix = f"use one that matches, as in {', '.join(scopes)}" if scopes else ""
+                raise _ArgumentError(
+                    f"the policy's pattern {pattern!r} matches no scope of the function; "
+                    f"{fix or 'name its parts with jax.named_scope'}"
+                )
+        return closed.replace(jaxpr=jaxpr)
+
+    def _policy_at(self, outer: Scope, eqn: Any) -> Policy | None:
+        scope = (*outer, *_jaxprs.names_of(eqn))
+        if self._policy and scope not in self._policies:
+            self._policies[scope] = self._policy._at(scope, self._used)
+        return self._policies.get(scope)
+
+    def _settings_at(self, outer: Scope, eqn: Any) -> Settings:
+        policy = self._policy_at(outer, eqn)
+        return under(policy, self._settings) if policy else self._settings
+
+    def _rewritten(
+        self, scope: Scope, around: Settings, placed: Mapping[int, Any], jaxpr: Any, consts: Any
+    ) -> Any:
+        device, jaxpr = around.device, _jaxprs.inlined(jaxpr)
+        for eqn in jaxpr.eqns:
+            self._policy_at(scope, eqn)
+            self.is_differentiated |= "transpose" in _jaxprs.names_of(eqn, "Transform")
+        if self._fuses_norms:
+            graph = from_jaxpr(jaxpr)
+            where = {graph.arguments[i]: array for i, array in placed.items()}
+            jaxpr = substituted(graph, device, where, lambda n: self._policy_at(scope, n.origin))
+            jaxpr = _jaxprs.inlined(_jaxprs.pruned(jaxpr))
+        jaxpr = _jaxprs.pruned(_fused(from_jaxpr(jaxpr, consts), around))
+        eqns: list[Any] = []
+        for settings, run in itertools.groupby(jaxpr.eqns, lambda e: self._settings_at(scope, e)):
+            own = [self._with_bodies(scope, settings, eqn) for eqn in run]
+            eqns += own if settings == around else [_in_scope(jaxpr, own, settings)]
+        return jaxpr.replace(eqns=eqns)
+
+    def _with_bodies(self, outer: Scope, settings: Settings, eqn: Any) -> Any:
+        scope = (*outer, *_jaxprs.names_of(eqn))
+        return _jaxprs.with_bodies(eqn, functools.partial(self._rewritten, scope, settings, {}))
+
+
+def _fused(graph: Graph, settings: Settings) -> Any:
+    """The graph's jaxpr, with one equation for each match."""
+    values = (*graph.arguments, *(value for node in graph.nodes for value in node.outputs))
+    if any(_meshes.is_symbolic(value.shape) for value in values):
+        return graph.origin
+    order = {node: i for i, node in enumerate(graph.nodes)}
+    live = live_nodes(graph.nodes, graph.results)
+    found = fusions_in(live, graph.results, settings.device, is_lowered=False)
+    bound = {match.last: _bound(match, graph, order) for match in found}
+    return graph.origin.replace(eqns=[bound.get(node) or node.origin for node in graph.nodes])
+
+
+def _bound(match: Match, graph: Graph, order: Mapping[Any, int]) -> Any:
+    eqns = [node.origin for node in sorted({*match.inner, match.last}, key=order.__getitem__)]
+    if match.price is None or any(eqn.effects for eqn in eqns):
+        return None
+    results = [value.origin for node in (*match.shown, match.last) for value in node.outputs]
+    closed, operands = _jaxprs.cut_out(
+        graph.origin, eqns, [x.origin for x in match.inputs], results
+    )
+    op = Priced(match.price, Body(closed))
+    return eqns[-1].replace(
+        primitive=primitive(op.primitive_name), params={"op": op}, invars=operands, outvars=results
+    )
+
+
+def _in_scope(whole: Any, eqns: Sequence[Any], settings: Settings) -> Any:
+    """One call, whose name has the settings. JAX drops the results that nothing reads."""
+    results = [var for eqn in eqns for var in eqn.outvars]
+    closed, operands = _jaxprs.cut_out(whole, eqns, [], results)
+    function = scoped(jaxpr_as_fun(closed), settings)
+    with eqns[0].ctx.manager:
+        traced = jax.make_jaxpr(lambda *xs: function(*xs))(*(each.aval for each in operands))
+    (eqn,) = traced.eqns
+    source = eqn.source_info.replace(traceback=eqns[0].source_info.traceback)
+    return eqn.replace(invars=operands, outvars=results, source_info=source)

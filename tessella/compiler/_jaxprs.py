@@ -1,0 +1,96 @@
+"""Editing jaxprs: inlining, cutting a part out, and rewriting the bodies of control flow."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+
+from tessella._jax_versions import REMAT_PRIMITIVES
+from tessella.core._scope import settings_of
+
+_CONTAINERS = ("jit", "scan", "while", "cond", *REMAT_PRIMITIVES, "closed_call", "shard_map")
+"""A function with a derivative rule of its own is left as it is."""
+
+
+def names_of(eqn: Any, kind: str = "Scope") -> list[str]:
+    """Those of the scopes around it, or of the `Transform`s."""
+    return [each.name for each in eqn.source_info.name_stack.stack if type(each).__name__ == kind]
+
+
+def inlined(jaxpr: Any) -> Any:
+    """With the equations of each plain jit in its place."""
+    eqns: list[Any] = []
+    names = {var: var for var in (*jaxpr.constvars, *jaxpr.invars)}
+    return jaxpr.replace(outvars=_copied(jaxpr, names, eqns, None), eqns=eqns)
+
+
+def _copied(jaxpr: Any, names: dict[Any, Any], eqns: list[Any], outer: Any) -> list[Any]:
+    def read(atoms: Iterable[Any]) -> list[Any]:
+        return [each if isinstance(each, Literal) else names[each] for each in atoms]
+
+    for eqn in jaxpr.eqns:
+        where = eqn.source_info
+        if outer is not None:
+            is_users = bool(source_info_util.summarize(where))
+            traceback = where.traceback if is_users else outer.traceback
+            where = where.replace(
+                traceback=traceback, name_stack=outer.name_stack + where.name_stack
+            )
+        if _is_plain_jit(eqn):
+            body = eqn.params["jaxpr"].jaxpr
+            results = _copied(
+                body, dict(zip(body.invars, read(eqn.invars), strict=True)), eqns, where
+            )
+        else:
+            results = [Var(each.aval) for each in eqn.outvars]
+            eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results, source_info=where))
+        names.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _is_plain_jit(eqn: Any) -> bool:
+    if eqn.primitive.name != "jit" or settings_of(eqn.params["name"]) or eqn.effects:
+        return False
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    is_free = all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
+    return is_free and not eqn.params["jaxpr"].consts
+
+
+def pruned(jaxpr: Any) -> Any:
+    """Without the equations that nothing needs."""
+    needed, kept = {id(each) for each in jaxpr.outvars}, []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(id(each) in needed for each in eqn.outvars):
+            needed.update(map(id, eqn.invars))
+            kept.append(eqn)
+    return jaxpr.replace(eqns=kept[::-1])
+
+
+def cut_out(whole: Any, eqns: Sequence[Any], first: Sequence[Any], results: Sequence[Any]) -> Any:
+    """The equations as a closed jaxpr, and its operands: the `first`, and all else that they read."""
+    made = {var for eqn in eqns for var in eqn.outvars}
+    taken: dict[Any, None] = {}
+    for atom in first:  # one that is a literal, or is given twice, is passed and not read
+        taken[Var(atom.aval) if isinstance(atom, Literal) or atom in taken else atom] = None
+    read = (var for eqn in eqns for var in eqn.invars if not isinstance(var, Literal))
+    taken |= dict.fromkeys(var for var in read if var not in made)
+    effects = frozenset().union(*(eqn.effects for eqn in eqns))
+    about = whole.debug_info._replace(arg_names=None, result_paths=None)
+    part = Jaxpr([], list(taken), list(results), list(eqns), effects, about)
+    return ClosedJaxpr(part, []), [*first, *list(taken)[len(first) :]]
+
+
+def with_bodies(eqn: Any, rewrite: Callable[[Any, Sequence[Any]], Any]) -> Any:
+    """`rewrite` takes a jaxpr and its constants, and gives a jaxpr."""
+    if eqn.primitive.name not in _CONTAINERS or settings_of(eqn.params.get("name", "")):
+        return eqn
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Jaxpr):
+            return rewrite(value, getattr(value, "consts", ()))
+        if isinstance(value, ClosedJaxpr):
+            return value.replace(jaxpr=rewrite(value.jaxpr, value.consts))
+        return tuple(map(changed, value)) if type(value) is tuple else value
+
+    return eqn.replace(params={name: changed(value) for name, value in eqn.params.items()})

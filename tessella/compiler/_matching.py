@@ -1,0 +1,21 @@
+"""Asks every op what it can stand for. Both stages do."""
+
+from collections.abc import Sequence
+
+from tessella.chips._description import Device
+from tessella.core._op import op_classes
+from tessella.core._tags import OnHost
+from tessella.core.graph._algebra import accepted, subject
+from tessella.core.graph._graph import GraphNode, Match, Value
+
+_OPAQUE = ("pallas_call",)
+"""On a CPU these lower to ordinary ops, which say nothing of what a chip would run."""
+
+
+def fusions_in(
+    nodes: Sequence[GraphNode], results: Sequence[Value], device: Device, *, is_lowered: bool
+) -> list[Match]:
+    found = subject(nodes, results, device, is_lowered=is_lowered)
+    matches = [match for cls in op_classes() for match in cls.fusions(found)]
+    matches += [Match(node, [], [], OnHost(node.name)) for node in found.named(*_OPAQUE)]
+    return list(accepted(matches, found))

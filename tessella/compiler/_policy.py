@@ -1,0 +1,137 @@
+"""`Policy`: the formats and the fidelity that a model runs in, by scope."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import itertools
+import json
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from tessella.chips._formats import BLOCK_FLOATS, BlockFloat, format_name
+from tessella.core._arguments import checked_choice, checked_flag, opened
+from tessella.core._stock import FIDELITIES
+from tessella.errors import UnsupportedError, _ArgumentError
+
+FORMAT, VERSION = "tessella.policy", 1
+FORMATS = ("weights", "activations")
+FLAGS = ("fp32_accumulate", "packer_l1_acc", "approximate")
+OPTIONS = (*FORMATS, "math_fidelity", *FLAGS)
+
+
+class _Unstated(str):
+    """A default that an override does not impose."""
+
+    __slots__ = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Policy:
+    """The formats and the compute settings of an offloaded function. None is ttnn's default.
+
+    Args:
+        weights: the format of the weights of matmuls and convolutions: a dtype or a block float.
+            None keeps what the model has.
+        activations: the same for what the kernels hand on to one another.
+        math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`.
+        fp32_accumulate: keep partial sums in float32.
+        packer_l1_acc: add up a matmul's blocks of K in L1.
+        approximate: take the fast forms of GELU and of softmax's exponential.
+        norm: `fused`, or `ttnn` for Tenstorrent's own kernel.
+        overrides: policies by scope. A key is a pattern such as `"*mlp*"`, for a report's `scope`
+            or the start of one. Each inherits what it leaves out, and later ones come last.
+    """
+
+    weights: DTypeLike | BlockFloat | None = None
+    activations: DTypeLike | BlockFloat | None = None
+    math_fidelity: str | None = None
+    fp32_accumulate: bool | None = None
+    packer_l1_acc: bool | None = None
+    approximate: bool | None = None
+    norm: str | None = _Unstated("fused")
+    overrides: Mapping[str, Policy] | None = dataclasses.field(default=None, compare=False)
+    _in_order: tuple[tuple[str, Policy], ...] = dataclasses.field(default=(), init=False)
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {}
+        for name in (each for each in (*OPTIONS, "norm") if getattr(self, each) is not None):
+            checked[name] = _checked(name, getattr(self, name))
+        given = {} if self.overrides is None else self.overrides
+        if not isinstance(given, Mapping) or not all(
+            isinstance(key, str) and isinstance(each, Policy) for key, each in given.items()
+        ):
+            raise _ArgumentError(
+                f"overrides={given!r} does not map patterns to policies; write it as "
+                '{"*mlp*": Policy(weights=bfloat4_b)}'
+            )
+        own = {
+            key: dataclasses.replace(each, norm=None) if isinstance(each.norm, _Unstated) else each
+            for key, each in given.items()
+        }
+        checked |= {"overrides": types.MappingProxyType(own), "_in_order": tuple(own.items())}
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def to_json(self) -> str:
+        """In a versioned format that `from_json` reads."""
+        return json.dumps({"format": FORMAT, "version": VERSION, **self._stored()})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Policy:
+        stored = opened(text, FORMAT, VERSION, "a Tessella policy", "Policy.to_json")
+        try:
+            return cls._read({k: v for k, v in stored.items() if k not in ("format", "version")})
+        except (TypeError, AttributeError) as error:
+            raise _ArgumentError(f"the policy is damaged ({error}); write it again") from None
+
+    def __repr__(self) -> str:
+        given = self._stated() | ({"overrides": dict(self._in_order)} if self._in_order else {})
+        return f"Policy({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Policy.from_json, (self.to_json(),)
+
+    def _stated(self) -> dict[str, Any]:
+        values = ((name, getattr(self, name)) for name in (*OPTIONS, "norm"))
+        return {n: v for n, v in values if v is not None and not isinstance(v, _Unstated)}
+
+    def _stored(self) -> dict[str, Any]:
+        own = {n: str(v) if n in FORMATS else v for n, v in self._stated().items()}
+        return own | {"overrides": {key: each._stored() for key, each in self._in_order}}
+
+    @classmethod
+    def _read(cls, stored: dict[str, Any]) -> Policy:
+        overrides = {key: cls._read(each) for key, each in stored.get("overrides", {}).items()}
+        return cls(**stored | {"overrides": overrides})
+
+    def _at(self, scope: Sequence[str], used: set[str]) -> Policy:
+        """What holds in that scope. The patterns that match it are added to `used`."""
+        paths = list(itertools.accumulate(scope, lambda outer, name: f"{outer}/{name}")) or [""]
+        stated = self._stated()
+        for pattern, each in self._in_order:
+            if any(fnmatch.fnmatchcase(path, pattern) for path in paths):
+                used.add(pattern)
+                stated |= each._at(scope, used)._stated()
+        return Policy(**stated)
+
+    def _nested(self) -> list[tuple[str, Policy]]:
+        """Its overrides, at any depth."""
+        return [each for own in self._in_order for each in (own, *own[1]._nested())]
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in FLAGS:
+        return checked_flag(name, value)
+    if name in FORMATS:
+        if "float" not in (own := format_name(value)):
+            raise UnsupportedError(
+                f"{name}={value!r} is not a format; use jnp.float32, jnp.bfloat16, jnp.float16, "
+                "tessella.bfloat8_b or tessella.bfloat4_b"
+            )
+        return BLOCK_FLOATS.get(own, own)
+    choices = FIDELITIES if name == "math_fidelity" else ("fused", "ttnn")
+    return value if isinstance(value, _Unstated) else checked_choice(name, value, choices)

@@ -1,0 +1,154 @@
+"""The second stage, after vmap, grad and remat: kernels, layouts and memory. It changes no value."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.compiler._epilogues import Epilogues
+from tessella.compiler._footprint import footprint_of
+from tessella.compiler._from_stablehlo import from_stablehlo
+from tessella.compiler._layouts import choose_layouts
+from tessella.compiler._matching import fusions_in
+from tessella.compiler._storage import Storage, bodies
+from tessella.core._op import Op, op_classes
+from tessella.core._scope import Settings
+from tessella.core._stock import StockOp
+from tessella.core._tags import OnHost
+from tessella.core._tensor import Tensor
+from tessella.core.graph._graph import Graph, GraphNode, Value
+from tessella.core.graph._passes import inline, live_nodes
+
+_FLOW = ("while", "cond", "shard_map")
+
+
+def selected(symbols: Any, function: str, settings: Settings) -> Graph:
+    """The offloaded function's graph, with each node's `launches` and `is_free` filled in."""
+    stock = (cls for cls in op_classes() if issubclass(cls, StockOp))
+    kernels = {name: cls for cls in stock for name in cls.computes}
+    graph = inline(from_stablehlo(symbols, function, settings))
+    for body in bodies(graph):
+        _match(body, settings)
+    storage = Storage(graph, kernels)
+    for work in storage.work.values():
+        epilogues = Epilogues(storage.uses)
+        for node in work:
+            if op := node.op or kernels[node.name].select(node):
+                _assign(node, op)
+                epilogues.take(node)
+            node.is_free = op is not None
+        epilogues.finish()
+    returned = {each.stored for each in graph.results}
+    for body in bodies(graph):
+        for value in body.arguments if body is not graph else ():
+            _store(value, None if value.stored is not value else settings.activations)
+        for node in (each for each in body.flat() if each.op):
+            _settle(node, returned)
+    for body in bodies(graph):
+        if settings.optimize and settings.device.family == "tensix":
+            choose_layouts(body, settings.device)
+        for node in body.flat():
+            own = node.launches or (node.op.expanded() if node.op and not node.op.is_empty else ())
+            node.launches = [*own, *storage.written.get(node, ())]
+    graph.footprint = footprint_of(graph, settings.device)
+    return graph
+
+
+def lacking_kernels(graph: Graph) -> str:
+    """Says which ops are left to the host, if any that work on arrays are."""
+    names = {
+        tag.name if isinstance(tag := node.params.get("tag"), OnHost) else _name(node)
+        for body in bodies(graph)
+        for node in body.flat()
+        if not node.is_free and node.name not in _FLOW
+        if node.name != "tagged" or isinstance(node.params["tag"], OnHost)
+        if any(each.size > 1 for each in node.outputs)
+    }
+    return ", ".join(sorted(names)) and (
+        f"offload has no kernel for {', '.join(sorted(names))}, so the count leaves that out as "
+        "host work; write it with other ops, or call it outside offload"
+    )
+
+
+def _name(node: GraphNode) -> str:
+    attributes = node.origin.attributes
+    return (
+        str(attributes["call_target_name"].value) if "call_target_name" in attributes else node.name
+    )
+
+
+def _match(body: Graph, settings: Settings) -> None:
+    """For what the first stage could not see. The last node of each match stands for it."""
+    nodes = list(body.flat())
+    matches = fusions_in(nodes, body.results, settings.device, is_lowered=True)
+    for match in matches:
+        made = {value for node in match.inner for value in node.outputs}
+        read = (x for node in (*match.inner, match.last) for x in node.inputs if x not in made)
+        others = dict.fromkeys(x for x in read if x not in match.inputs)
+        last = match.last
+        last.name, last.inputs, last.params = (
+            "tagged",
+            [*match.inputs, *others],
+            {"tag": match.price},
+        )
+    inner = {node for match in matches for node in match.inner}
+    kept = [*body.results, *(x for node in nodes if node not in inner for x in node.reads())]
+    for node in inner.difference(live_nodes(nodes, kept)):
+        node.name, node.inputs, node.outputs, node.is_free = "fused", [], [], True
+
+
+def _assign(node: GraphNode, op: Op) -> None:
+    node.op = _on_tiles(op, node) if isinstance(op, StockOp) else op
+    for value, tensor in zip(node.outputs, op.results, strict=False):
+        value.matrix = tensor if tensor.size == value.size else None
+
+
+def _on_tiles(op: StockOp, node: GraphNode) -> StockOp:
+    """If all that varies along the first axis is on the same tiles, the result is there too."""
+    varying = [
+        each
+        for each in node.inputs
+        if each.view.shape[:1] not in ((), (1,)) or each.stored.location.tiles
+    ]
+    places = {each.stored.location.tiles for each in varying}
+    if len(places) != 1 or not (tiles := places.pop()) or op.tiles:
+        return op
+    own = op.on_tiles(node, varying, tiles)
+    if own and own.result_tiles:
+        node.outputs[0].location = varying[0].stored.location
+    return own or op
+
+
+def _settle(node: GraphNode, returned: set[Value]) -> None:
+    """Gives the op its arrays as they now lie, in the policy's formats, and its options."""
+    op, settings = node.op, node.settings
+    if op is None:
+        return
+    if op.can_move:
+        is_narrow = settings.activations in (*BLOCK_FLOATS, "bfloat16", "float16")
+        for i, value in enumerate(node.inputs):
+            is_matrix = i == 1 and op.kind in ("matmul", "conv2d")
+            narrow = settings.device._matmul_dtype if is_narrow else None
+            if value.stored.is_weight:
+                _store(value.stored, settings.weights if is_matrix else narrow)
+        kept = node.inputs[0].stored.location.block_float if node.inputs else None
+        for value in node.outputs:
+            own = None if value in returned else settings.activations
+            _store(value, kept if isinstance(op, StockOp) and op.keeps_format and kept else own)
+        op = op.relocated(_found(op.operands, node.inputs), _found(op.results, node.outputs))
+    node.op = op.within(settings)
+
+
+def _store(value: Value, name: str | None) -> None:
+    """A format that was set before stays."""
+    if name and "float" in value.dtype and not (value.location.block_float or value.is_placed):
+        value.location = dataclasses.replace(value.location, block_float=name)
+
+
+def _found(tensors: Sequence[Tensor], values: Sequence[Value]) -> list[Tensor]:
+    found = [value.tensor(each.shape) for each, value in zip(tensors, values, strict=False)]
+    for tensor, value in zip(found, values, strict=False):
+        stored = value.stored
+        if not (stored.matrix or stored.location.home) and tensor.size == stored.size:
+            stored.matrix = tensor
+    return [*found, *tensors[len(found) :]]

@@ -1,0 +1,135 @@
+"""Ordinary JAX ops that are priced as one kernel. Their values and derivatives stay XLA's."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import ad, mlir
+
+from tessella.core import _meshes
+from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placeholders
+from tessella.core._op import Op
+from tessella.core._primitive import Batched, Pair, Rules, is_zero, zero_like
+from tessella.core._scope import Settings, scoped
+from tessella.core._tags import Tag
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Body:
+    """A closed jaxpr, which JAX must not take for a function that the primitive calls."""
+
+    closed: Any
+
+    @classmethod
+    def of(cls, fn: Callable[..., Sequence[Any]], *operands: Any) -> "Body":
+        return cls(jax.make_jaxpr(fn)(*map(jax.typeof, operands)))
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        return list(jaxpr_as_fun(self.closed)(*operands))
+
+    def __repr__(self) -> str:
+        return f"{len(self.closed.eqns)} ops"
+
+
+class Priced(Rules):
+    price: Tag
+    """An op's operands are the first of the body's."""
+    body: Body
+    settings: Settings | None = None
+    """For a derivative that has no kernel, unless an `offload` is around it."""
+
+    @property
+    def primitive_name(self) -> str:
+        return self.price.kind
+
+    def result_types(self, *avals: Any) -> Sequence[Any]:
+        return list(self.body.closed.out_avals)
+
+    def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return self.body(*operands)
+
+    def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        avals: Any = [*ctx.avals_in, *ctx.avals_out]
+        if isinstance(self.price, Op):
+            if unpriced := _meshes.why_any_unpriced(ctx):
+                return lower_tagged(ctx, args, unpriced, self.values)
+            if is_outline(ctx) and all(jnp.issubdtype(a.dtype, jnp.floating) for a in avals):
+                return emit_tagged(ctx, args, self.price, lambda *_: placeholders(ctx))
+        return lower_tagged(ctx, args, self.price, self.values)
+
+    def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
+        price, mapped = self.price, [dim is not None for dim in dims]
+        operands = [jnp.moveaxis(x, d, 0) if d else x for x, d in zip(operands, dims, strict=True)]
+        if isinstance(price, Op):
+            price = price.for_members(operands[mapped.index(True)].shape[0], mapped)
+        body = Body.of(jax.vmap(self.body, tuple(0 if m else None for m in mapped)), *operands)
+        results = Priced(price, body, self.settings).bind(*operands)
+        return results, [0] * len(results)
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
+        results, varied = self.bind(*primals), tuple(not is_zero(each) for each in tangents)
+        if not any(varied) or not any(jnp.issubdtype(r.dtype, jnp.inexact) for r in results):
+            return results, list(map(zero_like, results))
+        tangent, given = _Tangent(self, varied), [*primals, *itertools.compress(tangents, varied)]
+        has_kernel = isinstance(self.price, Op) and self.price.backward(varied)
+        return results, tangent.bind(*given) if has_kernel else tangent.values(*given)
+
+
+class _Tangent(Rules):
+    """Takes the operands, and the tangents of those that are `varied`. Its transpose is a kernel.
+
+    Under anything else it is ordinary ops.
+    """
+
+    primitive_name = "priced_tangent"
+    of: Priced
+    varied: tuple[bool, ...]
+
+    def result_types(self, *avals: Any) -> Sequence[Any]:
+        return [aval.to_tangent_aval() for aval in self.of.result_types()]
+
+    def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        def pushed_forward(*given: Any) -> Any:
+            primals, tangents = given[: len(self.varied)], given[len(self.varied) :]
+            return jax.jvp(*self._of_varied(primals), tangents)[1]
+
+        settings = self.of.settings
+        return list((scoped(pushed_forward, settings) if settings else pushed_forward)(*operands))
+
+    def _of_varied(self, primals: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        def body(*changed: Any) -> Any:
+            new = iter(changed)
+            given = zip(primals, self.varied, strict=True)
+            return self.of.body(*(next(new) if varies else x for x, varies in given))
+
+        return body, tuple(itertools.compress(primals, self.varied))
+
+    def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
+        results = jax.vmap(self.values, tuple(dims))(*operands)
+        return results, [0] * len(results)
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
+        changes = list(map(ad.instantiate_zeros, tangents))
+        results: Pair = jax.jvp(self.values, list(primals), changes)
+        return results
+
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Any]:
+        count, forward = len(cotangents), self.of.price
+        if all(map(is_zero, cotangents)):
+            return [None] * len(operands)
+
+        def pulled_back(*given: Any) -> Any:
+            body, varied = self._of_varied(given[count:])
+            return jax.vjp(body, *varied)[1](list(given[:count]))
+
+        given = [*map(ad.instantiate_zeros, cotangents), *operands[: len(self.varied)]]
+        price = forward.backward(self.varied) if isinstance(forward, Op) else None
+        body = Body.of(pulled_back, *given)
+        gradients = Priced(price or forward, body, self.of.settings).bind(*given)
+        tangents = zip(gradients, operands[len(self.varied) :], strict=True)
+        found = (each if ad.is_undefined_primal(of) else None for each, of in tangents)
+        return [*[None] * len(self.varied), *found]

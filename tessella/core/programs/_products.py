@@ -1,0 +1,42 @@
+"""What a Tensix core does for a block of a matmul or of a convolution."""
+
+from tessella.core._stock import StockOp
+from tessella.core.programs._building import Code
+from tessella.sim import _program as ir
+
+
+def subblock(op: StockOp, m: int, n: int) -> tuple[int, int]:
+    """The largest that divides a block of the result, and fits half of the registers."""
+    room = 4 if op.fp32_accumulate else 8
+    fitting = ((h, w) for w in range(1, room + 1) for h in range(1, room // w + 1))
+    dividing = (each for each in fitting if not m % each[0] and not n % each[1])
+    return max(dividing, key=lambda each: (each[0] * each[1], each[1]))
+
+
+def products(
+    op: StockOp, dtypes: tuple[str, str], m: int, k: int, n: int, sub: tuple[int, int] | None = None
+) -> ir.Operate:
+    """A page of one operand is kept while a subblock's side of the other's passes."""
+    height, width = sub or subblock(op, m, n)
+    inputs = dtypes[::-1] if width >= height else dtypes
+    reuse = max(height, width)
+    return ir.Operate("matmul", m * k * n, inputs, op.intermediate, op.phases, k, reuse=reuse)
+
+
+def activation_of(op: StockOp, name: str) -> str:
+    return "gelu_approx" if op.approximate and name.startswith("gelu") else name
+
+
+def epilogue(op: StockOp, pages: int, has_bias: bool) -> Code:
+    """The sums come back from L1 for the bias. The activation works on them in the registers."""
+    bias = ir.Operate("add", pages, (op.intermediate,), op.result.dtype)
+    names = [activation_of(op, op.activation)] if op.activation not in (None, "relu") else []
+    return [*[bias] * has_bias, *(ir.Operate(name, pages, (), None) for name in names)]
+
+
+def shared(name: str, pages: int, size: int, *, sends: bool, senders: int) -> Code:
+    """One core of each of so many groups multicasts pages to the others."""
+    if not sends:
+        return [ir.Await(name, senders, "team")]
+    multicast = ir.Burst(name, pages, size, "multicast")
+    return [multicast, ir.Barrier(), ir.Signal(name), ir.Await(name, senders, "self")]

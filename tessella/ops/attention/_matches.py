@@ -1,0 +1,127 @@
+"""Recognises attention: a product, a softmax along its keys, and a product that sums over those."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tessella._integers import ceil_div
+from tessella.core._tensor import Tensor
+from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, comes_from
+from tessella.core.graph._graph import GraphNode, Subject, Value
+from tessella.ops.attention._masks import Band, band_of, index_of, rows_of, visible_after
+from tessella.ops.softmax import _matches as softmax
+
+_SCALINGS = ("mul", "div")
+_ON_SCORES = (*VIEWS, *softmax.MASKING, *_SCALINGS, "tanh")
+
+
+class Found(NamedTuple):
+    last: GraphNode
+    inputs: list[Value]
+    inner: list[GraphNode]
+    operands: tuple[Tensor, ...]
+    result: Tensor
+    band: Band | None
+
+
+_Masking = tuple[GraphNode, Value, int]
+"""A node, the scores that it masks, and their keys' axis."""
+
+
+def attentions(found: Subject) -> Iterator[Found]:
+    for exp in found.named("exp", "exp2"):
+        # The smallest, since all that is around it is walked here.
+        core = min(softmax.softmaxes(found, exp), key=lambda s: len(s.inner), default=None)
+        if core and (before := _to_scores(core)) and (after := _to_values(core, found)):
+            yield from _sized(core, before, after)
+
+
+def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Masking], int] | None:
+    """The nodes back to the first product, those that mask, and that product's axis of keys."""
+    own = {core.x, *(node.outputs[0] for node in core.inner)}
+    masking = [
+        (node, scores, core.axis)
+        for node in core.inner
+        if node.name in softmax.MASKING and not own.issuperset(arrays(node))
+        for scores in own.intersection(node.inputs)
+        if scores.shape == core.x.shape
+    ]
+    x, axis, path = core.x, core.axis, []
+    while (node := x.producer) and node.name in _ON_SCORES:
+        back = {new: old for old, new in axis_map(node).items()}
+        scores = node.inputs[0] if node.name in VIEWS else softmax.scores_of(node)
+        if scores is None or axis not in back:
+            return None
+        masking += [(node, scores, axis)] * (len(arrays(node)) > 1)
+        x, axis = scores, back[axis]
+        path.append(node)
+    return ([*path, node], masking, axis) if node and node.name == "dot_general" else None
+
+
+def _to_values(core: softmax.Found, found: Subject) -> tuple[list[GraphNode], Value] | None:
+    """The nodes on to the second product, and its values. A dropout may be among them."""
+    (p,), axis, path = core.last.outputs, core.axis, [core.last]
+    while (node := found.only_reader(p)) and node.name in (*VIEWS, "select", *_SCALINGS):
+        others = [each for each in arrays(node) if each is not p]
+        if axis not in axis_map(node) or any(comes_from(each, p) for each in others):
+            return None
+        (p,), axis = node.outputs, axis_map(node)[axis]
+        path.append(node)
+    if node is None or node.name != "dot_general" or node.inputs[0] is node.inputs[1]:
+        return None
+    side = node.inputs.index(p)
+    is_over_keys = tuple(node.params["dimension_numbers"][0][side]) == (axis,)
+    return ([*path, node], node.inputs[1 - side]) if is_over_keys else None
+
+
+def _sized(
+    core: softmax.Found,
+    before: tuple[list[GraphNode], list[_Masking], int],
+    after: tuple[list[GraphNode], Value],
+) -> Iterator[Found]:
+    (back, masking, axis), ((*on, last), v), (result,) = before, after, after[0][-1].outputs
+    product = back[-1]
+    contracted, batched = product.params["dimension_numbers"]
+    free = [
+        [size for i, size in enumerate(x.shape) if i not in (*contracted[side], *batched[side])]
+        for side, x in enumerate(product.inputs)
+    ]
+    if axis < len(batched[0]) or not result.size:
+        return
+    side = int(axis < len(batched[0]) + len(free[0]))
+    q, k = product.inputs[side], product.inputs[1 - side]
+    keys, width = core.x.shape[core.axis], math.prod(q.shape[i] for i in contracted[side])
+    # Any other free axis of the queries is that of a group's heads.
+    beside = [size for i, size in enumerate(core.x.shape) if i != core.axis and size in free[side]]
+    queries = beside[-1] if beside else 1
+    heads = core.x.size // (queries * keys)
+    if math.prod(free[1 - side]) != keys:
+        return
+    band, masks = _masks(masking, queries, keys)
+    for through in ((*VIEWS, *_SCALINGS), VIEWS):  # a scaled operand may have other readers
+        inner = [*back, *core.inner, *on]
+        inputs = [behind(x, inner, through) for x in (q, k, v)] + [behind(m, inner) for m in masks]
+        value_width = result.size // (heads * queries)
+        key_heads = max(inputs[1].size // (keys * width), 1)
+        shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
+        operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]
+        operands += [Tensor((ceil_div(m.size, keys), keys), "bfloat16") for m in inputs[3:]]
+        made = Tensor((heads, queries, value_width), result.dtype)
+        yield Found(last, inputs, inner, tuple(operands), made, band)
+
+
+def _masks(masking: list[_Masking], queries: int, keys: int) -> tuple[Band | None, list[Value]]:
+    """The band that is all they leave, or else the largest of them."""
+    visible: Any = np.ones((len(rows_of(queries)), keys), bool)
+    for node, scores, axis in masking:
+        index = index_of(scores.shape, axis, queries)
+        own = index and visible_after(node, scores, index)
+        visible = None if own is None or visible is None else visible & own
+    if visible is not None and visible.all():
+        return None, []
+    if visible is not None and (band := band_of(visible, queries)):
+        return band, []
+    given = [x for node, scores, _ in masking for x in arrays(node) if x is not scores]
+    return None, [max(given, key=lambda each: behind(each, []).size)]

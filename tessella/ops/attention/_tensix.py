@@ -1,0 +1,134 @@
+"""ttnn's flash attention: keys pass a chunk of queries in chunks, and the softmax is kept running.
+
+In prefill the chunks of queries are dealt to the cores. Causal ones go in pairs, an early one with
+a late one, so that all cores take as many steps. Where all chunks see the same keys, the first core
+of each head reads them, and each passes them on to the next.
+
+In decode, the heads that share keys are the rows of one chunk. If there are more cores than chunks,
+a team shares one chunk's keys, and each of its cores is priced as the one that merges the results.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.core._tensor import Tensor, interleaved_l1
+from tessella.core.programs import _pieces as pieces
+from tessella.core.programs._building import Code, repeat
+from tessella.core.programs._products import products
+from tessella.core.programs._rings import emptied, filled, ring
+from tessella.sim import _program as ir
+
+if TYPE_CHECKING:
+    from tessella.ops.attention._op import Attention
+
+_LARGEST_TEAM = 16
+_BYTES_IN_FLIGHT = 512 * 1152
+"""All readers together wait after so many (tt-metal's get_barrier_read_threshold)."""
+
+
+def steps_of(op: Attention, queries: int, keys: int) -> np.ndarray:
+    """How many chunks of so many keys each chunk of so many queries meets."""
+    (_, rows, _), length = op.q.shape, op.k.shape[1]
+    first = np.arange(0, rows, queries) + op.offset
+    end = np.clip(first + queries, 1, length) if op.is_causal else np.full_like(first, length)
+    start = np.clip(first - op.window + 1, 0, end - 1) if op.window else 0 * first
+    steps: np.ndarray = -(-end // keys) - start // keys
+    return steps
+
+
+def _loads(op: Attention, steps: np.ndarray, heads: int) -> list[tuple[int, int, list[int]]]:
+    """Chunks of queries, the steps of each, and the cores that take so many."""
+    chunks, mean, most = heads * len(steps), int(np.ceil(steps.mean())), int(steps.max())
+    if chunks <= op.cores:
+        busiest = chunks if mean == most else ceil_div(chunks, 2)
+        groups = [(most, range(busiest)), (max(2 * mean - most, 1), range(busiest, chunks))]
+        return [(1, count, list(cores)) for count, cores in groups if cores]
+    together = 1 if mean == most else 2
+    shares = pieces.by_share(ceil_div(chunks, together), range(op.cores))
+    return [(share * together, mean, cores) for share, cores in shares.items()]
+
+
+def program(op: Attention, more_products: int = 0) -> ir.Program:
+    """A backward pass takes `more_products` in each step."""
+    (heads, rows, _), key_heads = op.q.shape, op.k.shape[0]
+    width, value_width = op.q.columns, op.v.columns
+    m, n = op.chunks
+    steps, team = steps_of(op, m * PAGE, n * PAGE), 1
+    if op.is_decode:
+        heads, steps = key_heads * ceil_div(heads // key_heads * rows, PAGE), steps[-1:]
+        team = min(max(op.cores // heads, 1), int(steps[0]), _LARGEST_TEAM)
+        heads, steps = heads * team, -(-steps // team)
+    masks = [op.mask] if op.mask else []
+    mask_pages = n * (m if op.mask and op.mask.shape[0] >= rows else 1)
+    queries, key_ring, value_ring, out, *mask_rings = rings = [
+        ring("q", op.q.dtype, 2 * m * width),
+        ring("k", op.k.dtype, 2 * n * width),
+        ring("v", op.v.dtype, 2 * n * value_width),
+        ring("out", op.result.dtype, m * value_width),
+        *(ring("mask", each.dtype, 2 * mask_pages) for each in masks),
+    ]
+    scratch = ir.Buffer("scores and sums", op.intermediate, m * (n + 2 * value_width + 5))
+    passes = functools.partial(pieces.passes, op)
+    exp = [("column_exp", 1)] * (1 if op.exp_approx_mode else 2)  # the exact one is refined once
+    rescale = passes([("maximum", 1), *exp, ("mul", 2)], m) + passes(
+        [("mul", 2)], m * value_width
+    )
+    scores = [ir.Configure(), products(op, (op.q.dtype, op.k.dtype), m, width, n)]
+    weighted = [ir.Configure(), products(op, (op.intermediate, op.v.dtype), m, n, value_width)]
+    # With 16-bit sums, the kernel takes the exponential as it packs, beside the next product.
+    softmax = [("reduce", 1), *[("add", 1)] * op.fp32_accumulate, ("flash_exp", 1)]
+    step = [
+        *emptied([key_ring], n * width, scores),
+        *emptied(mask_rings, mask_pages, passes([("add", 2)] * len(masks), m * n)),
+        *passes(softmax, m * n),
+        *passes([("add", 1), ("mul", 2)] * bool(more_products), m * n),
+        *emptied([value_ring], n * value_width, weighted * (1 + more_products)),
+        *rescale,
+    ]
+    divide = passes([("reduce", 1), ("reciprocal", 1)], m) + passes([("mul", 2)], m * value_width)
+    loads = _loads(op, steps, heads)
+    working = sum(len(cores) for _, _, cores in loads)
+
+    def read(buffer: ir.Buffer, array: Tensor, pages: int) -> Code:
+        at_once = max(_BYTES_IN_FLIGHT // working // array.page_bytes, 1)
+        return pieces.read(buffer, array, pages, buffer.name, at_once)
+
+    def cohort(chunks: int, count: int, cores: list[int], is_passed_keys: bool) -> ir.Cohort:
+        def fetch(buffer: ir.Buffer, array: Tensor, pages: int) -> Code:
+            if buffer is value_ring and op.values_in_keys:
+                return filled([buffer], pages, [])
+            if not is_passed_keys:
+                return read(buffer, array, pages)
+            passed = pieces.burst(buffer.name, array.at(interleaved_l1(op.device)), pages)
+            return filled(
+                [buffer], pages, [dataclasses.replace(passed, kind="neighbour"), ir.Barrier()]
+            )
+
+        each = fetch(key_ring, op.k, n * width)
+        each += [
+            code for pair in zip(mask_rings, masks, strict=True) for code in read(*pair, mask_pages)
+        ]
+        each += fetch(value_ring, op.v, n * value_width)
+        compute = [
+            *emptied([queries], m * width, repeat("step", count, lambda _: step)),
+            *repeat("member", (team - 1).bit_length(), lambda _: rescale),
+            *filled([out], m * value_width, divide),
+        ]
+        reader = read(queries, op.q, m * width) + repeat("step", count, lambda _: each)
+        code = pieces.threads(reader, compute, pieces.written(out, op.result, m * value_width))
+        return pieces.cohort(op, cores, [*rings, scratch], pieces.looped(chunks, code))
+
+    cohorts = []
+    for chunks, count, cores in loads:
+        passes_on = not (op.is_causal or op.is_decode or masks)
+        reading = ceil_div(len(cores), max(len(steps) // chunks, 1) if passes_on else 1)
+        groups = ((cores[:reading], False), (cores[reading:], True))
+        cohorts += [cohort(chunks, count, *group) for group in groups if group[0]]
+    return pieces.program(op, cohorts)

@@ -1,0 +1,147 @@
+"""A convolution of NHWC by HWIO, with a bias and an activation if it has them."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Self
+
+from tessella.chips._description import PAGE
+from tessella.core._op import Op
+from tessella.core._stock import StockOp
+from tessella.core._tensor import Home
+from tessella.core._ttnn_text import call, compute_options
+from tessella.core.graph._graph import GraphNode
+from tessella.core.programs._vertices import Spread
+from tessella.ops.conv import _tensix
+from tessella.ops.conv._windows import Windowed
+from tessella.ops.copy._op import Copy
+from tessella.ops.matmul import _ipu
+from tessella.ops.matmul._op import Matmul
+from tessella.sim._program import Program
+
+
+class Conv(Windowed, kw_only=True):
+    kind, computes, contracts = "conv2d", ("convolution",), True
+    groups: Annotated[int, "groups"] = 1
+    act_block_h: Annotated[int | None, "act_block_h"] = None
+    """In pages. None is the tallest that fits."""
+    act_double_buffer: Annotated[bool, "act_double_buffer"] = False
+    weights_double_buffer: Annotated[bool, "weights_double_buffer"] = False
+
+    @classmethod
+    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
+        """One axis is a row, and of three the first is more images and more kernel rows."""
+        params, (x, w), (y,) = node.params, node.inputs, node.outputs
+        given = zip((x, w, y), params["dimension_numbers"], strict=True)
+        (batch, _, *size), (_, depth, *kernel), (images, width, *made) = (
+            [value.shape[axis] for axis in axes] for value, axes in given
+        )
+        # A transposed convolution works on its input with the zeros put in.
+        size = [(n - 1) * gap + 1 for n, gap in zip(size, params["lhs_dilation"], strict=True)]
+        groups = params["feature_group_count"]
+
+        def plane(sizes: Sequence[int]) -> tuple[int, int]:
+            return math.prod(sizes[:-1]), math.prod(sizes[-1:])
+
+        def last_two(steps: Sequence[int]) -> Any:
+            return (1, 1, *steps)[-2:]
+
+        operands = (
+            x.tensor((batch, *plane(size), depth * groups)),
+            w.tensor((*plane(kernel), depth, width)),
+        )
+        op = cls.open(
+            node.settings.device,
+            name="conv2d",
+            operands=operands,
+            result=y.tensor((images, *plane(made), width)),
+            kernel=plane(kernel),
+            stride=last_two(params["window_strides"]),
+            dilation=last_two(params["rhs_dilation"]),
+            groups=groups,
+        )
+        return op.as_matmul() if op.is_pointwise else op
+
+    @property
+    def is_pointwise(self) -> bool:
+        same_pixels = self.operands[0].shape[:3] == self.result.shape[:3]
+        return self.kernel == (1, 1) and same_pixels and self.groups == 1
+
+    @property
+    def is_elementwise(self) -> bool:
+        x = self.operands[0]
+        return self.groups == x.shape[-1] == self.result.shape[-1] > 1 and x.shape[1] == 1
+
+    @property
+    def _unfolds(self) -> bool:
+        """Patches that do not overlap are a matmul's rows. So is a gradient's one long window."""
+        is_patches = self.kernel == self.stride and self.operands[0].shape[-1] < PAGE
+        is_gradient = math.prod(self.kernel) > max(math.prod(self.result.shape[1:3]), PAGE)
+        return is_patches or is_gradient
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        """M, K and N, with only the channels that meet."""
+        *window, n = self.operands[1].shape
+        return math.prod(self.result.shape[:3]), math.prod(window), n
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return self._sizes
+
+    def as_matmul(self) -> Matmul:
+        (m, k, n), (x, w, *bias) = self._sizes, self.operands
+        a, b, made = (
+            dataclasses.replace(t, shape=(1, *s))
+            for t, s in ((x, (m, k)), (w, (k, n)), (self.result, (m, n)))
+        )
+        fields = {"operands": (a, b, *bias), "result": made, "activation": self.activation}
+        return self.launching(Matmul, name="matmul", unset=self.unset, **fields)
+
+    def expanded(self) -> Sequence[Op]:
+        if (
+            self.is_haloed
+            or self.device.family == "ipu"
+            or not (self.is_pointwise or self._unfolds)
+        ):
+            return super().expanded()
+        product = self.as_matmul()
+        if self.is_pointwise:
+            return [product]
+        rows = product.operands[0].at(None)
+        unfold = self.launching(
+            Copy, name="tilize", operands=(rows.at(self.operands[0].home),), result=rows
+        )
+        return [unfold, product.relocated([rows, *product.operands[1:]], product.results)]
+
+    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
+        return iter(()) if self._unfolds else super().sharded(homes)
+
+    def tuned(self) -> Iterator[Self]:
+        yield self
+        if not self.act_block_h:
+            yield dataclasses.replace(self, act_double_buffer=True, weights_double_buffer=True)
+            yield dataclasses.replace(self, act_double_buffer=True, act_block_h=2)
+
+    def kernel_program(self) -> Program:
+        return _tensix.program(self)
+
+    def ipu_spread(self) -> Spread:
+        """As a matmul for each group, whose panels the exchange gathers."""
+        m, k, n = self._sizes
+        return _ipu.spread(self, self.groups, m, k, max(n // self.groups, 1))
+
+    def config(self) -> dict[str, str]:
+        if not self.is_haloed:
+            return super().config()
+        down = len(self.home.cores) // self.home.across
+        layout = "HEIGHT" if self.home.across == 1 else "WIDTH" if down == 1 else "BLOCK"
+        fields = {
+            "weights_dtype": f"ttnn.{self.operands[1].dtype}",
+            "shard_layout": f"ttnn.TensorMemoryLayout.{layout}_SHARDED",
+            "act_block_h_override": _tensix.blocking(self)[0] * PAGE,
+            "enable_act_double_buffer": self.act_double_buffer,
+            "enable_weights_double_buffer": self.weights_double_buffer,
+        }
+        compute = compute_options(self.math_fidelity, self.fp32_accumulate)
+        return super().config() | {"conv_config": call("Conv2dConfig", fields)} | compute

@@ -1,0 +1,131 @@
+"""ttnn's GroupNorm. A core masks out one group at a time, and the cores share its statistics."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import numpy as np
+
+from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.core._op import Op
+from tessella.core._stock import StockOp
+from tessella.core._tensor import Tensor, Tiles, interleaved_l1, usual_shardings
+from tessella.core.graph._algebra import ROW, Spread, behind, cone, spread
+from tessella.core.graph._graph import GraphNode, Match, Subject, Value
+from tessella.core.programs import _pieces as pieces
+from tessella.core.programs import _vertices as vertices
+from tessella.core.programs._building import Code, repeat
+from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.sim import _program as ir
+
+_STANDARD = (ROW - ROW.mean()) / ROW.std()
+_LARGEST_EPS_EFFECT = 0.01
+_SWEEPS = (
+    [("mul", 2), ("reduce", 1)],
+    [("add", 1), ("mul", 2), ("square", 2), ("reduce", 1)],
+    [("mul", 1), ("add", 2)],
+)
+
+
+class GroupNorm(StockOp, kw_only=True):
+    """Of [examples, positions, channels]."""
+
+    kind = "group_norm"
+    groups: Annotated[int, "groups"]
+
+    @classmethod
+    def fusions(cls, found: Subject) -> Iterator[Match]:
+        """Whatever standardises an array over more than its last axis, with a scale and a bias."""
+        sums = (n for n in found.named("reduce") if len(n.params.get("axes", ())) > 1)
+        for x in dict.fromkeys(behind(node.inputs[0], []) for node in sums):
+            known = spread(x, found, ("mul", "add"))
+            for y, function in known.items():
+                if y.size == x.size and y.producer and _standardises(function, x):
+                    inner = cone(y.producer, [x], known)
+                    statistics = min(n.outputs[0].size for n in inner if n.name == "reduce")
+                    examples = 1 if 0 in function.axes else x.shape[0]
+                    shape = examples, x.size // (examples * x.shape[-1]), x.shape[-1]
+                    fields = {
+                        "operands": (Tensor(shape, x.dtype),),
+                        "result": Tensor(shape, y.dtype),
+                    }
+                    groups = max(statistics // examples, 1)
+                    price = cls.open(found.device, name=cls.kind, groups=groups, **fields)
+                    yield Match(y.producer, [x], inner, price)
+
+    def backward(self, varied: Sequence[bool]) -> Op | None:
+        return None if self.is_backward else self.differentiated([any(varied)])
+
+    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
+        return None
+
+    def tensix(self) -> list[ir.Program]:
+        x, examples = self.operands[0], self.result.shape[0]
+        home = x.home if x.shard else usual_shardings(x, self.device, self.cores)[:2][-1]
+        shards = x.at(home).shards
+        bands, columns = map(len, next(iter(shards.values())))
+        across = ceil_div(x.columns, columns)
+        # A core with several examples takes them in turn, and otherwise shares one with a team.
+        turns, team = (
+            ceil_div(examples * across, len(shards)),
+            max(len(shards) // across // examples, 1),
+        )
+        pages = ceil_div(bands, turns) * ceil_div(ceil_div(x.shape[-1], self.groups), PAGE)
+        pipe, out = ring("in", x.dtype, 2 * BLOCK), ring("out", self.result.dtype, 2 * BLOCK)
+        partials = pieces.burst("partials", x.at(interleaved_l1(self.device)), team, 2 * PAGE)
+        total = ir.Burst("statistic", 1, x.page_bytes, "multicast")
+        shared: Code = [partials, ir.Barrier(), total, ir.Barrier()] if team > 1 else []
+
+        def sweep(listed: Sequence[tuple[str, int]]) -> Code:
+            def block(count: int) -> Code:
+                return emptied([pipe] * (not x.shard), count, pieces.passes(self, listed, count))
+
+            return pieces.blocks(pages, 1 if x.shard else BLOCK, block)
+
+        mean, variance, scale = map(sweep, _SWEEPS)
+        group = [
+            *mean,
+            *shared,
+            *variance,
+            *shared,
+            *pieces.passes(self, [("rsqrt", 1)], 1),
+            *scale,
+        ]
+        groups = turns * ceil_div(self.groups, across) * (1 + self.is_backward)
+        read = pieces.blocks(pages, BLOCK, lambda count: pieces.read(pipe, x, count))
+        in_place = x.shard and self.result.home == x.home
+
+        def affine(count: int) -> Code:
+            return filled([out] * (not in_place), count, pieces.passes(self, _SWEEPS[-1], count))
+
+        writes = pieces.blocks(
+            bands * columns, BLOCK, lambda n: pieces.written(out, self.result, n)
+        )
+        code = pieces.threads(
+            [] if x.shard else repeat("sweep", groups * len(_SWEEPS), lambda _: read),
+            [ir.Loop("group", groups, group), *pieces.blocks(bands * columns, BLOCK, affine)],
+            [] if in_place else writes,
+        )
+        return [pieces.program(self, [pieces.cohort(self, list(shards), [pipe, out], code)])]
+
+    def ipu_spread(self) -> vertices.Spread:
+        workers, working, _ = vertices.spread_elements(self)
+        own, dtype = ceil_div(self.result.size, workers), self.dtype
+        team = ceil_div(workers, self.result.shape[0] * self.groups)
+        total = vertices.sums(dtype, 1, own, True) + vertices.across_tiles(
+            Tensor((1,), dtype), team
+        )
+        total += vertices.exchange("statistic", 4)
+        scalar, square, affine = (
+            ir.Operate(n, own, (dtype,), dtype) for n in ("scalar", "mul", "scaled_add")
+        )
+        code = [*total, scalar, square, *total, scalar, affine]
+        return vertices.Spread(workers, working, code * (1 + self.is_backward))
+
+
+def _standardises(function: Spread, x: Value) -> bool:
+    """Its scale and its bias may have no more elements than one axis."""
+    if len(function.axes) < 2 or np.shape(function.row) != ROW.shape:
+        return False
+    are_small = all(behind(each, []).size <= max(x.shape) for each in function.others)
+    return are_small and bool(abs(function.row - _STANDARD).max() < _LARGEST_EPS_EFFECT)

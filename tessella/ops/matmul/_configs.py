@@ -1,0 +1,147 @@
+"""ttnn's program configs for a matmul, with its names and fields. Sizes are in pages."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from tessella._integers import ceil_div, checked_integer
+from tessella.arrays._cores import CoreCoord, CoreGrid
+from tessella.core._ttnn_text import call
+from tessella.core.programs._products import subblock
+from tessella.errors import _ArgumentError
+from tessella.ops.matmul._splits import Kernel, Split, grid_of
+from tessella.ops.matmul._tensix import out_block
+
+if TYPE_CHECKING:
+    from tessella.ops.matmul._op import Matmul
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Config:
+    in0_block_w: int
+    per_core_M: int
+    per_core_N: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith(("in0", "per_core", "out_")) and value is not None:
+                object.__setattr__(self, name, checked_integer(name, value, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MatmulMultiCoreReuseProgramConfig(_Config):
+    """For a batch of products. Each core reads its own operands."""
+
+    compute_with_storage_grid_size: CoreCoord | CoreGrid | tuple[int, int]
+    out_subblock_h: int | None = None
+    out_subblock_w: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Multicast(_Config):
+    compute_with_storage_grid_size: CoreCoord | CoreGrid | tuple[int, int]
+    out_subblock_h: int | None = None
+    out_subblock_w: int | None = None
+    out_block_h: int | None = None
+    out_block_w: int | None = None
+    fused_activation: str | None = None
+    fuse_batch: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MatmulMultiCoreReuseMultiCastProgramConfig(_Multicast):
+    """The result is cut over a grid: M down it and N across, or with `transpose_mcast` turned."""
+
+    transpose_mcast: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MatmulMultiCoreReuseMultiCast1DProgramConfig(_Multicast):
+    """With `mcast_in0`, N is cut over the cores and all get A. Otherwise M is, and all get B."""
+
+    mcast_in0: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(_Config):
+    """For weights that are width-sharded in DRAM."""
+
+    fused_activation: str | None = None
+
+
+ProgramConfig = (
+    MatmulMultiCoreReuseProgramConfig
+    | MatmulMultiCoreReuseMultiCastProgramConfig
+    | MatmulMultiCoreReuseMultiCast1DProgramConfig
+    | MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig
+)
+
+
+def configured(op: Matmul, config: ProgramConfig) -> Matmul:
+    """Raises unless the config can make this result on this chip."""
+    (_, m, _, n), op = op.pages, dataclasses.replace(op, in0_block_w=config.in0_block_w)
+    if isinstance(config, MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig):
+        if not op.operands[1].in_banks:
+            raise _ArgumentError(
+                "the DRAM-sharded config needs b to be WIDTH_SHARDED in BufferType.DRAM; place it "
+                "so with grid_put"
+            )
+        return dataclasses.replace(op, split=Split(1, n, "banks"))
+    grid: Any = config.compute_with_storage_grid_size
+    x, y = (grid.x, grid.y) if isinstance(grid, CoreCoord | CoreGrid) else grid
+    if x > (op.device.grid or (0, 0))[0] or y > (op.device.grid or (0, 0))[1]:
+        raise _ArgumentError(f"the config's grid is {x}x{y}, more than {op.device} has; lessen it")
+    own_m, own_n = config.per_core_M, config.per_core_N
+    kernel: Kernel = "batched"
+    room, block = (m, n), None  # the batched kernel goes round again
+    if isinstance(config, MatmulMultiCoreReuseMultiCastProgramConfig):
+        room = (x, y) if config.transpose_mcast else (y, x)
+    elif isinstance(config, MatmulMultiCoreReuseMultiCast1DProgramConfig):
+        room = (1, x * y) if config.mcast_in0 else (x * y, 1)
+    if isinstance(config, _Multicast):
+        kernel, block = "multicast", _dividing("out_block", config, (own_m, own_n))
+    rows, columns = ceil_div(m, own_m), ceil_div(n, own_n)
+    if rows > room[0] or columns > room[1] or rows * columns > x * y:
+        raise _ArgumentError(
+            f"per_core_M={own_m} and per_core_N={own_n} cut a result of {m}x{n} pages into "
+            f"{rows}x{columns} shares, which this config cannot lay on its {x}x{y} grid; raise them"
+        )
+    sub = _dividing("out_subblock", config, block or (own_m, own_n))
+    if sub and sub[0] * sub[1] > (most := 4 if op.fp32_accumulate else 8):
+        raise _ArgumentError(f"a subblock of {sub[0]}x{sub[1]} is over {most} pages; lessen it")
+    split = Split(min(own_m, m), min(own_n, n), kernel, sub, block)
+    unset = tuple(name for name in op.unset if name != "max_cores")
+    return dataclasses.replace(op, split=split, max_cores=x * y, unset=unset)
+
+
+def _dividing(name: str, config: _Config, whole: tuple[int, int]) -> tuple[int, int] | None:
+    height, width = getattr(config, f"{name}_h"), getattr(config, f"{name}_w")
+    if not height and not width:
+        return None
+    if not height or not width or whole[0] % height or whole[1] % width:
+        raise _ArgumentError(
+            f"{name}_h={height} and {name}_w={width} must divide {whole[0]}x{whole[1]}; change them"
+        )
+    return height, width
+
+
+def described(op: Matmul, split: Split, depth: int) -> str:
+    """The config that asks ttnn for this split."""
+    fields: dict[str, object] = {"in0_block_w": depth, "per_core_M": split.m, "per_core_N": split.n}
+    if split.kernel == "banks":
+        fields["per_core_N"] = (op.result.shard or (1, split.n))[1]
+        return call(MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig.__name__, fields)
+    (_, rows, columns), block = grid_of(op, split), out_block(op, split)
+    sub, (width, height) = split.subblock or subblock(op, *block), op.device.grid or (1, 1)
+    fields |= {"out_subblock_h": sub[0], "out_subblock_w": sub[1]}
+    cls: type = MatmulMultiCoreReuseProgramConfig
+    if split.kernel == "multicast":
+        fields |= {"out_block_h": block[0], "out_block_w": block[1], "fuse_batch": op.pages[0] == 1}
+        cls, own = MatmulMultiCoreReuseMultiCast1DProgramConfig, {"mcast_in0": rows == 1}
+        if min(rows, columns) > 1:
+            turns = rows > height or columns > width
+            cls, own = MatmulMultiCoreReuseMultiCastProgramConfig, {"transpose_mcast": turns}
+            width, height = (rows, columns) if turns else (columns, rows)
+        fields |= own
+    return call(cls.__name__, {"compute_with_storage_grid_size": (width, height), **fields})

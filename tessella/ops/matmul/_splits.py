@@ -1,0 +1,119 @@
+"""How a matmul's result is cut over the cores of a Tensix chip."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tessella._frozen import Frozen
+from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.chips._formats import size_in_bytes
+from tessella.core.programs import _pieces as pieces
+
+if TYPE_CHECKING:
+    from tessella.ops.matmul._op import Matmul
+
+# What ttnn chooses when it is given no program config (tt-metal's matmul_program_config.cpp).
+_LINE_K_BLOCK, _GRID_K_BLOCK, _SHARDED_K_BLOCK = 2, 4, 8
+_NARROW, _LARGEST_BLOCK = 8, 16
+
+Kernel = Literal["multicast", "batched", "banks"]
+
+
+class Split(Frozen):
+    """Each core makes so many pages of the result."""
+
+    m: Annotated[int, "m"]
+    n: Annotated[int, "n"]
+    kernel: Annotated[Kernel, "kernel"] = "multicast"
+    """In `batched` each core reads its own operands. In `banks`, those beside DRAM do the work."""
+    subblock: Annotated[tuple[int, int] | None, "subblock"] = None
+    out_block: Annotated[tuple[int, int] | None, "out_block"] = None
+
+
+def splits(op: Matmul) -> list[Split]:
+    """The one that its config or its sharded arrays say, or else those that are worth timing."""
+    (batch, m, _, n), (a, b, *_), (width, height) = op.pages, op.operands, op.device.grid or (1, 1)
+    if op.split:
+        return [op.split]
+    if b.in_banks and not op.multicasts and m == 1:
+        return [Split(1, n, "banks")]
+    if b.in_banks:  # each column of cores reads banks of its own
+        return [Split(ceil_div(m, height), ceil_div(n, min(width, op.device._dram_banks)))]
+    if a.shard and a.shard[1] >= a.columns > 0 and len(a.shards) > 1:
+        return [Split(min(a.shard[0], m), n, "batched" if batch > 1 else "multicast")]
+    if (shard := op.result.shard) and batch == 1:
+        return [Split(min(shard[0], m), min(shard[1], n))]
+    if op.splits_as_ttnn:
+        return [_ttnns(op)]
+    lines = [_line(op, "tall"), _line(op, "wide")]
+    whole = [Split(_rows_of_a_batch(op), n, "batched")] * (batch > 1)
+    return list(dict.fromkeys([min(_grids(op), key=lambda s: _load(op, s)), *lines, *whole]))
+
+
+def k_block(op: Matmul) -> int:
+    """It changes bits, so it depends on no layout, unless ttnn's own choice is asked for."""
+    depth = op.in0_block_w or _GRID_K_BLOCK
+    if not op.in0_block_w and op.operands[1].in_banks and op.pages[1] == 1:
+        depth = _SHARDED_K_BLOCK
+    elif not op.in0_block_w and op.splits_as_ttnn:
+        shard = op.operands[0].shard
+        depth = min(shard[1], _SHARDED_K_BLOCK) if shard else depth
+        depth = _LINE_K_BLOCK if not shard and _ttnns_line(op) else depth
+    return min(depth, op.pages[2])
+
+
+def grid_of(op: Matmul, split: Split) -> tuple[int, int, int]:
+    """Teams, of which each takes some of the batch, and the rows and columns of cores in each."""
+    batch, m, _, n = op.pages
+    rows, columns = ceil_div(m, split.m), ceil_div(n, split.n)
+    cores = len(op.operands[0].shards) if split.kernel == "batched" else 0
+    return max(min(batch, (cores or op.cores) // (rows * columns)), 1), rows, columns
+
+
+def _line(op: Matmul, side: str) -> Split:
+    _, m, _, n = op.pages
+    return Split(ceil_div(m, op.cores), n) if side == "tall" else Split(m, ceil_div(n, op.cores))
+
+
+def _rows_of_a_batch(op: Matmul) -> int:
+    batch, m, _, _ = op.pages
+    return ceil_div(m, max(op.cores // batch, 1))
+
+
+def _ttnns(op: Matmul) -> Split:
+    if side := _ttnns_line(op):
+        return _line(op, side)
+    _, m, _, n = op.pages
+    lengths = range(1, op.cores + 1)
+    lines = (s for i in lengths for s in (Split(ceil_div(m, i), n), Split(m, ceil_div(n, i))))
+    return min((*_grids(op), *lines), key=lambda each: _load(op, each))
+
+
+def _ttnns_line(op: Matmul) -> str | None:
+    """`tall` or `wide`, if ttnn cuts only that side of the result: it is narrow, or one block."""
+    (_, m, _, n), (width, height) = op.pages, op.device.grid or (1, 1)
+    page_bytes = op.result.page_bytes + size_in_bytes(PAGE * PAGE, op.intermediate)
+    side = _LARGEST_BLOCK
+    while side > 1 and side * side * page_bytes > pieces.free_bytes(op):
+        side //= 2
+    if n // m > _NARROW or m <= side < n <= side * width:
+        return "wide"
+    return "tall" if m // n > _NARROW or n <= side < m <= side * height else None
+
+
+def _grids(op: Matmul) -> Iterator[Split]:
+    (_, m, _, n), (width, height) = op.pages, op.device.grid or (1, 1)
+    for down, across in ((height, width), (width, height)):
+        for y, x in itertools.product(range(1, down + 1), range(1, across + 1)):
+            if y * x <= op.cores:
+                yield Split(ceil_div(m, y), ceil_div(n, x))
+
+
+def _load(op: Matmul, split: Split) -> tuple[int, int, int]:
+    """What each core makes of the result, and then what it must be sent."""
+    teams, rows, columns = grid_of(op, split)
+    rounds = ceil_div(op.pages[0], teams)
+    return rounds * split.m * split.n, rounds * (split.m + split.n), teams * rows * columns

@@ -1,0 +1,58 @@
+"""Recognises a rotary embedding: linear in one array, whose halves or neighbours two tables mix."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tessella.core.graph._algebra import VIEWS, arrays, behind
+from tessella.core.graph._graph import GraphNode, Subject, Value
+
+_CUTS = ("slice", "split", "unstack", "rev")
+_JOINS = ("concatenate", "stack")
+_LINEAR = (*VIEWS, *_CUTS, *_JOINS, "add", "sub", "negate", "mul", "real", "imag", "complex")
+_MOST_NODES = 40
+
+
+class Found(NamedTuple):
+    last: GraphNode
+    x: Value
+    tables: list[Value]
+    inner: list[GraphNode]
+    pairs_neighbours: bool
+
+
+def rotations(found: Subject) -> Iterator[Found]:
+    order = {node: i for i, node in enumerate(found.nodes)}
+    for last in found.named("add", *_JOINS):
+        if "float" in last.outputs[0].dtype:  # a table may be as large as x, and on either side
+            yield from filter(None, (_walked_back(last, order, side) for side in (1, -1)))
+
+
+def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Found | None:
+    """Goes back, latest first, until one array as large as the result is all that is left."""
+    size, nodes, tables = last.outputs[0].size, [], list[Value]()
+    node, frontier = last, set(last.outputs)
+    while len(nodes) < _MOST_NODES and node.name in _LINEAR:
+        given = sorted(arrays(node)[::side], key=_table_first)
+        if node.name == "mul" and len(given) == 2:
+            tables.append(given.pop(0))
+        nodes.append(node)
+        frontier = frontier.difference(node.outputs).union(given)
+        if len(frontier) == 1 and (x := next(iter(frontier))).size == size and tables:
+            names = {each.name for each in nodes}
+            turns = names & {"sub", "negate", "complex"} and (len(tables) > 1 or "complex" in names)
+            if not (turns and names & set(_CUTS) and names & set(_JOINS)):
+                return None
+            by_twos = any(each.outputs[0].shape[-1:] == (2,) for each in nodes)
+            return Found(last, x, tables, nodes[1:], by_twos)
+        producers = [made for each in frontier if (made := each.producer) and made in order]
+        if not producers:
+            return None
+        node = max(producers, key=order.__getitem__)
+    return None
+
+
+def _table_first(value: Value) -> tuple[bool, bool, int]:
+    """A table comes from a sine or a cosine, or is not pieced together, or is the smaller."""
+    whole = behind(value, [], (*VIEWS, *_CUTS, *_JOINS, "negate"))
+    made = whole.producer.name if whole.producer else ""
+    return made not in ("sine", "cosine"), made in ("complex", *_JOINS), whole.size
