@@ -534,7 +534,16 @@ class Call:
 
 
 OWN_METHODS = (
-    *("cast", "softmax", "sum", "matmul", "sparse_matmul", "create_heads", "concat_heads", "rotary"),
+    *(
+        "cast",
+        "softmax",
+        "sum",
+        "matmul",
+        "sparse_matmul",
+        "create_heads",
+        "concat_heads",
+        "rotary",
+    ),
     *("update_cache", "embedding", "topk", "concat", "group_norm", "upsample"),
 )
 METHODS = {

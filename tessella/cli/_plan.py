@@ -68,9 +68,15 @@ def _config(config: ts.MemoryConfig) -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any], arguments: argparse.Namespace) -> str:
-    """The first rows, and wherever they rank, the best in DRAM and the even-shard rule's."""
+    """The first rows, and wherever they rank, the even-shard rule's and the best of each kind."""
     plans, device = result["plans"], ts.device(result["device"])
-    in_dram = next(plan for plan in plans if not plan["reshard_cycles"])
+    bests = [
+        next(plan for plan in plans if not plan["reshard_cycles"]),
+        *(
+            next((p for p in plans if (p["strategy"] == "ttnn") == own), None)
+            for own in (True, False)
+        ),
+    ]
     header = (
         *("rank", "layout", "strategy", "cycles", "us", "tiles"),
         *("peak bytes/tile", "bound", "from DRAM"),
@@ -82,7 +88,9 @@ def describe(result: dict[str, Any], arguments: argparse.Namespace) -> str:
             *(plan["bound"], plan["reshard_cycles"] or "-"),
         )
         for rank, plan in enumerate(plans, 1)
-        if rank <= arguments.top or plan is in_dram or plan["is_even_shard_rule"]
+        if rank <= arguments.top
+        or any(plan is each for each in bests)
+        or plan["is_even_shard_rule"]
     ]
     subject = f"{result['op']} of {result['dtype']} {format_shape(result['shape'])} on {device}"
     lines = [f"{subject}: {len(plans)} plans fit; cycles are {result['basis']}"]
@@ -93,4 +101,8 @@ def describe(result: dict[str, Any], arguments: argparse.Namespace) -> str:
         for plan in plans
         if plan["is_even_shard_rule"]
     ]
+    if any(plan["strategy"] == "ttnn" for plan in plans):
+        lines += [
+            "ttnn is the vendor's kernel: it rounds more, and its bits differ from the others'"
+        ]
     return "\n".join(lines)

@@ -18,8 +18,9 @@ from tessella.core._priced import Body, Priced
 from tessella.core._primitive import primitive
 from tessella.core._scope import Settings, scoped
 from tessella.core.graph._from_jaxpr import from_jaxpr
-from tessella.core.graph._graph import Graph, Match
+from tessella.core.graph._graph import Graph, GraphNode, Match
 from tessella.core.graph._passes import live_nodes
+from tessella.core.graph._vocabulary import RESHAPES
 from tessella.errors import _ArgumentError
 
 _MOST_SCOPES_NAMED = 6
@@ -77,7 +78,8 @@ class FirstStage:
             where = {graph.arguments[i]: array for i, array in placed.items()}
             jaxpr = substituted(graph, device, where, lambda n: self._policy_at(scope, n.origin))
             jaxpr = _jaxprs.inlined(_jaxprs.pruned(jaxpr))
-        jaxpr = _jaxprs.pruned(_fused(from_jaxpr(jaxpr, consts), around))
+        jaxpr = _fused(from_jaxpr(jaxpr, consts), around)
+        jaxpr = _jaxprs.pruned(_jaxprs.without_transposed_operands(jaxpr))
         eqns: list[Any] = []
         for settings, run in itertools.groupby(jaxpr.eqns, lambda e: self._settings_at(scope, e)):
             own = [self._with_bodies(scope, settings, eqn) for eqn in run]
@@ -102,10 +104,16 @@ def _fused(graph: Graph, settings: Settings) -> Any:
 
 
 def _bound(match: Match, graph: Graph, order: Mapping[Any, int]) -> Any:
-    eqns = [node.origin for node in sorted({*match.inner, match.last}, key=order.__getitem__)]
+    # Constants and broadcasts are made again inside, so that no derivative keeps them.
+    nodes, pending = set[GraphNode](), [*match.inner, match.last]
+    while pending:
+        nodes.add(node := pending.pop())
+        made = (x for x in node.inputs if x not in match.inputs and x.producer not in nodes)
+        pending += [n for x in made if (n := x.producer) and (x.is_constant or n.name in RESHAPES)]
+    eqns = [node.origin for node in sorted(nodes, key=order.__getitem__)]
     if match.price is None or any(eqn.effects for eqn in eqns):
         return None
-    results = [value.origin for node in (*match.shown, match.last) for value in node.outputs]
+    results = [value.origin for value in (*match.shown, *match.last.outputs)]
     closed, operands = _jaxprs.cut_out(
         graph.origin, eqns, [x.origin for x in match.inputs], results
     )

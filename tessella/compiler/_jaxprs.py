@@ -57,6 +57,35 @@ def _is_plain_jit(eqn: Any) -> bool:
     return is_free and not eqn.params["jaxpr"].consts
 
 
+def without_transposed_operands(jaxpr: Any) -> Any:
+    """A product reads through a transpose, so that no derivative keeps the transposed array."""
+    transposes = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive.name == "transpose"}
+
+    def folded(eqn: Any) -> Any:
+        operands, numbers = (
+            list(eqn.invars),
+            [list(each) for each in eqn.params["dimension_numbers"]],
+        )
+        for side, operand in enumerate(eqn.invars):
+            if isinstance(operand, Literal) or operand not in transposes:
+                continue
+            order, named = (
+                transposes[operand].params["permutation"],
+                [each[side] for each in numbers],
+            )
+            free = [old for new, old in enumerate(order) if new not in (*named[0], *named[1])]
+            if free == sorted(free):
+                operands[side] = transposes[operand].invars[0]
+                for each in numbers:
+                    each[side] = tuple(order[axis] for axis in each[side])
+        params = {**eqn.params, "dimension_numbers": tuple(map(tuple, numbers))}
+        return eqn.replace(invars=operands, params=params)
+
+    return jaxpr.replace(
+        eqns=[folded(e) if e.primitive.name == "dot_general" else e for e in jaxpr.eqns]
+    )
+
+
 def pruned(jaxpr: Any) -> Any:
     """Without the equations that nothing needs."""
     needed, kept = {id(each) for each in jaxpr.outvars}, []

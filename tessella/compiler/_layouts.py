@@ -4,7 +4,6 @@ It is a beam search in program order. A state is the arrays that are then in L1,
 An op's options depend only on where its operands are, so equal layers are simulated once.
 """
 
-import contextlib
 import dataclasses
 import functools
 import heapq
@@ -20,7 +19,7 @@ from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.errors import TileMemoryError, UnsupportedError
 from tessella.ops.reshard._op import Reshard
 
-_BEAM = 32
+_BEAM, _NEVER = 32, 2**60
 
 _State = frozenset[tuple[Value, Home]]
 
@@ -63,7 +62,7 @@ def choose_layouts(body: Graph, device: Device) -> None:
 
 def _free_values(nodes: Sequence[GraphNode], results: Sequence[Value]) -> set[Value]:
     """Those that kernels make whole, and that only kernels read."""
-    moving = [node for node in nodes if node.op and node.op.can_move and not node.op.is_empty]
+    moving = [node for node in nodes if node.op and node.can_move and not node.op.is_empty]
     made = {value for node in moving for value in node.outputs if value.matrix}
     fixed = (x.stored for node in set(nodes).difference(moving) for x in node.reads())
     changed = (node.inputs[1].stored for node in moving if getattr(node.op, "in_place", False))
@@ -94,7 +93,7 @@ def _advanced(
         seen = zip(op.operands, inputs, homes, strict=False)
         found = [t.at(x.home_seen(home, t)) if x in free else t for t, x, home in seen]
         here = op.relocated([*found, *op.operands[len(found) :]], op.results) if any(homes) else op
-        return _options(here, are_whole, are_free)
+        return _options(here, are_whole, are_free) if node.can_move else [_option(op, op, [], [])]
 
     best: dict[_State, _Path] = {}
     for state, path in beam.items():
@@ -104,7 +103,8 @@ def _advanced(
         apart = sum(size(x, h) for x, h in state if x not in itertools.compress(inputs, are_whole))
         outlasting = sum(size(x, kept[x]) for x in set(inputs) if x in kept)
         for option in options(tuple(map(homes.get, inputs))):
-            if state and apart + option.peak + outlasting * (len(option.launches) > 1) > room:
+            is_full = apart + option.peak + outlasting * (len(option.launches) > 1) > room
+            if is_full and (state or option.op.results != op.results):
                 continue
             made = zip(outputs, option.op.results, strict=False)
             new = ((x, t.home) for x, t in made if x in free and t.home and x in last_read)
@@ -126,26 +126,27 @@ def _options(op: Op, are_whole: tuple[bool, ...], are_free: tuple[bool, ...]) ->
         results = [own if is_free else asked for own, asked, is_free in made]
         after = _moves(placed.results, results, op.device)
         for tuned in placed.tuned():
-            with contextlib.suppress(TileMemoryError, UnsupportedError):
-                launches = [*before, *tuned.expanded(), *after]
-                timed = list(map(timing, launches))
-                cycles = sum(each.cycles + op.device._costs.launch_gap for each in timed)
-                peak = max(each.peak_tile_bytes for each in timed)
-                ends = tuned.relocated(tuned.operands, results) if after else tuned
-                found.append(_Option(cycles, peak, ends, launches))
+            ends = tuned.relocated(tuned.operands, results) if after else tuned
+            found.append(_option(tuned, ends, before, after))
     kept: list[_Option] = []
     for each in sorted(found, key=lambda option: option[:2]):
         if not any(k.peak <= each.peak and k.op.results == each.op.results for k in kept):
             kept.append(each)
-    if not any(each.op.results == op.results for each in kept):  # the clock says why not
-        kept.append(_Option(0, op.device._usable_memory + 1, op, op.expanded()))
     return kept
 
 
+def _option(op: Op, ends: Op, before: list[Op], after: list[Op]) -> _Option:
+    """One that cannot run is taken only if none can, and then the clock says why."""
+    launches = [*before, *op.expanded(), *after]
+    try:
+        timed = list(map(timing, launches))
+    except (TileMemoryError, UnsupportedError):
+        return _Option(_NEVER, _NEVER, ends, launches)
+    cycles = sum(each.cycles + op.device._costs.launch_gap for each in timed)
+    return _Option(cycles, max(each.peak_tile_bytes for each in timed), ends, launches)
+
+
 def _placements(op: Op, are_whole: tuple[bool, ...], are_free: tuple[bool, ...]) -> Iterator[Op]:
-    if not op.can_move:
-        yield op
-        return
     l1, wholes = interleaved_l1(op.device), (*are_whole, *[False] * len(op.operands))
     given = list(zip(op.operands, wholes, strict=False))
     operands = [x.at(l1) if x.shard and is_whole else x for x, is_whole in given]

@@ -98,7 +98,7 @@ def _match(body: Graph, settings: Settings) -> None:
 
 
 def _assign(node: GraphNode, op: Op) -> None:
-    node.op = _on_tiles(op, node) if isinstance(op, StockOp) else op
+    node.op, node.can_move = _on_tiles(op, node) if isinstance(op, StockOp) else op, op.can_move
     for value, tensor in zip(node.outputs, op.results, strict=False):
         value.matrix = tensor if tensor.size == value.size else None
 
@@ -124,7 +124,7 @@ def _settle(node: GraphNode, returned: set[Value]) -> None:
     op, settings = node.op, node.settings
     if op is None:
         return
-    if op.can_move:
+    if node.can_move:
         is_narrow = settings.activations in (*BLOCK_FLOATS, "bfloat16", "float16")
         for i, value in enumerate(node.inputs):
             is_matrix = i == 1 and op.kind in ("matmul", "conv2d")

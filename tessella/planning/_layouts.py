@@ -60,7 +60,8 @@ def rank_layouts(
     """Every layout that fits an x of `shape`, fastest first. Of equals, the fewest tiles lead.
 
     Interleaved DRAM, or an IPU's plain array, is listed with each strategy. Interleaved L1 and each
-    height, width and block sharding are listed with their fastest.
+    height, width and block sharding are listed with their fastest. On Tensix each is also listed
+    with `ttnn`, the vendor's kernel, whose bits differ from the others'.
 
     Args:
         op: `layer_norm`, `rms_norm`, or either with `residual_` in front. It is planned with gamma,
@@ -79,11 +80,12 @@ def rank_layouts(
         # Of the grids that give the same shards, the last is kept.
         sharded = {c.shard_spec and c.shard_spec.shape: c for c in [*_shardings(size, grid), rule]}
         choices += [(config, "auto") for config in (memory.L1_MEMORY_CONFIG, *sharded.values())]
+        choices += [(config, "ttnn") for config in dict.fromkeys(each for each, _ in choices)]
     ranked = []
     for config, strategy in choices:
         with contextlib.suppress(TileMemoryError):
             ranked.append(
-                _simulated(request, config, strategy, is_rule=config is rule and bool(grid))
+                _simulated(request, config, strategy, is_rule=config is rule and strategy == "auto")
             )
     return sorted(ranked, key=lambda each: (each.cycles, each.num_tiles))
 
@@ -101,6 +103,7 @@ def _request(shape: tuple[int, ...], dtype: object, op: str, device: Device) -> 
         eps=0,
         device=device,
         subtracts_mean="layer" in op,
+        fp32_accumulate="layer" in op,
     )
 
 

@@ -99,6 +99,8 @@ class GraphNode:
     """The kernel that was selected for it."""
     launches: Sequence[Op] = ()
     """That kernel's, with those that move arrays for it."""
+    can_move: bool = False
+    """Whether the op could, when it was selected."""
     is_free: bool = False
     """With no kernel, and not free, it is left to the host."""
 
@@ -170,8 +172,8 @@ class Match(Frozen):
     """The others."""
     price: Tag | None = None
     """What they are priced as, if they keep their values."""
-    shown: Sequence[GraphNode] = ()
-    """Inner nodes whose results the kernel gives too, before the last one's."""
+    shown: Sequence[Value] = ()
+    """Inner results that the kernel gives too, before the last node's."""
     function: Any = None
     """Otherwise, what computes it: `function(operands, device, keeps_inner)` gives the inner nodes'
     results if they are kept, and then the last one's. Equal functions are traced once."""

@@ -25,6 +25,7 @@ ELEMENTWISE = {
     **dict.fromkeys(("acos", "atan", "atan2", "asinh", "acosh", "atanh", "erf_inv"), "asin"),
     **dict.fromkeys(("square", "one_minus_square", "fma", "fmuladd", "mulhi"), "mul"),
     **dict.fromkeys(("exp2", "sinh", "cosh"), "exp"),
+    **dict.fromkeys(("complex", "real", "imag"), "simple"),
     "add_any": "add",
     "log2": "log",
 }

@@ -173,7 +173,9 @@ def at_home(tensor: Tensor, home: Home | None) -> Tensor:
     if home is None:
         return tensor
     bands, columns = ceil_div(tensor.groups * tensor.rows, PAGE), ceil_div(tensor.width, PAGE)
-    return dataclasses.replace(tensor, holders=home.holders(bands, columns), is_sharded=bool(home.shard))
+    return dataclasses.replace(
+        tensor, holders=home.holders(bands, columns), is_sharded=bool(home.shard)
+    )
 
 
 def deal(count: int, tiles: Sequence[int]) -> dict[int, range]:

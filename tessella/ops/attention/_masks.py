@@ -40,8 +40,13 @@ def visible_after(node: GraphNode, scores: Value, index: Index) -> Any:
     """Which of the sampled scores a masking node leaves as they are. None if that is not known."""
     others = [each for each in node.inputs if each is not scores]
     shapes = map(narrow_shape, others)
-    if any(n > 1 and not np.ndim(i) for s in shapes for n, i in zip(s, index, strict=False)):
+    if any(
+        n > 1 and not np.ndim(i) for s in shapes for n, i in zip(s[::-1], index[::-1], strict=False)
+    ):
         return None  # it differs by head or by example
+    if node.name == "call":  # a softmax, with its `where`
+        where = [sampled(each, index) for each in others if each.dtype == "bool"]
+        return None if len(where) != 1 or where[0] is None else np.asarray(where[0], bool)
     masked = evaluated(node, [0 if x is scores else sampled(x, index) for x in node.inputs])
     return None if masked is None or (masked[masked > _HIDDEN] != 0).any() else masked > _HIDDEN
 
@@ -52,13 +57,16 @@ def band_of(visible: np.ndarray, queries: int) -> Band | None:
         return None
     offset, first = int(np.flatnonzero(visible[0])[-1]), int(visible[-1].argmax())
     band = Band(offset, queries + offset - first if first else None)
+    if offset > len(keys) - queries and not (band.window and band.window < len(keys)):
+        return None  # a kernel looks ahead only within a window
     lag = rows + offset - keys
     return band if (visible == (lag >= 0) & (lag < (band.window or np.inf))).all() else None
 
 
 def sampled(value: Value, index: Index) -> Any:
     """The value's elements there, if it is made of constants. Its axes of size 1 are broadcast."""
-    index = tuple(i if size > 1 else 0 for i, size in zip(index, value.shape, strict=False))
+    own = zip(index[len(index) - len(value.shape) :], value.shape, strict=True)
+    index = tuple(i if size > 1 else 0 for i, size in own)
     if value.scalar is not None or value.data is not None:
         return value.scalar if value.data is None else np.asarray(value.data)[index]
     if (node := value.producer) is None or len(node.outputs) > 1:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
 from tessella.core._tensor import Tensor
-from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, comes_from
+from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, comes_from, narrow_shape
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.ops.attention._masks import Band, band_of, index_of, rows_of, visible_after
 from tessella.ops.softmax import _matches as softmax
@@ -31,27 +32,28 @@ _Masking = tuple[GraphNode, Value, int]
 
 
 def attentions(found: Subject) -> Iterator[Found]:
-    for exp in found.named("exp", "exp2"):
-        # The smallest, since all that is around it is walked here.
-        core = min(softmax.softmaxes(found, exp), key=lambda s: len(s.inner), default=None)
-        if core and (before := _to_scores(core)) and (after := _to_values(core, found)):
-            yield from _sized(core, before, after)
+    for exp in softmax.exponentials(found):
+        # The smallest that will do, since what is around it is walked here.
+        for core in sorted(softmax.softmaxes(found, exp), key=lambda each: len(each.inner)):
+            if (before := _to_scores(core)) and (after := _to_values(core, found)):
+                yield from _sized(core, before, after)
+                break
 
 
 def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Masking], int] | None:
     """The nodes back to the first product, those that mask, and that product's axis of keys."""
     own = {core.x, *(node.outputs[0] for node in core.inner)}
     masking = [
-        (node, scores, core.axis)
-        for node in core.inner
-        if node.name in softmax.MASKING and not own.issuperset(arrays(node))
+        (node, scores, core.axis_in(scores))
+        for node in (*core.inner, core.last)
+        if node.name in (*softmax.MASKING, "call") and not own.issuperset(arrays(node))
         for scores in own.intersection(node.inputs)
-        if scores.shape == core.x.shape
+        if scores.size == core.x.size
     ]
     x, axis, path = core.x, core.axis, []
     while (node := x.producer) and node.name in _ON_SCORES:
         back = {new: old for old, new in axis_map(node).items()}
-        scores = node.inputs[0] if node.name in VIEWS else softmax.scores_of(node)
+        scores = softmax.scores_of(node)
         if scores is None or axis not in back:
             return None
         masking += [(node, scores, axis)] * (len(arrays(node)) > 1)
@@ -62,7 +64,8 @@ def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Masking], in
 
 def _to_values(core: softmax.Found, found: Subject) -> tuple[list[GraphNode], Value] | None:
     """The nodes on to the second product, and its values. A dropout may be among them."""
-    (p,), axis, path = core.last.outputs, core.axis, [core.last]
+    (p,), path = core.last.outputs, [core.last]
+    axis = core.axis_in(p)
     while (node := found.only_reader(p)) and node.name in (*VIEWS, "select", *_SCALINGS):
         others = [each for each in arrays(node) if each is not p]
         if axis not in axis_map(node) or any(comes_from(each, p) for each in others):
@@ -94,15 +97,18 @@ def _sized(
     q, k = product.inputs[side], product.inputs[1 - side]
     keys, width = core.x.shape[core.axis], math.prod(q.shape[i] for i in contracted[side])
     # Any other free axis of the queries is that of a group's heads.
-    beside = [size for i, size in enumerate(core.x.shape) if i != core.axis and size in free[side]]
-    queries = beside[-1] if beside else 1
+    longest = max(free[side], default=1)
+    is_decode = len(free[side]) > 1 and 1 in free[side] and longest < min(PAGE, keys)
+    queries = keys if keys in free[side] else 1 if is_decode else longest
     heads = core.x.size // (queries * keys)
     if math.prod(free[1 - side]) != keys:
         return
     band, masks = _masks(masking, queries, keys)
-    for through in ((*VIEWS, *_SCALINGS), VIEWS):  # a scaled operand may have other readers
+    for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
         inner = [*back, *core.inner, *on]
-        inputs = [behind(x, inner, through) for x in (q, k, v)] + [behind(m, inner) for m in masks]
+        inputs = [behind(x, inner, through) for x in (q, k, v)] + [
+            behind(m, inner, through) for m in masks
+        ]
         value_width = result.size // (heads * queries)
         key_heads = max(inputs[1].size // (keys * width), 1)
         shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
@@ -124,4 +130,4 @@ def _masks(masking: list[_Masking], queries: int, keys: int) -> tuple[Band | Non
     if visible is not None and (band := band_of(visible, queries)):
         return band, []
     given = [x for node, scores, _ in masking for x in arrays(node) if x is not scores]
-    return None, [max(given, key=lambda each: behind(each, []).size)]
+    return None, [max(given, key=lambda each: math.prod(narrow_shape(each)))]

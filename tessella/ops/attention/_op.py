@@ -216,7 +216,7 @@ class Attention(StockOp, kw_only=True):
             "exp_approx_mode": self.exp_approx_mode,
         }
         own = {
-            "is_causal": str(self.is_causal),
+            "is_causal": str(self.is_causal and self.offset <= self.k.shape[1] - self.q.shape[1]),
             "program_config": call("SDPAProgramConfig", fields),
         }
         own |= {"sliding_window_size": str(self.window)} if self.window else {}

@@ -77,9 +77,7 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
     scratch = ir.Buffer("scores and sums", op.intermediate, m * (n + 2 * value_width + 5))
     passes = functools.partial(pieces.passes, op)
     exp = [("column_exp", 1)] * (1 if op.exp_approx_mode else 2)  # the exact one is refined once
-    rescale = passes([("maximum", 1), *exp, ("mul", 2)], m) + passes(
-        [("mul", 2)], m * value_width
-    )
+    rescale = passes([("maximum", 1), *exp, ("mul", 2)], m) + passes([("mul", 2)], m * value_width)
     scores = [ir.Configure(), products(op, (op.q.dtype, op.k.dtype), m, width, n)]
     weighted = [ir.Configure(), products(op, (op.intermediate, op.v.dtype), m, n, value_width)]
     # With 16-bit sums, the kernel takes the exponential as it packs, beside the next product.

@@ -45,7 +45,8 @@ def layer_norm(
     Args:
         x: any rank and width. An array that is sharded, over tiles or a grid, is worked on by its
             own tiles, and any other by as many as the strategy can use.
-        gamma: shape (width,), or a `TileShardedArray` with one such row on each of x's tiles.
+        gamma: shape (width,); or (examples, 1, width) for a plain x of three axes, as adaLN has it;
+            or a `TileShardedArray` with one row on each of x's tiles.
         beta: as `gamma`.
         eps: a fixed number, not negative.
         strategy: `rows`, `stream`, `split`, `unfused`, or `auto` for the fastest that fits. It

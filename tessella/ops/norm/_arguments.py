@@ -62,6 +62,15 @@ def check_residual(x: Any, residual: Any, x_shape: _Shape, shape: _Shape, transp
         )
 
 
+def example_axes(operand: Any, x_shape: _Shape) -> int:
+    """How many of x's leading axes a parameter of shape [examples..., 1, width] has rows for."""
+    shape = tuple(getattr(operand, "shape", ()))
+    is_aligned = len(shape) == len(x_shape) > 2 and shape[-2] == 1
+    if not is_aligned or any(own not in (1, n) for own, n in zip(shape, x_shape, strict=True)):
+        return 0
+    return max((axis + 1 for axis, size in enumerate(shape[:-1]) if size != 1), default=0)
+
+
 def parameter(
     name: str, operand: Any, x_shape: _Shape, groups: _Shape, device: Device
 ) -> jax.Array:
@@ -72,6 +81,12 @@ def parameter(
         array = array.astype(np.float32)
     check_type(name, array, device)
     own_groups = array.shape[: operand._tile_axis + 1] if is_on_tiles(operand) else ()
+    if (
+        not own_groups
+        and 0 < example_axes(array, x_shape) <= len(groups)
+        and array.shape[-1] == width
+    ):
+        return jnp.broadcast_to(array.reshape(*array.shape[: len(groups)], width), (*groups, width))
     row = array.shape[len(own_groups) :]
     if not is_scalar_gate and (
         row[-1:] != (width,)

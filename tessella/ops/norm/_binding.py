@@ -144,6 +144,10 @@ def _checked_arrays(
         given = arrays["residual"].shape
         arguments.check_residual(x, operands["residual"], shape, given, "residual" in transposed)
     groups = shape[: x._tile_axis + 1] if any(map(is_on_tiles, parameters.values())) else ()
+    if not is_placed(x):
+        groups = shape[
+            : max((arguments.example_axes(p, shape) for p in parameters.values()), default=0)
+        ]
     arrays |= {n: arguments.parameter(n, p, shape, groups, chip) for n, p in parameters.items()}
     return arrays, len(groups)
 

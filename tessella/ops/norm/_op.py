@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +15,7 @@ from tessella.core._primitive import Pair, primitive
 from tessella.core._stock import FIDELITIES
 from tessella.core._tensor import Home, Tensor
 from tessella.core._ttnn_text import call, compute_options, grid_size
-from tessella.core.graph._graph import Graph, GraphNode, Match
+from tessella.core.graph._graph import Graph, GraphNode, Match, Subject
 from tessella.core.programs._rings import BLOCK
 from tessella.core.rows._job import Job
 from tessella.numerics._expression import Extent, Node
@@ -22,6 +23,7 @@ from tessella.numerics._matrix_unit import ttnn_norm
 from tessella.ops.collective._op import check_linked
 from tessella.ops.norm import _derivatives, _kcat
 from tessella.ops.norm._math import norm_results
+from tessella.ops.norm._modulation import modulated
 from tessella.ops.norm._phases import in_phases, phases
 from tessella.ops.norm.ttnn._programs import ttnn_programs
 from tessella.ops.rows._op import RowOp
@@ -63,6 +65,36 @@ class Norm(RowOp, kw_only=True):
         from tessella.ops.norm._matches import norms_in  # it binds this class
 
         return norms_in(graph, policy_at)
+
+    @classmethod
+    def fusions(cls, found: Subject) -> Iterator[Match]:
+        for node in found.nodes:
+            op = node.params.get("op")
+            if (
+                isinstance(op, cls)
+                and op.mode == "forward"
+                and op.can_move
+                and not op.formats
+                and not op.interpret
+            ):
+                yield from modulated(node, op, found)
+
+    def backward(self, varied: Sequence[bool]) -> Self | None:
+        given = itertools.compress(self.inputs, varied)
+        if self.mode != "forward" or not (outputs := tuple((f"d{n}", t) for n, t in given)):
+            return None
+        primals = (each for each in self.inputs if each[0] != "beta")
+        inputs = (*((f"d{name}", dtype) for name, dtype in self.outputs), *primals)
+        strategy = "auto" if self.strategy == "ttnn" else self.strategy
+        return dataclasses.replace(
+            self, mode="backward", inputs=inputs, outputs=outputs, strategy=strategy
+        )
+
+    def for_members(self, size: int, mapped: Sequence[bool]) -> Self:
+        own = (role for role, is_mapped in zip(self.roles, mapped, strict=False) if is_mapped)
+        is_group = self.group_axes or self.sums_rows or any(map(self.is_parameter, own))
+        groups = self.group_axes + bool(is_group)
+        return dataclasses.replace(self, shape=(size, *self.shape), group_axes=groups)
 
     @property
     def can_move(self) -> bool:

@@ -9,6 +9,7 @@ from tessella.core.graph._graph import GraphNode, Subject, Value
 _CUTS = ("slice", "split", "unstack", "rev")
 _JOINS = ("concatenate", "stack")
 _LINEAR = (*VIEWS, *_CUTS, *_JOINS, "add", "sub", "negate", "mul", "real", "imag", "complex")
+_OF_PAIRS = ("cast", "reshape")
 _MOST_NODES = 40
 
 
@@ -24,7 +25,8 @@ def rotations(found: Subject) -> Iterator[Found]:
     order = {node: i for i, node in enumerate(found.nodes)}
     for last in found.named("add", *_JOINS):
         if "float" in last.outputs[0].dtype:  # a table may be as large as x, and on either side
-            yield from filter(None, (_walked_back(last, order, side) for side in (1, -1)))
+            for each in filter(None, (_walked_back(last, order, side) for side in (1, -1))):
+                yield from _with_surroundings(each, found)
 
 
 def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Found | None:
@@ -51,8 +53,27 @@ def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Fou
     return None
 
 
-def _table_first(value: Value) -> tuple[bool, bool, int]:
-    """A table comes from a sine or a cosine, or is not pieced together, or is the smaller."""
+def _table_first(value: Value) -> tuple[bool, int]:
+    """A table comes from a sine or a cosine, or is the smaller."""
     whole = behind(value, [], (*VIEWS, *_CUTS, *_JOINS, "negate"))
-    made = whole.producer.name if whole.producer else ""
-    return made not in ("sine", "cosine"), made in ("complex", *_JOINS), whole.size
+    return not whole.producer or whole.producer.name not in ("sine", "cosine"), whole.size
+
+
+def _with_surroundings(core: Found, found: Subject) -> Iterator[Found]:
+    """With the reshapes and casts of x and of the result, and then with the tables' making."""
+    inner, last = list(core.inner), core.last
+    x = behind(core.x, inner, _OF_PAIRS if core.pairs_neighbours else ("cast",))
+    while (after := found.only_reader(last.outputs[0])) and after.name in _OF_PAIRS:
+        if after.name == "reshape" and last.outputs[0].shape[-1] != 2:
+            break
+        inner, last = [*inner, last], after
+    yield core
+    yield core._replace(last=last, x=x, inner=inner)
+    pending, tables, making = list(core.tables), [], []
+    while pending:
+        node = (table := pending.pop()).producer
+        if node and node.name in (*VIEWS, *_JOINS, "complex"):
+            pending, making = pending + arrays(node), [*making, node]
+        else:
+            tables.append(table)
+    yield Found(last, x, tables, inner + making, core.pairs_neighbours)

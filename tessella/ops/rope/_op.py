@@ -26,13 +26,14 @@ class Rope(StockOp, kw_only=True):
     @classmethod
     def fusions(cls, found: Subject) -> Iterator[Match]:
         for each in rotations(found):
-            table, x = behind(each.tables[0], []), each.x.tensor()
+            inner = list(each.inner)
+            table, x = behind(each.tables[0], inner), each.x.tensor()
             if len(x.shape) > 1 and x.shape[-1] == 2:  # it is seen as pairs
                 x = dataclasses.replace(x, shape=(*x.shape[:-2], 2 * x.shape[-2]))
             fields = {"operands": (x, table.tensor()), "pairs_neighbours": each.pairs_neighbours}
             result = Tensor(x.shape, each.last.outputs[0].dtype)
             price = cls.open(found.device, name="rope", result=result, **fields)
-            yield Match(each.last, [each.x, table], each.inner, price)
+            yield Match(each.last, [each.x, table], inner, price)
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         """The opposite rotation."""

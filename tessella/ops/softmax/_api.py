@@ -52,5 +52,5 @@ def softmax(
         options,
         memory_config=memory_config,
         name="softmax",
- numeric_stable=checked_flag("numeric_stable", numeric_stable),
+        numeric_stable=checked_flag("numeric_stable", numeric_stable),
     )

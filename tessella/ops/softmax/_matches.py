@@ -7,10 +7,11 @@ import numpy as np
 
 from tessella.core.graph._algebra import ROW, Spread, arrays, behind, cone, narrow_shape, spread
 from tessella.core.graph._graph import GraphNode, Subject, Value
-from tessella.core.graph._vocabulary import SAME
+from tessella.core.graph._vocabulary import RESHAPES, SAME
 
 MASKING = ("select", "add")
-_BEFORE = (*SAME, *MASKING, "sub", "mul", "div")
+_BEFORE = (*SAME, *MASKING, "sub", "mul", "div", "transpose")
+_EXPONENTIALS = ("exp", "exp2")
 _FURTHEST_BACK = 8
 
 
@@ -20,6 +21,20 @@ class Found(NamedTuple):
     last: GraphNode
     inner: list[GraphNode]
     masks: list[Value]
+    known: dict[Value, Spread]
+
+    def axis_in(self, value: Value) -> int:
+        return self.known[value].order.index(self.axis)
+
+
+def exponentials(found: Subject) -> Iterator[GraphNode]:
+    """With the custom functions that take one."""
+    for node in found.named(*_EXPONENTIALS, "call"):
+        inside = (
+            each for region in node.regions for body in region.nested() for each in body.nodes
+        )
+        if any(each.name in _EXPONENTIALS for each in (node, *inside)):
+            yield node
 
 
 def softmaxes(found: Subject, exp: GraphNode) -> Iterator[Found]:
@@ -27,16 +42,23 @@ def softmaxes(found: Subject, exp: GraphNode) -> Iterator[Found]:
     for x in _roots(exp):
         known = spread(x, found, MASKING)
         for y, function in known.items():
-            if y.shape == x.shape and y.producer and _is_softmax(function, x):
+            if (
+                y.size == x.size
+                and y.producer
+                and y.producer.name not in RESHAPES
+                and _is_softmax(function, x)
+            ):
                 inner, (axis,) = cone(y.producer, [x], known), function.axes
-                if all(_lines_up(node, x, axis, known) for node in (*inner, y.producer)):
+                if all(_lines_up(node, axis, known) for node in (*inner, y.producer)):
                     masks = dict.fromkeys(behind(each, inner) for each in function.others)
-                    yield Found(x, axis, y.producer, inner, list(masks))
+                    yield Found(x, axis, y.producer, inner, list(masks), known)
 
 
 def scores_of(node: GraphNode) -> Value | None:
     """The operand of a scaling or a masking that it is applied to."""
     given = [each for each in arrays(node) if "float" in each.dtype]
+    if node.name in RESHAPES:
+        return next(iter(given), None)
     whole = [each for each in given if narrow_shape(each) == node.outputs[0].shape]
     if node.name in ("mul", "div") and len(given) > 1:
         return None
@@ -45,12 +67,12 @@ def scores_of(node: GraphNode) -> Value | None:
 
 
 def _is_from_a_product(value: Value) -> bool:
-    made = behind(value, [], (*_BEFORE, "transpose", "reshape", "tanh")).producer
+    made = behind(value, [], (*_BEFORE, "reshape", "tanh")).producer
     return bool(made and made.name in ("dot_general", *MASKING))
 
 
 def _roots(exp: GraphNode) -> Iterator[Value]:
-    x: Value | None = exp.inputs[0]
+    x = next((each for each in arrays(exp) if "float" in each.dtype), None)
     for _ in range(_FURTHEST_BACK):
         if x is None:
             return
@@ -63,15 +85,20 @@ def _is_softmax(function: Spread, x: Value) -> bool:
     row = function.row
     if len(function.axes) != 1 or np.shape(row) != ROW.shape or not (row > 0).all():
         return False
+    if function.axes[0] < 0 or function.axes[0] not in function.order:
+        return False
     slopes = np.diff(np.log(row)) / np.diff(ROW)
     total = row.mean() * x.shape[function.axes[0]]
     return bool(slopes[0] and np.allclose(slopes, slopes[0]) and np.isclose(total, 1))
 
 
-def _lines_up(node: GraphNode, x: Value, axis: int, known: dict[Value, Spread]) -> bool:
+def _lines_up(node: GraphNode, axis: int, known: dict[Value, Spread]) -> bool:
     """Whether a statistic meets the row that it is of."""
-    if not any(each in known and np.ndim(known[each].row) for each in node.inputs):
-        return True
-    statistics = (each for each in node.inputs if each in known and not np.ndim(known[each].row))
-    kept = tuple(1 if i == axis else size for i, size in enumerate(x.shape))
-    return all(narrow_shape(each) == kept for each in statistics)
+    given = [(each, known[each]) for each in node.inputs if each in known]
+    kept = [
+        tuple(1 if own == axis else size for own, size in zip(function.order, x.shape, strict=True))
+        for x, function in given
+        if np.ndim(function.row)
+    ]
+    statistics = (x for x, function in given if not np.ndim(function.row))
+    return not kept or all(narrow_shape(each) == kept[0] for each in statistics)

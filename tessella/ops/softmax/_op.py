@@ -12,7 +12,7 @@ from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
-from tessella.ops.softmax._matches import softmaxes
+from tessella.ops.softmax._matches import exponentials, softmaxes
 from tessella.sim import _program as ir
 
 _LARGEST, _DIVIDE = Sweep([("reduce", 1)], ["copy"]), [("mul", 1)]
@@ -27,11 +27,13 @@ class Softmax(StockOp, kw_only=True):
 
     @classmethod
     def fusions(cls, found: Subject) -> Iterator[Match]:
-        for each in (s for exp in found.named("exp", "exp2") for s in softmaxes(found, exp)):
-            x, axis, masks = each.x, each.axis, each.masks[:1]
+        for each in (s for exp in exponentials(found) for s in softmaxes(found, exp)):
+            x, axis, masks, (y,) = each.x, each.axis, each.masks[:1], each.last.outputs
+            if y.shape != x.shape and each.last.name != "call":  # a transpose has a price
+                continue
             shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
             operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
-            result = Tensor(shape, each.last.outputs[0].dtype)
+            result = Tensor(shape, y.dtype)
             price = cls.open(found.device, name="softmax", operands=operands, result=result)
             yield Match(each.last, [x, *masks], each.inner, price)
 

@@ -41,7 +41,9 @@ class TensixMachine(Machine):
         return rows + 1, max(rows, columns) + 1
 
     def start(self, body: Sequence[ir.Instruction]) -> int:
-        operations = {each.operation for each, _ in ir.executions(body) if isinstance(each, ir.Operate)}
+        operations = {
+            each.operation for each, _ in ir.executions(body) if isinstance(each, ir.Operate)
+        }
         return len(operations) * self._costs.code_fetch
 
     def price(self, instruction: ir.Instruction) -> tuple[int, Cause]:
@@ -68,7 +70,9 @@ class TensixMachine(Machine):
                 return height * width * costs.scalar_store, Cause.BROADCAST
             case ir.Transfer(window=ir.Window() as window):
                 further = costs.row_issue if window.tensor.is_sharded else costs.next_page_issue
-                return costs.dram_page_issue + (window.pages - 1) * further, _cause(instruction, window)
+                return costs.dram_page_issue + (window.pages - 1) * further, _cause(
+                    instruction, window
+                )
             case ir.Transfer(ir.TeamSpan() as source):
                 return source.pages * costs.transfer_issue, Cause.NOC
             case ir.Transfer() | ir.Signal():

@@ -1,0 +1,136 @@
+"""Ordinary Flax models under `offload`, against the rates of Tenstorrent's tuned ports.
+
+    python benchmarks/models.py [NAME ...]
+
+The published rates are from the sources in data/models.csv. Nothing was fitted to them.
+"""
+
+import csv
+import functools
+import pathlib
+import resource
+import sys
+import time
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+import tessella as ts
+
+PUBLISHED = pathlib.Path(__file__).parent / "data" / "models.csv"
+POLICY = ts.Policy(
+    weights=ts.bfloat8_b, activations=ts.bfloat8_b, math_fidelity="LoFi", norm="ttnn"
+)
+gelu = functools.partial(nn.gelu, approximate=False)
+
+
+class Layer(nn.Module):
+    heads: int
+    norms_first: bool
+
+    @nn.compact
+    def __call__(self, x, mask=None):
+        def attend(x):
+            return nn.MultiHeadDotProductAttention(self.heads)(x, mask=mask)
+
+        def mlp(x):
+            return nn.Dense(x.shape[-1])(gelu(nn.Dense(4 * x.shape[-1])(x)))
+
+        for part in (attend, mlp):
+            x = x + part(nn.LayerNorm()(x)) if self.norms_first else nn.LayerNorm()(x + part(x))
+        return x
+
+
+class Bert(nn.Module):
+    layers: int
+    width: int
+
+    @nn.compact
+    def __call__(self, ids, is_token):
+        x = nn.Embed(30522, self.width)(ids)
+        x += nn.Embed(512, self.width)(jnp.arange(ids.shape[1])[None])
+        x = nn.LayerNorm()(x + nn.Embed(2, self.width)(jnp.zeros_like(ids)))
+        for _ in range(self.layers):
+            x = Layer(self.width // 64, norms_first=False)(x, is_token[:, None, None, :])
+        return nn.Dense(2)(x)
+
+
+class Siglip(nn.Module):
+    """ViT-L/16, with the projector that the published port has."""
+
+    @nn.compact
+    def __call__(self, images):
+        x = nn.Conv(1024, (16, 16), 16, "VALID")(images).reshape(len(images), -1, 1024)
+        x += self.param("positions", nn.initializers.normal(), (1, *x.shape[1:]))
+        for _ in range(24):
+            x = Layer(16, norms_first=True)(x)
+        return nn.Dense(4096)(gelu(nn.Dense(4096)(nn.LayerNorm()(x))))
+
+
+class ResNet50(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def conv(x, width, size, stride=1):
+            x = nn.Conv(width, (size, size), stride, size // 2, use_bias=False)(x)
+            return nn.BatchNorm(use_running_average=True)(x)
+
+        x = nn.max_pool(nn.relu(conv(x, 64, 7, 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage, blocks in enumerate((3, 4, 6, 3)):
+            for block in range(blocks):
+                width, stride = 64 << stage, 2 if stage and not block else 1
+                y = nn.relu(conv(nn.relu(conv(x, width, 1)), width, 3, stride))
+                y = conv(y, 4 * width, 1)
+                x = nn.relu(y + (x if block else conv(x, 4 * width, 1, stride)))
+        return nn.Dense(1000)(x.mean((1, 2)))
+
+
+def sentences(batch):
+    return [jax.ShapeDtypeStruct((batch, 384), dtype) for dtype in ("int32", "bool")]
+
+
+def images(batch, side):
+    return [jax.ShapeDtypeStruct((batch, side, side, 3), "float32")]
+
+
+MODELS = {
+    "bert_large": (Bert(24, 1024), sentences),
+    "sentence_bert_base": (Bert(12, 768), sentences),
+    "resnet50": (ResNet50(), functools.partial(images, side=224)),
+    "siglip_l": (Siglip(), functools.partial(images, side=384)),
+}
+
+
+def tuned_rows():
+    with open(PUBLISHED, newline="", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    is_one_chip = ("n150", "p150").__contains__
+    return [r for r in rows if r["how"] == "hand-tuned" and is_one_chip(r["device"])]
+
+
+def report_of(name, device, batch):
+    model, inputs = MODELS[name]
+    weights = jax.eval_shape(model.init, jax.random.key(0), *inputs(batch))
+    fn = ts.offload(model.apply, device, policy=POLICY, optimize=True)
+    return ts.profile(fn, device)(weights, *inputs(batch))
+
+
+def published_rate(row):
+    """Examples a second."""
+    value = float(row["value"])
+    return int(row["batch"]) * 1e3 / value if row["metric"] == "latency" else value
+
+
+def main():
+    print(f"{'model':20} {'card':5} {'batch':>5} {'ours/s':>8} {'port/s':>8} {'ratio':>6} {'s':>5}")
+    for row in (r for r in tuned_rows() if r["model"] in (sys.argv[1:] or MODELS)):
+        start, batch = time.perf_counter(), int(row["batch"])
+        ours = batch / report_of(row["model"], row["device"], batch).seconds
+        theirs, took = published_rate(row), time.perf_counter() - start
+        figures = f"{ours:8.1f} {theirs:8.1f} {ours / theirs:6.2f} {took:5.1f}"
+        print(f"{row['model']:20} {row['device']:5} {batch:5} {figures}")
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+
+
+if __name__ == "__main__":
+    main()
