@@ -11,6 +11,7 @@ import argparse
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import multiprocessing
 import pathlib
@@ -34,10 +35,18 @@ FOLDS, PULL, KNEE, WIDEST = 5, 0.05, 0.15, 3.0
 moves by more than a factor of WIDEST."""
 
 TENSIX = (
-    *("launch", "pass_init", "code_fetch", "unpack_rate", "page_overhead", "row_fill"),
+    *(
+        "launch",
+        "launch_spread",
+        "pass_init",
+        "code_fetch",
+        "unpack_rate",
+        "page_overhead",
+        "row_fill",
+    ),
     *("scalar_fill", "multiply_phase", "reduce_phase", "matmul_phase", "matmul_spill"),
     *("tilize_page", "pool_page", "sfpu_simple", "sfpu_exp", "sfpu_rough_exp", "sfpu_flash_exp"),
-    *("sfpu_column_exp", "sfpu_silu", "sfpu_gelu", "sfpu_gelu_tanh", "sfpu_sort", "sfpu_merge"),
+    *("sfpu_column_exp", "sfpu_silu", "sfpu_gelu_tanh", "sfpu_sort", "sfpu_merge"),
     *("dram_page_issue", "next_page_issue", "piece_issue", "piece_lookup", "row_issue"),
     *("dram_latency", "dram_read_rate", "dram_write_rate", "dram_crossed_rate", "dram_request"),
     *("queue_drain", "l1_drain", "l1_latency", "l1_rate", "row_read_rate", "row_write_rate"),
@@ -93,8 +102,8 @@ class Case:
     measured: float
     includes_launch: bool = True
     row: dict | None = None
-    op: object = None
-    """The longest launch."""
+    published_as: tuple = ()
+    """The kind and the extents of its longest launch."""
 
     def __post_init__(self):
         self._cycles(watched := Watched(self.device._costs))
@@ -110,6 +119,15 @@ class Case:
         if self.includes_launch:
             return total
         return total - sum(start_of(program, device) for program in self.programs)
+
+
+def slopes_of(costs, moved, case):
+    """The logarithm of its error, and how much each of the `moved` costs changes that."""
+    here = case.cycles(costs)
+    others = (
+        case.cycles(each) if name in case.depends_on else here for name, each in moved.items()
+    )
+    return [np.log(here / case.measured), *(np.log(cycles / here) for cycles in others)]
 
 
 class Fit:
@@ -129,17 +147,14 @@ class Fit:
             name: round(value) if self.is_whole[name] else round(value, 2) for name, value in values
         }
 
-    def residuals(self, cases, logs):
-        costs = self.costs(logs)
-        return np.log([case.cycles(costs) / case.measured for case in cases])
-
-    def linearised(self, cases, logs, step=0.15):
-        here, slopes = self.residuals(cases, logs), np.zeros((len(cases), len(logs)))
-        for i, unit in enumerate(np.eye(len(logs))):
-            own = [n for n, case in enumerate(cases) if self.names[i] in case.depends_on]
-            moved = self.residuals([cases[n] for n in own], logs + step * unit)
-            slopes[own, i] = (moved - here[own]) / step
-        return here, slopes
+    def linearised(self, pool, cases, logs, step=0.15):
+        """Each cost is moved only for the cases that read it."""
+        moved = [self.costs(logs + step * unit) for unit in np.eye(len(logs))]
+        job = functools.partial(
+            slopes_of, self.costs(logs), dict(zip(self.names, moved, strict=True))
+        )
+        table = np.array(list(pool.map(job, cases, chunksize=4)))
+        return table[:, 0], table[:, 1:] / step
 
     def solved(self, logs, here, slopes, prior):
         def misfit(new):
@@ -150,11 +165,11 @@ class Fit:
 
         return least_squares(misfit, logs.clip(self.low, self.high), bounds=(self.low, self.high)).x
 
-    def fitted(self, cases, prior, rounds):
+    def fitted(self, pool, cases, prior, rounds):
         """The costs, and the last linearisation."""
         logs, last = prior, None
         for _ in range(rounds if cases else 0):
-            last = logs, *self.linearised(cases, logs)
+            last = logs, *self.linearised(pool, cases, logs)
             logs = self.solved(*last, prior)
         return logs, last
 
@@ -167,27 +182,33 @@ def op_cases(architecture):
         if ops := [op._request for op in silicon.launches_of(row)]:
             programs = [program for op in ops for program in plan(timing(op).op).launches]
             longest = timing(max(ops, key=lambda op: timing(op).cycles)).op
-            yield Case(longest.device, programs, float(row["cycles"]), row=row, op=longest)
+            yield Case(
+                longest.device,
+                programs,
+                float(row["cycles"]),
+                row=row,
+                published_as=(longest.published_kind, longest.extents),
+            )
 
 
 def fold_of(row):
     return zlib.crc32(row["shape"].lstrip("1x").encode()) % FOLDS
 
 
-def calibrate(architecture):
+def calibrate(pool, architecture):
     fit = Fit(architecture)
     small = [
         Case(d, [p], *rest) for d, p, *rest in micro.cases() if architecture_of(d) == architecture
     ]
-    prior, _ = fit.fitted(small, fit.origin, rounds=3)
+    prior, _ = fit.fitted(pool, small, fit.origin, rounds=3)
     cases = list(op_cases(architecture))
-    logs, (around, here, slopes) = fit.fitted(cases, prior, rounds=4)
+    logs, (around, here, slopes) = fit.fitted(pool, cases, prior, rounds=4)
     held_out = []
     for fold in range(FOLDS):
         kept = np.array([fold_of(case.row) != fold for case in cases])
         costs = fit.costs(fit.solved(around, here[kept], slopes[kept], prior))
         held_out += [
-            (c.row, c.cycles(costs), c.op.published_kind, c.op.extents)
+            (c.row, c.cycles(costs), *c.published_as)
             for c, is_kept in zip(cases, kept, strict=True)
             if not is_kept
         ]
@@ -218,7 +239,7 @@ def main():
     with concurrent.futures.ProcessPoolExecutor(
         mp_context=multiprocessing.get_context("spawn")
     ) as pool:
-        results = dict(zip(ARCHITECTURES, pool.map(calibrate, ARCHITECTURES), strict=True))
+        results = {name: calibrate(pool, name) for name in ARCHITECTURES}
 
     stored = {"costs": {}, "compared": {}}
     for architecture, (costs, held_out) in results.items():

@@ -181,16 +181,20 @@ class Call:
     def norm(self):
         row, width = self.row, self.shape[-1]
         names, *where = (row["affine"] or "none").split(":")
-        memory, layout = where or ("dram", "tile")
+        memory, layout = where or ("dram", "row_major" if self.settings else "tile")
         dtype = "bfloat16" if row["dtype"].endswith("_b") else row["dtype"]
         count = 0 if names == "none" else len(names.split("_"))
         arrays = [self.x, *[self.array((width,), dtype, memory)] * count]
         # The published residual kernel adds the residual again in each pass.
         options = {"strategy": "stream" if row["op"] == "add_layer_norm" else "rows"}
+        # What is not stated is as in tt-metal's language models, unless the row says `default`.
+        is_default = self.settings.get("program") == "default"
+        in_language_models = {"math_fidelity": "HiFi2", "fp32_accumulate": True}
+        stated = {name: value for name, value in self.compute.items() if value is not None}
         if not self.on_ipu:
             options = {
                 "strategy": "ttnn",
-                **self.compute,
+                **(self.compute if is_default else in_language_models | stated),
                 "gamma_layout": layout,
                 "memory_config": self.out_config(self.shape),
             }
@@ -273,8 +277,10 @@ class Call:
                 per_core_N=own_n,
                 **({"out_subblock_h": height, "out_subblock_w": width} if is_whole else {}),
             )
-        elif depth or self.settings.get("program") == "minimal":  # a config of its own, not given
-            config = None
+        elif self.settings.get("program") != "auto" and (
+            self.settings or "sharded" in self.row["memory"]
+        ):
+            config = None  # it had one of its own, which the row does not give
 
         def fn(a, b, *bias):
             if math.prod(a.shape[:-2]) > math.prod(batch) > 1:  # several of a's share one of b's
@@ -369,6 +375,7 @@ class Call:
             dilation=self.sizes("dilation", 1),
             groups=groups,
             activation=self.settings.get("activation"),
+            packer_l1_acc=self.flag("packer_l1_acc"),
             input_layout=self.settings.get("layout", "tile"),
             conv_config=ts.Conv2dConfig(
                 act_block_h_override=32 * self.sizes("act_block", [0])[0],
@@ -467,6 +474,7 @@ class Call:
 
         memory = "l1" if "sharded" in row["memory"] else row["other_memory"]
         table = self.array((1, 1, rows, width), "bfloat16", memory)
+        table = self.other if "sharded" in row["other_memory"] else table
         return self.offloaded(fn, self.x, table, table)
 
     def update_cache(self):

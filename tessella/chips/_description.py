@@ -19,6 +19,8 @@ class TensixCosts:
 
     launch: int
     """From the launch to a thread's first instruction."""
+    launch_spread: float
+    """By how much later the last core starts, for each core that works."""
     launch_gap: int
     """Idle time between two queued launches."""
     counter_read: int

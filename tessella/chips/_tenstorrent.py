@@ -16,6 +16,7 @@ _DTYPES = ("float32", "bfloat16", "bfloat8_b", "bfloat4_b")
 
 WORMHOLE = TensixCosts(
     launch=120,  # fitted: a one-page program costs 500 ns over its math (EXAMPLES sfpu_tile_scope)
+    launch_spread=4,  # assumed: Galaxy's cores start 0.1 us or more apart (METAL's perf targets)
     launch_gap=625,  # middle of 0.55 to 0.7 us, the op-to-op column of METAL's perf reports
     counter_read=26,  # assumed: no measurement is published
     sync=270,  # NPE: a round trip over both axes
@@ -88,6 +89,7 @@ WORMHOLE = TensixCosts(
 
 BLACKHOLE = TensixCosts(
     launch=260,  # fitted: a one-page program costs 250 to 400 ns over its math (as above)
+    launch_spread=4,  # assumed, as above
     launch_gap=710,  # middle of 0.45 to 0.6 us, as above
     counter_read=26,  # assumed
     sync=329,  # NPE

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import spellings
 from flax import linen, nnx
 from jax import lax
 from jax.experimental import pallas
@@ -14,7 +15,6 @@ from jax.experimental import pallas
 import tessella as ts
 from tessella.sim._workload import peaks
 
-import spellings
 from support import assert_close, jit_pulled_back, normal, shaped
 
 pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import spellings
 
 import tessella as ts
 from tessella.sim._workload import peaks
 
-import spellings
 from support import assert_close, jit_pulled_back, normal, shaped
 
 pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]

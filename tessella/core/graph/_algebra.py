@@ -162,7 +162,7 @@ def _spread_over(
     node: GraphNode, known: dict[Value, Spread], neutral: Collection[str]
 ) -> Spread | None:
     missing = [each for each in arrays(node) if each not in known]
-    if missing and node.name not in (*neutral, "call") or known.keys().isdisjoint(node.inputs):
+    if (missing and node.name not in (*neutral, "call")) or known.keys().isdisjoint(node.inputs):
         return None
     given = [known[each] for each in node.inputs if each in known]
     axes = {each.axes for each in given} - {()}

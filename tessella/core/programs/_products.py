@@ -23,13 +23,18 @@ def products(
     return ir.Operate("matmul", m * k * n, inputs, op.intermediate, op.phases, k, reuse=reuse)
 
 
+def reloaded(op: StockOp, pages: int) -> Code:
+    """Unless the packer adds them up in L1, the sums so far are read back for each block of K."""
+    return [] if op.packer_l1_acc else [ir.Operate("copy", pages, (op.intermediate,), None)]
+
+
 def activation_of(op: StockOp, name: str) -> str:
     return "gelu_approx" if op.approximate and name.startswith("gelu") else name
 
 
 def epilogue(op: StockOp, pages: int, has_bias: bool) -> Code:
     """The sums come back from L1 for the bias. The activation works on them in the registers."""
-    bias = ir.Operate("add", pages, (op.intermediate,), op.result.dtype)
+    bias = ir.Operate("add", pages, (op.intermediate, "bfloat16"), op.result.dtype)
     names = [activation_of(op, op.activation)] if op.activation not in (None, "relu") else []
     return [*[bias] * has_bias, *(ir.Operate(name, pages, (), None) for name in names)]
 

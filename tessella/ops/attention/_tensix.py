@@ -10,7 +10,6 @@ a team shares one chunk's keys, and each of its cores is priced as the one that 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ import numpy as np
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
-from tessella.core._tensor import Tensor, interleaved_l1
+from tessella.core._tensor import Tensor
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._products import products
@@ -80,12 +79,13 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
     rescale = passes([("maximum", 1), *exp, ("mul", 2)], m) + passes([("mul", 2)], m * value_width)
     scores = [ir.Configure(), products(op, (op.q.dtype, op.k.dtype), m, width, n)]
     weighted = [ir.Configure(), products(op, (op.intermediate, op.v.dtype), m, n, value_width)]
-    # With 16-bit sums, the kernel takes the exponential as it packs, beside the next product.
-    softmax = [("reduce", 1), *[("add", 1)] * op.fp32_accumulate, ("flash_exp", 1)]
+    # A maximum takes no phases. With 16-bit sums, the scores stay in the registers for the rest.
+    softmax = passes([("copy", 1), *[("add", 1)] * op.fp32_accumulate], m * n)
+    softmax += [ir.Operate("flash_exp", m * n, (op.intermediate,) * op.fp32_accumulate, None)]
     step = [
         *emptied([key_ring], n * width, scores),
         *emptied(mask_rings, mask_pages, passes([("add", 2)] * len(masks), m * n)),
-        *passes(softmax, m * n),
+        *softmax,
         *passes([("add", 1), ("mul", 2)] * bool(more_products), m * n),
         *emptied([value_ring], n * value_width, weighted * (1 + more_products)),
         *rescale,
@@ -98,16 +98,17 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
         at_once = max(_BYTES_IN_FLIGHT // working // array.page_bytes, 1)
         return pieces.read(buffer, array, pages, buffer.name, at_once)
 
-    def cohort(chunks: int, count: int, cores: list[int], is_passed_keys: bool) -> ir.Cohort:
+    def cohort(chunks: int, count: int, cores: list[int], is_sent: bool, sends: bool) -> ir.Cohort:
         def fetch(buffer: ir.Buffer, array: Tensor, pages: int) -> Code:
             if buffer is value_ring and op.values_in_keys:
                 return filled([buffer], pages, [])
-            if not is_passed_keys:
-                return read(buffer, array, pages)
-            passed = pieces.burst(buffer.name, array.at(interleaved_l1(op.device)), pages)
-            return filled(
-                [buffer], pages, [dataclasses.replace(passed, kind="neighbour"), ir.Barrier()]
-            )
+            passed: Code = [
+                ir.Burst(buffer.name, pages, array.page_bytes, "neighbour"),
+                ir.Barrier(),
+            ]
+            if is_sent:
+                return filled([buffer], pages, passed)
+            return read(buffer, array, pages) + passed * sends
 
         each = fetch(key_ring, op.k, n * width)
         each += [
@@ -125,8 +126,10 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
 
     cohorts = []
     for chunks, count, cores in loads:
-        passes_on = not (op.is_causal or op.is_decode or masks)
+        passes_on = not (op.is_causal or op.is_decode)
         reading = ceil_div(len(cores), max(len(steps) // chunks, 1) if passes_on else 1)
         groups = ((cores[:reading], False), (cores[reading:], True))
-        cohorts += [cohort(chunks, count, *group) for group in groups if group[0]]
+        cohorts += [
+            cohort(chunks, count, *each, reading < len(cores)) for each in groups if each[0]
+        ]
     return pieces.program(op, cohorts)

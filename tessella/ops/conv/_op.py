@@ -123,6 +123,9 @@ class Conv(Windowed, kw_only=True):
             yield dataclasses.replace(self, act_double_buffer=True, weights_double_buffer=True)
             yield dataclasses.replace(self, act_double_buffer=True, act_block_h=2)
 
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"packer_l1_acc": False}
+
     def kernel_program(self) -> Program:
         return _tensix.program(self)
 
@@ -143,5 +146,7 @@ class Conv(Windowed, kw_only=True):
             "enable_act_double_buffer": self.act_double_buffer,
             "enable_weights_double_buffer": self.weights_double_buffer,
         }
-        compute = compute_options(self.math_fidelity, self.fp32_accumulate)
+        compute = compute_options(
+            self.math_fidelity, self.fp32_accumulate, packer_l1_acc=self.packer_l1_acc
+        )
         return super().config() | {"conv_config": call("Conv2dConfig", fields)} | compute

@@ -15,7 +15,7 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code, repeat
-from tessella.core.programs._products import epilogue, products, shared
+from tessella.core.programs._products import epilogue, products, reloaded, shared
 from tessella.core.programs._rings import emptied, filled, ring
 from tessella.sim import _program as ir
 
@@ -71,6 +71,7 @@ def program(op: Conv) -> ir.Program:
     )
     turn: Code = [ir.Configure(), ir.Operate("tilize", size, (), None)]
     work: Code = [ir.Configure(), products(op, (pages.dtype, weights.dtype), m, depth, n)]
+    work += reloaded(op, m * n) if op.kernel[0] * turns > 1 else []
     if op.is_elementwise:
         work = pieces.passes(op, [("mul", 2), ("add", 2)], size)
     made, arrived = ring("pages made", "uint8", 1), ring("bias arrived", "uint8", 1)

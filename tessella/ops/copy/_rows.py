@@ -15,7 +15,9 @@ _WIDEST = 64
 def relayout_program(op: StockOp) -> ir.Program:
     """A core takes whole page rows. Pages are read one by one, and rows 32 at a time."""
     x, y = op.operands[0], op.result
-    parts = ceil_div(y.columns, _WIDEST)
+    # One page row to be tilized is cut over the cores.
+    team = min(y.columns, op.cores) if op.name == "tilize" and y.bands == 1 else 1
+    parts = max(ceil_div(y.columns, _WIDEST), team)
     pages, size = ceil_div(y.columns, parts), ceil_div(pieces.row_bytes(y), parts)
     pipe, out = ring("in", x.dtype, 2 * pages), ring("out", y.dtype, 2 * pages)
     turn = ir.Operate("tilize", pages, (), None)
@@ -42,4 +44,4 @@ def relayout_program(op: StockOp) -> ir.Program:
         emptied([pipe], pages, filled([out], pages, [ir.Configure(), turn])),
         emptied([out], pages, [write, ir.Barrier()]),
     )
-    return pieces.dealt(op, y.bands, [pipe, out], pieces.looped(parts, band))
+    return pieces.dealt(op, y.bands * team, [pipe, out], pieces.looped(ceil_div(parts, team), band))

@@ -59,9 +59,11 @@ def k_block(op: Matmul) -> int:
     if not op.in0_block_w and op.operands[1].in_banks and op.pages[1] == 1:
         depth = _SHARDED_K_BLOCK
     elif not op.in0_block_w and op.splits_as_ttnn:
-        shard = op.operands[0].shard
-        depth = min(shard[1], _SHARDED_K_BLOCK) if shard else depth
-        depth = _LINE_K_BLOCK if not shard and _ttnns_line(op) else depth
+        a = op.operands[0]
+        if a.shard and a.shard[1] < a.columns:
+            depth = min(a.shard[1], _SHARDED_K_BLOCK)
+        elif a.shard or _ttnns_line(op):
+            depth = _LINE_K_BLOCK
     return min(depth, op.pages[2])
 
 

@@ -19,7 +19,7 @@ from tessella._integers import ceil_div
 from tessella.core._tensor import Tensor
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
-from tessella.core.programs._products import epilogue, products, shared
+from tessella.core.programs._products import epilogue, products, reloaded, shared
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
 from tessella.ops.matmul._splits import Split, grid_of, k_block
 from tessella.sim import _program as ir
@@ -128,11 +128,9 @@ def multicast_program(op: Matmul, split: Split) -> ir.Program:
 
 
 def _multiplied(op: Matmul, m: int, k: int, n: int, sub: tuple[int, int] | None = None) -> Code:
-    """Unless the packer adds them up in L1, the sums so far are read back for each block."""
     a, b, *_ = op.operands
-    reloads = not op.packer_l1_acc and k < op.pages[2]
-    reload = ir.Operate("copy", m * n, (op.intermediate,), None)
-    return [*[reload] * reloads, products(op, (a.dtype, b.dtype), m, k, n, sub)]
+    before = reloaded(op, m * n) if k < op.pages[2] else []
+    return [*before, products(op, (a.dtype, b.dtype), m, k, n, sub)]
 
 
 def dram_sharded_program(op: Matmul) -> ir.Program:

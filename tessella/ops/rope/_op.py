@@ -1,6 +1,7 @@
 """ttnn's rotary embeddings. The reader waits for each page of x, of the cosines and of the sines."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -49,9 +50,16 @@ class Rope(StockOp, kw_only=True):
         swap = ("matmul", 1) if self.pairs_neighbours else ("mul", 2)
         work = [swap, ("mul", 2), ("mul", 2), ("add", 2)]
         if x.shard and x.home == self.result.home:
-            pages = x.bytes_on_a_core // x.page_bytes
-            band = [ir.Loop("band", max(pages // width, 1), pieces.passes(self, work, width))]
-            cohort = pieces.cohort(self, list(x.shards), [], pieces.threads([], band, []))
+            at_once = width if self.pairs_neighbours else 1
+            code: Code = (
+                []
+                if table.shard
+                else [pieces.burst("tables", table, 2 * width, awaited=width), ir.Barrier()]
+            )
+            code += [
+                ir.Loop("pages", math.prod(x.shard) // at_once, pieces.passes(self, work, at_once))
+            ]
+            cohort = pieces.cohort(self, list(x.shards), [], pieces.threads([], code, []))
             return [pieces.program(self, [cohort])]
         pipe, out = ring("in", x.dtype, 2), ring("out", self.result.dtype, 2)
         read = [x, table, table, *[x] * (not self.pairs_neighbours)]

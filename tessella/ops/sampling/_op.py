@@ -8,7 +8,7 @@ from typing import Any
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tiles
+from tessella.core._tensor import Tensor, Tiles
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
@@ -56,7 +56,13 @@ class Sampling(StockOp):
             return [_argmax(self)]
         if self.name == "top_k" and (x.shape[0] < PAGE or k > _LARGEST_PAGED_K):
             # Each row is taken alone, as whole pages.
-            return [_sorted(self, x.shape[0], ceil_div(x.shape[1], PAGE * PAGE), 0)]
+            alone = dataclasses.replace(
+                self, result=Tensor((1, ceil_div(k, PAGE)), self.result.dtype)
+            )
+            each = _streamed(
+                alone, ceil_div(x.shape[1], PAGE * PAGE), [ir.Operate("sort", 1, (), None)], []
+            )
+            return [pieces.dealt(self, x.shape[0], *each)]
         if self.name == "sort":
             stages = (x.columns - 1).bit_length()
             return [_sorted(self, x.bands, x.columns, stages * (stages + 1) // 2)]

@@ -44,7 +44,8 @@ class TensixMachine(Machine):
         operations = {
             each.operation for each, _ in ir.executions(body) if isinstance(each, ir.Operate)
         }
-        return len(operations) * self._costs.code_fetch
+        cores = sum(len(cohort.arguments) for cohort in self.program.cohorts)
+        return len(operations) * self._costs.code_fetch + int(cores * self._costs.launch_spread)
 
     def price(self, instruction: ir.Instruction) -> tuple[int, Cause]:
         costs, (height, width) = self._costs, self.program.page_shape
