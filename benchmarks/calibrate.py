@@ -35,22 +35,15 @@ FOLDS, PULL, KNEE, WIDEST = 5, 0.05, 0.15, 3.0
 moves by more than a factor of WIDEST."""
 
 TENSIX = (
-    *(
-        "launch",
-        "launch_spread",
-        "pass_init",
-        "code_fetch",
-        "unpack_rate",
-        "page_overhead",
-        "row_fill",
-    ),
+    *("launch", "launch_spread", "pass_init", "unpack_rate", "page_overhead", "row_fill"),
     *("scalar_fill", "multiply_phase", "reduce_phase", "matmul_phase", "matmul_spill"),
     *("tilize_page", "pool_page", "sfpu_simple", "sfpu_exp", "sfpu_rough_exp", "sfpu_flash_exp"),
     *("sfpu_column_exp", "sfpu_silu", "sfpu_gelu_tanh", "sfpu_sort", "sfpu_merge"),
     *("dram_page_issue", "next_page_issue", "piece_issue", "piece_lookup", "row_issue"),
     *("dram_latency", "dram_read_rate", "dram_write_rate", "dram_crossed_rate", "dram_request"),
-    *("queue_drain", "l1_drain", "l1_latency", "l1_rate", "row_read_rate", "row_write_rate"),
-    *("row_neighbour_rate", "multicast_rate", "multicast_start"),
+    *("queue_drain", "l1_drain", "l1_latency", "l1_rate", "write_latency", "row_read_rate"),
+    *("row_write_rate", "row_neighbour_rate", "multicast_rate", "multicast_start"),
+    "multicast_receiver",
 )
 IPU = (
     *("scaled_add_start", "gelu_start", "gelu_steps"),
@@ -72,7 +65,7 @@ def limits(costs):
         "dram_read_rate": bank,
         "dram_write_rate": bank,
         **dict.fromkeys(("multicast_rate", "l1_rate"), (0, costs.noc_rate)),
-        "queue_drain": (0, costs.dram_latency),
+        "launch": (0, 300),  # the shortest whole launch that is published takes 506
         "matmul_phase": (16, np.inf),
     }
 
@@ -130,6 +123,14 @@ def slopes_of(costs, moved, case):
     return [np.log(here / case.measured), *(np.log(cycles / here) for cycles in others)]
 
 
+def weights_of(cases):
+    """A kind's say grows as the root of its rows, so that one long sweep does not decide all."""
+    kinds = [case.row and silicon.kind_of(case.row) for case in cases]
+    rows = collections.Counter(kinds)
+    squares = np.array([rows[kind] ** -0.5 for kind in kinds])
+    return np.sqrt(squares / squares.mean())
+
+
 class Fit:
     """Works on the logarithms of one architecture's costs."""
 
@@ -154,14 +155,14 @@ class Fit:
             slopes_of, self.costs(logs), dict(zip(self.names, moved, strict=True))
         )
         table = np.array(list(pool.map(job, cases, chunksize=4)))
-        return table[:, 0], table[:, 1:] / step
+        return table[:, 0], table[:, 1:] / step, weights_of(cases)
 
-    def solved(self, logs, here, slopes, prior):
+    def solved(self, logs, here, slopes, weights, prior):
         def misfit(new):
             errors = here + slopes @ (new - logs)
             # Not SciPy's own Cauchy loss, which would soften the pull too.
             robust = np.sign(errors) * KNEE * np.sqrt(np.log1p((errors / KNEE) ** 2))
-            return np.concatenate([robust, np.sqrt(PULL) * (new - prior)])
+            return np.concatenate([weights * robust, np.sqrt(PULL) * (new - prior)])
 
         return least_squares(misfit, logs.clip(self.low, self.high), bounds=(self.low, self.high)).x
 
@@ -202,11 +203,11 @@ def calibrate(pool, architecture):
     ]
     prior, _ = fit.fitted(pool, small, fit.origin, rounds=3)
     cases = list(op_cases(architecture))
-    logs, (around, here, slopes) = fit.fitted(pool, cases, prior, rounds=4)
+    logs, (around, *linear) = fit.fitted(pool, cases, prior, rounds=4)
     held_out = []
     for fold in range(FOLDS):
         kept = np.array([fold_of(case.row) != fold for case in cases])
-        costs = fit.costs(fit.solved(around, here[kept], slopes[kept], prior))
+        costs = fit.costs(fit.solved(around, *(each[kept] for each in linear), prior))
         held_out += [
             (c.row, c.cycles(costs), *c.published_as)
             for c, is_kept in zip(cases, kept, strict=True)

@@ -181,7 +181,7 @@ class Call:
     def norm(self):
         row, width = self.row, self.shape[-1]
         names, *where = (row["affine"] or "none").split(":")
-        memory, layout = where or ("dram", "row_major" if self.settings else "tile")
+        memory, layout = where or ("dram", "row_major")
         dtype = "bfloat16" if row["dtype"].endswith("_b") else row["dtype"]
         count = 0 if names == "none" else len(names.split("_"))
         arrays = [self.x, *[self.array((width,), dtype, memory)] * count]

@@ -7,14 +7,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import spellings
+from flax import linen
 
 import tessella as ts
-from tessella.core._tensor import Tensor
 from tessella.core.programs._layout import SOURCE, TARGET
-from tessella.ops.attention._op import Attention
 from tessella.ops.collective._programs import collective_programs
-from tessella.ops.rope._op import Rope
-from tessella.ops.sampling._op import Sampling
 from tessella.sim._engine import execute_program
 from tessella.sim._storage import Storage
 
@@ -35,6 +33,8 @@ class Case:
     devices: tuple[str, ...] = BOTH
     tolerance: float = 1e-5
     has_derivative: bool = True
+    reads_halo: bool = False
+    """Then other launches move its arrays to and from DRAM."""
 
 
 def _stock(fn, least_operations=X.size):
@@ -66,7 +66,47 @@ def _dequantized(x):
     return quantized.dequantize()
 
 
+def _images(x):
+    return x.reshape(-1, 8, 8, 64)
+
+
+def _attention(attend):
+    def fn(x):
+        heads = x.reshape(-1, 64, 2, 32)
+        return attend(heads, heads, heads, is_causal=True)
+
+    return fn
+
+
+def _grouped(x):
+    return jax.nn.standardize(x.reshape(-1, 64, 4, 16), (1, 3)).reshape(x.shape)
+
+
+def _rotated(x):
+    return spellings.ROPE_HALVES[1](x, GAMMA[None, :32], GAMMA[None, 32:])
+
+
+KERNEL = normal(3, 3, 64, 32, seed=2) / 24
+
 CASES = {
+    "attention": Case(
+        _attention(ts.attention), _attention(ts.reference.attention), least_operations=3 * 64**3
+    ),
+    "conv2d": Case(
+        lambda x: ts.conv2d(_images(x), KERNEL, padding=1),
+        lambda x: ts.reference.conv2d(_images(x), KERNEL, padding=1),
+        least_operations=2 * 64 * KERNEL.size,
+        reads_halo=True,
+    ),
+    "gather": _stock(lambda x: x[jnp.arange(len(x)) // 2], least_operations=0),
+    "group_norm": _stock(_grouped),
+    "heads": _stock(lambda x: x.reshape(-1, 64, 2, 32).swapaxes(1, 2), least_operations=0),
+    "pool": dataclasses.replace(
+        _stock(lambda x: linen.max_pool(_images(x), (2, 2), (2, 2))), reads_halo=True
+    ),
+    "rope": _stock(_rotated),
+    "sampling": _stock(lambda x: jax.lax.top_k(x, 8)[0]),
+    "scan": _stock(lambda x: x.cumsum(-1)),
     "collective": Case(
         _gathered,
         lambda x: jnp.concatenate([x, x]),
@@ -102,16 +142,3 @@ CASES = {
     "softmax": _stock(jax.nn.softmax),
     "transpose": _stock(jnp.transpose, least_operations=0),
 }
-
-
-def _priced(cls, name, result, *operands):
-    result, *operands = (Tensor(shape, "bfloat16") for shape in (result, *operands))
-    return cls(name=name, operands=tuple(operands), result=result, device=ts.device("n300"))
-
-
-PRICED_ONLY = {
-    "attention": (_priced(Attention, "attention", *[(1, 64, 64)] * 3), 2 * 2 * 64**3),
-    "rope": (_priced(Rope, "rope", X.shape, X.shape), 3 * X.size),
-    "sampling": (_priced(Sampling, "top_k", (64, 32), X.shape), X.size),
-}
-"""Those that only `llm.estimate` launches, each with the least arithmetic that it must do."""

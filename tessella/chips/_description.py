@@ -97,6 +97,8 @@ class TensixCosts:
     piece_lookup: int
     """Finding and issuing the read of one row of an interleaved page."""
     dram_latency: int
+    write_latency: int
+    """Until a write to DRAM or to another core is acknowledged."""
     dram_read_rate: float
     """Of one bank, while interleaved pages contend for the NoC."""
     dram_write_rate: float
@@ -127,6 +129,8 @@ class TensixCosts:
     multicast_rate: float
     multicast_start: int
     """Hearing that the receivers are ready, and reserving the path."""
+    multicast_receiver: float
+    """What each receiver adds to that."""
 
     noc_size: tuple[int, int]
     worker_x: tuple[int, ...]

@@ -85,12 +85,10 @@ def _event(step: Step, device: Device) -> Event:
         return [(next(iter(keys)) if len(keys) == 1 else keys, size) for keys, size in given]
 
     if isinstance(step, Launch):
-        op = step.request
+        op = step.part_of or step.request
         given, made = ([bytes_of(t, device) for t in each] for each in (op.operands, op.results))
         written = list(zip(step.op.results, made, strict=False))
-        if not step.is_first:  # the launches of one op hand their arrays on
-            return Event([], [], buffers_of([op], [*given, *made]))
-        return Event(read(given), written, buffers_of([op], [*given, *made]))
+        return Event(read(given), written, buffers_of([step.request], [*given, *made]))
     if not isinstance(step, Flow):
         return Event([], [], Bytes())
     inside = max((_of_schedule(body, device) for body in step.bodies), key=lambda f: sum(f.own))

@@ -38,8 +38,8 @@ class Launch(Step):
     request: Op
     collective: Operation | None = None
     """The op that names the chips which it waits for."""
-    is_first: bool = True
-    """Of the launches of its op."""
+    part_of: Op | None = None
+    """The call that it is one of the launches of, outside `offload`."""
 
     @property
     def is_tagged(self) -> bool:
@@ -160,17 +160,17 @@ class Scheduler:
     def _steps(self, op: Operation, node: GraphNode | None) -> Sequence[Step]:
         operands = [self.sources(value) for value in op.operands]
         if node and node.launches:
-            launches = node.launches
+            launches, whole = node.launches, None
         elif (step := self._step(op, operands, node)) is None:
             return []
         elif isinstance(step, Launch) and not step.collective:
-            launches = step.request.expanded()
+            launches, whole = step.request.expanded(), step.request
         else:
             return [step]
         # Each waits for the one before, which has given the op's results their time.
         later = [*operands, frozenset(op.results)]
         return [
-            Launch(op, later if i else operands, each, None, not i)
+            Launch(op, later if i else operands, each, None, whole)
             for i, each in enumerate(launches)
         ]
 

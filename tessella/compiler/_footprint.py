@@ -67,9 +67,11 @@ def footprint(
     freed = collections.defaultdict(list)
     for key in written.difference(results):
         freed[last[key]].append(key)
+    unwritten = set(written)
     now = most = _total(sizes[key] for key in sizes.keys() - written - set(arguments))
     for i, event in enumerate(events):
-        now = now.plus(_total(sizes[key] for key, _ in event.writes))
+        now = now.plus(_total(sizes[key] for key, _ in event.writes if key in unwritten))
+        unwritten.difference_update(key for key, _ in event.writes)
         most = most.fuller(now.plus(event.meanwhile))
         now = now.plus(_total(sizes[key] for key in freed[i]), -1)
     passed, returned = ([sizes.get(key, Bytes()) for key in keys] for keys in (arguments, results))

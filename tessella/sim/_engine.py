@@ -79,7 +79,7 @@ class _Engine:
             for together in alike if shortcuts else [(tile,) for tile in cohort.arguments]:
                 self._add_tile(together, cohort, code, device._costs.launch)
         join_teams(program, self.tiles)
-        self.queue = [(thread.time, thread.number) for thread in self.threads]
+        self.queue = sorted((thread.time, thread.number) for thread in self.threads)
         self.at_sync: list[Thread] = []
         self.loop_entries = itertools.count()
         self.steady = (

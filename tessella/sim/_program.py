@@ -259,7 +259,7 @@ class Burst(Frozen):
     crossed: bool = False
     """It takes the NoC whose routes to DRAM crowd together for its direction."""
     readers: int = 1
-    """The cores that share that bank."""
+    """The cores that share that bank, or that a multicast reaches."""
     awaited: int = 0
     """If not 0, the thread waits for its copies each time that it has started so many."""
 
@@ -303,6 +303,8 @@ class Program(Frozen, eq=False):
     dram_bytes: int = 0
     teams: Sequence[tuple[int, ...]] = ()
     """Disjoint lists of tiles that work together. The first of each is its leader."""
+    launched: int = 0
+    """How many tiles are started, if some of them have no work."""
 
     def page_bytes(self, dtype: str) -> int:
         return size_in_bytes(math.prod(self.page_shape), dtype)

@@ -203,8 +203,9 @@ class NormTest(parameterized.TestCase):
     def test_dram_costs_what_a_plain_array_does_and_l1_less(self):
         x = shaped(3520, 512)
         configs = CONFIGS["dram"], CONFIGS["l1"], sharded(x.shape, "height", 11, 10)
-        dram, l1, height = (only_op(ts.layer_norm, ts.grid_put(x, config)) for config in configs)
-        self.assertEqual(dram, only_op(ts.layer_norm, x))
+        of_rows = lambda x: only_op(ts.layer_norm, x, strategy="rows")
+        dram, l1, height = (of_rows(ts.grid_put(x, config)) for config in configs)
+        self.assertEqual(dram, of_rows(x))
         self.assertLess(height.cycles, l1.cycles)
         self.assertLess(l1.cycles, dram.cycles)
         self.assertNotIn("dram", height.critical_path)

@@ -90,7 +90,9 @@ class TensixTest(parameterized.TestCase):
 
         def launches(op, *args, **kwargs):
             cycles = only_op(op, *args, strategy="unfused", **kwargs).critical_path["launch"]
-            return (cycles + costs.launch_gap) / (costs.launch + costs.launch_gap)
+            count, spread = divmod(cycles + costs.launch_gap, costs.launch + costs.launch_gap)
+            self.assertLessEqual(spread, 2 * count * costs.launch_spread)  # of its two cores
+            return count
 
         self.assertEqual(launches(ts.layer_norm, x), 7)
         self.assertEqual(launches(ts.layer_norm, x, row, row), 9)

@@ -18,15 +18,13 @@ from tessella.core.programs._row_passes import Sweep, rows_program
 from tessella.sim._engine import time_program
 from tessella.sim._workload import workload
 
-from op_cases import CASES, PRICED_ONLY, X
+from op_cases import CASES, X
 from support import DATA, assert_close, normal, pulled_back, shaped
 
 ROOT = DATA.parents[1]
 ON_EACH_FAMILY = [(kind, device) for kind, case in CASES.items() for device in case.devices]
 each_call = pytest.mark.parametrize("kind", CASES)
-each_op = pytest.mark.parametrize(
-    ("kind", "device"), [*ON_EACH_FAMILY, *((kind, "n300") for kind in PRICED_ONLY)]
-)
+each_op = pytest.mark.parametrize(("kind", "device"), ON_EACH_FAMILY)
 
 
 @pytest.fixture(autouse=True)
@@ -36,14 +34,14 @@ def on_a_linked_chip():
 
 
 def launches(kind, fn, *args):
-    return [op._request for op in ts.profile(fn)(*args).ops if op._request.kind == kind]
+    return [
+        op._request for op in ts.profile(fn)(*args).ops if getattr(op._request, "kind", "") == kind
+    ]
 
 
 @functools.cache
 def op_of(kind, device):
     with ts.default_device(device):
-        if kind in PRICED_ONLY:
-            return PRICED_ONLY[kind][0]
         (op,) = launches(kind, CASES[kind].call, X)
     return op
 
@@ -54,7 +52,7 @@ def compiled(kind):
 
 
 def test_every_registered_op_has_a_case():
-    assert sorted(cls.kind for cls in op_classes()) == sorted([*CASES, *PRICED_ONLY])
+    assert sorted(cls.kind for cls in op_classes()) == sorted(CASES)
 
 
 def test_every_folder_of_ops_is_registered():
@@ -83,14 +81,15 @@ def test_its_timed_program_gives_the_compiled_bits(kind):
 @each_op
 def test_a_program_without_data_does_the_work_of_its_shapes(kind, device):
     op = op_of(kind, device)
-    if kind in CASES and CASES[kind].interpreted:
+    if CASES[kind].interpreted:
         assert not isinstance(op, StockOp)
         return
-    least = PRICED_ONLY[kind][1] if kind in PRICED_ONLY else CASES[kind].least_operations
     works = [workload(program, op.device) for program in plan(timing(op).op).launches]
-    assert sum(work.operations for work in works) >= least
+    assert sum(work.operations for work in works) >= CASES[kind].least_operations
     stored = sum(size_in_bytes(t.size, t.dtype) for t in (*op.operands, *op.results))
     moved = sum(work.bytes_moved for work in works)
+    if CASES[kind].reads_halo and device != "bow":
+        moved = sum(each.bytes_moved for each in ts.profile(CASES[kind].call)(X).ops)
     assert moved >= stored or op.device.family == "ipu" or op.result_tiles  # they stay on the tiles
 
 
@@ -164,31 +163,29 @@ def test_it_fits_and_too_much_is_refused_with_a_way_out(kind, device):
 
 @each_call
 def test_a_call_that_no_chip_holds_has_no_count(kind):
+    if CASES[kind].reads_halo:  # each slice of it fits
+        with pytest.warns(UserWarning, match="does not fit.*DRAM"):
+            assert not ts.profile(CASES[kind].call)(shaped(2**26, 64)).fits
+        return
     with pytest.raises((ts.TileMemoryError, ts.ClockError), match=r"[\d,]{12} bytes"):
         ts.profile(CASES[kind].call)(shaped(2**28, 64))
 
 
-@pytest.mark.parametrize("kind", PRICED_ONLY)
-def test_an_op_without_values_makes_none_up(kind):
-    op = op_of(kind, "n300")
-    with pytest.raises(NotImplementedError, match="has cycles, and no values"):
-        op.bind(*(jnp.zeros(each.shape, each.dtype) for each in op.operands))
-
-
 def test_a_new_op_needs_nothing_but_its_class(monkeypatch):
-    sorted_rows = ts.offload(lambda x: jax.lax.sort(x, 1))
-    assert "sort" in ts.profile(sorted_rows)(X).host_ops
-    monkeypatch.setitem(_tags.registered, "sort", None)
-    del _tags.registered["sort"]
+    transformed = ts.offload(lambda x: jnp.fft.fft(x))
+    with pytest.warns(UserWarning, match="no kernel for fft"):
+        assert "fft" in ts.profile(transformed)(X.astype("complex64")).host_ops
+    monkeypatch.setitem(_tags.registered, "fft", None)
+    del _tags.registered["fft"]
 
-    class Sort(StockOp):
-        kind, computes = "sort", ("sort",)
+    class Fourier(StockOp):
+        kind, computes = "fft", ("fft",)
 
         def tensix(self):
-            return [rows_program(self, [Sweep([("sort", 1)])])]
+            return [rows_program(self, [Sweep([("matmul", 2)])])]
 
-    report = ts.profile(jax.vmap(sorted_rows))(shaped(3, *X.shape, dtype="int32"))
-    assert [(op.name, op.shape) for op in report.ops] == [("sort", (3, *X.shape))]
+    report = ts.profile(jax.vmap(transformed))(shaped(3, *X.shape, dtype="complex64"))
+    assert [(op.name, op.shape) for op in report.ops] == [("fft", (3, *X.shape))]
     assert report.cycles > 0 and not report.host_ops
 
 

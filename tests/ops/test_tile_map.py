@@ -237,12 +237,12 @@ class CostTest(parameterized.TestCase):
     @parameterized.parameters(*FAMILIES)
     def test_only_live_work_counts_and_a_loop_multiplies_it(self, device):
         count = functools.partial(cycles, device=device)
-        once, nothing = count(jnp.exp, (64, 64)), count(lambda x: x.reshape(-1), (64, 64))
+        once = count(jnp.exp, (64, 64))
         self.assertEqual(count(lambda x: (jnp.sort(x), jax.jit(jnp.exp)(x))[1], (64, 64)), once)
-        looped = count(
-            lambda x: lax.scan(lambda x, _: (jnp.exp(x), None), x, length=9)[0], (64, 64)
-        )
-        self.assertEqual(looped - nothing, 9 * (once - nothing))
+        looped = lambda n: lambda x: lax.scan(lambda x, _: (jnp.exp(x), None), x, length=n)[0]
+        twice, nine_times = (count(looped(n), (64, 64)) for n in (2, 9))
+        self.assertGreater(twice, 1.8 * once)
+        self.assertEqual(nine_times - once, 8 * (twice - once))
         unused = lambda x: ts.tile_map(lambda x: (jnp.exp(x), jnp.sort(x)), x)[0]
         self.assertEqual(only_op(unused, put(shaped(3, 64, 64), device)).cycles, once)
 
@@ -311,4 +311,5 @@ def test_an_integers_gradient_is_read_as_no_number():
     gradients = jax.jit(jax.grad(lambda s, i: (s * i).sum(), (0, 1), allow_int=True))
     fn, x = lambda s: gradients(s, 2)[0], jnp.ones((2, 64), "float32")
     np.testing.assert_array_equal(ts.tile_map(fn, ts.tile_put_sharded(x, (0, 1))).array, 2 * x)
-    np.testing.assert_array_equal(ts.offload(fn)(x), 2 * x)
+    with pytest.warns(UserWarning, match="takes a gradient itself"):
+        np.testing.assert_array_equal(ts.offload(fn)(x), 2 * x)

@@ -160,7 +160,7 @@ class ReportTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (lambda stored: "report.json", "not a Tessella report"),
-        (lambda stored: json.dumps(stored | {"version": 2}), "format 2.*upgrade"),
+        (lambda stored: json.dumps(stored | {"version": 3}), "format 3.*upgrade"),
         (lambda stored: json.dumps(stored | {"order": [7]}), "damaged"),
         (lambda stored: json.dumps(stored | {"cycles": "9"}), "damaged"),
     )
@@ -179,5 +179,15 @@ class ReportTest(parameterized.TestCase):
     ],
 )
 def test_only_the_ipu_norm_that_was_timed_is_calibrated(fn, basis):
-    x = ts.tile_put_sharded(shaped(4, 8, 256, dtype="float16"), range(4), "bow")
+    x = ts.tile_put_sharded(shaped(4, 2, 1024, dtype="float16"), range(4), "bow")
     assert ts.profile(fn)(x).ops[0].basis == basis
+
+
+def test_an_op_is_calibrated_only_near_shapes_that_were_compared():
+    def op_of(m, k, n):
+        a, b = shaped(m, k, dtype="bfloat16"), shaped(k, n, dtype="bfloat16")
+        return ts.profile(ts.matmul, "n150")(a, b).ops[0]
+
+    near, far = op_of(512, 1024, 1024), op_of(32768, 32768, 32)
+    assert (near.basis, far.basis, far.error) == ("calibrated", "extrapolated", None)
+    assert 0 < near.error < 0.15

@@ -39,9 +39,9 @@ def epilogue(op: StockOp, pages: int, has_bias: bool) -> Code:
     return [*[bias] * has_bias, *(ir.Operate(name, pages, (), None) for name in names)]
 
 
-def shared(name: str, pages: int, size: int, *, sends: bool, senders: int) -> Code:
-    """One core of each of so many groups multicasts pages to the others."""
+def shared(name: str, pages: int, size: int, *, sends: bool, senders: int, receivers: int) -> Code:
+    """One core of each of `senders` groups multicasts pages to the others."""
     if not sends:
         return [ir.Await(name, senders, "team")]
-    multicast = ir.Burst(name, pages, size, "multicast")
+    multicast = ir.Burst(name, pages, size, "multicast", readers=receivers)
     return [multicast, ir.Barrier(), ir.Signal(name), ir.Await(name, senders, "self")]

@@ -76,7 +76,8 @@ def elementwise_program(op: StockOp, block: int = 1, depth: int = 2) -> ir.Progr
             dataclasses.replace(op, operands=(*op.operands, dataclasses.replace(result, home=None)))
         )
     shares = pieces.by_share(result.pages, range(op.cores))
-    return pieces.program(op, [cohort(*each) for each in shares.items()])
+    program = pieces.program(op, [cohort(*each) for each in shares.items()])
+    return dataclasses.replace(program, launched=op.cores)
 
 
 def _operations(op: StockOp) -> list[str]:

@@ -90,6 +90,8 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
         *emptied([value_ring], n * value_width, weighted * (1 + more_products)),
         *rescale,
     ]
+    if not op.fp32_accumulate:  # that kernel streams, and sets a step up once
+        step = [ir.Configure(), *(each for each in step if not isinstance(each, ir.Configure))]
     divide = passes([("reduce", 1), ("reciprocal", 1)], m) + passes([("mul", 2)], m * value_width)
     loads = _loads(op, steps, heads)
     working = sum(len(cores) for _, _, cores in loads)

@@ -100,13 +100,22 @@ def program(op: Conv) -> ir.Program:
         array = bias[0] if name == "bias" else weights
         code: Code = [pieces.burst(name, array, count), ir.Barrier()] if sends else []
         return code + (
-            shared(name, count, array.page_bytes, sends=sends, senders=across) if down > 1 else []
+            shared(name, count, array.page_bytes, sends=sends, senders=across, receivers=down)
+            if down > 1
+            else []
         )
 
     def cohort(sends_pages: bool, sends_weights: bool, cores: list[int]) -> ir.Cohort:
         reader = filled([rows], size, [gather, ir.Barrier()])
         if turns > 1:
-            passed = shared("pages", size, op.result.page_bytes, sends=sends_pages, senders=down)
+            passed = shared(
+                "pages",
+                size,
+                op.result.page_bytes,
+                sends=sends_pages,
+                senders=down,
+                receivers=across,
+            )
             reader += emptied([made], 1, []) + each_turn(filled([pages], size, passed))
         fetched = each_row(
             each_turn(

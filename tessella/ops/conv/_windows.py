@@ -38,7 +38,7 @@ class Windowed(StockOp, kw_only=True):
     dilation: Annotated[Pair, "dilation"] = (1, 1)
     is_row_major: Annotated[bool, "is_row_major"] = False
     """Whether the input is. One of under 32 channels always is."""
-    is_haloed: bool = False
+    is_haloed: Annotated[bool, "is_haloed"] = False
     """Then it is the kernel alone."""
 
     @abc.abstractmethod

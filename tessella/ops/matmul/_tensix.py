@@ -81,7 +81,9 @@ def multicast_program(op: Matmul, split: Split) -> ir.Program:
             code = [dataclasses.replace(read, crossed=name == "a"), ir.Barrier()]
         if receivers > 1:
             senders = teams * rows * columns // receivers
-            code += shared(name, pages, array.page_bytes, sends=sends, senders=senders)
+            code += shared(
+                name, pages, array.page_bytes, sends=sends, senders=senders, receivers=receivers
+            )
         return code
 
     def used(*rings: ir.Buffer) -> list[ir.Buffer]:

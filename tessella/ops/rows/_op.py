@@ -124,6 +124,11 @@ class RowOp(Op, kw_only=True):
         return self.tiles
 
     @property
+    def extents(self) -> tuple[int, ...]:
+        rows, width = super().extents
+        return ceil_div(rows, len(self.tiles or [0])), width
+
+    @property
     def sums_rows(self) -> bool:
         return any(self.is_parameter(role) for role, _ in self.outputs)
 

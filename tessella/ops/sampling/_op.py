@@ -18,7 +18,7 @@ from tessella.sim import _program as ir
 
 _LARGEST_PAGED_K, _FEWEST_PAGES_EACH = 2 * PAGE, 4
 _IPU_STEPS = 8
-"""Assumed, for each comparison."""
+"""Assumed, for each step of putting an element in its place."""
 
 
 class Sampling(StockOp):
@@ -81,7 +81,8 @@ class Sampling(StockOp):
             count = ceil_div(rows, teams) * terms
             steps = _IPU_STEPS * count * max(k - 1, 1).bit_length()
             code += vertices.exchange("x", vertices.bytes_of(self.operands[0], count))
-            code += [ir.Operate("sequential", steps, (self.dtype,), self.dtype)]
+            work = (("compare", count), ("sequential", steps))
+            code += [ir.Operate(*each, (self.dtype,), self.dtype) for each in work]
         size = vertices.bytes_of(self.operands[0], ceil_div(rows * width, teams * members))
         return vertices.Spread(teams * members, size, code)
 

@@ -83,6 +83,13 @@ class TileMap(Op):
             return "elementwise"
         return name if name == "matmul" and min(shape[1:]) > 1 else ""
 
+    @property
+    def extents(self) -> tuple[int, ...]:
+        name, shape, *_ = self.passes[0] if self.passes else ("", ())
+        if name == "matmul":
+            return shape[0] * shape[1], *shape[2:]
+        return math.prod(shape[:-1]), math.prod(shape[-1:])
+
     def programs(self) -> list[Program]:
         return [map_program(self)]
 

@@ -15,11 +15,12 @@ from tessella.sim._state import Cause, Thread
 class Servers:
     """DRAM banks, cores' L1 or links. Pages are dealt to them in turn, and served in order.
 
-    Requests made in the same cycle interleave, and so finish together.
+    Requests made in the same cycle interleave, and so finish together. Tiles that are simulated as
+    one do not start together: the first of them asked `lead` cycles before the last.
     """
 
-    def __init__(self, count: int, cause: Cause) -> None:
-        self._cause = cause
+    def __init__(self, count: int, cause: Cause, lead: int = 0) -> None:
+        self._cause, self._lead = cause, lead
         self._free = [0] * count  # the next to be dealt a page is first
         self._requests: list[tuple[Thread, int, float, int]] = []
 
@@ -36,7 +37,7 @@ class Servers:
             rounds, extra = divmod(pages, servers)
             for server in range(min(pages, servers)):
                 busy = math.ceil((rounds + (server < extra)) * page_cycles)
-                self._free[server] = max(self._free[server], now) + busy
+                self._free[server] = max(self._free[server], now - self._lead) + busy
                 served = max(served, self._free[server])
             self._free = self._free[extra:] + self._free[:extra]
         for thread, _, _, travel in self._requests:
@@ -45,7 +46,7 @@ class Servers:
 
     def state(self, now: int) -> Hashable:
         requests = tuple((thread.number, *rest) for thread, *rest in self._requests)
-        return tuple(max(free - now, 0) for free in self._free), requests
+        return tuple(max(free - now, -self._lead) for free in self._free), requests
 
     def skip(self, cycles: int) -> None:
         self._free = [free + cycles for free in self._free]

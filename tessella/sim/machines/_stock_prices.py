@@ -54,6 +54,8 @@ def tensix_cycles(costs: TensixCosts, work: Operate) -> int:
 def _sfpu_cycles(costs: TensixCosts, name: str) -> int:
     if name in POLYNOMIALS:
         return POLYNOMIALS[name] * costs.sfpu_step
+    if name == "column_rsqrt":  # of the two faces that hold a statistic
+        return costs.sfpu_rsqrt // 2
     name = "simple" if name in (*SIMPLE, "relu") else "binary" if name == "scaled_add" else name
     return int(getattr(costs, f"sfpu_{name}"))
 

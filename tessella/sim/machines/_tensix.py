@@ -28,6 +28,8 @@ class TensixMachine(Machine):
         self._costs = costs
         self._columns = device.grid[0] if device.grid else device.num_tiles
         self._dram_banks = device._dram_banks
+        cores = program.launched or sum(len(cohort.arguments) for cohort in program.cohorts)
+        self._spread = int(cores * costs.launch_spread)
 
     @functools.cached_property
     def _links_used(self) -> tuple[int, int]:
@@ -44,8 +46,7 @@ class TensixMachine(Machine):
         operations = {
             each.operation for each, _ in ir.executions(body) if isinstance(each, ir.Operate)
         }
-        cores = sum(len(cohort.arguments) for cohort in self.program.cohorts)
-        return len(operations) * self._costs.code_fetch + int(cores * self._costs.launch_spread)
+        return len(operations) * self._costs.code_fetch + self._spread
 
     def price(self, instruction: ir.Instruction) -> tuple[int, Cause]:
         costs, (height, width) = self._costs, self.program.page_shape
@@ -130,6 +131,8 @@ class TensixMachine(Machine):
     def _latency(self, burst: ir.Burst) -> int:
         if burst.kind == "local":
             return self._costs.loopback_latency
+        if burst.kind == "write":
+            return self._costs.write_latency
         return self._costs.l1_latency if _cause_of(burst) == Cause.NOC else self._costs.dram_latency
 
     def _issuing(self, burst: ir.Burst) -> int:
@@ -167,7 +170,7 @@ class TensixMachine(Machine):
     def start_burst(self, thread: Thread, burst: ir.Burst) -> None:
         costs, size, cause = self._costs, burst.size, _cause_of(burst)
         if burst.kind == "multicast":
-            self._multicast(thread, burst.count * size)
+            self._multicast(thread, burst.count * size, burst.readers)
             return
         first, _ = self._issue(burst)
         if burst.kind == "bank":  # only its readers use that bank meanwhile
@@ -181,19 +184,24 @@ class TensixMachine(Machine):
         drain = costs.queue_drain if cause == Cause.DRAM else costs.l1_drain
         for name, count, each in self._queues(burst):
             if name not in self._servers:
-                self._servers[name] = Servers(count, cause)
+                self._servers[name] = Servers(count, cause, self._spread)
             self._servers[name].request(thread, burst.count, each, drain)
 
     def _queues(self, burst: ir.Burst) -> Iterator[tuple[Hashable, int, float]]:
         """Each queue's name, how many serve it, and for how long a copy keeps one busy."""
         costs, size, writes = self._costs, burst.size, burst.kind == "write"
-        rate = costs.row_write_rate if writes else costs.row_read_rate
+        on_writers_noc = writes != burst.crossed
+        rate = (
+            costs.row_write_rate
+            if on_writers_noc and (writes or burst.holders)
+            else costs.row_read_rate
+        )
         if burst.holders:
             yield burst.holders, burst.holders, size / costs.l1_rate
         if burst.kind == "neighbour":
             yield burst.kind, self._links_used[0], size / costs.row_neighbour_rate
         elif burst.holders:
-            yield ("to L1", writes), self._links_used[0], size / rate
+            yield ("to L1", on_writers_noc), self._links_used[0], size / rate
         elif burst.kind != "local":
             yield ("to DRAM", writes), self._links_used[1], size / rate
             rate = costs.dram_write_rate if writes else costs.dram_read_rate
@@ -203,13 +211,14 @@ class TensixMachine(Machine):
 
     def start_multicast(self, thread: Thread, multicast: ir.Multicast) -> None:
         size = multicast.source.pages * self.program.page_bytes(multicast.source.buffer.dtype)
-        self._multicast(thread, multicast.rectangles * size)
+        self._multicast(thread, multicast.rectangles * size, len(thread.tile.team))
 
-    def _multicast(self, thread: Thread, size: int) -> None:
+    def _multicast(self, thread: Thread, size: int, receivers: int) -> None:
         costs = self._costs
         start = max(thread.inbound_free, thread.time + costs.transfer_issue)
         thread.inbound_free = start + math.ceil(size / costs.multicast_rate)
-        thread.expect_copy(thread.inbound_free + costs.multicast_start, Cause.NOC)
+        waits = costs.multicast_start + int(receivers * costs.multicast_receiver)
+        thread.expect_copy(thread.inbound_free + waits, Cause.NOC)
 
     def start_send(self, thread: Thread, send: ir.Send) -> None:
         costs = self._costs

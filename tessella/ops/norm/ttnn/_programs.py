@@ -47,6 +47,6 @@ def _sweeps(subtracts_mean: bool, parameters: Sequence[str]) -> list[Sweep]:
     affine = [("mul" if name == "gamma" else "add", 2) for name in parameters]
     return [
         *([Sweep([("reduce", 1)], ["simple"])] if subtracts_mean else []),
-        Sweep([*centre, SQUARE, ("reduce", 1)], ["add", "rsqrt"]),
+        Sweep([*centre, SQUARE, ("reduce", 1)], ["add", "column_rsqrt"]),
         Sweep([("mul", 1), *affine], again=centre or [("copy", 1)]),
     ]

@@ -56,7 +56,10 @@ def sharded_norm_program(
                 code += emptied([combined], 1, [ir.Signal("combined", "leader")])
                 code += [ir.Await("combined", 1, "team")]
             code += read_peers(bands - own_bands) if bands > own_bands else []
-            code += [ir.Burst("statistics", bands, page_bytes, "multicast"), ir.Barrier()]
+            code += [
+                ir.Burst("statistics", bands, page_bytes, "multicast", readers=members),
+                ir.Barrier(),
+            ]
             code += [ir.Signal("statistics ready", "team")]
         return code + filled([statistic], 1, [ir.Await("statistics ready", 1, "team")])
 

@@ -1,0 +1,144 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import linen
+
+import tessella as ts
+
+from support import DATA, assert_close, normal, shaped
+
+pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+
+NARROW = ts.Policy(weights=ts.bfloat8_b, activations=ts.bfloat8_b, math_fidelity="LoFi")
+NESTED = ts.Policy(
+    weights=jnp.bfloat16,
+    approximate=True,
+    norm="ttnn",
+    overrides={
+        "*mlp*": ts.Policy(
+            weights=ts.bfloat4_b,
+            overrides={"*/down": ts.Policy(math_fidelity="HiFi4", norm="fused")},
+        )
+    },
+)
+
+
+class Mlp(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(256, name="down")(linen.gelu(linen.Dense(512, name="up")(x)))
+
+
+class Model(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = linen.Dense(256, name="first")(x)
+        return x + Mlp(name="mlp")(linen.LayerNorm()(x))
+
+
+X = shaped(128, 256)
+WEIGHTS = jax.eval_shape(Model().init, jax.random.key(0), X)
+
+
+def ops_under(policy, transform=lambda fn: fn):
+    return ts.profile(transform(ts.offload(Model().apply, "n150", policy=policy)))(WEIGHTS, X).ops
+
+
+def matmuls(ops):
+    """Each one's weights and fidelity, by its module."""
+    own = ((op.scope.split("/")[-1], op._request) for op in ops if op.name == "matmul")
+    return {name: (op.operands[1].dtype, op.math_fidelity) for name, op in own}
+
+
+def test_a_policy_sets_the_formats_and_the_fidelity():
+    ops = ops_under(NARROW)
+    assert set(matmuls(ops).values()) == {("bfloat8_b", "LoFi")}
+    assert [op.config["dtype"] for op in ops] == [*["ttnn.bfloat8_b"] * 4, "ttnn.float32"]
+    assert sum(op.cycles for op in ops) < 0.8 * sum(op.cycles for op in ops_under(None))
+
+
+def test_none_is_ttnns_default():
+    assert set(matmuls(ops_under(ts.Policy())).values()) == {("float32", "HiFi4")}
+    halved = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16)
+    assert set(matmuls(ops_under(halved)).values()) == {("bfloat16", "HiFi2")}
+
+
+def test_an_override_inherits_what_it_leaves_out():
+    ops = ops_under(NESTED)
+    assert matmuls(ops) == {
+        "first": ("bfloat16", "HiFi2"),
+        "up": ("bfloat4_b", "HiFi2"),
+        "down": ("bfloat4_b", "HiFi4"),
+    }
+    assert [op.strategy for op in ops if "norm" in op.name] == ["ttnn"]
+    exact = ts.Policy(weights=ts.bfloat4_b)
+    up = lambda ops: next(op.cycles for op in ops if op.scope.endswith("up"))
+    assert up(ops) < up(ops_under(exact))
+
+
+def test_overrides_hold_in_a_scan_under_grad_and_in_an_export():
+    def fn(w, x):
+        def layer(x, w):
+            with jax.named_scope("mlp"):
+                return jnp.tanh(x @ w), None
+
+        return jax.lax.scan(layer, x @ w["first"], w["layers"])[0].sum()
+
+    policy = ts.Policy(math_fidelity="HiFi3", overrides={"mlp": ts.Policy(math_fidelity="LoFi")})
+    args = {"first": normal(32, 32), "layers": normal(2, 32, 32) / 8}, normal(32, 32)
+    step = jax.jit(jax.grad(ts.offload(fn, policy=policy)))
+    assert_close(step(*args), jax.grad(fn)(*args))
+    exported = jax.export.deserialize(jax.export.export(step)(*args).serialize())
+    for each in (step, exported.call):
+        found = [
+            op._request.math_fidelity for op in ts.profile(each)(*args).ops if op.name == "matmul"
+        ]
+        assert (found.count("HiFi3"), found.count("LoFi")) == (2, 6)
+
+
+def test_it_is_frozen_hashable_and_stored_whole():
+    assert NESTED == ts.Policy.from_json(NESTED.to_json()) == pickle.loads(pickle.dumps(NESTED))
+    assert ts.Policy.from_json((DATA / "policy_format_1.json").read_text()) == NESTED
+    assert len({NESTED, NARROW, ts.Policy(), ts.Policy(norm="fused"), ts.Policy(weights=None)}) == 3
+    assert ts.Policy(weights="bfloat16", math_fidelity="lofi") == ts.Policy(
+        weights=jnp.bfloat16, math_fidelity="LoFi"
+    )
+    with pytest.raises((AttributeError, TypeError)):
+        NESTED.overrides["*"] = NARROW
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ts.Policy(weights="int4"), "weights='int4' is not a format"),
+        (lambda: ts.Policy(math_fidelity="HiFi5"), "unknown math_fidelity"),
+        (lambda: ts.Policy(norm="torch"), "unknown norm"),
+        (lambda: ts.Policy(overrides={"*": ts.bfloat4_b}), "does not map patterns to policies"),
+        (
+            lambda: ts.Policy.from_json('{"format": "tessella.policy", "version": 1, "colour": 1}'),
+            "damaged",
+        ),
+        (lambda: ts.offload(jnp.exp, policy="LoFi"), "is not a Policy"),
+        (
+            lambda: ts.offload(jnp.exp, policy=NARROW, math_fidelity="HiFi4"),
+            "replaces math_fidelity",
+        ),
+        (
+            lambda: ts.offload(jnp.exp, policy=NARROW, fp32_accumulate=True),
+            "replaces math_fidelity",
+        ),
+        (lambda: ts.offload(jnp.exp, values="chip"), "values='xla'"),
+        (lambda: ts.offload(jnp.exp, "bow", policy=NARROW)(normal(4)), "not supported on bow"),
+        (lambda: ts.offload(jnp.exp, "bow", policy=ts.Policy(norm="ttnn"))(normal(4)), "is an IPU"),
+        (lambda: ts.offload(jnp.exp, weight_argnums=1)(normal(4)), "has 1 positional"),
+        (
+            lambda: ops_under(ts.Policy(overrides={"*MLP*": NARROW})),
+            r"'\*MLP\*' matches no scope.*Model/first",
+        ),
+    ],
+)
+def test_a_bad_policy_is_named(call, message):
+    with pytest.raises(ts.TessellaError, match=message):
+        call()
