@@ -209,8 +209,15 @@ def _spread_inside(
 
 def accepted(matches: Iterable[Match], found: Subject) -> Iterator[Match]:
     """The largest first, and none that overlaps another, or hides a value that is used."""
-    taken = set[GraphNode]()
-    for match in sorted(matches, key=lambda each: -len(set(each.inner))):
+    taken, peeled = set[GraphNode](), collections.defaultdict(list)
+    ordered = sorted(matches, key=lambda each: -len(set(each.inner)))
+    for match in ordered:
+        for value in match.inputs:
+            peeled[value] += match.inner
+    for match in ordered:
+        # A view at its end is left to a match that reads what is behind it.
+        if any(match.last in peeled[value] for node in match.inner for value in node.outputs) and match.last.name in VIEWS:
+            continue
         own = {*match.inner, match.last}
         work = {n for n in own if n.name not in VIEWS} | {match.last}
         hidden = (v for n in work - {match.last} for v in n.outputs if v not in match.shown)

@@ -19,10 +19,14 @@ from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._op import Matmul
 from tessella.sim._program import Program
 
+_MOST_TAPS = 1024
+
 
 class Conv(Windowed, kw_only=True):
     kind, computes, contracts = "conv2d", ("convolution",), True
     groups: Annotated[int, "groups"] = 1
+    sums_images: Annotated[bool, "sums_images"] = False
+    """As the gradient of a kernel does, whose channels are the images."""
     act_block_h: Annotated[int | None, "act_block_h"] = None
     """In pages. None is the tallest that fits."""
     act_double_buffer: Annotated[bool, "act_double_buffer"] = False
@@ -59,6 +63,7 @@ class Conv(Windowed, kw_only=True):
             stride=last_two(params["window_strides"]),
             dilation=last_two(params["rhs_dilation"]),
             groups=groups,
+            sums_images=params["dimension_numbers"][0][1] == 0,
         )
         return op.as_matmul() if op.is_pointwise else op
 
@@ -74,10 +79,9 @@ class Conv(Windowed, kw_only=True):
 
     @property
     def _unfolds(self) -> bool:
-        """Patches that do not overlap are a matmul's rows. So is a gradient's one long window."""
+        """Patches that do not overlap are a matmul's rows. So are very large windows."""
         is_patches = self.kernel == self.stride and self.operands[0].shape[-1] < PAGE
-        is_gradient = math.prod(self.kernel) > max(math.prod(self.result.shape[1:3]), PAGE)
-        return is_patches or is_gradient
+        return is_patches or self.sums_images or math.prod(self.kernel) > _MOST_TAPS
 
     @property
     def _sizes(self) -> tuple[int, int, int]:

@@ -18,7 +18,6 @@ from tessella.ops.elementwise._matches import Chain, activations, dropouts
 from tessella.sim._program import Program
 
 _TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
-_AS_OTHERS = {"dropout": ["random", "select"], "relu6": ["clamp"]}
 _KEYS = ("random_seed", "random_split", "random_fold_in")
 
 
@@ -75,9 +74,9 @@ class Elementwise(StockOp):
     def operations(self) -> list[str]:
         """A derivative takes the function again, and a little arithmetic for each gradient."""
         name = self.name.removesuffix("_backward")
-        own = _AS_OTHERS.get(name, [activation_of(self, name)])
-        if self.activation not in (None, "relu"):  # the packer does that
-            own = [*own, *_AS_OTHERS.get(self.activation, [activation_of(self, self.activation)])]
+        own = ["random", "select"] if name == "dropout" else [activation_of(self, name)]
+        if self.activation and self.activation != "relu":  # the packer does that
+            own.append(activation_of(self, self.activation))
         is_smooth = self.is_backward and name not in ("relu", "relu6", "dropout")
         return [*own, *["fma", "mul"] * is_smooth, *["mul"] * len(self.more_results)]
 

@@ -63,6 +63,7 @@ def _with_surroundings(core: Found, found: Subject) -> Iterator[Found]:
     """With the reshapes and casts of x and of the result, and then with the tables' making."""
     inner, last = list(core.inner), core.last
     x = behind(core.x, inner, _OF_PAIRS if core.pairs_neighbours else ("cast",))
+    yield core._replace(x=x, inner=list(inner))
     while (after := found.only_reader(last.outputs[0])) and after.name in _OF_PAIRS:
         if after.name == "reshape" and last.outputs[0].shape[-1] != 2:
             break

@@ -65,7 +65,8 @@ class Sampling(StockOp):
             return [pieces.dealt(self, x.shape[0], *each)]
         if self.name == "sort":
             stages = (x.columns - 1).bit_length()
-            return [_sorted(self, x.bands, x.columns, stages * (stages + 1) // 2)]
+            team = max(min(self.cores // x.bands, x.columns // 2), 1)  # each merges pairs of pages
+            return [_sorted(self, x.bands * team, ceil_div(x.columns, team), stages * (stages + 1) // 2)]
         helpers = min((self.cores - 1) // x.bands * x.bands, x.columns // _FEWEST_PAGES_EACH)
         if helpers > 1 and x.bands < _FEWEST_PAGES_EACH:
             return _in_two_stages(self, 1 << helpers.bit_length() - 1)
