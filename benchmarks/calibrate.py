@@ -43,7 +43,7 @@ TENSIX = (
     *("dram_latency", "dram_read_rate", "dram_write_rate", "dram_crossed_rate", "dram_request"),
     *("queue_drain", "l1_drain", "l1_latency", "l1_rate", "write_latency", "row_read_rate"),
     *("row_write_rate", "row_neighbour_rate", "multicast_rate", "multicast_start"),
-    "multicast_receiver",
+    *("multicast_receiver", "code_fetch"),
 )
 IPU = (
     *("scaled_add_start", "gelu_start", "gelu_steps"),
@@ -65,7 +65,10 @@ def limits(costs):
         "dram_read_rate": bank,
         "dram_write_rate": bank,
         **dict.fromkeys(("multicast_rate", "l1_rate"), (0, costs.noc_rate)),
-        "launch": (0, 300),  # the shortest whole launch that is published takes 506
+        # The shortest launches that are published take 506 cycles on one core, and 788 on 64.
+        "launch": (0, 300),
+        "launch_spread": (0, 5),
+        "code_fetch": (0, 480),  # all that a cold reduce takes to set up
         "matmul_phase": (16, np.inf),
     }
 

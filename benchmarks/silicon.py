@@ -3,8 +3,8 @@
     python benchmarks/silicon.py [CSV] [--json] [--plot FILE]
     python benchmarks/silicon.py --traces [FOLDER] [--json]
 
-The CSV has the columns of data/ops.csv, or of a trace. A prediction never sees `cycles`, `ns`, `id`,
-`notes` or `model`.
+The CSV has the columns of data/ops.csv. A prediction never sees `cycles`, `ns`,
+`id`, `notes` or `model`.
 """
 
 import argparse
@@ -95,7 +95,7 @@ def trace_rows(folder):
 
 
 def replayed(rows):
-    """The share of their time that has a prediction, and the ratio of those to what was measured."""
+    """The share of their time that has a prediction, and its ratio to what was measured."""
     times = np.array([(predict(row) or 0, row["cycles"]) for row in rows])
     times *= np.array([[int(row["repeat"])] for row in rows])
     predicted, measured = times[times[:, 0] > 0].sum(0)

@@ -277,9 +277,7 @@ class Call:
                 per_core_N=own_n,
                 **({"out_subblock_h": height, "out_subblock_w": width} if is_whole else {}),
             )
-        elif self.settings.get("program") != "auto" and (
-            self.settings or "sharded" in self.row["memory"]
-        ):
+        elif self.settings.get("program") != "auto" and not self.may_be_ttnns():
             config = None  # it had one of its own, which the row does not give
 
         def fn(a, b, *bias):
@@ -298,6 +296,21 @@ class Call:
 
         bias = [self.array((n,), "bfloat16", "dram")] * self.flag("bias", False)
         return self.offloaded(fn, self.x, self.other, *bias)
+
+    def may_be_ttnns(self):
+        """A row that says nothing is taken to have ttnn's split if that is a line of cores.
+
+        On a grid, callers mostly name their own.
+        """
+        if self.settings or "sharded" in self.row["memory"]:
+            return False
+        a, b = (jax.ShapeDtypeStruct(x.shape[-2:], x.dtype) for x in (self.x, self.other))
+        if math.prod(self.other.shape[:-2]) == 1:
+            a = a.update(shape=self.shape)
+        (op,) = ts.profile(functools.partial(ts.matmul, program_config="ttnn"), self.device)(
+            a, b
+        ).ops
+        return "1D" in op.config["program_config"]
 
     def sparse_matmul(self):
         *_, experts, k, n = sizes(self.row["other_shape"])

@@ -48,7 +48,7 @@ def attention(
     if mask is not None and mask.dtype != bool:
         scores, mask = scores + mask.astype(scores.dtype), None
     if is_causal:
-        earlier = jnp.broadcast_to(jnp.tri(*scores.shape[-2:], dtype=bool), scores.shape)
+        earlier = jnp.broadcast_to(jnp.tri(q.shape[-3], k.shape[-3], dtype=bool), scores.shape)
         mask = earlier if mask is None else mask & earlier
     return jnp.einsum("...hqk,...khd->...qhd", softmax(scores, mask), v, precision="highest")
 

@@ -83,7 +83,7 @@ def placed_as(
     device: Device,
     block_float: BlockFloat | None,
 ) -> Any:
-    """A plain result is in interleaved DRAM, so any other config places it, as a block float does."""
+    """A plain result is in interleaved DRAM, so another config or a block float places it."""
     if is_on_tiles(x):
         return x._holding(values)
     if not block_float and (config is None or (config == DRAM_MEMORY_CONFIG and not is_placed(x))):

@@ -135,7 +135,8 @@ class Scheduler:
             return self.block(block, graph)
         if name not in self._functions:
             settings = settings_of(name)
-            self._functions[name] = self.block(block, settings and self._selected(name, settings))
+            graph = self._selected(name, settings) if settings else None
+            self._functions[name] = self.block(block, graph)
         return self._functions[name]
 
     def _selected(self, function: str, settings: Settings) -> Graph:

@@ -80,7 +80,7 @@ class Epilogues:
                 and op.result.shape[-1] == own.shape[1]
                 and own.operands[1].shape[0] == own.shape[0]
             ):
-                maker.inputs, own = [b, a], own.turned()
+                maker.inputs, own = [b, a], own.transposed()
                 maker.outputs[0].matrix = own.result
         return own
 
@@ -120,7 +120,7 @@ class Epilogues:
 
     def finish(self) -> None:
         """Drops what only puts a contraction's operands in order, and says where heads are made."""
-        readers = collections.defaultdict(list)
+        readers = collections.defaultdict[Value, list[GraphNode]](list)
         for node in reversed(self._nodes):
             op, (result, *_) = node.op, node.outputs
             read_by = [each.op for each in readers[result]]

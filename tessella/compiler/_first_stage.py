@@ -1,4 +1,4 @@
-"""The first stage, before differentiation: binds the kernels that stand for several of JAX's ops."""
+"""The first stage, before differentiation: binds kernels that stand for several JAX ops."""
 
 import dataclasses
 import functools

@@ -97,7 +97,7 @@ def pruned(jaxpr: Any) -> Any:
 
 
 def cut_out(whole: Any, eqns: Sequence[Any], first: Sequence[Any], results: Sequence[Any]) -> Any:
-    """The equations as a closed jaxpr, and its operands: the `first`, and all else that they read."""
+    """The equations as a closed jaxpr, and its operands: the `first`, then all else they read."""
     made = {var for eqn in eqns for var in eqn.outvars}
     taken: dict[Any, None] = {}
     for atom in first:  # one that is a literal, or is given twice, is passed and not read

@@ -50,7 +50,7 @@ def offload(
     weight_argnums: int | Sequence[int] | None = None,
     strict: bool = False,
 ) -> Callable[..., Any]:
-    """Makes a function like `fn` whose ordinary ops are priced as the kernels that a port would use.
+    """Makes a function like `fn` whose ordinary ops are priced as the kernels of a port.
 
     Their values stay XLA's. Under `jax.grad` the backward pass is priced too. An op that has no
     kernel makes each clock warn. `fn` is jitted, with all that is not an array static. It gets
@@ -146,7 +146,7 @@ def _check_on_chip(policy: Policy, chip: Device) -> None:
         own["norm"] = each.norm if each.norm == "ttnn" else None
         for name in (name for name in own if own[name] is not None and chip.family == "ipu"):
             raise UnsupportedError(
-                f"{chip.name} is an IPU, and has no {name}={own[name]!r}; leave it out of the policy"
+                f"{chip.name} is an IPU, and has no {name}={own[name]!r}; leave it out"
             )
 
 

@@ -106,7 +106,8 @@ class Policy:
     @classmethod
     def _read(cls, stored: dict[str, Any]) -> Policy:
         overrides = {key: cls._read(each) for key, each in stored.get("overrides", {}).items()}
-        return cls(**stored | {"overrides": overrides})
+        fields: dict[str, Any] = stored | {"overrides": overrides}
+        return cls(**fields)
 
     def _at(self, scope: Sequence[str], used: set[str]) -> Policy:
         """What holds in that scope. The patterns that match it are added to `used`."""

@@ -1,4 +1,4 @@
-"""The second stage, after vmap, grad and remat: kernels, layouts and memory. It changes no value."""
+"""The second stage, after vmap, grad and remat: kernels, layouts and memory, and no values."""
 
 import dataclasses
 from collections.abc import Sequence

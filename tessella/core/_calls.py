@@ -27,7 +27,7 @@ from tessella.errors import PlacementError, UnsupportedError, _ArgumentError
 
 
 class Call:
-    """The first operand decides the result's kind and format. Operands that are None are left out."""
+    """The first operand decides the result's kind and format. A bias or a mask may be None."""
 
     def __init__(self, operands: Mapping[str, Any], device: Any, interpret: Any) -> None:
         self._given = {
@@ -65,7 +65,7 @@ class Call:
         finish: Callable[[Any], StockOp] = lambda op: op,
         **fields: Any,
     ) -> Any:
-        """`fn` takes the operands by their names. An option that is None is left to ttnn's default."""
+        """`fn` takes the operands by their names. An option that is None is left open."""
         names, (x, *_) = list(self.arrays), self._given.values()
         stored = str(block_float_of(x) or self.arrays[names[0]].dtype.name)
         if data_format is not None:

@@ -48,7 +48,7 @@ class Locate(Linear):
         return Locate(dataclasses.replace(self.where, is_result=not self.where.is_result))
 
 
-def location(placed: Any, **more: bool) -> Located:
+def location(placed: Any, **more: Any) -> Located:
     if is_on_tiles(placed):
         if placed.device.family != "ipu":
             raise UnsupportedError(

@@ -13,7 +13,7 @@ from tessella.errors import _ArgumentError
 from tessella.profiling._op_report import OpReport, distinct
 
 FORMAT, VERSION = "tessella.report", 2
-"""The second adds `memory`, and each op's `config`. A report with neither is written as the first."""
+"""The second adds `memory`, and each op's `config`. With neither, the first is written."""
 
 _FIELDS = [field.name for field in dataclasses.fields(OpReport) if not field.name.startswith("_")]
 _BY_TILE = ("tile_cycles", "tile_busy_cycles", "tile_bytes")

@@ -49,7 +49,7 @@ def evaluated(node: GraphNode, given: Sequence[Any]) -> Any:
     (body,) = node.regions
     known = dict(zip(body.arguments, given, strict=False))
     for each in body.nodes:
-        operands = [known.get(value, value.scalar) for value in each.inputs]
+        operands: list[Any] = [known.get(value, value.scalar) for value in each.inputs]
         spreads = each.name == "broadcast_in_dim" and np.ndim(operands[0]) == 0
         known |= dict.fromkeys(each.outputs, operands[0] if spreads else evaluated(each, operands))
     return known.get(body.results[0])
@@ -209,14 +209,15 @@ def _spread_inside(
 
 def accepted(matches: Iterable[Match], found: Subject) -> Iterator[Match]:
     """The largest first, and none that overlaps another, or hides a value that is used."""
-    taken, peeled = set[GraphNode](), collections.defaultdict(list)
+    taken, peeled = set[GraphNode](), collections.defaultdict[Value, list[GraphNode]](list)
     ordered = sorted(matches, key=lambda each: -len(set(each.inner)))
     for match in ordered:
         for value in match.inputs:
             peeled[value] += match.inner
     for match in ordered:
         # A view at its end is left to a match that reads what is behind it.
-        if any(match.last in peeled[value] for node in match.inner for value in node.outputs) and match.last.name in VIEWS:
+        behind_it = (peeled[value] for node in match.inner for value in node.outputs)
+        if match.last.name in VIEWS and any(match.last in nodes for nodes in behind_it):
             continue
         own = {*match.inner, match.last}
         work = {n for n in own if n.name not in VIEWS} | {match.last}

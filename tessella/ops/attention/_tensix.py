@@ -77,8 +77,11 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
     passes = functools.partial(pieces.passes, op)
     exp = [("column_exp", 1)] * (1 if op.exp_approx_mode else 2)  # the exact one is refined once
     rescale = passes([("maximum", 1), *exp, ("mul", 2)], m) + passes([("mul", 2)], m * value_width)
-    scores = [ir.Configure(), products(op, (op.q.dtype, op.k.dtype), m, width, n)]
-    weighted = [ir.Configure(), products(op, (op.intermediate, op.v.dtype), m, n, value_width)]
+    scores: Code = [ir.Configure(), products(op, (op.q.dtype, op.k.dtype), m, width, n)]
+    weighted: Code = [
+        ir.Configure(),
+        products(op, (op.intermediate, op.v.dtype), m, n, value_width),
+    ]
     # A maximum takes no phases. With 16-bit sums, the scores stay in the registers for the rest.
     softmax = passes([("copy", 1), *[("add", 1)] * op.fp32_accumulate], m * n)
     softmax += [ir.Operate("flash_exp", m * n, (op.intermediate,) * op.fp32_accumulate, None)]

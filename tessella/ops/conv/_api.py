@@ -75,7 +75,7 @@ def conv2d(
     config = Conv2dConfig() if conv_config is None else conv_config
     if not isinstance(config, Conv2dConfig):
         raise _ArgumentError(f"conv_config={config!r} is no config; pass Conv2dConfig(...)")
-    window = {
+    window: dict[str, Any] = {
         "stride": _textbook.pair("stride", stride),
         "dilation": _textbook.pair("dilation", dilation),
     }

@@ -47,8 +47,8 @@ class Gather(StockOp, kw_only=True):
             return cls._update(node, updates, target)
         rows = _rows(updates, indices)
         arrays = {"operands": (updates.tensor(rows),), "result": node.outputs[0].tensor(rows)}
-        table = target.shape if target.view.shape != target.shape else ()
-        return super().select(node, **arrays, in_place=not table, table=table)
+        blank = target.shape if target.view.shape != target.shape else ()
+        return super().select(node, **arrays, in_place=not blank, table=blank)
 
     @classmethod
     def of_update(cls, node: GraphNode) -> StockOp | None:
@@ -176,7 +176,7 @@ def _scattered(op: Gather) -> ir.Program:
         ring(name, y.dtype, pages) for name in ("old", "rows", "changed", "new")
     ]
     turn: Code = [ir.Configure(), ir.Operate("tilize", pages, (), None)]
-    patch = [pieces.burst("row", x, 1, pages * PAGE * pieces.element_bytes(x)), ir.Barrier()]
+    patch: Code = [pieces.burst("row", x, 1, pages * PAGE * pieces.element_bytes(x)), ir.Barrier()]
     row = pieces.threads(
         pieces.read(old, y, pages),
         [

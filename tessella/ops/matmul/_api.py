@@ -43,7 +43,8 @@ def matmul(
         a: [..., M, K], plain or placed.
         b: [K, N], or [..., K, N] with batch axes that broadcast against a's.
         bias: [N].
-        activation: `relu`, `relu6`, `gelu`, `gelu_tanh`, `gelu_approx`, `silu`, `sigmoid` or `tanh`.
+        activation: `relu`, `relu6`, `gelu`, `gelu_tanh`, `gelu_approx`, `silu`, `sigmoid` or
+            `tanh`.
         math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`.
         fp32_accumulate: keep partial sums in float32.
         packer_l1_acc: add up the blocks of K in L1.

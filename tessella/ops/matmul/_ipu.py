@@ -1,4 +1,4 @@
-"""A matmul on an IPU: each tile makes a block of the result, from panels that it fetches in turn."""
+"""A matmul on an IPU: each tile makes a block of the result, from panels fetched in turn."""
 
 from tessella._integers import ceil_div
 from tessella.core._stock import StockOp

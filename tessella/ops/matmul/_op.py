@@ -1,4 +1,4 @@
-"""A product of [batch, M, K] by [batch or 1, K, N], with a bias and an activation if it has them."""
+"""A product of [batch, M, K] by [batch or 1, K, N], perhaps with a bias and an activation."""
 
 import dataclasses
 import itertools
@@ -90,7 +90,7 @@ class Matmul(StockOp, kw_only=True):
             for dx in self.results
         ]
 
-    def turned(self) -> Self:
+    def transposed(self) -> Self:
         """The one that makes the result's transpose."""
         return self.relocated(list(map(_turned, self.operands[1::-1])), [_turned(self.result)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -59,11 +60,7 @@ def k_block(op: Matmul) -> int:
     if not op.in0_block_w and op.operands[1].in_banks and op.pages[1] == 1:
         depth = _SHARDED_K_BLOCK
     elif not op.in0_block_w and op.splits_as_ttnn:
-        a = op.operands[0]
-        if a.shard and a.shard[1] < a.columns:
-            depth = min(a.shard[1], _SHARDED_K_BLOCK)
-        elif a.shard or _ttnns_line(op):
-            depth = _LINE_K_BLOCK
+        depth = _ttnns_k_block(op)
     return min(depth, op.pages[2])
 
 
@@ -88,10 +85,20 @@ def _rows_of_a_batch(op: Matmul) -> int:
 def _ttnns(op: Matmul) -> Split:
     if side := _ttnns_line(op):
         return _line(op, side)
-    _, m, _, n = op.pages
-    lengths = range(1, op.cores + 1)
-    lines = (s for i in lengths for s in (Split(ceil_div(m, i), n), Split(m, ceil_div(n, i))))
-    return min((*_grids(op), *lines), key=lambda each: _load(op, each))
+    (_, m, _, n), (width, height) = op.pages, op.device.grid or (1, 1)
+    whole = Split(ceil_div(m, height), ceil_div(n, width))
+    if math.prod(grid_of(op, whole)[1:]) <= op.cores:
+        return whole
+    return min(_grids(op), key=lambda each: _load(op, each))
+
+
+def _ttnns_k_block(op: Matmul) -> int:
+    (a, b, *_), k, (width, _) = op.operands, op.pages[2], op.device.grid or (1, 1)
+    if a.shard and a.shard[1] < a.columns:
+        return min(a.shard[1], _SHARDED_K_BLOCK)
+    if a.home or b.home or op.result.home or _ttnns_line(op):
+        return 1 if k % _LINE_K_BLOCK else _LINE_K_BLOCK
+    return 1 if k % width else k // width
 
 
 def _ttnns_line(op: Matmul) -> str | None:
@@ -101,9 +108,9 @@ def _ttnns_line(op: Matmul) -> str | None:
     side = _LARGEST_BLOCK
     while side > 1 and side * side * page_bytes > pieces.free_bytes(op):
         side //= 2
-    if n // m > _NARROW or m <= side < n <= side * width:
+    if n // m > _NARROW or m == 1 < n or m <= side < n <= side * width:
         return "wide"
-    return "tall" if m // n > _NARROW or n <= side < m <= side * height else None
+    return "tall" if m // n > _NARROW or n == 1 < m or n <= side < m <= side * height else None
 
 
 def _grids(op: Matmul) -> Iterator[Split]:

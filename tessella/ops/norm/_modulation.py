@@ -38,7 +38,7 @@ def modulated(node: GraphNode, op: Norm, found: Subject) -> Iterator[Match]:
             given |= {"x": given[kept], "residual": pair[0], "gate": behind(pair[1], inner)}
     is_zero_centered = op.zero_centered_gamma
     for role, name in (("gamma", "mul"), ("beta", "add")):
-        casts, after = [], found.only_reader(last.outputs[-1])
+        casts, after = list[GraphNode](), found.only_reader(last.outputs[-1])
         while after and after.name == "cast":
             casts, after = [*casts, after], found.only_reader(after.outputs[0])
         if role not in given and "beta" not in given and after and (pair := split(after, name)):

@@ -1,4 +1,4 @@
-"""A maximum or a sum over windows. Each window's pixels are gathered, and reduced as a page's rows."""
+"""A maximum or a sum over windows. A window's pixels are gathered, and reduced as rows."""
 
 import math
 from collections.abc import Sequence

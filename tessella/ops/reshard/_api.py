@@ -45,7 +45,7 @@ def grid_put(
     chip, config = common_device([("x", x)], device), checked_config(memory_config)
     name = None if data_format is None else chip._checked_dtype("data_format", data_format)
     if not isinstance(x, GridShardedArray):
-        values = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
+        values: Any = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
         if jnp.issubdtype(values.dtype, jax.dtypes.extended):
             raise UnsupportedError(f"x is {values.dtype}; place its jax.random.key_data instead")
         is_traced = isinstance(values, jax.core.Tracer) and not _meshes.is_symbolic(values.shape)

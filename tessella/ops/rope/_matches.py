@@ -31,7 +31,7 @@ def rotations(found: Subject) -> Iterator[Found]:
 
 def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Found | None:
     """Goes back, latest first, until one array as large as the result is all that is left."""
-    size, nodes, tables = last.outputs[0].size, [], list[Value]()
+    size, nodes, tables = last.outputs[0].size, list[GraphNode](), list[Value]()
     node, frontier = last, set(last.outputs)
     while len(nodes) < _MOST_NODES and node.name in _LINEAR:
         given = sorted(arrays(node)[::side], key=_table_first)
@@ -70,7 +70,7 @@ def _with_surroundings(core: Found, found: Subject) -> Iterator[Found]:
         inner, last = [*inner, last], after
     yield core
     yield core._replace(last=last, x=x, inner=inner)
-    pending, tables, making = list(core.tables), [], []
+    pending, tables, making = list(core.tables), [], list[GraphNode]()
     while pending:
         node = (table := pending.pop()).producer
         if node and node.name in (*VIEWS, *_JOINS, "complex"):

@@ -1,4 +1,4 @@
-"""ttnn's rotary embeddings. The reader waits for each page of x, of the cosines and of the sines."""
+"""ttnn's rotary embeddings. The reader waits for each page of x and of the tables."""
 
 import dataclasses
 import math

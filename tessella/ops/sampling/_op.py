@@ -66,7 +66,8 @@ class Sampling(StockOp):
         if self.name == "sort":
             stages = (x.columns - 1).bit_length()
             team = max(min(self.cores // x.bands, x.columns // 2), 1)  # each merges pairs of pages
-            return [_sorted(self, x.bands * team, ceil_div(x.columns, team), stages * (stages + 1) // 2)]
+            merges = stages * (stages + 1) // 2
+            return [_sorted(self, x.bands * team, ceil_div(x.columns, team), merges)]
         helpers = min((self.cores - 1) // x.bands * x.bands, x.columns // _FEWEST_PAGES_EACH)
         if helpers > 1 and x.bands < _FEWEST_PAGES_EACH:
             return _in_two_stages(self, 1 << helpers.bit_length() - 1)

@@ -56,7 +56,13 @@ def _sfpu_cycles(costs: TensixCosts, name: str) -> int:
         return POLYNOMIALS[name] * costs.sfpu_step
     if name == "column_rsqrt":  # of the two faces that hold a statistic
         return costs.sfpu_rsqrt // 2
-    name = "simple" if name in (*SIMPLE, "relu", "relu6") else "binary" if name == "scaled_add" else name
+    name = (
+        "simple"
+        if name in (*SIMPLE, "relu", "relu6")
+        else "binary"
+        if name == "scaled_add"
+        else name
+    )
     return int(getattr(costs, f"sfpu_{name}"))
 
 
@@ -103,7 +109,9 @@ def ipu_cycles(costs: IpuCosts, work: Operate) -> int:
             vector, steps = 1, integer_table.get(name, integer_table["add"])
         case name:
             table = dict(costs.vertex_steps)
-            steps = table.get(name, table["simple" if name in (*SIMPLE, "relu6") else "tanh"])[element <= 2]
+            steps = table.get(name, table["simple" if name in (*SIMPLE, "relu6") else "tanh"])[
+                element <= 2
+            ]
             starts = {"scaled_add": costs.scaled_add_start, "row_sum": costs.reduction_start}
             start = starts.get(name, start)
     return start * work.starts + math.ceil(
