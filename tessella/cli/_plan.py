@@ -29,7 +29,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.top < 1:
         raise _ArgumentError(f"--top {arguments.top} shows nothing; give 1 or more")
     ranked = ts.planning.rank_layouts(
-        shape, dtype, op=arguments.op, device=device, sfpu_broadcast=arguments.sfpu_broadcast
+        shape,
+        dtype,
+        op=arguments.op,
+        device=device,
+        sfpu_broadcast=arguments.sfpu_broadcast,
+        ttnn=True,
     )
     return {
         "version": 1,

@@ -56,16 +56,17 @@ def rank_layouts(
     op: str = "layer_norm",
     device: DeviceLike = None,
     sfpu_broadcast: bool = False,
+    ttnn: bool = False,
 ) -> list[RankedLayout]:
     """Every layout that fits an x of `shape`, fastest first. Of equals, the fewest tiles lead.
 
     Interleaved DRAM, or an IPU's plain array, is listed with each strategy. Interleaved L1 and each
-    height, width and block sharding are listed with their fastest. On Tensix each is also listed
-    with `ttnn`, the vendor's kernel, whose bits differ from the others'.
+    height, width and block sharding are listed with their fastest.
 
     Args:
         op: `layer_norm`, `rms_norm`, or either with `residual_` in front. It is planned with gamma,
             and a LayerNorm's beta, in DRAM.
+        ttnn: on Tensix, also list each layout with the vendor's kernel, whose bits differ.
     """
     request = _request(memory.checked_shape("shape", shape), dtype, op, _catalog.device(device))
     request = dataclasses.replace(request, sfpu_broadcast=bool(sfpu_broadcast))
@@ -80,7 +81,9 @@ def rank_layouts(
         # Of the grids that give the same shards, the last is kept.
         sharded = {c.shard_spec and c.shard_spec.shape: c for c in [*_shardings(size, grid), rule]}
         choices += [(config, "auto") for config in (memory.L1_MEMORY_CONFIG, *sharded.values())]
-        choices += [(config, "ttnn") for config in dict.fromkeys(each for each, _ in choices)]
+        choices += [
+            (config, "ttnn") for config in dict.fromkeys(each for each, _ in choices) if ttnn
+        ]
     ranked = []
     for config, strategy in choices:
         with contextlib.suppress(TileMemoryError):
