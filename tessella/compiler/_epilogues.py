@@ -50,11 +50,15 @@ class Epilogues:
     ) -> StockOp | None:
         """The maker's op, if it can do this one's work too."""
         if op.rearranges and own.contracts:
-            return self._rearranged(maker, own, op)
+            return self._rearranged(maker, own, op, x)
         if not isinstance(op, Elementwise) or op.activation:
             return None
         has_weights = isinstance(own, Matmul | Conv)
-        if op.name == "cast" and own.contracts and "float" in op.result.dtype:
+        if (
+            op.name == "cast"
+            and (own.contracts or own.kind == "reduce")
+            and "float" in op.result.dtype
+        ):
             return own
         if own.activation or own.is_backward:
             return None
@@ -69,10 +73,12 @@ class Epilogues:
             return own if scales and other.stored.is_constant else None
         return self._with_affine(maker, own, other, scales) if has_weights else None
 
-    def _rearranged(self, maker: GraphNode, own: StockOp, op: StockOp) -> StockOp:
+    def _rearranged(self, maker: GraphNode, own: StockOp, op: StockOp, x: Value) -> StockOp | None:
         """A matmul of two activations makes its result's transpose by swapping them."""
         order = getattr(op, "permutation", ())
         if isinstance(own, Matmul) and order and order[-1] != len(order) - 1:
+            if x.shape[-1] != x.stored.shape[-1]:  # it takes the product's rows apart
+                return None
             a, b, *bias = maker.inputs
             is_free = not (bias or a.stored.is_weight or b.stored.is_weight or own.is_backward)
             if (
@@ -119,23 +125,15 @@ class Epilogues:
         node.op, node.inputs, result.view = None, [], View(stored, result.shape)
 
     def finish(self) -> None:
-        """Drops what only puts a contraction's operands in order, and says where heads are made."""
+        """Drops what only prepares a kernel's operands, and says where heads are made."""
         readers = collections.defaultdict[Value, list[GraphNode]](list)
         for node in reversed(self._nodes):
             op, (result, *_) = node.op, node.outputs
             read_by = [each.op for each in readers[result]]
-            is_needless = (
-                isinstance(op, StockOp)
-                and not op.tiles
-                and not result.is_placed
-                and (
-                    all(isinstance(each, Attention) for each in read_by)
-                    if node.name == "slice"
-                    else op.rearranges
-                    and all(getattr(each, "contracts", False) for each in read_by)
-                )
+            is_needless = isinstance(op, StockOp) and all(
+                _spares(each, op, node) for each in read_by
             )
-            if is_needless and len(read_by) == self._uses[result] > 0:
+            if is_needless and not result.is_placed and len(read_by) == self._uses[result] > 0:
                 readers[node.inputs[0].stored] += readers[result]
                 self._drop(node, node.inputs[0], is_made_for_it=False)
             for stored in {each.stored for each in node.inputs}:
@@ -143,6 +141,17 @@ class Epilogues:
         for node in self._nodes:
             if isinstance(op := node.op, Attention) and op.can_move and not op.is_backward:
                 node.op = dataclasses.replace(op, **_heads(node, op, readers[node.outputs[0]]))
+
+
+def _spares(reader: Any, op: StockOp, node: GraphNode) -> bool:
+    """Whether the reader can as well read the op's operand."""
+    if op.tiles or not isinstance(reader, StockOp):
+        return False
+    if node.name == "slice":
+        return isinstance(reader, Attention)
+    if op.name == "cast":
+        return reader.kind == "reduce" and "float" in op.dtype and "float" in op.result.dtype
+    return op.rearranges and reader.contracts
 
 
 def _heads(node: GraphNode, op: Attention, readers: list[GraphNode]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+import numpy as np
 
 from tessella.compiler import _jaxprs
 from tessella.compiler._matching import fusions_in
@@ -80,6 +80,9 @@ class FirstStage:
             jaxpr = _jaxprs.inlined(_jaxprs.pruned(jaxpr))
         jaxpr = _fused(from_jaxpr(jaxpr, consts), around)
         jaxpr = _jaxprs.pruned(_jaxprs.without_transposed_operands(jaxpr))
+        return self._in_scopes(scope, around, jaxpr)
+
+    def _in_scopes(self, scope: Scope, around: Settings, jaxpr: Any) -> Any:
         eqns: list[Any] = []
         for settings, run in itertools.groupby(jaxpr.eqns, lambda e: self._settings_at(scope, e)):
             own = [self._with_bodies(scope, settings, eqn) for eqn in run]
@@ -88,6 +91,8 @@ class FirstStage:
 
     def _with_bodies(self, outer: Scope, settings: Settings, eqn: Any) -> Any:
         scope = (*outer, *_jaxprs.names_of(eqn))
+        if eqn.primitive.name in _jaxprs.CUSTOM:  # its values must stay those of its own rule
+            return _jaxprs.with_bodies(eqn, lambda body, _: self._in_scopes(scope, settings, body))
         return _jaxprs.with_bodies(eqn, functools.partial(self._rewritten, scope, settings, {}))
 
 
@@ -127,9 +132,11 @@ def _in_scope(whole: Any, eqns: Sequence[Any], settings: Settings) -> Any:
     """One call, whose name has the settings. JAX drops the results that nothing reads."""
     results = [var for eqn in eqns for var in eqn.outvars]
     closed, operands = _jaxprs.cut_out(whole, eqns, [], results)
-    function = scoped(jaxpr_as_fun(closed), settings)
+    # Only a stand-in is traced, since the equations may name axes that are not bound here.
+    stand_in = scoped(lambda *_: [np.float32(0)] * len(results), settings)
     with eqns[0].ctx.manager:
-        traced = jax.make_jaxpr(lambda *xs: function(*xs))(*(each.aval for each in operands))
+        traced = jax.make_jaxpr(lambda: stand_in(*[np.float32(0)] * len(operands)))()
     (eqn,) = traced.eqns
+    eqn = eqn.replace(params={**eqn.params, "jaxpr": closed}, effects=closed.effects)
     source = eqn.source_info.replace(traceback=eqns[0].source_info.traceback)
     return eqn.replace(invars=operands, outvars=results, source_info=source)

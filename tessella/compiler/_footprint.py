@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -125,5 +126,9 @@ def footprint_of(graph: Graph, device: Device) -> Footprint:
         carried = [(x, Bytes()) for r in node.regions for x in r.arguments if x not in node.inputs]
         return [Event([], carried, Bytes()), *inside, Event(reads, writes, Bytes())]
 
-    arguments, results = ([x.stored for x in each] for each in (graph.arguments, graph.results))
-    return footprint(arguments, events(graph), results)
+    # A broadcast or a constant takes room only if it is returned.
+    spread = [x for x in graph.results if x.stored.is_constant or x.size > math.prod(x.view.shape)]
+    whole: Held = [((x,), bytes_of(x.written_out(), device)) for x in dict.fromkeys(spread)]
+    results = [(x,) if x in spread else x.stored for x in graph.results]
+    arguments = [x.stored for x in graph.arguments]
+    return footprint(arguments, [*events(graph), Event([], whole, Bytes())], results)

@@ -10,7 +10,7 @@ from tessella._jax_versions import REMAT_PRIMITIVES
 from tessella.core._scope import settings_of
 
 _CONTAINERS = ("jit", "scan", "while", "cond", *REMAT_PRIMITIVES, "closed_call", "shard_map")
-"""A function with a derivative rule of its own is left as it is."""
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
 def names_of(eqn: Any, kind: str = "Scope") -> list[str]:
@@ -112,7 +112,7 @@ def cut_out(whole: Any, eqns: Sequence[Any], first: Sequence[Any], results: Sequ
 
 def with_bodies(eqn: Any, rewrite: Callable[[Any, Sequence[Any]], Any]) -> Any:
     """`rewrite` takes a jaxpr and its constants, and gives a jaxpr."""
-    if eqn.primitive.name not in _CONTAINERS or settings_of(eqn.params.get("name", "")):
+    if eqn.primitive.name not in (*_CONTAINERS, *CUSTOM) or settings_of(eqn.params.get("name", "")):
         return eqn
 
     def changed(value: Any) -> Any:

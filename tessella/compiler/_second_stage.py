@@ -38,7 +38,7 @@ def selected(symbols: Any, function: str, settings: Settings) -> Graph:
                 epilogues.take(node)
             node.is_free = op is not None
         epilogues.finish()
-    returned = {each.stored for each in graph.results}
+    returned = {each.stored: each.dtype for each in graph.results}
     for body in bodies(graph):
         for value in body.arguments if body is not graph else ():
             _store(value, None if value.stored is not value else settings.activations)
@@ -119,7 +119,7 @@ def _on_tiles(op: StockOp, node: GraphNode) -> StockOp:
     return own or op
 
 
-def _settle(node: GraphNode, returned: set[Value]) -> None:
+def _settle(node: GraphNode, returned: dict[Value, str]) -> None:
     """Gives the op its arrays as they now lie, in the policy's formats, and its options."""
     op, settings = node.op, node.settings
     if op is None:
@@ -133,7 +133,7 @@ def _settle(node: GraphNode, returned: set[Value]) -> None:
                 _store(value.stored, settings.weights if is_matrix else narrow)
         kept = node.inputs[0].stored.location.block_float if node.inputs else None
         for value in node.outputs:
-            own = None if value in returned else settings.activations
+            own = settings.activations and returned.get(value, settings.activations)
             _store(value, kept if isinstance(op, StockOp) and op.keeps_format and kept else own)
         op = op.relocated(_found(op.operands, node.inputs), _found(op.results, node.outputs))
     node.op = op.within(settings)

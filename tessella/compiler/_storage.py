@@ -40,15 +40,19 @@ class Storage:
         """The nodes of each body that take a kernel."""
         self.uses: collections.Counter[Value] = collections.Counter()
         self.written: dict[GraphNode, list[Op]] = {}
-        """Copies for the results that are broadcasts, each after the node that makes it."""
+        """Copies for results that are broadcasts or constants, after the nodes that make them."""
         self._kernels, self._casts = kernels, dict[tuple[Graph, View, str], Value]()
         makers = {value: node for node in graph.flat() for value in node.outputs}
         _mark_weights(graph)
         self._visit(graph)
         # A broadcast is free only while kernels read through it.
         for value in dict.fromkeys(graph.results):
-            if _is_broadcast(value) and value in makers:
-                whole = value.tensor(value.shape).at(None)
+            if (
+                (_is_broadcast(value) or value.stored.is_constant)
+                and value in makers
+                and value.size > 1
+            ):
+                whole = value.written_out()
                 copy = Copy(
                     name="copy",
                     operands=(whole,),

@@ -63,21 +63,29 @@ class Call:
         memory_config: Any,
         data_format: Any = None,
         finish: Callable[[Any], StockOp] = lambda op: op,
+        activates: type[StockOp] | None = None,
         **fields: Any,
     ) -> Any:
-        """`fn` takes the operands by their names. An option that is None is left open."""
+        """`fn` takes the operands by their names. An option that is None is left open.
+
+        Under a derivative, the kernel that `activates` applies the activation.
+        """
         names, (x, *_) = list(self.arrays), self._given.values()
         stored = str(block_float_of(x) or self.arrays[names[0]].dtype.name)
         if data_format is not None:
             stored = self.chip._checked_dtype("data_format", data_format)
 
-        def values(*arrays: jax.Array) -> list[jax.Array]:
-            y = fn(**dict(zip(names, arrays, strict=True)))
+        def wide(*arrays: jax.Array) -> list[jax.Array]:
+            return [fn(**dict(zip(names, arrays, strict=True)))]
+
+        def finished(y: jax.Array) -> list[jax.Array]:
+            y = ACTIVATIONS[activation](y) if activation else y
             y = y.astype(arrays[0].dtype) if stored in BLOCK_FLOATS else y
             return [converted(y, stored, on_device=stored in BLOCK_FLOATS)]
 
+        activation = fields.get("activation")
         arrays = _meshes.varying_alike(list(self.arrays.values()))
-        body = Body.of(values, *arrays)
+        body = Body.of(lambda *given: finished(*wide(*given)), *arrays)
         (made,) = body.closed.out_avals
         keeps_shape = cls.kind == "softmax"
         config = placement.result_config(x, memory_config, keeps_shape=keeps_shape)
@@ -99,8 +107,17 @@ class Call:
         op = finish(
             dataclasses.replace(op, **{n: v for n, v in op.defaults().items() if n in unset})
         )
-        settings = Settings(self.chip, op.math_fidelity, op.fp32_accumulate)
-        (y,) = Priced(self._on_tiles(op), body, settings).bind(*arrays)
+        settings = Settings(self.chip, op.math_fidelity, op.fp32_accumulate, activations=stored)
+        op, apart = self._on_tiles(op), None
+        if activates and activation:
+            first = Priced(
+                dataclasses.replace(op, activation=None), Body.of(wide, *arrays), settings
+            )
+            own = {"operands": op.results, "result": op.result, "tiles": op.tiles}
+            price = op.launching(activates, name=activation, unset=op.unset, **own)
+            second = Priced(price, Body(jax.make_jaxpr(finished)(*first.result_types())), settings)
+            apart = Body.of(lambda *given: second.bind(*first.bind(*given)), *arrays)
+        (y,) = Priced(op, body, settings, apart).bind(*arrays)
         return placement.placed_as(x, y, config, self.chip, BLOCK_FLOATS.get(stored))
 
     def _on_tiles(self, op: StockOp) -> StockOp:

@@ -31,6 +31,15 @@ class Body:
     def __call__(self, *operands: Any) -> list[Any]:
         return list(jaxpr_as_fun(self.closed)(*operands))
 
+    def of_some(self, operands: Sequence[Any], chosen: Sequence[bool]) -> tuple[Any, Any]:
+        """As a function of the chosen operands alone, and those."""
+
+        def with_the_others(*changed: Any) -> Any:
+            new = iter(changed)
+            return self(*(next(new) if own else x for x, own in zip(operands, chosen, strict=True)))
+
+        return with_the_others, tuple(itertools.compress(operands, chosen))
+
     def __repr__(self) -> str:
         return f"{len(self.closed.eqns)} ops"
 
@@ -41,6 +50,8 @@ class Priced(Rules):
     body: Body
     settings: Settings | None = None
     """For a derivative that has no kernel, unless an `offload` is around it."""
+    apart: Body | None = None
+    """The same as several kernels, where a derivative needs what is between them."""
 
     @property
     def primitive_name(self) -> str:
@@ -66,17 +77,34 @@ class Priced(Rules):
         operands = [jnp.moveaxis(x, d, 0) if d else x for x, d in zip(operands, dims, strict=True)]
         if isinstance(price, Op):
             price = price.for_members(operands[mapped.index(True)].shape[0], mapped)
-        body = Body.of(jax.vmap(self.body, tuple(0 if m else None for m in mapped)), *operands)
-        results = Priced(price, body, self.settings).bind(*operands)
+        axes = tuple(0 if each else None for each in mapped)
+        body = Body.of(jax.vmap(self.body, axes), *operands)
+        apart = self.apart and Body.of(jax.vmap(self.apart, axes), *operands)
+        results = Priced(price, body, self.settings, apart).bind(*operands)
         return results, [0] * len(results)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
-        results, varied = self.bind(*primals), tuple(not is_zero(each) for each in tangents)
+        varied = tuple(not is_zero(each) for each in tangents)
+        changes = tuple(itertools.compress(tangents, varied))
+        if self.apart and changes:
+            pair: Pair = jax.jvp(*self.apart.of_some(primals, varied), changes)
+            return pair
+        results = self.bind(*primals)
         if not any(varied) or not any(jnp.issubdtype(r.dtype, jnp.inexact) for r in results):
             return results, list(map(zero_like, results))
-        tangent, given = _Tangent(self, varied), [*primals, *itertools.compress(tangents, varied)]
+        tangent, given = _Tangent(self, varied), [*primals, *changes]
         has_kernel = isinstance(self.price, Op) and self.price.backward(varied)
         return results, tangent.bind(*given) if has_kernel else tangent.values(*given)
+
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Any]:
+        is_linear = list(map(ad.is_undefined_primal, operands))
+        body, unknown = self.body.of_some(operands, is_linear)
+        pulled_back = jax.linear_transpose(body, *(each.aval for each in unknown))
+        found = iter(self.on_chip(pulled_back)(list(map(ad.instantiate_zeros, cotangents))))
+        return [next(found) if each else None for each in is_linear]
+
+    def on_chip(self, fn: Callable[..., Any]) -> Any:
+        return scoped(fn, self.settings) if self.settings else fn
 
 
 class _Tangent(Rules):
@@ -95,18 +123,9 @@ class _Tangent(Rules):
     def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
         def pushed_forward(*given: Any) -> Any:
             primals, tangents = given[: len(self.varied)], given[len(self.varied) :]
-            return jax.jvp(*self._of_varied(primals), tangents)[1]
+            return jax.jvp(*self.of.body.of_some(primals, self.varied), tangents)[1]
 
-        settings = self.of.settings
-        return list((scoped(pushed_forward, settings) if settings else pushed_forward)(*operands))
-
-    def _of_varied(self, primals: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        def body(*changed: Any) -> Any:
-            new = iter(changed)
-            given = zip(primals, self.varied, strict=True)
-            return self.of.body(*(next(new) if varies else x for x, varies in given))
-
-        return body, tuple(itertools.compress(primals, self.varied))
+        return list(self.of.on_chip(pushed_forward)(*operands))
 
     def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
         results = jax.vmap(self.values, tuple(dims))(*operands)
@@ -123,7 +142,7 @@ class _Tangent(Rules):
             return [None] * len(operands)
 
         def pulled_back(*given: Any) -> Any:
-            body, varied = self._of_varied(given[count:])
+            body, varied = self.of.body.of_some(given[count:], self.varied)
             return jax.vjp(body, *varied)[1](list(given[:count]))
 
         given = [*map(ad.instantiate_zeros, cotangents), *operands[: len(self.varied)]]

@@ -142,3 +142,27 @@ def test_it_is_frozen_hashable_and_stored_whole():
 def test_a_bad_policy_is_named(call, message):
     with pytest.raises(ts.TessellaError, match=message):
         call()
+
+
+def test_a_pattern_reaches_into_a_function_with_its_own_derivative():
+    @jax.custom_vjp
+    def layer(x):
+        with jax.named_scope("mlp"):
+            return x @ x.T
+
+    layer.defvjp(lambda x: (layer(x), x), lambda x, dy: (dy @ x,))
+    policy = ts.Policy(overrides={"mlp": ts.Policy(math_fidelity="LoFi")})
+    (op,) = ts.profile(ts.offload(layer, "p150", policy=policy), "p150")(X).ops
+    assert "LoFi" in op.config["compute_kernel_config"]
+
+
+def test_a_scope_may_hold_a_collective():
+    def total(x):
+        with jax.named_scope("sum"):
+            return jax.lax.psum(jnp.tanh(x), "chips")
+
+    spec, x = jax.sharding.PartitionSpec, normal(4, 8)
+    mesh = jax.make_mesh((2,), ("chips",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(total, mesh=mesh, in_specs=spec("chips"), out_specs=spec())
+    policy = ts.Policy(overrides={"sum": ts.Policy(math_fidelity="LoFi")})
+    assert_close(ts.offload(mapped, "p150", policy=policy)(x), jax.jit(mapped)(x))

@@ -260,3 +260,37 @@ def test_empty_arrays_take_no_launch():
     ):
         assert_same_bits(fn(*args), getattr(ts.reference, fn.__name__)(*args))
         assert not ts.profile(fn)(*args).ops
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_a_gradient_repeats_no_product_and_fuses_the_activations(activation):
+    def step(a, b, dy):
+        y, back = jax.vjp(functools.partial(ts.matmul, activation=activation, device="p150"), a, b)
+        return y, back(dy)
+
+    report = ts.profile(step, "p150")(*[half(256, 256)] * 3)
+    names = ["matmul", activation, f"{activation}_backward", "matmul", "matmul"]
+    assert [op.name for op in report.ops] == names
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("compute_with_storage_grid_size", 8),
+        ("compute_with_storage_grid_size", (2.5, 2)),
+        ("per_core_M", None),
+        ("transpose_mcast", "no"),
+    ],
+)
+def test_a_config_names_the_field_that_is_wrong(field, value):
+    fields = GRID | {"per_core_M": 1, "per_core_N": 1, field: value}
+    with pytest.raises(ts.TessellaError, match=field):
+        ts.MatmulMultiCoreReuseMultiCastProgramConfig(**fields)
+
+
+def test_two_activations_are_refused():
+    config = ts.MatmulMultiCoreReuseMultiCastProgramConfig(
+        **GRID, per_core_M=1, per_core_N=1, fused_activation="gelu"
+    )
+    with pytest.raises(ts.TessellaError, match="'relu', but the config has 'gelu'"):
+        ts.matmul(A, B, activation="relu", program_config=config, device="p150")

@@ -72,15 +72,24 @@ class Value:
         own = stored.matrix or Tensor(stored.view.shape, self.dtype)
         if own.size == seen.size and own.columns != seen.columns:
             return own.shape
-        if len(seen.shape) == 1 and seen.size > PAGE**2:  # a port would not leave it one row
-            width = 1 << seen.size.bit_length() // 2
-            return ceil_div(seen.size, width), width
-        return seen.shape
+        return _folded(seen.shape)
+
+    def written_out(self) -> Tensor:
+        """With all its elements in DRAM, although it may be a broadcast."""
+        return self.tensor(_folded(self.shape)).at(None)
 
     def home_seen(self, home: Home | None, seen: Tensor) -> Home | None:
         """In a matrix of another width, its pages are somewhere on its cores."""
         own = self.matrix or Tensor(self.shape, self.dtype)
         return Home(home.cores) if home and own.columns != seen.columns else home
+
+
+def _folded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A port would not leave a long vector one row."""
+    if len(shape) != 1 or shape[0] <= PAGE**2:
+        return shape
+    width = 1 << shape[0].bit_length() // 2
+    return ceil_div(shape[0], width), width
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -9,13 +9,15 @@ import numpy as np
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._tensor import Tensor
-from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, comes_from, narrow_shape
+from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, narrow_shape
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.ops.attention._masks import Band, band_of, index_of, rows_of, visible_after
 from tessella.ops.softmax import _matches as softmax
 
 _SCALINGS = ("mul", "div")
 _ON_SCORES = (*VIEWS, *softmax.MASKING, *_SCALINGS, "tanh")
+_WIDEST_HEAD = 576
+"""Latent attention's. Anything wider is a pair of layers around a softmax, such as a router."""
 
 
 class Found(NamedTuple):
@@ -63,12 +65,11 @@ def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Masking], in
 
 
 def _to_values(core: softmax.Found, found: Subject) -> tuple[list[GraphNode], Value] | None:
-    """The nodes on to the second product, and its values. A dropout may be among them."""
+    """The nodes on to the second product, and its values."""
     (p,), path = core.last.outputs, [core.last]
     axis = core.axis_in(p)
-    while (node := found.only_reader(p)) and node.name in (*VIEWS, "select", *_SCALINGS):
-        others = [each for each in arrays(node) if each is not p]
-        if axis not in axis_map(node) or any(comes_from(each, p) for each in others):
+    while (node := found.only_reader(p)) and node.name in (*VIEWS, *_SCALINGS):
+        if axis not in axis_map(node) or len(arrays(node)) > 1:
             return None
         (p,), axis = node.outputs, axis_map(node)[axis]
         path.append(node)
@@ -101,7 +102,8 @@ def _sized(
     is_decode = len(free[side]) > 1 and 1 in free[side] and longest < min(PAGE, keys)
     queries = keys if keys in free[side] else 1 if is_decode else longest
     heads = core.x.size // (queries * keys)
-    if math.prod(free[1 - side]) != keys:
+    value_width = result.size // (heads * queries)
+    if math.prod(free[1 - side]) != keys or max(width, value_width) > _WIDEST_HEAD:
         return
     band, masks = _masks(masking, queries, keys)
     for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
@@ -109,7 +111,6 @@ def _sized(
         inputs = [behind(x, inner, through) for x in (q, k, v)] + [
             behind(m, inner, through) for m in masks
         ]
-        value_width = result.size // (heads * queries)
         key_heads = max(inputs[1].size // (keys * width), 1)
         shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
         operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]
@@ -119,7 +120,7 @@ def _sized(
 
 
 def _masks(masking: list[_Masking], queries: int, keys: int) -> tuple[Band | None, list[Value]]:
-    """The band that is all they leave, or else the largest of them."""
+    """The band that is all they leave, or else the largest, and all others that are data."""
     visible: Any = np.ones((len(rows_of(queries)), keys), bool)
     for node, scores, axis in masking:
         index = index_of(scores.shape, axis, queries)
@@ -130,4 +131,5 @@ def _masks(masking: list[_Masking], queries: int, keys: int) -> tuple[Band | Non
     if visible is not None and (band := band_of(visible, queries)):
         return band, []
     given = [x for node, scores, _ in masking for x in arrays(node) if x is not scores]
-    return None, [max(given, key=lambda each: math.prod(narrow_shape(each)))]
+    first, *others = sorted(dict.fromkeys(given), key=lambda x: -math.prod(narrow_shape(x)))
+    return None, [first, *(each for each in others if not each.is_constant)]

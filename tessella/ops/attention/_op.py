@@ -20,6 +20,7 @@ from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import repeat
 from tessella.ops.attention import _masks, _tensix
 from tessella.ops.attention._matches import attentions
+from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.heads._op import Heads
 from tessella.sim import _program as ir
 
@@ -29,7 +30,7 @@ _IPU_KEYS = 128
 
 
 class Attention(StockOp, kw_only=True):
-    """Of queries [heads, rows, width], keys and values [their heads, keys, width], and a mask.
+    """Of queries [heads, rows, width], keys and values [their heads, keys, width], and masks.
 
     The heads are those of the whole batch. A backward kernel takes the result's cotangent first.
     """
@@ -151,7 +152,14 @@ class Attention(StockOp, kw_only=True):
         return None if self.is_backward else self.differentiated(varied[: len(self.operands)])
 
     def expanded(self) -> Sequence[Op]:
-        """The heads are taken apart into the kind of memory that they were in."""
+        """Masks are added up first. Heads are taken apart into the kind of memory they were in."""
+        if further := self._inputs[4:]:
+            mask = self._inputs[3]
+            sums = (
+                self.launching(Elementwise, name="add", operands=(mask, each), result=mask)
+                for each in further
+            )
+            return [*sums, *self.relocated(self.operands[: -len(further)], self.results).expanded()]
         if self.device.family == "ipu" or not (any(self.splits) or self.joins):
             return [self]
 

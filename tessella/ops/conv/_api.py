@@ -17,6 +17,7 @@ from tessella.core._arguments import checked_choice, checked_flag
 from tessella.core._calls import Call, checked_activation
 from tessella.errors import _ArgumentError
 from tessella.ops.conv._op import Conv
+from tessella.ops.elementwise._op import Elementwise
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,7 +82,7 @@ def conv2d(
     }
     activation = checked_activation(activation)
     values = functools.partial(
-        _textbook.conv2d, padding=padding, groups=groups, activation=activation, **window
+        _textbook.conv2d, padding=padding, groups=groups, activation=None, **window
     )
     shapes = {name: array.shape for name, array in call.arrays.items()} | {
         "bias": (1, call.arrays["w"].shape[-1])
@@ -98,6 +99,7 @@ def conv2d(
         },
         memory_config=memory_config,
         data_format=data_format,
+        activates=Elementwise,
         name="conv2d",
         kernel=shapes["w"][:2],
         groups=groups,

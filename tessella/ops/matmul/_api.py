@@ -15,6 +15,7 @@ from tessella.chips._description import DeviceLike
 from tessella.chips._formats import BlockFloat
 from tessella.core._calls import Call, checked_activation
 from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul._configs import ProgramConfig, configured
 from tessella.ops.matmul._op import Matmul
 
@@ -70,14 +71,19 @@ def matmul(
         raise _ArgumentError(
             f"in0_block_w={in0_block_w}, but the config has {config.in0_block_w}; leave one out"
         )
-    activation = checked_activation(activation or getattr(config, "fused_activation", None))
+    fused = checked_activation(getattr(config, "fused_activation", None))
+    activation = checked_activation(activation) or fused
+    if fused not in (None, activation):
+        raise _ArgumentError(
+            f"activation={activation!r}, but the config has {fused!r}; leave one out"
+        )
     matrices, whole = math.prod(own), math.prod(np.broadcast_shapes(tuple(batch), tuple(own)))
     rows = whole * m // max(matrices, 1)
     if config and math_fidelity is None:  # as ttnn has it
         math_fidelity = "LoFi"
     return call.bound(
         Matmul,
-        functools.partial(_textbook.matmul, activation=activation),
+        functools.partial(_textbook.matmul, activation=None),
         {"a": (matrices, rows, k), "b": (matrices, k, n), "bias": (1, n)},
         (matrices, rows, n),
         {
@@ -88,6 +94,7 @@ def matmul(
         memory_config=memory_config,
         data_format=data_format,
         finish=lambda op: configured(op, config) if config else op,
+        activates=Elementwise,
         name="matmul",
         activation=activation,
         splits_as_ttnn=program_config == "ttnn",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tessella._integers import ceil_div, checked_integer
 from tessella.arrays._cores import CoreCoord, CoreGrid
+from tessella.core._arguments import checked_flag
 from tessella.core._ttnn_text import call
 from tessella.core.programs._products import subblock
 from tessella.errors import _ArgumentError
@@ -17,6 +18,16 @@ if TYPE_CHECKING:
     from tessella.ops.matmul._op import Matmul
 
 
+_GRID = "compute_with_storage_grid_size"
+
+
+def _columns_and_rows(grid: Any) -> tuple[int, int]:
+    sizes = (grid.x, grid.y) if isinstance(grid, CoreCoord | CoreGrid) else grid
+    if not isinstance(sizes, tuple | list) or len(sizes) != 2:
+        raise _ArgumentError(f"{_GRID}={grid!r} is no grid; pass (columns, rows)")
+    return checked_integer(_GRID, sizes[0], 1), checked_integer(_GRID, sizes[1], 1)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Config:
     in0_block_w: int
@@ -25,8 +36,12 @@ class _Config:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name.startswith(("in0", "per_core", "out_")) and value is not None:
+            if name.startswith(("in0", "per_core")) or (name[:4] == "out_" and value is not None):
                 object.__setattr__(self, name, checked_integer(name, value, 1))
+            elif name in ("fuse_batch", "transpose_mcast", "mcast_in0"):
+                checked_flag(name, value)
+            elif name == _GRID:
+                _columns_and_rows(value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,8 +103,7 @@ def configured(op: Matmul, config: ProgramConfig) -> Matmul:
                 "so with grid_put"
             )
         return dataclasses.replace(op, split=Split(1, n, "banks"))
-    grid: Any = config.compute_with_storage_grid_size
-    x, y = (grid.x, grid.y) if isinstance(grid, CoreCoord | CoreGrid) else grid
+    x, y = _columns_and_rows(config.compute_with_storage_grid_size)
     if x > (op.device.grid or (0, 0))[0] or y > (op.device.grid or (0, 0))[1]:
         raise _ArgumentError(f"the config's grid is {x}x{y}, more than {op.device} has; lessen it")
     own_m, own_n = config.per_core_M, config.per_core_N
@@ -144,4 +158,4 @@ def described(op: Matmul, split: Split, depth: int) -> str:
             cls, own = MatmulMultiCoreReuseMultiCastProgramConfig, {"transpose_mcast": turns}
             width, height = (rows, columns) if turns else (columns, rows)
         fields |= own
-    return call(cls.__name__, {"compute_with_storage_grid_size": (width, height), **fields})
+    return call(cls.__name__, {_GRID: (width, height), **fields})

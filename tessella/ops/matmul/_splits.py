@@ -68,8 +68,8 @@ def grid_of(op: Matmul, split: Split) -> tuple[int, int, int]:
     """Teams, of which each takes some of the batch, and the rows and columns of cores in each."""
     batch, m, _, n = op.pages
     rows, columns = ceil_div(m, split.m), ceil_div(n, split.n)
-    cores = len(op.operands[0].shards) if split.kernel == "batched" else 0
-    return max(min(batch, (cores or op.cores) // (rows * columns)), 1), rows, columns
+    cores = (len(op.operands[0].shards) or op.cores) if split.kernel == "batched" else 0
+    return max(min(batch, cores // (rows * columns)), 1), rows, columns
 
 
 def _line(op: Matmul, side: str) -> Split:
@@ -123,6 +123,4 @@ def _grids(op: Matmul) -> Iterator[Split]:
 
 def _load(op: Matmul, split: Split) -> tuple[int, int, int]:
     """What each core makes of the result, and then what it must be sent."""
-    teams, rows, columns = grid_of(op, split)
-    rounds = ceil_div(op.pages[0], teams)
-    return rounds * split.m * split.n, rounds * (split.m + split.n), teams * rows * columns
+    return split.m * split.n, split.m + split.n, math.prod(grid_of(op, split))

@@ -42,7 +42,8 @@ def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Fou
         if len(frontier) == 1 and (x := next(iter(frontier))).size == size and tables:
             names = {each.name for each in nodes}
             turns = names & {"sub", "negate", "complex"} and (len(tables) > 1 or "complex" in names)
-            if not (turns and names & set(_CUTS) and names & set(_JOINS)):
+            products = sum(each.outputs[0].size for each in nodes if each.name == "mul")
+            if not (turns and names & set(_CUTS) and names & set(_JOINS)) or products > 2 * size:
                 return None
             by_twos = any(each.outputs[0].shape[-1:] == (2,) for each in nodes)
             return Found(last, x, tables, nodes[1:], by_twos)

@@ -27,7 +27,7 @@ def softmax(
 
     Args:
         mask: booleans that are True where x counts, or floats that are added to it. It must
-            broadcast to x. A row in which nothing counts gives zeros.
+            broadcast to x. A row that is all False gives zeros.
         approximate: take the fast exponential, as ttnn does by default.
         numeric_stable: first subtract each row's maximum. Timing only.
         memory_config: where the result goes, on Tensix. If None, where x is.

@@ -20,7 +20,7 @@ _BACKWARD = [Sweep([("mul", 2), ("reduce", 1)], ["copy"]), Sweep([("add", 1), ("
 
 
 class Softmax(StockOp, kw_only=True):
-    """Over the last axis. A second operand is a mask."""
+    """Over the last axis. Further operands are masks."""
 
     kind, has_operand_shape = "softmax", True
     numeric_stable: Annotated[bool, "numeric_stable"] = True
@@ -28,7 +28,7 @@ class Softmax(StockOp, kw_only=True):
     @classmethod
     def fusions(cls, found: Subject) -> Iterator[Match]:
         for each in (s for exp in exponentials(found) for s in softmaxes(found, exp)):
-            x, axis, masks, (y,) = each.x, each.axis, each.masks[:1], each.last.outputs
+            x, axis, masks, (y,) = each.x, each.axis, each.masks, each.last.outputs
             if y.shape != x.shape and each.last.name != "call":  # a transpose has a price
                 continue
             shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
