@@ -30,9 +30,13 @@ from tessella.core._plans import plan, timing
 from tessella.sim._engine import machine_of, time_program
 
 ROOT = pathlib.Path(__file__).parent.parent
-FOLDS, PULL, KNEE, WIDEST = 5, 0.05, 0.15, 3.0
+FOLDS, PULL, KNEE, WIDEST = 5, 0.03, 0.1, 3.0
 """Past the KNEE a row loses its say (Cauchy's loss), since it probably ran another kernel. No cost
 moves by more than a factor of WIDEST."""
+STEPS = (0.15, 0.15, 0.15, -0.1, 0.1, -0.1, 0.1)
+"""How far each round moves a cost for its slope. Cycles bend, so later rounds try both sides."""
+COMMON_KINDS, COMMON_SAY = ("norm", "matmul", "elementwise", "transpose", "softmax"), 3
+"""Nearly every model runs these."""
 
 TENSIX = (
     *("launch", "launch_spread", "pass_init", "unpack_rate", "page_overhead", "row_fill"),
@@ -40,7 +44,7 @@ TENSIX = (
     *("tilize_page", "pool_page", "sfpu_simple", "sfpu_exp", "sfpu_rough_exp", "sfpu_flash_exp"),
     *("sfpu_column_exp", "sfpu_silu", "sfpu_gelu_tanh", "sfpu_sort", "sfpu_merge"),
     *("dram_page_issue", "next_page_issue", "piece_issue", "piece_lookup", "row_issue"),
-    *("dram_latency", "dram_read_rate", "dram_write_rate", "dram_crossed_rate", "dram_request"),
+    *("dram_latency", "dram_read_rate", "dram_write_rate", "dram_crossed_rate"),
     *("queue_drain", "l1_drain", "l1_latency", "l1_rate", "write_latency", "row_read_rate"),
     *("row_write_rate", "row_neighbour_rate", "multicast_rate", "multicast_start"),
     *("multicast_receiver", "code_fetch"),
@@ -130,8 +134,14 @@ def weights_of(cases):
     """A kind's say grows as the root of its rows, so that one long sweep does not decide all."""
     kinds = [case.row and silicon.kind_of(case.row) for case in cases]
     rows = collections.Counter(kinds)
-    squares = np.array([rows[kind] ** -0.5 for kind in kinds])
+    squares = np.array([rows[k] ** -0.5 * (COMMON_SAY if k in COMMON_KINDS else 1) for k in kinds])
     return np.sqrt(squares / squares.mean())
+
+
+def misfit(errors, weights, moves):
+    # Not SciPy's own Cauchy loss, which would soften the pull too.
+    robust = np.sign(errors) * KNEE * np.sqrt(np.log1p((errors / KNEE) ** 2))
+    return np.concatenate([weights * robust, np.sqrt(PULL) * moves])
 
 
 class Fit:
@@ -151,30 +161,37 @@ class Fit:
             name: round(value) if self.is_whole[name] else round(value, 2) for name, value in values
         }
 
-    def linearised(self, pool, cases, logs, step=0.15):
+    def linearised(self, pool, cases, logs, step):
         """Each cost is moved only for the cases that read it."""
         moved = [self.costs(logs + step * unit) for unit in np.eye(len(logs))]
         job = functools.partial(
             slopes_of, self.costs(logs), dict(zip(self.names, moved, strict=True))
         )
         table = np.array(list(pool.map(job, cases, chunksize=4)))
-        return table[:, 0], table[:, 1:] / step, weights_of(cases)
+        here = self.costs(logs)  # they are rounded, so a move is not quite a step
+        steps = [np.log(each[n] / here[n]) for n, each in zip(self.names, moved, strict=True)]
+        return table[:, 0], table[:, 1:] / steps, weights_of(cases)
 
     def solved(self, logs, here, slopes, weights, prior):
-        def misfit(new):
-            errors = here + slopes @ (new - logs)
-            # Not SciPy's own Cauchy loss, which would soften the pull too.
-            robust = np.sign(errors) * KNEE * np.sqrt(np.log1p((errors / KNEE) ** 2))
-            return np.concatenate([weights * robust, np.sqrt(PULL) * (new - prior)])
+        def linear(new):
+            return misfit(here + slopes @ (new - logs), weights, new - prior)
 
-        return least_squares(misfit, logs.clip(self.low, self.high), bounds=(self.low, self.high)).x
+        return least_squares(linear, logs.clip(self.low, self.high), bounds=(self.low, self.high)).x
+
+    def loss(self, pool, cases, prior, logs):
+        job = functools.partial(slopes_of, self.costs(logs), {})
+        errors = np.ravel(list(pool.map(job, cases, chunksize=16)))
+        return np.square(misfit(errors, weights_of(cases), logs - prior)).sum()
 
     def fitted(self, pool, cases, prior, rounds):
         """The costs, and the last linearisation."""
         logs, last = prior, None
-        for _ in range(rounds if cases else 0):
-            last = logs, *self.linearised(pool, cases, logs)
-            logs = self.solved(*last, prior)
+        for step in STEPS[:rounds] if cases else ():
+            last = logs, *self.linearised(pool, cases, logs, step)
+            solved = self.solved(*last, prior)
+            tried = (logs + share * (solved - logs) for share in (1, 0.5, 0.2))
+            inside = (each.clip(self.low, self.high) for each in tried)
+            logs = min(inside, key=functools.partial(self.loss, pool, cases, prior))
         return logs, last
 
 
@@ -206,7 +223,7 @@ def calibrate(pool, architecture):
     ]
     prior, _ = fit.fitted(pool, small, fit.origin, rounds=3)
     cases = list(op_cases(architecture))
-    logs, (around, *linear) = fit.fitted(pool, cases, prior, rounds=4)
+    logs, (around, *linear) = fit.fitted(pool, cases, prior, rounds=len(STEPS))
     held_out = []
     for fold in range(FOLDS):
         kept = np.array([fold_of(case.row) != fold for case in cases])

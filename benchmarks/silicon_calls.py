@@ -300,17 +300,18 @@ class Call:
     def may_be_ttnns(self):
         """A row that says nothing is taken to have ttnn's split if that is a line of cores.
 
-        On a grid, callers mostly name their own.
+        On a grid, callers mostly name their own. So did one whose cores share out a batch.
         """
         if self.settings or "sharded" in self.row["memory"]:
             return False
         a, b = (jax.ShapeDtypeStruct(x.shape[-2:], x.dtype) for x in (self.x, self.other))
-        if math.prod(self.other.shape[:-2]) == 1:
+        if (batch := math.prod(self.other.shape[:-2])) == 1:
             a = a.update(shape=self.shape)
         (op,) = ts.profile(functools.partial(ts.matmul, program_config="ttnn"), self.device)(
             a, b
         ).ops
-        return "1D" in op.config["program_config"]
+        shares_batch = batch > 1 and self.cores > op.num_tiles and not self.cores % batch
+        return "1D" in op.config["program_config"] and not shares_batch
 
     def sparse_matmul(self):
         *_, experts, k, n = sizes(self.row["other_shape"])
@@ -442,8 +443,8 @@ class Call:
                 x, image[-1], "bfloat4_b", kernel=(1, 3), config=target, data_format="bfloat4_b"
             )
         source = self.config(row["memory"], self.shape)
-        if source == target:  # the row gives the cores of only one of them
-            source = self.config(row["memory"], self.shape, max(self.cores // 2, 1))
+        if source.shard_spec and source.shard_spec == target.shard_spec:  # `cores` is only one's
+            source = self.config(row["memory"], self.shape, self.cores // 2 or 2)
         return lambda x: ts.grid_put(x, target), [self.array(self.shape, row["dtype"], source)]
 
     def relayout(self):
