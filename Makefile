@@ -41,6 +41,7 @@ lint: $(VENV)/installed
 benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/norm_speed.py
 	$(VENV)/bin/python benchmarks/profile_speed.py
+	$(VENV)/bin/python benchmarks/models.py
 	$(VENV)/bin/python benchmarks/tile_map_speed.py
 	$(VENV)/bin/python benchmarks/decode_speed.py
 	$(VENV)/bin/python benchmarks/train_recipes.py

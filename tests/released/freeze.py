@@ -5,7 +5,6 @@ python tests/released/freeze.py counts           cycles of programs, models and 
 """
 
 import json
-import pathlib
 import sys
 
 import jax
@@ -15,7 +14,7 @@ import tessella as ts
 
 import released_calls as calls
 
-DATA = pathlib.Path(__file__).parent / "data"
+DATA = calls.DATA
 
 
 def write(name, entries):
@@ -28,15 +27,14 @@ def freeze_programs(commit):
     for fn in calls.PROGRAMS[commit]:
         exported = jax.export.export(jax.jit(fn))(calls.X)
         (DATA / f"{commit}_{fn.__name__}.exported").write_bytes(exported.serialize())
+    report = ts.profile(calls.formats if commit == calls.RELEASE else fn)(calls.X)
+    (DATA / f"{commit}_report.json").write_text(report.to_json().replace(str(DATA.parent), ""))
     if commit != calls.RELEASE:
         return
     results = {fn.__name__: jax.tree.leaves(jax.jit(fn)(calls.X)) for fn in calls.PROGRAMS[commit]}
     arrays = {f"{name} {i}": a for name, each in results.items() for i, a in enumerate(each)}
     np.savez_compressed(DATA / f"{commit}_results.npz", **arrays)
     write(f"{commit}_names.json", calls.public_names())
-    (DATA / f"{commit}_report.json").write_text(
-        ts.profile(calls.formats)(calls.X).to_json().replace(str(DATA.parent), "")
-    )
     config = ts.precision.fp16_with_fp8_mixed()
     state = jax.tree.map(lambda a: a + 1.5, ts.precision.init_scaling(config))
     (DATA / f"{commit}_scaling.json").write_text(ts.precision.state_to_json(state))
@@ -46,6 +44,10 @@ def freeze_counts():
     import silicon
 
     counts = {fn.__name__: calls.summary(ts.profile(jax.jit(fn))(calls.X)) for fn in calls.ALL}
+    for commit, fn in ((commit, fn) for commit, fns in calls.PROGRAMS.items() for fn in fns):
+        exported, x = calls.load(commit, fn)
+        if (own := calls.summary(ts.profile(exported.call)(x))) != counts[fn.__name__]:
+            counts[f"{fn.__name__} from {commit}"] = own
     write("counts.json", counts | {name: count() for name, count in calls.MODELS.items()})
     rows = silicon.read_rows(silicon.OPS)
     write("silicon.json", {row["id"]: silicon.predict(row) for row in rows})

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import json
+import pathlib
 import zlib
 
 import jax
@@ -19,8 +20,21 @@ MODULES = (
     *("", ".reference", ".testing", ".rows", ".planning", ".precision", ".llm", ".compat"),
     *(".compat.tessellate_ipu", ".nn.linen", ".nn.nnx", ".nn.equinox"),
 )
+DATA = pathlib.Path(__file__).parent / "data"
 X = (np.arange(4 * 72).reshape(4, 72) ** 2 % 101 / 16 - 3).astype(np.float32)
 GAMMA, W = X[1] / 4, np.resize(X, (72, 72)) / 8
+
+
+def load(commit, fn):
+    stored = (DATA / f"{commit}_{fn.__name__}.exported").read_bytes()
+    exported = jax.export.deserialize(bytearray(stored))
+    return exported, jax.device_put(X, _replicated(exported.nr_devices))
+
+
+def _replicated(devices):
+    auto = (jax.sharding.AxisType.Auto,)
+    mesh = jax.make_mesh((devices,), ("d",), auto, devices=jax.devices()[:devices])
+    return jax.NamedSharding(mesh, jax.P())
 
 
 def summary(report):
@@ -102,10 +116,33 @@ def collectives(x):
     return spread(x)
 
 
+def planned_model(x):
+    def model(weights, x):
+        q = ts.conv2d(x[None, :, None], weights["w"][None, None], activation="relu")
+        with jax.named_scope("attention"):
+            y = jax.nn.dot_product_attention(q, q, q, is_causal=True)[0, :, 0]
+        config = ts.MatmulMultiCoreReuseMultiCast1DProgramConfig(
+            compute_with_storage_grid_size=(3, 1), in0_block_w=1, per_core_M=1, per_core_N=1
+        )
+        return ts.softmax(ts.matmul(jax.nn.silu(y), weights["w"], program_config=config))
+
+    overrides = {"attention": ts.Policy(math_fidelity="HiFi4")}
+    policy = ts.Policy(weights=ts.bfloat8_b, math_fidelity="LoFi", overrides=overrides)
+    return ts.offload(model, "n150", policy=policy, optimize=True)({"w": W}, x)
+
+
+def plain_model(x):
+    q = jax.nn.relu(x @ W)[:, None]
+    y = jax.nn.dot_product_attention(q, q, q, is_causal=True)[:, 0]
+    return jax.nn.softmax(jax.nn.silu(y) @ W)
+
+
 _FIRST = [norm_gradient, moves_and_reads]
-ALL = [*_FIRST, layouts, formats, own_kernels, offloaded_gradient, recipe, collectives]
-PROGRAMS = {"2326c92": _FIRST, "ce8d15c": _FIRST, "88ee9fe": ALL, "bb63608": ALL}
-"""What each commit exported, as functions of `X`, with tags in formats 1, 2, 2 and 3."""
+_RELEASED = [*_FIRST, layouts, formats, own_kernels, offloaded_gradient, recipe, collectives]
+ALL = [*_RELEASED, planned_model]
+PROGRAMS = {"2326c92": _FIRST, "ce8d15c": _FIRST, "88ee9fe": _RELEASED, "bb63608": _RELEASED}
+PROGRAMS["a88cb48"] = ALL
+"""What each commit exported, as functions of `X`, with tags in formats 1, 2, 2, 3 and 4."""
 RELEASE = "88ee9fe"
 """The one whose results, names and stored files are frozen too."""
 HAVE_XLAS_BITS = (offloaded_gradient, recipe)

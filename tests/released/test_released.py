@@ -1,7 +1,6 @@
 """What users wrote against a release, or stored with one, still works and gives the same."""
 
 import json
-import pathlib
 import re
 
 import jax
@@ -14,7 +13,7 @@ import released_calls as calls
 
 pytestmark = pytest.mark.both_jax
 
-DATA = pathlib.Path(__file__).parent / "data"
+DATA = calls.DATA
 COUNTS = json.loads((DATA / "counts.json").read_text())
 EXPORTS = [
     pytest.param(commit, fn, id=f"{commit}-{fn.__name__}")
@@ -24,22 +23,17 @@ EXPORTS = [
 LATEST = pytest.mark.parametrize("fn", calls.ALL, ids=lambda fn: fn.__name__)
 
 
-def load(commit, fn):
-    stored = (DATA / f"{commit}_{fn.__name__}.exported").read_bytes()
-    exported = jax.export.deserialize(bytearray(stored))
-    return exported, jax.device_put(calls.X, replicated(exported.nr_devices))
-
-
-def replicated(devices):
-    auto = (jax.sharding.AxisType.Auto,)
-    mesh = jax.make_mesh((devices,), ("d",), auto, devices=jax.devices()[:devices])
-    return jax.NamedSharding(mesh, jax.P())
+def frozen_count(commit, fn):
+    """An export holds the kernels that its own release found, which may be fewer than today's."""
+    return COUNTS.get(f"{fn.__name__} from {commit}", COUNTS[fn.__name__])
 
 
 def assert_frozen_results(fn, results):
     stored, results = np.load(DATA / "88ee9fe_results.npz"), jax.tree.leaves(results)
     frozen = [stored[name] for name in stored if name.split()[0] == fn.__name__]
-    if fn in calls.HAVE_XLAS_BITS:
+    if fn is calls.planned_model:  # all its values are XLA's, so its float32 twin will do
+        np.testing.assert_allclose(results[0], calls.plain_model(calls.X), rtol=1e-2, atol=1e-4)
+    elif fn in calls.HAVE_XLAS_BITS:
         np.testing.assert_allclose(results, frozen, rtol=1e-2, atol=1e-4)
     else:
         ts.testing.assert_same_bits(results, frozen)
@@ -47,29 +41,27 @@ def assert_frozen_results(fn, results):
 
 @pytest.mark.parametrize(("commit", "fn"), EXPORTS)
 def test_an_exported_program_keeps_its_cycles(commit, fn):
-    exported, x = load(commit, fn)
-    found, frozen = calls.summary(ts.profile(exported.call)(x)), COUNTS[fn.__name__]
-    if commit in ("2326c92", "ce8d15c") and fn is calls.moves_and_reads:
-        # Their moves also list the tiles that keep a shard.
-        frozen = frozen | {"crc": found["crc"]}
-    assert found == frozen
+    exported, x = calls.load(commit, fn)
+    assert calls.summary(ts.profile(exported.call)(x)) == frozen_count(commit, fn)
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("commit", "fn"), EXPORTS)
 def test_an_exported_program_runs_and_can_be_measured(commit, fn):
-    exported, x = load(commit, fn)
+    exported, x = calls.load(commit, fn)
     results, count = ts.measure(exported.call, ts.profile(exported.call)(x).device)(x)
-    assert ts.elapsed(count).max() == COUNTS[fn.__name__]["cycles"]
+    assert ts.elapsed(count).max() == frozen_count(commit, fn)["cycles"]
     if fn is calls.moves_and_reads:  # its reads are constants, from the costs of its own day
         results = results[:1], jax.jit(fn)(calls.X)[1:]
     assert_frozen_results(fn, results)
 
 
 def test_the_fixtures_hold_each_released_tag_format():
-    modules = (load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS)
+    modules = (
+        calls.load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS
+    )
     versions = [set(re.findall(r'"tessella.op".*version = (\d+)', each)) for each in modules]
-    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}]
+    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}]
 
 
 @LATEST
@@ -88,8 +80,10 @@ def test_a_model_keeps_its_cycles(name):
     assert calls.MODELS[name]() == COUNTS[name]
 
 
-def test_a_report_opens_whole():
-    text = (DATA / "88ee9fe_report.json").read_text()
+@pytest.mark.parametrize(("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2)])
+def test_a_report_opens_whole(commit, version):
+    text = (DATA / f"{commit}_report.json").read_text()
+    assert json.loads(text)["version"] == version
     assert json.loads(ts.Report.from_json(text).to_json()) == json.loads(text)
 
 
