@@ -2,7 +2,8 @@
 
     python benchmarks/models.py [NAME ...]
 
-The published rates are from the sources in data/models.csv. Nothing was fitted to them.
+The published rates are from the sources in data/models.csv. Nothing was fitted to them. Exits 1 if
+planning misses a target for its own time or memory.
 """
 
 import csv
@@ -10,11 +11,11 @@ import functools
 import pathlib
 import resource
 import sys
-import time
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from timing import cold_seconds, ratios
 
 import tessella as ts
 
@@ -22,6 +23,7 @@ PUBLISHED = pathlib.Path(__file__).parent / "data" / "models.csv"
 POLICY = ts.Policy(
     weights=ts.bfloat8_b, activations=ts.bfloat8_b, math_fidelity="LoFi", norm="ttnn"
 )
+MOST_SECONDS, MOST_GIB, MOST_GROWTH = 30, 2e9 / 2**30, 10
 gelu = functools.partial(nn.gelu, approximate=False)
 
 
@@ -109,7 +111,10 @@ def tuned_rows():
 
 
 def report_of(name, device, batch):
-    model, inputs = MODELS[name]
+    return _planned(*MODELS[name], device, batch)
+
+
+def _planned(model, inputs, device, batch):
     weights = jax.eval_shape(model.init, jax.random.key(0), *inputs(batch))
     fn = ts.offload(model.apply, device, policy=POLICY, optimize=True)
     return ts.profile(fn, device)(weights, *inputs(batch))
@@ -121,16 +126,29 @@ def published_rate(row):
     return int(row["batch"]) * 1e3 / value if row["metric"] == "latency" else value
 
 
+def growth_with_depth():
+    """The time to plan ten times the layers, as a ratio."""
+    deep, shallow = (
+        functools.partial(_planned, Bert(layers, 1024), sentences, "n150", 8) for layers in (60, 6)
+    )
+    return ratios(deep, [shallow], rounds=3, clock=cold_seconds)[0]
+
+
 def main():
+    longest = 0
     print(f"{'model':20} {'card':5} {'batch':>5} {'ours/s':>8} {'port/s':>8} {'ratio':>6} {'s':>5}")
     for row in (r for r in tuned_rows() if r["model"] in (sys.argv[1:] or MODELS)):
-        start, batch = time.perf_counter(), int(row["batch"])
-        ours = batch / report_of(row["model"], row["device"], batch).seconds
-        theirs, took = published_rate(row), time.perf_counter() - start
+        batch, theirs = int(row["batch"]), published_rate(row)
+        plan = functools.partial(report_of, row["model"], row["device"], batch)
+        longest = max(longest, took := cold_seconds(plan))
+        ours = batch / plan().seconds
         figures = f"{ours:8.1f} {theirs:8.1f} {ours / theirs:6.2f} {took:5.1f}"
         print(f"{row['model']:20} {row['device']:5} {batch:5} {figures}")
-    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+    peak, growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, growth_with_depth()
+    print(f"peak memory: {peak:.2f} GiB")
+    print(f"ten times the layers: {growth:.1f} (target: at most {MOST_GROWTH})")
+    return int(longest > MOST_SECONDS or peak > MOST_GIB or growth > MOST_GROWTH)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -119,7 +119,7 @@ def test_norm_explains_split_against_rows(capsys):
 def test_plan_ranks_layouts_and_shows_the_even_shard_rule(capsys):
     words = ["plan", "--shape", "32x224", "--device", "n150", "--op", "rms_norm"]
     plans = run_json(capsys, *words)["plans"]
-    ranked = ts.planning.rank_layouts((32, 224), op="rms_norm", device="n150")
+    ranked = ts.planning.rank_layouts((32, 224), op="rms_norm", device="n150", ttnn=True)
     assert [plan["cycles"] for plan in plans] == [layout.cycles for layout in ranked]
     (rule,) = (plan for plan in plans if plan["is_even_shard_rule"])
     assert rule["memory_config"]["shard_spec"]["shape"] == [32, 32]

@@ -14,6 +14,30 @@ import silicon
 ROOT = pathlib.Path(__file__).parent.parent
 ROWS = silicon.read_rows(silicon.OPS)
 CEILINGS = {
+    "IPU": (0.02, 0.11),
+    "attention": (0.07, 0.2),
+    "cache": (0.1, 0.21),
+    "collective": (0.08, 0.21),
+    "concat": (0.1, 0.4),
+    "convolution": (0.07, 0.17),
+    "elementwise": (0.04, 0.17),
+    "embedding": (0.22, 0.32),
+    "group_norm": (0.12, 0.75),
+    "halo": (0.22, 0.59),
+    "heads": (0.06, 0.15),
+    "matmul": (0.1, 0.42),
+    "norm": (0.09, 0.23),
+    "reshard": (0.23, 0.64),
+    "rotary": (0.11, 0.56),
+    "softmax": (0.05, 0.57),
+    "sum": (0.03, 0.03),
+    "tilize": (0.11, 0.34),
+    "topk": (0.02, 0.23),
+    "transpose": (0.04, 0.31),
+    "upsample": (2.25, 2.25),
+}
+"""Of the error's median and 90th percentile. Lower one when a change betters it; raise none."""
+CEILINGS_WITHOUT_CONFIGS = {
     "IPU": (0.02, 0.12),
     "collective": (0.07, 0.11),
     "elementwise": (0.04, 0.21),
@@ -23,24 +47,41 @@ CEILINGS = {
     "sum": (0.17, 0.17),
     "transpose": (0.06, 0.36),
 }
-"""Of the error's median and 90th percentile. Lower one when a change betters it; raise none."""
+"""The same for the 283 rows that say nothing of the kernel's program config."""
+
+
+def assert_under(ceilings, predicted_rows):
+    errors = collections.defaultdict(list)
+    for row, predicted in predicted_rows:
+        errors[silicon.group_of(row)].append(abs(predicted / float(row["cycles"]) - 1))
+    assert errors.keys() == ceilings.keys()
+    for kind, each in errors.items():
+        assert (np.percentile(each, [50, 90]) <= ceilings[kind]).all(), kind
 
 
 def test_every_row_keeps_its_count_and_its_kind_keeps_its_accuracy():
-    predictions, errors = [silicon.predict(row) for row in ROWS], collections.defaultdict(list)
-    for row, predicted in zip(ROWS, predictions, strict=True):
-        errors[silicon.group_of(row)].append(abs(predicted / float(row["cycles"]) - 1))
-    assert errors.keys() == CEILINGS.keys()
-    for kind, each in errors.items():
-        assert (np.percentile(each, [50, 90]) <= CEILINGS[kind]).all(), kind
+    predictions = [silicon.predict(row) for row in ROWS]
+    pairs = list(zip(ROWS, predictions, strict=True))
+    assert_under(CEILINGS, pairs)
+    assert_under(CEILINGS_WITHOUT_CONFIGS, [p for p in pairs if not p[0]["id"].startswith("tt2")])
 
     frozen = json.loads((ROOT / "tests/released/data/silicon.json").read_text())
     assert dict(zip((row["id"] for row in ROWS), predictions, strict=True)) == frozen
 
     printed = silicon.error_table(ROWS, predictions).splitlines()
-    assert printed[-1] == "0 of 283 rows have no prediction"
+    assert printed[-1] == "0 of 739 rows have no prediction"
     summary = "\n".join(line for line in printed if line.split()[1] in ("chip", "all"))
     assert summary in (ROOT / "docs/accuracy.md").read_text()
+
+
+@pytest.mark.extended
+def test_the_traces_total_what_silicon_took():
+    traces = silicon.trace_rows(silicon.TRACES)
+    replays = {name: silicon.replayed(rows) for name, rows in traces.items()}
+    assert len(replays) == 9
+    for name, replay in replays.items():
+        assert replay["priced"] >= 0.9 and 0.85 <= replay["ratio"] <= 1.15, name
+    assert silicon.trace_table(replays) in (ROOT / "docs/accuracy.md").read_text()
 
 
 @pytest.mark.extended

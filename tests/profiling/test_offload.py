@@ -181,14 +181,17 @@ class FusionTest(OffloadTestCase):
             ts.profile(fn, device)(parameters, *a) for fn, a in ((model, [x]), (step(model), []))
         )
         self.assertContainsSubset(
-            {"layer_norm", "residual_rms_norm", "matmul", "softmax", "gelu_tanh"},
+            {"layer_norm", "residual_rms_norm", "matmul", "attention"},
             {op.name for op in forward.ops},
+        )
+        self.assertContainsSubset(
+            {"attention_backward", "gelu_tanh_backward"}, {op.name for op in both.ops}
         )
         self.assertEqual(forward.host_ops, ())
         self.assertIn("Block/Dense_0", forward.by_scope())
         self.assertEqual({op.source.rpartition(":")[0] for op in forward.ops}, {__file__})
         matmuls = [sum(op.name == "matmul" for op in report.ops) for report in (forward, both)]
-        self.assertEqual(matmuls, [8, 24])
+        self.assertEqual(matmuls, [6, 18])
         self.assertEqual(
             ts.elapsed(ts.measure(step(model), device)(parameters)[1]).max(), both.cycles
         )
@@ -257,7 +260,7 @@ class PricingTest(OffloadTestCase):
             else functools.partial(loop, ts.offload(mlp))
         )
         fixed, count = ts.profile(fn, device)(X, 3), jnp.int32(3)
-        self.assertLen(fixed.ops, 9)
+        self.assertEqual([op.name for op in fixed.ops], ["matmul", "add"] * 3)
         self.assertEqual(ts.profile(fn, device)(X, count).cycles, fixed.cycles)
         nested = ts.measure(lambda *args: ts.measure(fn)(*args), device)(X, count)
         self.assertEqual(
