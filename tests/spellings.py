@@ -91,7 +91,7 @@ def _matmuls(q, k, v, causal, window):
     scores = (q * q.shape[-1] ** -0.5) @ k.swapaxes(-1, -2)
     if causal:
         hidden = 1 - np.tri(tokens) + np.tri(tokens, k=-(window or tokens))
-        scores += jnp.asarray(hidden * -1e9, scores.dtype)
+        scores += jnp.asarray(hidden * -1e4, scores.dtype)
     return (jax.nn.softmax(scores) @ v).transpose(0, 2, 1, 3)
 
 

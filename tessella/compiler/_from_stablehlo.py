@@ -66,10 +66,17 @@ class _Importer:
             regions = [self._block(block, settings, values) for block in _hlo.blocks(op)]
         elif any(min(each.shape, default=0) < 0 for each in (*inputs, *outputs)):
             name = "unsized"
+        elif name == "reduce" and len(outputs) == 1 and _is_over_a_batch_of_one(op, inputs[0]):
+            name, inputs = "reshape", inputs[:1]
         elif name in ("constant", "iota"):  # any other constant is data, such as weights
             outputs[0].scalar = _hlo.splat(op) if name == "constant" else None
             outputs[0].is_constant = name == "iota" or outputs[0].scalar is not None
         return GraphNode(name, inputs, outputs, _params(name, op), regions, op, settings)
+
+
+def _is_over_a_batch_of_one(reduce: _hlo.Operation, x: Value) -> bool:
+    """As the gradient of a broadcast may be. A port launches a sum along rows, however short."""
+    return all(x.shape[i] == 1 and i < len(x.shape) - 1 for i in reduce.attributes["dimensions"])
 
 
 def _unchanged(loop: _hlo.Operation, inputs: list[Value]) -> dict[Any, Value]:

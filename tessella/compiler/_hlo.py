@@ -121,11 +121,17 @@ def _operands_if(value: Value, name: str) -> list[Value]:
 
 
 def constant_integer(value: Value) -> int | None:
-    op = _producer(_bare(value))
+    op = _producer(value := _bare(value))
     if op is None or not isinstance(value.type.element_type, ir.IntegerType):
         return None
     if op.name == "stablehlo.constant":
         return int(ir.DenseIntElementsAttr(op.attributes["value"])[0])
+    if op.name == "stablehlo.case":  # `platform_dependent` maps a platform to a branch with one
+        ends = (
+            operations(block)[-1].operands[list(op.results).index(value)] for block in blocks(op)
+        )
+        given = set(map(constant_integer, ends))
+        return given.pop() if len(given) == 1 else None
     if op.name not in ("stablehlo.convert", "stablehlo.clamp"):
         return None
     known = [number for number in map(constant_integer, op.operands) if number is not None]

@@ -345,7 +345,7 @@ def test_an_inference_batch_norm_is_folded_into_its_convolution():
     )
     structure, state = nnx.split(nnx.Sequential(conv, norm, nnx.relu))
     assert names(lambda state, x: nnx.merge(structure, state)(x), state, IMAGE) == alone
-    model = eqx.nn.Conv2d(64, 64, 3, padding=1, key=jax.random.key(0))
+    model = eqx.nn.Conv2d(64, 64, 3, padding=1, dtype=jnp.float32, key=jax.random.key(0))
     assert names(lambda m, x: jax.nn.relu(jax.vmap(m)(x)), model, shaped(2, 64, 28, 28)) == alone
 
 
@@ -384,7 +384,7 @@ def test_self_attention_is_a_ports_launches_in_each_library():
         [*["matmul"] * 3, "create_heads", "attention", "concat_heads", "matmul"],
     )
     structure, state = nnx.split(nnx.MultiHeadAttention(4, 128, decode=False, rngs=nnx.Rngs(0)))
-    layer = eqx.nn.MultiheadAttention(4, 128, key=jax.random.key(0))
+    layer = eqx.nn.MultiheadAttention(4, 128, dtype=jnp.float32, key=jax.random.key(0))
     assert of_linen(linen.SelfAttention(4), x) == wanted
     assert names(lambda state, x: nnx.merge(structure, state)(x), state, x) == wanted
     assert names(lambda layer, x: jax.vmap(layer)(x, x, x), layer, x) == wanted
@@ -394,3 +394,19 @@ def test_self_attention_is_a_ports_launches_in_each_library():
         return (jax.nn.softmax(q @ k.mT / 8) @ v).swapaxes(1, 2).reshape(x.shape) @ w[1]
 
     assert names(by_hand, [shaped(128, 384), shaped(128, 128)], x) == wanted[2:]
+
+
+def test_a_mask_that_is_read_inside_the_softmax_is_attentions_operand():
+    def attention(q, k, v, mask, is_inside):
+        scores = q @ k.mT
+        if not is_inside:
+            return jax.nn.softmax(jnp.where(mask, scores, -jnp.inf)) @ v
+        hidden = lambda: jnp.where(mask, scores, -jnp.inf)
+        weights = jnp.exp(hidden() - hidden().max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    args = *[half(4, 256, 64)] * 3, shaped(256, 256, dtype="bool")
+    inside, before = (report_of(functools.partial(attention, is_inside=i), *args) for i in (1, 0))
+    assert [op.name for op in inside.ops] == ["attention"]
+    assert inside.ops[0].bytes_moved == before.ops[0].bytes_moved
+    assert inside.cycles == before.cycles

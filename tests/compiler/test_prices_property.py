@@ -77,7 +77,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 6))]
+    "seed", [0, 1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 6))]
 )
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_spellings_of_a_function_and_of_its_gradient_get_one_schedule(name, seed):
@@ -141,7 +141,7 @@ def test_more_work_is_never_much_cheaper_and_nothing_beats_the_roofline(name, de
         operations, moved = peaks(report.device)
         arrays = (*args, jax.eval_shape(fn, *args))
         assert device == "bow" or report.cycles > sum(2 * x.size for x in arrays) / moved
-        flops = jax.jit(fn).lower(*args).cost_analysis()["flops"]
+        flops = jax.jit(fn).lower(*(shaped(*x.shape) for x in args)).cost_analysis()["flops"]
         assert report.cycles > flops / operations
         before, axis = max(before, report.cycles), rng.integers(len(sizes))
         sizes[axis] += rng.choice([1, max(sizes[axis] // 8, 1)])

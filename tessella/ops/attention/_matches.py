@@ -44,7 +44,7 @@ def attentions(found: Subject) -> Iterator[Found]:
 
 def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Masking], int] | None:
     """The nodes back to the first product, those that mask, and that product's axis of keys."""
-    own = {core.x, *(node.outputs[0] for node in core.inner)}
+    own = {core.x, *(node.outputs[0] for node in core.inner)} & core.known.keys()  # no masks
     masking = [
         (node, scores, core.axis_in(scores))
         for node in (*core.inner, core.last)
@@ -108,9 +108,8 @@ def _sized(
     band, masks = _masks(masking, queries, keys)
     for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
         inner = [*back, *core.inner, *on]
-        inputs = [behind(x, inner, through) for x in (q, k, v)] + [
-            behind(m, inner, through) for m in masks
-        ]
+        inputs = [behind(x, inner, through) for x in (q, k, v)]
+        inputs += dict.fromkeys(behind(mask, inner, through) for mask in masks)
         key_heads = max(inputs[1].size // (keys * width), 1)
         shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
         operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]
