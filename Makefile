@@ -13,7 +13,7 @@ PYTEST = $(VENV)/bin/pytest tests --numprocesses=auto --maxprocesses=4 --dist=wo
 # Bytecode is written on first import. Without it, every process spends seconds compiling JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-extended test-both-jax test-slow lint benchmark
+.PHONY: demo test test-extended test-both-jax test-xla test-slow lint benchmark
 
 demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/tessella norm
@@ -28,6 +28,9 @@ test-extended: $(VENV)/installed
 
 test-both-jax: $(VENV)/installed
 	$(PYTEST) -m 'both_jax and not slow'
+
+test-xla: $(VENV)/installed
+	TESSELLA_CPU_BACKEND=xla $(PYTEST) -m 'both_backends and not slow'
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m 'extended or slow'
@@ -60,7 +63,7 @@ define make_environment
 endef
 
 $(DEMO_VENV)/installed: pyproject.toml
-	$(call make_environment,.)
+	$(call make_environment,.[fast])
 
 $(VENV)/installed: pyproject.toml
 	$(call make_environment,.[dev])

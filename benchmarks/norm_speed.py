@@ -6,6 +6,8 @@ Timings are interleaved, and only ratios within the run are judged. Exits 1 if a
 import argparse
 import functools
 import math
+import operator
+import os
 import resource
 import statistics
 import subprocess
@@ -20,7 +22,8 @@ from timing import cold_seconds, ratios, seconds
 import tessella as ts
 
 SHAPES = [(32, 768), (352, 256), (1024, 1024), (2048, 768), (32, 8192), (4096, 4096)]
-WORST_SHAPE = 2
+TARGETS = {"Flax": 0.8, "copy": 1.25, "PyTorch": 1.15, "+ backward": 0.7, "residual": 0.7}
+AGAINST_FLAX, WORST_SHAPE = ("Flax", "+ backward", "residual"), 1.3
 LARGE, TEN_TIMES = (4096, 4096), (40960, 4096)
 GROWING = [((256, 1024), (65536, 1024)), ((256, 4096), (256, 65536))]
 
@@ -67,6 +70,10 @@ def compiled_row(shape, rounds):
         raise SystemExit("the compiled program holds a host callback")
     check_close(ours, flax)
     row = dict(zip(("copy", "Flax"), race(ours, [copy, flax], shape, rounds), strict=True))
+    with ts.cpu_backend("xla"):
+        portable = bound(ts.layer_norm, (x, gamma, beta))
+    ts.testing.assert_same_bits(ours(), portable())
+    (row["XLA's, to Flax"],) = race(portable, [flax], shape, rounds)
     pairs = {
         "+ backward": (map(with_gradients, functions[:2]), (x, gamma, beta, other)),
         "residual": ((ts.residual_layer_norm, rivals.flax_add_and_norm), (x, other, gamma, beta)),
@@ -80,6 +87,25 @@ def compiled_row(shape, rounds):
         check_close(ours, torch)
         (row["PyTorch"],) = race(ours, [torch], shape, rounds)
     return row
+
+
+def first_call_seconds(shape):
+    """In a process that has compiled something else, but no kernel."""
+    args = arrays(shape, shape[1:], shape[1:])
+    bound(rivals.copy, args)
+    return seconds(lambda: jax.jit(ts.layer_norm)(*args))
+
+
+def in_new_process(backend, *words):
+    command, settings = [sys.executable, __file__, *words], {"TESSELLA_CPU_BACKEND": backend}
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | settings, check=True)
+    return float(done.stdout)
+
+
+def first_call_ratio(device, place):
+    words = "--device", device, "--first-call", str(place)
+    native, xla = (functools.partial(in_new_process, each, *words) for each in ("native", "xla"))
+    return ratios(native, [xla], 3, clock=operator.call)[0]
 
 
 def interpreted_row(shape, rounds):
@@ -122,14 +148,14 @@ def peak_memory_ratio():
     return peak * (1 if sys.platform == "darwin" else 1024) / (x.nbytes + y.nbytes)
 
 
-def table(title, rows, targets, worst=math.inf):
+def table(title, rows, targets):
     """Prints it, and returns whether its targets are met."""
     means = {name: statistics.geometric_mean(row[name] for row in rows) for name in rows[0]}
     labelled = {f"{r}x{c}": row for (r, c), row in zip(SHAPES, rows, strict=True)}
     print(f"\n{title}\n{'':16}" + "".join(f"{name:>15}" for name in means))
     for label, row in (labelled | {"geometric mean": means, "target": targets}).items():
         print(f"{label:16}" + "".join(f"{row[n]:15.2f}" if n in row else " " * 15 for n in means))
-    return all(means[n] <= t and max(row[n] for row in rows) <= worst for n, t in targets.items())
+    return all(means[name] <= target for name, target in targets.items() if name in means)
 
 
 def line(title, ratio, target):
@@ -140,13 +166,14 @@ def line(title, ratio, target):
 def report(device, rounds):
     print(f"JAX {jax.__version__} on {jax.default_backend()}, simulating {device}")
     # A child starts with its parent's peak, so this comes first. No IPU holds so large an array.
-    command = [sys.executable, __file__, "--device", "p150", "--peak-memory"]
-    memory = float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    memory = in_new_process("native", "--device", "p150", "--peak-memory")
     rows = [compiled_row(shape, rounds) for shape in SHAPES]
-    targets = {"Flax": 1.15, "+ backward": 1.25, "residual": 1}
-    yield table(
-        "Compiled, as a ratio to a copy, to Flax, and to PyTorch", rows, targets, WORST_SHAPE
-    )
+    for place, row in enumerate(rows):
+        row["first call"] = first_call_ratio(device, place)
+    title = "Compiled, as a ratio to a copy, to Flax and to PyTorch; a first call, to XLA's"
+    yield table(title, rows, TARGETS | {"first call": 1})
+    worst = max(row[name] for row in rows for name in AGAINST_FLAX)
+    yield line("the worst of those against Flax", worst, WORST_SHAPE)
     rows = [interpreted_row(shape, rounds) for shape in SHAPES]
     yield table("Interpreted, as a ratio to Pallas's TPU interpreter", rows, {"32-row blocks": 1})
     print()
@@ -163,12 +190,17 @@ def main():
     parser.add_argument("--device", default="p150")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--peak-memory", action="store_true", help="print that ratio alone")
+    parser.add_argument("--first-call", type=int, metavar="N", help="print shape N's seconds alone")
     arguments = parser.parse_args()
     with ts.default_device(arguments.device):
         if arguments.peak_memory:
             print(peak_memory_ratio())
             return 0
-        met = list(report(arguments.device, arguments.rounds))
+        if arguments.first_call is not None:
+            print(first_call_seconds(SHAPES[arguments.first_call]))
+            return 0
+        with ts.cpu_backend("native"):
+            met = list(report(arguments.device, arguments.rounds))
     return int(not all(met))
 
 

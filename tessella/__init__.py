@@ -33,6 +33,7 @@ from tessella.errors import (
     TileMemoryError,
     UnsupportedError,
 )
+from tessella.numerics.native._setting import cpu_backend
 from tessella.ops.attention._api import attention
 from tessella.ops.collective._api import all_gather, reduce_scatter
 from tessella.ops.conv._api import Conv2dConfig, conv2d
@@ -115,6 +116,7 @@ __all__ = [
     "bfloat4_b",
     "bfloat8_b",
     "conv2d",
+    "cpu_backend",
     "create_sharded_memory_config",
     "cycle_count",
     "cycle_count_p",

@@ -48,6 +48,10 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
     return int(context.mesh.size if hasattr(context, "mesh") else context.num_devices)
 
 
+def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
 def mesh_axis_sizes(mesh: Any, symbols: Any) -> dict[str, int]:
     """Of an MLIR attribute that is a mesh, or the name of one."""
     if isinstance(mesh, ir.FlatSymbolRefAttr):

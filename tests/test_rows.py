@@ -27,6 +27,8 @@ from support import (
     slow_except,
 )
 
+pytestmark = pytest.mark.both_backends
+
 
 @rows.kernel
 def softmax(x, bias=0.0, *, scale=1.0):

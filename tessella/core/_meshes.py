@@ -59,6 +59,12 @@ def is_left_to_compiler(ctx: mlir.LoweringRuleContext) -> bool:
     return device_count(ctx) > known
 
 
+def sees_whole_arrays(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether no mesh axis is left to cut them: on one device, or in a `shard_map` over all."""
+    mesh = mesh_of(ctx.avals_in)
+    return device_count(ctx) == math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
+
+
 def why_unpriced(ctx: mlir.LoweringRuleContext, whole_axes: Iterable[int] = ()) -> Unpriced | None:
     """Whether the first operand's shard is unknown, or is cut along an axis that must be whole."""
     aval: Any = ctx.avals_in[0]

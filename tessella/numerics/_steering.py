@@ -37,6 +37,11 @@ def apart(compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
     return result
 
 
+def visible_work() -> jax.Array:
+    """JAX runs a program of under 1000 operations in the caller, and counts none in an FFI call."""
+    return lax.iota(np.int32, 2048) * _hidden_zero()
+
+
 def most_varying(arrays: Iterable[jax.Array]) -> jax.Array:
     """In a `shard_map`, the one whose type a value computed from them all has."""
     return max(arrays, key=lambda array: len(jax.typeof(array).manual_axis_type.varying))

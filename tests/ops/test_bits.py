@@ -22,6 +22,8 @@ from support import (
     slow_except,
 )
 
+pytestmark = pytest.mark.both_backends
+
 GOLDENS = ("32x256", "32x256_offset100", "32x72", "8x1024")
 
 

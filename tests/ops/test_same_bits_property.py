@@ -11,7 +11,7 @@ import tessella as ts
 
 from support import STRATEGIES, assert_strategies_share_a_program, normal, pulled_back, sharded
 
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.extended, pytest.mark.both_backends]
 
 DEVICES = [ts.device("p150"), ts.device("n150", grid=(3, 2)), ts.device("bow"), ts.device("gc2")]
 

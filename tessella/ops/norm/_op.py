@@ -26,6 +26,7 @@ from tessella.ops.norm._math import norm_results
 from tessella.ops.norm._modulation import modulated
 from tessella.ops.norm._phases import in_phases, phases
 from tessella.ops.norm.ttnn._programs import ttnn_programs
+from tessella.ops.rows._host import ANY_HOST, Host
 from tessella.ops.rows._op import RowOp
 from tessella.ops.rows._values import aligned
 from tessella.sim._program import Program
@@ -223,9 +224,9 @@ class Norm(RowOp, kw_only=True):
             return mlir.lower_fun(functools.partial(in_phases, self))(ctx, *args)
         return super().lower(ctx, *args)
 
-    def values(self, *operands: jax.Array, **host: bool) -> Sequence[jax.Array]:
+    def values(self, *operands: jax.Array, host: Host = ANY_HOST) -> Sequence[jax.Array]:
         if self.strategy != "ttnn" or not operands[0].size:
-            return super().values(*operands, **host)
+            return super().values(*operands, host=host)
         found = ttnn_norm(
             aligned(self, operands),
             dtype=self.stored_as("x", self.dtype),

@@ -31,7 +31,7 @@ from tessella.core.rows.ipu._program import ipu_program
 from tessella.core.rows.tensix._program import tensix_program
 from tessella.errors import UnsupportedError
 from tessella.numerics._expression import Extent, Node
-from tessella.numerics._xla import evaluate_exactly
+from tessella.ops.rows._host import ANY_HOST, Host
 from tessella.ops.rows._values import cuts_a_sum, evaluated, interpreted, on_each_chip
 from tessella.sim._program import Program
 
@@ -241,25 +241,15 @@ class RowOp(Op, kw_only=True):
             check_fit(op)
             if is_outline(ctx) and not self.interpret:
                 return emit_tagged(ctx, args, op, lambda *_: placeholders(ctx))
-        compute = functools.partial(
-            self.values,
-            on_cpu=tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",),
-            is_partitioned=_meshes.is_left_to_compiler(ctx),
-        )
+        compute = functools.partial(self.values, host=Host.of(ctx))
         return lower_tagged(ctx, args, unpriced or op, _meshes.with_free_sharding(ctx, compute))
 
-    def values(
-        self, *operands: jax.Array, on_cpu: bool = False, is_partitioned: bool = False
-    ) -> Sequence[jax.Array]:
+    def values(self, *operands: jax.Array, host: Host = ANY_HOST) -> Sequence[jax.Array]:
         if self.interpret and not self.at(operands[0].shape).is_empty:
             return interpreted(self, operands)
-        exactly = functools.partial(
-            evaluate_exactly,
-            family=self.device.family,
-            on_cpu=on_cpu,
-            is_partitioned=is_partitioned,
+        return evaluated(
+            self, operands, functools.partial(host.evaluate, family=self.device.family)
         )
-        return evaluated(self, operands, exactly)
 
     def joined(self, role: str, parts: Sequence[jax.Array]) -> jax.Array:
         """A result, from the values of its expressions."""

@@ -1,0 +1,310 @@
+"""Writes the LLVM function that runs some units of a call's work."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tessella.chips._description import Family
+from tessella.numerics._arithmetic import Arithmetic, arithmetic_of
+from tessella.numerics._expression import Extent, Node, ancestry
+from tessella.numerics.native._code import Carried, Code, Index
+from tessella.numerics.native._passes import COLUMNS, MOST_ROWS, Passes
+from tessella.numerics.native._runtime import KERNEL, data_of
+from tessella.numerics.native._vectors import (
+    IN_MEMORY,
+    Lanes,
+    Vector,
+    VectorAlu,
+    float_text,
+    transposed,
+)
+
+_CACHE_LINE = 16
+"""Floats."""
+
+Known = dict[Node, Vector]
+
+
+class _Array(NamedTuple):
+    address: str
+    dtype: str
+
+
+def kernel_source(passes: Passes, dtypes: Mapping[str, str], family: Family) -> str:
+    """Its results are those of `passes`, and then each column sum's lanes."""
+    return _Writer(passes, dtypes, family).source()
+
+
+class _Writer:
+    def __init__(self, passes: Passes, dtypes: Mapping[str, str], family: Family) -> None:
+        self.passes, self.family, self.code = passes, family, Code()
+        code = self.code
+        given = {
+            name: _Array(data_of(code, "%operands", place), dtypes[name])
+            for place, name in enumerate(passes.inputs)
+        }
+        self.inputs = {n: given[n.name] for n in passes.nodes if n.operation == "input"}
+        made = [*passes.results, *((node, "float32") for node in passes.column_sums)]
+        arrays = [
+            (node, _Array(data_of(code, "%results", place), dtype))
+            for place, (node, dtype) in enumerate(made)
+        ]
+        self.results = arrays[: len(passes.results)]
+        self.partial_sums = dict(arrays[len(passes.results) :])
+        self.constants = {n: code.floats(1) for n in passes.nodes if n.operation == "constant"}
+        for node, address in self.constants.items():
+            value = float_text(self._arithmetic(1)[1].apply(node))
+            code.emit(f"store float {value}, ptr {address}")
+        self.lanes_in_use = code.least("%rows", passes.lanes)
+
+    def source(self) -> str:
+        code, passes = self.code, self.passes
+        rows = self.lanes_in_use if passes.column_sums else "%rows"
+        blocks = code.integer("udiv", code.integer("add", rows, passes.block - 1), passes.block)
+        self._phase(0, blocks, self._rows)
+        if passes.column_units:
+            self._phase(1, passes.column_units, self._columns)
+        return code.function(KERNEL)
+
+    def _phase(self, number: int, per_group: Index, run: Callable[[Index], None]) -> None:
+        code = self.code
+        is_asked = code.integer("icmp eq", "%phase", number)
+        with code.only_if(is_asked), code.loop("%first", "%end") as unit:
+            self.group = code.integer("udiv", unit, per_group)
+            run(code.integer("urem", unit, per_group))
+
+    # The first phase
+
+    def _rows(self, part: Index) -> None:
+        code, passes = self.code, self.passes
+        self.first_lane = code.integer("mul", part, passes.block)
+        step = passes.lanes if passes.column_sums else "%rows"
+        with code.loop(self.first_lane, "%rows", step) as self.first_row:
+            self.count = code.least(code.integer("sub", "%rows", self.first_row), passes.block)
+            self._block()
+
+    def _block(self) -> None:
+        code, passes = self.code, self.passes
+        alu, arithmetic = self._arithmetic(MOST_ROWS)
+        statistics = self._constants(alu)
+        for node in (node for node in self.inputs if node.extent == Extent.PER_ROW):
+            statistics[node] = self._load_statistic(node, alu)
+        readable = dict(self.inputs)
+        for number in range(max(passes.passes_before.values()) + 1):
+            ready = dict.fromkeys(n for n in passes.nodes if passes.passes_before[n] == number)
+            folds = [n for n in passes.nodes if n.folds_row and n.arguments[0] in ready]
+            stored = [(n, a) for n, a in self.results if n.extent == Extent.FULL and n in ready]
+            sums = [node for node in passes.column_sums if node in ready]
+            for node in (node for node in ready if node.extent == Extent.PER_ROW):
+                self._value(node, arithmetic, statistics)
+            if folds or stored or sums:
+                lanes = self._pass(folds, stored, sums, statistics, readable)
+                for node, address in lanes.items():
+                    statistics[node] = arithmetic.finish(
+                        node, self._lanes_of_block(address, alu), passes.width
+                    )
+            readable |= {node: array for node, array in stored if array.dtype == node.dtype}
+        for node, array in self.results:
+            if node.extent == Extent.PER_ROW:
+                spilled, (one, arithmetic) = self._spilled(statistics[node]), self._arithmetic(1)
+                with code.loop(0, self.count) as row:
+                    value = one.load(code.address("float", spilled, row))
+                    one.store(
+                        arithmetic.narrow(value, array.dtype), self._at(array, self._row(row))
+                    )
+
+    def _pass(
+        self,
+        folds: Sequence[Node],
+        stored: Sequence[tuple[Node, _Array]],
+        sums: Sequence[Node],
+        statistics: Known,
+        readable: Mapping[Node, _Array],
+    ) -> dict[Node, str]:
+        """Gives the address of each fold's lanes, row after row."""
+        code, passes = self.code, self.passes
+        alu, arithmetic = self._arithmetic(passes.lanes if folds else _CACHE_LINE)
+        roots = [*(node.arguments[0] for node in (*folds, *sums)), *(node for node, _ in stored)]
+        needed = ancestry(roots, statistics.keys() | readable.keys())
+        spilled = {n: self._spilled(statistics[n]) for n in needed if n.extent == Extent.PER_ROW}
+        arrays = {n: readable[n] for n in needed if n in readable and n not in spilled}
+        lanes = {node: code.floats(MOST_ROWS * passes.lanes) for node in folds}
+        with code.loop(0, self.count) as row:
+            fixed = self._constants(alu)
+            fixed |= {n: alu.repeated(code.address("float", a, row)) for n, a in spilled.items()}
+            starts = {Extent.FULL: self._row(row), Extent.PER_COLUMN: self.group}
+            given = {n: self._from(a, starts[n.extent]) for n, a in arrays.items()}
+            made = [(n, self._from(a, starts[n.extent])) for n, a in stored]
+            lane = self._lane(code.integer("add", self.first_lane, row))
+            partial_sums = {node: self._from(self.partial_sums[node], lane) for node in sums}
+            self._clear([*partial_sums.values()])
+            totals = {n: Carried(alu.type_of("float"), alu.lifted(_first(n)).name) for n in folds}
+
+            def step(column: Index, count: int) -> None:
+                known = fixed | self._loaded(given, alu, column, count)
+                for node, array in made:
+                    result = self._result(node, array.dtype, arithmetic, known)
+                    alu.store(result, self._at(array, column), count)
+                for node, array in partial_sums.items():
+                    address = self._at(array, column)
+                    term = self._value(node.arguments[0], arithmetic, known)
+                    alu.store(alu.load(address, count=count) + term, address, count)
+                for node, total in totals.items():
+                    term = self._value(node.arguments[0], arithmetic, known)
+                    total.value = _folded(node, Vector(alu, total.value, "float32"), term, count)
+
+            whole, rest = divmod(passes.width, alu.size)
+            if whole:
+                with code.loop(0, whole * alu.size, alu.size, [*totals.values()]) as column:
+                    step(column, alu.size)
+            if rest:
+                step(whole * alu.size, rest)
+            for node, total in totals.items():
+                address = code.address(f"[{passes.lanes} x float]", lanes[node], row)
+                alu.store(Vector(alu, total.value, "float32"), address)
+        return lanes
+
+    def _clear(self, partial_sums: Sequence[_Array]) -> None:
+        """Before a lane's first term."""
+        if partial_sums:
+            with self.code.only_if(self.code.less(self.first_row, self.passes.lanes)):
+                alu = VectorAlu(self.code, _CACHE_LINE)
+
+                def step(column: Index, count: int) -> None:
+                    for array in partial_sums:
+                        alu.store(alu.lifted(np.float32(-0.0)), self._at(array, column), count)
+
+                self._over_columns(0, self.passes.width, step)
+
+    def _lanes_of_block(self, address: str, alu: VectorAlu) -> Lanes:
+        lanes, found = self.passes.lanes, Lanes()
+        for first in range(0, lanes, MOST_ROWS):
+            starts = range(first, MOST_ROWS * lanes, lanes)
+            found += transposed([alu.load(self.code.address("float", address, s)) for s in starts])
+        return found
+
+    def _load_statistic(self, node: Node, alu: VectorAlu) -> Vector:
+        code, array, one = self.code, self.inputs[node], VectorAlu(self.code, 1)
+        spilled = code.floats(MOST_ROWS)
+        with code.loop(0, self.count) as row:
+            value = one.load(self._at(array, self._row(row)), array.dtype)
+            one.store(one.flush(value), code.address("float", spilled, row))
+        return alu.load(spilled)
+
+    def _spilled(self, statistic: Vector) -> str:
+        address = self.code.floats(MOST_ROWS)
+        statistic.alu.store(statistic, address)
+        return address
+
+    # The second phase
+
+    def _columns(self, part: Index) -> None:
+        code, passes = self.code, self.passes
+        alu, arithmetic = self._arithmetic(_CACHE_LINE)
+        own = ((node, a) for node, a in self.results if node.extent == Extent.PER_COLUMN)
+        results = [(node, self._from(array, self.group)) for node, array in own]
+        needed = ancestry((node for node, _ in results), passes.column_sums)
+        arrays = {n: self._from(self.inputs[n], self.group) for n in needed if n in self.inputs}
+
+        def step(column: Index, count: int) -> None:
+            known = self._constants(alu) | self._loaded(arrays, alu, column, count)
+            for node, array in self.partial_sums.items():
+                known[node] = arithmetic.combine_lanes(self._padded(array, alu, column, count))
+            for node, array in results:
+                result = self._result(node, array.dtype, arithmetic, known)
+                alu.store(result, self._at(array, column), count)
+
+        first = code.integer("mul", part, COLUMNS)
+        self._over_columns(first, code.integer("add", first, COLUMNS), step)
+
+    def _padded(self, array: _Array, alu: VectorAlu, column: Index, count: int) -> Lanes:
+        """The lanes, once zeros have filled up the last rows."""
+        code, lanes = self.code, self.passes.lanes
+        spilled, vector = code.floats(lanes * alu.size), alu.type_of("float")
+        last = code.integer("sub", "%rows", 1)
+        zero, minus_zero = (alu.lifted(np.float32(value)) for value in (0.0, -0.0))
+        with code.loop(0, lanes) as lane:
+            own = self._from(array, self._lane(code.least(lane, last)))
+            total = alu.load(self._at(own, column), count=count)
+            total = alu.computed(f"select i1 {code.less(last, lane)}, {zero}, {total}")
+            is_short = code.less(code.integer("urem", last, lanes), lane)
+            total += alu.computed(f"select i1 {is_short}, {zero}, {minus_zero}")
+            alu.store(total, code.address(vector, spilled, lane))
+        return Lanes(alu.load(code.address(vector, spilled, lane)) for lane in range(lanes))
+
+    def _over_columns(self, first: Index, end: Index, step: Callable[[Index, int], None]) -> None:
+        code, rest = self.code, self.passes.width % _CACHE_LINE
+        if whole := self.passes.width - rest:
+            stop = code.least(end, whole)
+            with (
+                code.only_if(code.less(first, stop)),
+                code.loop(first, stop, _CACHE_LINE) as column,
+            ):
+                step(column, _CACHE_LINE)
+        if rest:
+            with code.only_if(code.less(whole, end)):
+                step(whole, rest)
+
+    # Values and their places
+
+    def _arithmetic(self, size: int) -> tuple[VectorAlu, Arithmetic]:
+        alu = VectorAlu(self.code, size)
+        return alu, arithmetic_of(self.family, alu)
+
+    def _constants(self, alu: VectorAlu) -> Known:
+        return {node: alu.repeated(address) for node, address in self.constants.items()}
+
+    def _loaded(
+        self, arrays: Mapping[Node, _Array], alu: VectorAlu, column: Index, count: int
+    ) -> Known:
+        return {n: alu.load(self._at(a, column), a.dtype, count) for n, a in arrays.items()}
+
+    def _value(self, root: Node, arithmetic: Arithmetic, known: Known) -> Vector:
+        for node in (node for node in ancestry([root], known) if node not in known):
+            # The processor flushes what it adds or multiplies, but not what is read as bits.
+            reads_bits = node.operation in ("rsqrt", "log", "round")
+            arguments: Iterable[Vector] = (
+                arithmetic.alu.flush(known[a]) if reads_bits and a in self.inputs else known[a]
+                for a in node.arguments
+            )
+            known[node] = arithmetic.apply(node, *arguments)
+        return known[root]
+
+    def _result(self, node: Node, dtype: str, arithmetic: Arithmetic, known: Known) -> Vector:
+        value = self._value(node, arithmetic, known)
+        if node.stored_as_is and dtype == "float32":  # as if its terms had been sealed
+            first, second = (known[argument] for argument in node.arguments)
+            return value.alu.where(first.either_is_nan(second), np.nan, value)
+        stored: Vector = arithmetic.narrow(value, dtype)
+        return stored
+
+    def _row(self, in_block: Index) -> str:
+        return self.code.offset(
+            self.code.integer("add", self.first_row, in_block), self.group, "%rows"
+        )
+
+    def _lane(self, lane: Index) -> str:
+        """Its row of the partial sums."""
+        return self.code.offset(lane, self.group, self.lanes_in_use)
+
+    def _from(self, array: _Array, row: Index) -> _Array:
+        return _Array(
+            self._at(array, self.code.integer("mul", row, self.passes.width)), array.dtype
+        )
+
+    def _at(self, array: _Array, index: Index) -> str:
+        return self.code.address(IN_MEMORY[array.dtype], array.address, index)
+
+
+def _first(fold: Node) -> np.float32:
+    return np.float32(-np.inf if fold.operation == "row_max" else -0.0)
+
+
+def _folded(fold: Node, total: Vector, term: Vector, count: int) -> str:
+    alu, is_maximum = total.alu, fold.operation == "row_max"
+    if count < alu.size:
+        padding = alu.lifted(np.float32(-np.inf if is_maximum else 0))
+        term = alu.shuffled(term, padding, (i if i < count else alu.size for i in range(alu.size)))
+    folded: Vector = alu.maximum(total, term) if is_maximum else total + term
+    return folded.name

@@ -1,0 +1,37 @@
+"""The choice between native code and XLA's."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import jax
+
+from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.numerics.native._library import why_unavailable
+
+_VARIABLE, _BACKENDS = "TESSELLA_CPU_BACKEND", ("auto", "native", "xla")
+_chosen = jax.make_user_context(default_value=None)
+
+
+@contextlib.contextmanager
+def cpu_backend(name: str) -> Iterator[None]:
+    """Within the block, kernels for a CPU are compiled by "native" or "xla". The bits are the same.
+
+    "auto" takes native code where it can run. Outside any block, `$TESSELLA_CPU_BACKEND` decides.
+    """
+    with _chosen(_checked(name, "cpu_backend")):
+        yield
+
+
+def wants_native() -> bool:
+    name = _chosen.value or _checked(os.environ.get(_VARIABLE) or "auto", f"${_VARIABLE}")
+    return name != "xla" and not why_unavailable()
+
+
+def _checked(name: object, what: str) -> str:
+    key = name.strip().lower() if isinstance(name, str) else ""
+    if key not in _BACKENDS:
+        raise _ArgumentError(f"unknown {what} {name!r}; use one of {', '.join(_BACKENDS)}")
+    if key == "native" and (reason := why_unavailable()):
+        raise UnsupportedError(f"{what} is 'native', but {reason}. 'auto' would fall back to XLA")
+    return key
