@@ -6,7 +6,6 @@ Timings are interleaved, and only ratios within the run are judged. Exits 1 if a
 import argparse
 import functools
 import math
-import operator
 import os
 import resource
 import statistics
@@ -96,16 +95,20 @@ def first_call_seconds(shape):
     return seconds(lambda: jax.jit(ts.layer_norm)(*args))
 
 
-def in_new_process(backend, *words):
-    command, settings = [sys.executable, __file__, *words], {"TESSELLA_CPU_BACKEND": backend}
-    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | settings, check=True)
-    return float(done.stdout)
+def first_compile_seconds(shape):
+    jax.jit(rivals.copy).lower(*types(shape)).compile()
+    return seconds(compiling(shape))
 
 
-def first_call_ratio(device, place):
-    words = "--device", device, "--first-call", str(place)
-    native, xla = (functools.partial(in_new_process, each, *words) for each in ("native", "xla"))
-    return ratios(native, [xla], 3, clock=operator.call)[0]
+def in_new_process(backend, device, *words):
+    """Native code is never freed, so only a new process compiles it again."""
+    command = [sys.executable, __file__, "--device", device, *map(str, words)]
+    settings = os.environ | {"TESSELLA_CPU_BACKEND": backend}
+    return float(subprocess.run(command, stdout=subprocess.PIPE, env=settings, check=True).stdout)
+
+
+def ratio_of_processes(ours, other):
+    return ratios(ours, [other], 3, clock=lambda words: in_new_process(*words))[0]
 
 
 def interpreted_row(shape, rounds):
@@ -166,10 +169,11 @@ def line(title, ratio, target):
 def report(device, rounds):
     print(f"JAX {jax.__version__} on {jax.default_backend()}, simulating {device}")
     # A child starts with its parent's peak, so this comes first. No IPU holds so large an array.
-    memory = in_new_process("native", "--device", "p150", "--peak-memory")
+    memory = in_new_process("native", "p150", "--peak-memory")
     rows = [compiled_row(shape, rounds) for shape in SHAPES]
-    for place, row in enumerate(rows):
-        row["first call"] = first_call_ratio(device, place)
+    for shape, row in zip(SHAPES, rows, strict=True):
+        runs = ((backend, device, "--first-call", *shape) for backend in ("native", "xla"))
+        row["first call"] = ratio_of_processes(*runs)
     title = "Compiled, as a ratio to a copy, to Flax and to PyTorch; a first call, to XLA's"
     yield table(title, rows, TARGETS | {"first call": 1})
     worst = max(row[name] for row in rows for name in AGAINST_FLAX)
@@ -181,8 +185,9 @@ def report(device, rounds):
     yield line("pricing 4096x4096, to compiling it", pricing_ratio(), 1)
     yield line("peak memory at 40960x4096 on p150, to input and output", memory, 3)
     for small, large in GROWING:
-        (growth,) = ratios(compiling(large), [compiling(small)], 5, cold_seconds)
-        yield line("compiling {}x{}, to {}x{}".format(*large, *small), growth, 1.5)
+        runs = (("native", device, "--compile", *shape) for shape in (large, small))
+        title = "compiling {}x{}, to {}x{}".format(*large, *small)
+        yield line(title, ratio_of_processes(*runs), 1.5)
 
 
 def main():
@@ -190,14 +195,18 @@ def main():
     parser.add_argument("--device", default="p150")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--peak-memory", action="store_true", help="print that ratio alone")
-    parser.add_argument("--first-call", type=int, metavar="N", help="print shape N's seconds alone")
+    for flag in ("--first-call", "--compile"):
+        parser.add_argument(flag, type=int, nargs=2, metavar="N", help="print its seconds alone")
     arguments = parser.parse_args()
     with ts.default_device(arguments.device):
         if arguments.peak_memory:
             print(peak_memory_ratio())
             return 0
-        if arguments.first_call is not None:
-            print(first_call_seconds(SHAPES[arguments.first_call]))
+        if arguments.first_call:
+            print(first_call_seconds(arguments.first_call))
+            return 0
+        if arguments.compile:
+            print(first_compile_seconds(arguments.compile))
             return 0
         with ts.cpu_backend("native"):
             met = list(report(arguments.device, arguments.rounds))

@@ -86,7 +86,14 @@ class _Library:
         self._engine.finalize_object()
 
 
-_library = functools.cache(_Library)
+_made: _Library | None = None
+"""Not a cache that may be cleared: XLA accepts one handler for the life of a process."""
+
+
+def _library() -> _Library:
+    global _made
+    _made = _made or _Library()
+    return _made
 
 
 @functools.cache
