@@ -120,7 +120,7 @@ def primitive(name: str, *, lowers_in_place: bool = False) -> Primitive:
         return _primitives[name]
     made = Primitive(name)
     made.multiple_results = True
-    made.def_impl(lambda *operands, op: op.run(*operands))
+    made.def_impl(_eagerly)
     made.def_abstract_eval(lambda *avals, op: op.check(*avals) or op.result_types(*avals))
     mlir.register_lowering(made, _lowering, cacheable=not lowers_in_place)
     batching.primitive_batchers[made] = lambda operands, dims, op: op.batched(operands, dims)
@@ -128,6 +128,20 @@ def primitive(name: str, *, lowers_in_place: bool = False) -> Primitive:
     ad.primitive_transposes[made] = lambda given, *operands, op: op.transpose(given, *operands)
     register_dce(made, lambda used, eqn: eqn.params["op"].dce(used, eqn))
     return _primitives.setdefault(name, made)
+
+
+def _eagerly(*operands: Any, op: Rules) -> Sequence[Any]:
+    sought = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
+    if not any(sought.values()):
+        return op.run(*operands)
+    # A jit that finds such a value runs its function again eagerly, which would never end.
+    with jax.debug_nans(False), jax.debug_infs(False):
+        results = op.run(*operands)
+    floats = [each for each in results if jnp.issubdtype(each.dtype, jnp.floating)]
+    for name, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+        if sought[name] and any(test(each).any() for each in floats):
+            raise FloatingPointError(f"invalid value ({name}) encountered in {op.primitive_name}")
+    return results
 
 
 def _lowering(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:

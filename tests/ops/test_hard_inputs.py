@@ -153,3 +153,16 @@ class AccuracyTest(parameterized.TestCase):
     def test_the_chips_own_error_is_kept(self):
         y = ts.layer_norm(np.full(768, 1000.1, np.float32))
         np.testing.assert_allclose(np.abs(y), 0.058, atol=5e-4)
+
+
+@pytest.mark.both_jax
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_jaxs_debug_flags_name_the_kernel_at_fault(wrap):
+    norm, x = wrap(lambda x, gamma: ts.layer_norm(x, gamma, eps=0.0)), np.eye(4, dtype=np.float32)
+    ones, wanted = np.ones(4, np.float32), norm(x, np.ones(4, np.float32))
+    with jax.debug_nans(True), jax.debug_infs(True):
+        ts.testing.assert_same_bits(norm(x, ones), wanted)
+        with pytest.raises(FloatingPointError, match=r"\(nan\) encountered in \w*layer_norm"):
+            norm(0 * x, ones)
+        with pytest.raises(FloatingPointError, match=r"\(inf\) encountered in \w*layer_norm"):
+            norm(x, 3e38 * ones)
