@@ -18,6 +18,10 @@ REMAT_PRIMITIVES = ("remat2", "checkpoint")
 DceRule = Callable[[list[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
 
 
+def is_jitted() -> bool:
+    return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
+
+
 def register_dce(primitive: Primitive, rule: DceRule) -> None:
     """JAX 0.10 calls a rule with (used, eqn), and 0.12 with (used, live inputs, eqn)."""
 

@@ -4,8 +4,8 @@ import dataclasses
 import enum
 
 import jax
-from jax import lax
 
+from tessella._jax_versions import is_jitted
 from tessella.chips import _catalog
 from tessella.chips._description import Device
 
@@ -46,10 +46,6 @@ def chip() -> Device:
     """The default device if that is an IPU, else the installed one, else gc200."""
     default = _catalog.device()
     return default if default.family == "ipu" else (*installed_chips, _catalog.device("gc200"))[0]
-
-
-def is_jitted() -> bool:
-    return isinstance(lax.add(0, 0), jax.core.Tracer)
 
 
 def is_jitted_for_ipu() -> bool:

@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import types
 
 import hypothesis
 import jax
@@ -210,9 +211,19 @@ def test_a_program_whose_kernel_this_process_lacks_raises(monkeypatch):
         jax.jit(lambda x: ts.layer_norm(x))(normal(2, 93)).block_until_ready()
 
 
+def llvmlite_of_version(llvm, check=lambda: None):
+    return types.SimpleNamespace(llvm_version_info=(llvm, 0, 7), check_jit_execution=check)
+
+
+def forbidden():
+    raise OSError("no executable memory")
+
+
 @pytest.mark.parametrize(
     ("name", "value", "reason"),
     [
+        ("_llvm", llvmlite_of_version(15), "needs llvmlite 0.45 or newer"),
+        ("_llvm", llvmlite_of_version(22, forbidden), "llvmlite cannot run: no executable"),
         ("_ffi_version", (1, 0), "does not know the FFI"),
         ("_host", ("riscv64", "", ""), "no code for riscv64"),
         ("_host", ("x86_64", "sandybridge", "+avx,-f16c"), "F16C"),
@@ -235,6 +246,15 @@ def test_the_setting_is_part_of_jits_key_and_is_checked():
             assert norm.lower(shaped(2, 8)).as_text().count(_library.TARGET) == count
     with pytest.raises(ValueError, match="'llvm'; use one of auto, native, xla"):
         ts.cpu_backend("llvm").__enter__()
+
+
+def test_the_setting_is_refused_where_it_would_do_nothing():
+    with pytest.raises(ts.UnsupportedError, match="around the outermost call"):
+        jax.jit(ts.cpu_backend("xla")(ts.layer_norm))(normal(2, 8))
+
+
+def test_symbolic_rows_are_left_to_xla():
+    assert native_calls(ts.layer_norm, shaped(*jax.export.symbolic_shape("rows, 40"))) == 0
 
 
 @pytest.mark.extended

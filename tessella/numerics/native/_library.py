@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import importlib.util
 import pathlib
 import re
 import sys
@@ -16,6 +15,8 @@ from tessella.numerics.native._runtime import ARCHITECTURES, FFI_VERSIONS, SLOTS
 
 TARGET = "tessella_rows"
 _MOST_KERNELS = SLOTS // 2
+_OLDEST_LLVM = (20,)
+"""That of llvmlite 0.45. Numba may have installed an older one."""
 
 _lock = threading.Lock()
 
@@ -23,8 +24,15 @@ _lock = threading.Lock()
 @functools.cache
 def why_unavailable() -> str:
     """Empty if native code can run here."""
-    if importlib.util.find_spec("llvmlite") is None:
-        return 'it needs llvmlite; run pip install ".[fast]" in a clone of Tessella'
+    try:
+        _llvm().check_jit_execution()
+        is_current = _llvm().llvm_version_info >= _OLDEST_LLVM
+    except ImportError:
+        is_current = False
+    except OSError as error:
+        return f"llvmlite cannot run: {error}"
+    if not is_current:
+        return 'it needs llvmlite 0.45 or newer; run pip install ".[fast]" in a clone of Tessella'
     if _ffi_version() not in FFI_VERSIONS:
         return f"it does not know the FFI of JAX {jax.__version__}; upgrade Tessella"
     architecture, _, features = _host()
@@ -32,10 +40,6 @@ def why_unavailable() -> str:
         return f"it has no code for {architecture} under {sys.platform}"
     if architecture == "x86_64" and "+f16c" not in features.split(","):
         return "it needs a processor with F16C"
-    try:
-        _llvm().check_jit_execution()
-    except OSError as error:
-        return str(error)
     return ""
 
 

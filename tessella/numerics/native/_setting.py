@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
+from tessella._jax_versions import is_jitted
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.numerics.native._library import why_unavailable
 
@@ -19,7 +20,13 @@ def cpu_backend(name: str) -> Iterator[None]:
 
     "auto" takes native code where it can run. Outside any block, `$TESSELLA_CPU_BACKEND` decides.
     """
-    with _chosen(_checked(name, "cpu_backend")):
+    backend = _checked(name, "cpu_backend")
+    if is_jitted():
+        raise UnsupportedError(
+            f"cpu_backend({name!r}) is inside a jitted function, which is compiled only after the "
+            "block has ended; put the block around the outermost call, or around its .lower()"
+        )
+    with _chosen(backend):
         yield
 
 

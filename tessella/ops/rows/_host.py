@@ -22,9 +22,11 @@ class Host(Frozen):
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> Self:
+        avals: Sequence[Any] = ctx.avals_in
         on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
         # An exported program outlives this process, and XLA cannot cut a native call over devices.
         may_call = on_cpu and not is_for_export(ctx) and _meshes.sees_whole_arrays(ctx)
+        may_call &= not any(_meshes.is_symbolic(aval.shape) for aval in avals)
         return cls(on_cpu, _meshes.is_left_to_compiler(ctx), may_call and wants_native())
 
     def evaluate(
