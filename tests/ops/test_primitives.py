@@ -1,5 +1,6 @@
 import functools
 import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,10 @@ class PrimitiveTest(parameterized.TestCase):
             norm = functools.partial(ts.layer_norm, **options)
             return jax.jit(ts.measure(gradients(norm))).lower(X, GAMMA).as_text()
 
-        self.assertNotIn("custom_call", text())
+        with ts.cpu_backend("xla"):
+            self.assertNotIn("custom_call", text())
+        with ts.cpu_backend("native"):
+            self.assertEqual(re.findall(r"custom_call @(\w+)", text()), ["tessella_rows"] * 2)
         self.assertIn("callback", text(interpret=True))
 
     def test_a_dead_kernel_is_removed(self):
@@ -49,8 +53,12 @@ class PrimitiveTest(parameterized.TestCase):
         def lines(*shape):
             return jax.jit(ts.layer_norm).lower(shaped(*shape)).as_text().count("\n")
 
-        self.assertLen({lines(128, 4096), lines(65536, 4096), lines(32, 65536)}, 1)
-        self.assertEqual(lines(32, 4096), lines(2, 65536))  # which are summed on one thread
+        with ts.cpu_backend("xla"):
+            self.assertLen({lines(128, 4096), lines(65536, 4096), lines(32, 65536)}, 1)
+            self.assertEqual(lines(32, 4096), lines(2, 65536))  # which are summed on one thread
+        with ts.cpu_backend("native"):
+            self.assertLen({lines(512, 4096), lines(65536, 4096), lines(32, 65536)}, 1)
+            self.assertEqual(lines(32, 4096), lines(2, 65536))  # which are dispatched in line
 
     def test_works_with_jit_disabled(self):
         with jax.disable_jit():
