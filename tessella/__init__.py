@@ -33,7 +33,6 @@ from tessella.errors import (
     TileMemoryError,
     UnsupportedError,
 )
-from tessella.numerics.native._setting import cpu_backend
 from tessella.ops.attention._api import attention
 from tessella.ops.collective._api import all_gather, reduce_scatter
 from tessella.ops.conv._api import Conv2dConfig, conv2d
@@ -67,6 +66,7 @@ from tessella.ops.norm._op import (
     rms_norm_p,
 )
 from tessella.ops.reshard._api import grid_put
+from tessella.ops.rows._backend import cpu_backend
 from tessella.ops.softmax._api import softmax
 from tessella.ops.tile_map._api import tile_map
 from tessella.ops.tile_map._made import (

@@ -12,7 +12,7 @@ from tessella.core import _meshes
 from tessella.numerics._expression import Node
 from tessella.numerics._xla import evaluate_exactly
 from tessella.numerics.native._call import evaluate_natively
-from tessella.numerics.native._setting import wants_native
+from tessella.ops.rows._backend import wants_native
 
 
 class Host(Frozen):

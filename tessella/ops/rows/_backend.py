@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import jax
 
 from tessella._jax_versions import is_jitted
-from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.core._arguments import checked_choice
+from tessella.errors import UnsupportedError
 from tessella.numerics.native._library import why_unavailable
 
 _VARIABLE, _BACKENDS = "TESSELLA_CPU_BACKEND", ("auto", "native", "xla")
@@ -36,9 +37,7 @@ def wants_native() -> bool:
 
 
 def _checked(name: object, what: str) -> str:
-    key = name.strip().lower() if isinstance(name, str) else ""
-    if key not in _BACKENDS:
-        raise _ArgumentError(f"unknown {what} {name!r}; use one of {', '.join(_BACKENDS)}")
+    key = checked_choice(what, name.strip() if isinstance(name, str) else name, _BACKENDS)
     if key == "native" and (reason := why_unavailable()):
         raise UnsupportedError(f"{what} is 'native', but {reason}. 'auto' would fall back to XLA")
     return key
