@@ -138,6 +138,14 @@ def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return list(order)
 
 
+def depths(nodes: Iterable[Node]) -> dict[Node, int]:
+    """Of an `ancestry`: how many passes must have ended before each node is known."""
+    depth: dict[Node, int] = {}
+    for node in nodes:
+        depth[node] = max((depth[a] for a in node.arguments), default=0) + node.is_sum
+    return depth
+
+
 def computed(node: Node) -> Node:
     """An input has to pass through the vector unit to be a result."""
     return copy(node) if node.operation == "input" else node

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tessella._frozen import Frozen
 from tessella.core.rows._job import Result
-from tessella.numerics._expression import Extent, Node, ancestry
+from tessella.numerics._expression import Extent, Node, ancestry, depths
 
 
 class Stage(Frozen):
@@ -29,9 +29,7 @@ class Stage(Frozen):
 def stages(results: Sequence[Result], *, keep_rows: bool) -> list[Stage]:
     """With `keep_rows`, a sweep keeps what later ones need; without, they compute it again."""
     nodes = ancestry(result.node for result in results)
-    depth: dict[Node, int] = {}
-    for node in nodes:
-        depth[node] = max((depth[a] for a in node.arguments), default=0) + node.is_sum
+    depth = depths(nodes)
     means = [node for node in nodes if node.is_sum]
     statistics = dict.fromkeys(
         argument

@@ -7,7 +7,7 @@ import numpy as np
 
 from tessella.chips._description import Family
 from tessella.numerics._arithmetic import Arithmetic, arithmetic_of
-from tessella.numerics._expression import Extent, Node, ancestry
+from tessella.numerics._expression import Extent, Node, ancestry, depths
 from tessella.numerics.native._code import Carried, Code, Index
 from tessella.numerics.native._passes import COLUMNS, MOST_ROWS, Passes
 from tessella.numerics.native._runtime import KERNEL, data_of
@@ -90,12 +90,12 @@ class _Writer:
         statistics = self._constants(alu)
         for node in (node for node in self.inputs if node.extent == Extent.PER_ROW):
             statistics[node] = self._load_statistic(node, alu)
-        readable = dict(self.inputs)
-        for number in range(max(passes.passes_before.values()) + 1):
-            ready = dict.fromkeys(n for n in passes.nodes if passes.passes_before[n] == number)
+        readable, depth = dict(self.inputs), depths(passes.nodes)
+        for number in range(max(depth.values()) + 1):
+            ready = dict.fromkeys(n for n in passes.nodes if depth[n] == number)
             folds = [n for n in passes.nodes if n.folds_row and n.arguments[0] in ready]
             stored = [(n, a) for n, a in self.results if n.extent == Extent.FULL and n in ready]
-            sums = [node for node in passes.column_sums if node in ready]
+            sums = [node for node in passes.column_sums if node.arguments[0] in ready]
             for node in (node for node in ready if node.extent == Extent.PER_ROW):
                 self._value(node, arithmetic, statistics)
             if folds or stored or sums:

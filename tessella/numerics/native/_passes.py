@@ -39,14 +39,6 @@ class Passes:
     def column_sums(self) -> list[Node]:
         return [node for node in self.nodes if node.operation == "column_sum"]
 
-    @functools.cached_property
-    def passes_before(self) -> dict[Node, int]:
-        """How many must have ended before a node can be computed."""
-        counts: dict[Node, int] = {}
-        for node in self.nodes:
-            counts[node] = max((counts[a] for a in node.arguments), default=0) + node.folds_row
-        return counts
-
     @property
     def can_be_compiled(self) -> bool:
         """Block floats and the quantised formats round several columns together."""
