@@ -9,13 +9,12 @@ planning misses a target for its own time or memory.
 import csv
 import functools
 import pathlib
-import resource
 import sys
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from timing import cold_seconds, ratios
+from timing import cold_seconds, peak_bytes, ratios
 
 import tessella as ts
 
@@ -139,12 +138,12 @@ def main():
     print(f"{'model':20} {'card':5} {'batch':>5} {'ours/s':>8} {'port/s':>8} {'ratio':>6} {'s':>5}")
     for row in (r for r in tuned_rows() if r["model"] in (sys.argv[1:] or MODELS)):
         batch, theirs = int(row["batch"]), published_rate(row)
-        plan = functools.partial(report_of, row["model"], row["device"], batch)
+        plan = functools.cache(functools.partial(report_of, row["model"], row["device"], batch))
         longest = max(longest, took := cold_seconds(plan))
         ours = batch / plan().seconds
         figures = f"{ours:8.1f} {theirs:8.1f} {ours / theirs:6.2f} {took:5.1f}"
         print(f"{row['model']:20} {row['device']:5} {batch:5} {figures}")
-    peak, growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, growth_with_depth()
+    peak, growth = peak_bytes() / 2**30, growth_with_depth()
     print(f"peak memory: {peak:.2f} GiB")
     print(f"ten times the layers: {growth:.1f} (target: at most {MOST_GROWTH})")
     return int(longest > MOST_SECONDS or peak > MOST_GIB or growth > MOST_GROWTH)

@@ -7,7 +7,6 @@ import argparse
 import functools
 import math
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import rivals
-from timing import cold_seconds, ratios, seconds
+from timing import cold_seconds, peak_bytes, ratios, seconds
 
 import tessella as ts
 
@@ -147,8 +146,7 @@ def peak_memory_ratio():
     x = jax.jit(lambda: jnp.sin(jax.lax.broadcasted_iota(jnp.float32, TEN_TIMES, 1)))()
     gamma, beta = arrays(TEN_TIMES[1:], TEN_TIMES[1:])
     y, _ = jax.block_until_ready(ts.measure(ts.layer_norm)(x, gamma, beta))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / (x.nbytes + y.nbytes)
+    return peak_bytes() / (x.nbytes + y.nbytes)
 
 
 def table(title, rows, targets):

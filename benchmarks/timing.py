@@ -3,7 +3,9 @@
 import functools
 import gc
 import random
+import resource
 import statistics
+import sys
 import time
 
 import jax
@@ -23,6 +25,12 @@ def cold_seconds(run):
         if type(each) is functools._lru_cache_wrapper and each.__module__.startswith("tessella"):
             each.cache_clear()
     return seconds(run)
+
+
+def peak_bytes():
+    """Of the whole process, so far."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
 
 
 def ratios(ours, others, rounds, clock=seconds):
