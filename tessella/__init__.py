@@ -25,6 +25,7 @@ from tessella.clock._counter_primitive import cycle_count_p
 from tessella.clock._counters import cycle_count, elapsed, ipu_cycle_count, is_ipu_model, measure
 from tessella.compiler._offload import offload
 from tessella.compiler._policy import Policy
+from tessella.core._backend import cpu_backend
 from tessella.errors import (
     ClockError,
     DeadlockError,
@@ -66,7 +67,6 @@ from tessella.ops.norm._op import (
     rms_norm_p,
 )
 from tessella.ops.reshard._api import grid_put
-from tessella.ops.rows._backend import cpu_backend
 from tessella.ops.softmax._api import softmax
 from tessella.ops.tile_map._api import tile_map
 from tessella.ops.tile_map._made import (

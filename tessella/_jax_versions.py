@@ -37,6 +37,16 @@ def size_mapped_first(leaf: Any) -> int | None:
     return leaf.val.shape[0] if is_mapped else None
 
 
+def scan_carries(scan: JaxprEqn) -> range:
+    """Their places among its operands."""
+    if "ft_in" not in scan.params:
+        return range(
+            scan.params["num_consts"], scan.params["num_consts"] + scan.params["num_carry"]
+        )
+    consts, carries, _ = map(len, scan.params["ft_in"].unpack())
+    return range(consts, consts + carries)
+
+
 def once_per_module(ctx: mlir.LoweringRuleContext, key: Hashable, make: Callable[[], _T]) -> _T:
     """State that lives as long as the lowering of one program."""
     cache: dict[Any, Any] = ctx.module_context.cached_primitive_lowerings

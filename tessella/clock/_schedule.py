@@ -179,6 +179,8 @@ class Scheduler:
         if node and (node.is_free or node.op):
             return self._on_host(op, operands)
         composite, regions = _hlo.composite_name(op), node.regions if node else []
+        if replaced := _hlo.replaced_function(op, self.symbols):
+            return self._call(op, operands, "call", self.function(replaced, *regions))
         if composite == _tags.COMPOSITE:
             return self._tagged(op, operands)
         if composite == _hlo.SHADOW:

@@ -6,13 +6,14 @@ import math
 from typing import Any
 
 from tessella.core._stock import StockOp
+from tessella.core._tags import XLA
 from tessella.core.graph._graph import GraphNode, Value, View
+from tessella.core.graph._vocabulary import FUSED_ACTIVATIONS
 from tessella.ops.attention._op import Attention
 from tessella.ops.conv._op import Conv
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul._op import Matmul
 
-_ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 _BETWEEN_HEADS_AND_ATTENTION = ("elementwise", "rope", "norm")
 
 
@@ -33,7 +34,8 @@ class Epilogues:
                 continue
             own = maker.op
             if isinstance(own, StockOp) and own.can_move and not (own.tiles or own.more_results):
-                grown = self._grown(maker, own, op, x, others)
+                is_open = maker.bound_as is node.bound_as if maker.bound_as else own.bits == XLA
+                grown = self._grown(maker, own, op, x, others, is_open=is_open)
                 if grown:
                     maker.op = grown
                     self._drop(node, x)
@@ -46,11 +48,22 @@ class Epilogues:
         return self._uses[x.stored] == reads == len(sizes) == 1 and not x.stored.is_placed
 
     def _grown(
-        self, maker: GraphNode, own: StockOp, op: StockOp, x: Value, others: list[Value]
+        self,
+        maker: GraphNode,
+        own: StockOp,
+        op: StockOp,
+        x: Value,
+        others: list[Value],
+        *,
+        is_open: bool,
     ) -> StockOp | None:
-        """The maker's op, if it can do this one's work too."""
+        """The maker's op, if it can do this one's work too.
+
+        Args:
+            is_open: if not, its values are the chip's and leave this node out, so no bit may change.
+        """
         if op.rearranges and own.contracts:
-            return self._rearranged(maker, own, op, x)
+            return self._rearranged(maker, own, op, x, may_swap=is_open)
         if not isinstance(op, Elementwise) or op.activation:
             return None
         has_weights = isinstance(own, Matmul | Conv)
@@ -60,9 +73,11 @@ class Epilogues:
             and "float" in op.result.dtype
         ):
             return own
-        if own.activation or own.is_backward:
+        if own.activation or own.is_backward or not (is_open or own.name == "add"):
             return None
-        if op.name in _ACTIVATIONS and (has_weights or (own.name == "add" and op.name == "relu")):
+        if op.name in FUSED_ACTIVATIONS and (
+            has_weights or (own.name == "add" and op.name == "relu")
+        ):
             return dataclasses.replace(own, activation=op.name)
         if len(others) != 1 or op.name not in ("add", "sub", "mul", "div"):
             return None
@@ -73,7 +88,9 @@ class Epilogues:
             return own if scales and other.stored.is_constant else None
         return self._with_affine(maker, own, other, scales) if has_weights else None
 
-    def _rearranged(self, maker: GraphNode, own: StockOp, op: StockOp, x: Value) -> StockOp | None:
+    def _rearranged(
+        self, maker: GraphNode, own: StockOp, op: StockOp, x: Value, *, may_swap: bool
+    ) -> StockOp | None:
         """A matmul of two activations makes its result's transpose by swapping them."""
         order = getattr(op, "permutation", ())
         if isinstance(own, Matmul) and order and order[-1] != len(order) - 1:
@@ -83,6 +100,7 @@ class Epilogues:
             is_free = not (bias or a.stored.is_weight or b.stored.is_weight or own.is_backward)
             if (
                 is_free
+                and may_swap
                 and op.result.shape[-1] == own.shape[1]
                 and own.operands[1].shape[0] == own.shape[0]
             ):

@@ -9,19 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from tessella.compiler import _jaxprs
+from tessella._frozen import Frozen
 from tessella.compiler._matching import fusions_in
 from tessella.compiler._policy import FORMATS, OPTIONS, Policy
 from tessella.compiler._substitution import substituted
 from tessella.core import _meshes
-from tessella.core._priced import Body, Priced
+from tessella.core._body import Body
+from tessella.core._priced import Priced
 from tessella.core._primitive import primitive
 from tessella.core._scope import Settings, scoped
+from tessella.core.exact._binding import Binding, as_called
+from tessella.core.exact._chip import Chip, Recipe
+from tessella.core.exact._held import Held
+from tessella.core.graph import _jaxprs
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Match
 from tessella.core.graph._passes import live_nodes
 from tessella.core.graph._vocabulary import RESHAPES
-from tessella.errors import _ArgumentError
+from tessella.errors import UnsupportedError, _ArgumentError
 
 _MOST_SCOPES_NAMED = 6
 
@@ -43,9 +48,11 @@ class FirstStage:
         self.is_differentiated = False
         """Whether the function takes a gradient itself."""
 
-    def run(self, closed: Any, placed: Mapping[int, Any]) -> Any:
+    def run(self, closed: Any, placed: Mapping[int, Any], held: Sequence[Held]) -> Any:
         """`placed` has an array with the placement of some arguments, by their positions."""
-        jaxpr = self._rewritten((), self._settings, placed, closed.jaxpr, closed.consts)
+        jaxpr = self._rewritten(
+            (), self._settings, placed, held, closed.jaxpr, closed.consts, is_whole_call=True
+        )
         for pattern, _ in self._policy._nested() if self._policy else ():
             if pattern not in self._used:
                 scopes = list(filter(None, map("/".join, self._policies)))[:_MOST_SCOPES_NAMED]
@@ -67,39 +74,58 @@ class FirstStage:
         return under(policy, self._settings) if policy else self._settings
 
     def _rewritten(
-        self, scope: Scope, around: Settings, placed: Mapping[int, Any], jaxpr: Any, consts: Any
+        self,
+        scope: Scope,
+        around: Settings,
+        placed: Mapping[int, Any],
+        held: Sequence[Held],
+        jaxpr: Any,
+        consts: Any,
+        *,
+        is_whole_call: bool = False,
+        has_own_rule: bool = False,
     ) -> Any:
-        device, jaxpr = around.device, _jaxprs.inlined(jaxpr)
+        """What has a derivative rule of its own keeps the ops that the rule was written for."""
+        device, jaxpr = around.device, as_called(_jaxprs.inlined(jaxpr))
         for eqn in jaxpr.eqns:
             self._policy_at(scope, eqn)
             self.is_differentiated |= "transpose" in _jaxprs.names_of(eqn, "Transform")
-        if self._fuses_norms:
+        if self._fuses_norms and not has_own_rule:
             graph = from_jaxpr(jaxpr)
             where = {graph.arguments[i]: array for i, array in placed.items()}
             jaxpr = substituted(graph, device, where, lambda n: self._policy_at(scope, n.origin))
             jaxpr = _jaxprs.inlined(_jaxprs.pruned(jaxpr))
         jaxpr = _fused(from_jaxpr(jaxpr, consts), around)
         jaxpr = _jaxprs.pruned(_jaxprs.without_transposed_operands(jaxpr))
-        return self._in_scopes(scope, around, jaxpr)
+        binding = Binding(jaxpr, held, functools.partial(self._settings_at, scope))
+        jaxpr = binding.jaxpr(is_whole_call=is_whole_call)
 
-    def _in_scopes(self, scope: Scope, around: Settings, jaxpr: Any) -> Any:
+        def with_bodies(eqn: Any, settings: Settings) -> Any:
+            inner, is_custom = (
+                (*scope, *_jaxprs.names_of(eqn)),
+                eqn.primitive.name in _jaxprs.CUSTOM,
+            )
+            rewrite = functools.partial(
+                self._rewritten, inner, settings, {}, has_own_rule=has_own_rule or is_custom
+            )
+            return binding.with_bodies(eqn, rewrite, settings)
+
         eqns: list[Any] = []
         for settings, run in itertools.groupby(jaxpr.eqns, lambda e: self._settings_at(scope, e)):
-            own = [self._with_bodies(scope, settings, eqn) for eqn in run]
+            own = [with_bodies(eqn, settings) for eqn in run]
             eqns += own if settings == around else [_in_scope(jaxpr, own, settings)]
         return jaxpr.replace(eqns=eqns)
-
-    def _with_bodies(self, outer: Scope, settings: Settings, eqn: Any) -> Any:
-        scope = (*outer, *_jaxprs.names_of(eqn))
-        if eqn.primitive.name in _jaxprs.CUSTOM:  # its values must stay those of its own rule
-            return _jaxprs.with_bodies(eqn, lambda body, _: self._in_scopes(scope, settings, body))
-        return _jaxprs.with_bodies(eqn, functools.partial(self._rewritten, scope, settings, {}))
 
 
 def _fused(graph: Graph, settings: Settings) -> Any:
     """The graph's jaxpr, with one equation for each match."""
     values = (*graph.arguments, *(value for node in graph.nodes for value in node.outputs))
     if any(_meshes.is_symbolic(value.shape) for value in values):
+        if settings.values == "chip":
+            raise UnsupportedError(
+                "the chip's values need fixed shapes, which decide its kernels; export with those, "
+                "or pass values='xla'"
+            )
         return graph.origin
     order = {node: i for i, node in enumerate(graph.nodes)}
     live = live_nodes(graph.nodes, graph.results)
@@ -122,10 +148,25 @@ def _bound(match: Match, graph: Graph, order: Mapping[Any, int]) -> Any:
     closed, operands = _jaxprs.cut_out(
         graph.origin, eqns, [x.origin for x in match.inputs], results
     )
-    op = Priced(match.price, Body(closed))
+    op, inner = Priced(match.price, Body(closed)), match.last.params.get("op")
+    if isinstance(inner, Priced) and inner.recipe:
+        given = Body(
+            closed.replace(jaxpr=closed.jaxpr.replace(eqns=eqns[:-1], outvars=eqns[-1].invars))
+        )
+        op = dataclasses.replace(op, recipe=_WithOperands(inner.recipe, given))
     return eqns[-1].replace(
         primitive=primitive(op.primitive_name), params={"op": op}, invars=operands, outvars=results
     )
+
+
+class _WithOperands(Frozen):
+    """A public kernel's recipe, for a price that leaves out its constant operands."""
+
+    recipe: Recipe
+    operands: Body
+
+    def __call__(self, chip: Chip, *given: jax.Array) -> Sequence[jax.Array]:
+        return self.recipe(chip, *self.operands(*given))
 
 
 def _in_scope(whole: Any, eqns: Sequence[Any], settings: Settings) -> Any:

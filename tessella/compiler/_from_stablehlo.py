@@ -1,5 +1,6 @@
 """Reads an offloaded function's StableHLO into a graph. A function is read anew for each call."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -43,6 +44,14 @@ class _Importer:
         (block,) = _hlo.blocks(self._symbols[name].operation)
         return self._block(block, settings_of(name) or settings, {})
 
+    def _replaced(self, name: str, tag: Any, settings: Settings) -> Graph:
+        options = {name: getattr(tag, name) for name in ("math_fidelity", "fp32_accumulate")}
+        graph = self.function(name, dataclasses.replace(settings, **options))
+        own = dataclasses.replace(tag)  # each kernel's nodes have one of their own
+        for node in graph.flat():
+            node.bound_as = own
+        return graph
+
     def _value(self, value: _hlo.Value) -> Value:
         return Value(*self._type(value.type), origin=value.type)
 
@@ -57,7 +66,9 @@ class _Importer:
         name = (composite if composite.startswith("chlo.") else op.name).partition(".")[2]
         name, regions = _NAMES.get(name, name), []
         outputs = [values.setdefault(r, self._value(r)) for r in op.results]
-        if composite in (_tags.COMPOSITE, _hlo.SHADOW):
+        if replaced := _hlo.replaced_function(op, self._symbols):
+            name, regions = "call", [self._replaced(replaced, _tags.tag_of(op), settings)]
+        elif composite in (_tags.COMPOSITE, _hlo.SHADOW):
             name = "tagged"
         elif name == "call":
             regions = [self.function(_hlo.callee(op), settings)]

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
+from tessella.core import _tags
+
 # MLIR's own classes, whose type stubs differ between JAX versions.
 Block: TypeAlias = Any
 Operation: TypeAlias = Any
@@ -70,6 +72,18 @@ def manual_axes(shard_map: Operation) -> list[str]:
 
 def callee(op: Operation) -> str:
     return str(attribute(op, CALLEE_ATTRIBUTES[op.name]))
+
+
+def replaced_function(op: Operation, symbols: Any) -> str | None:
+    """If the op has a kernel's values, the function of the ordinary ops that it is priced as."""
+    if not _is_tagged_as(op, _tags.Computed):
+        return None
+    first = blocks(symbols[callee(op)].operation)[0].operations[0].operation
+    return callee(first if _is_tagged_as(first, _tags.Replaced) else op)
+
+
+def _is_tagged_as(op: Operation, cls: type) -> bool:
+    return composite_name(op) == _tags.COMPOSITE and isinstance(_tags.tag_of(op), cls)
 
 
 def direction(compare: Operation) -> str:

@@ -15,18 +15,19 @@ from jax.typing import DTypeLike
 from tessella._integers import checked_integer
 from tessella.arrays import _memory_config as memory
 from tessella.arrays._grid_sharded import GridShardedArray, cores_of
-from tessella.arrays._placement import device_of, is_placed
+from tessella.arrays._placement import block_float_of, device_of, is_placed
 from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
 from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
 from tessella.compiler._first_stage import FirstStage, under
 from tessella.compiler._policy import FORMATS, Policy
-from tessella.compiler._second_stage import lacking_kernels, selected
+from tessella.compiler._second_stage import lacking_bits, lacking_kernels, selected
 from tessella.core._arguments import Arguments, check_callable, checked_choice, checked_flag
 from tessella.core._located import Locate, location
 from tessella.core._scope import Settings, scoped
 from tessella.core._stock import FIDELITIES
 from tessella.core._tags import Located
+from tessella.core.exact._held import Held
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.errors import ClockError, UnsupportedError, _ArgumentError
 
@@ -52,27 +53,28 @@ def offload(
 ) -> Callable[..., Any]:
     """Makes a function like `fn` whose ordinary ops are priced as the kernels of a port.
 
-    Their values stay XLA's. Under `jax.grad` the backward pass is priced too. An op that has no
-    kernel makes each clock warn. `fn` is jitted, with all that is not an array static. It gets
+    Under `jax.grad` the backward pass is priced too. An op that has no kernel makes each clock
+    warn. `fn` is jitted, with all that is not an array static. It gets
     placed arguments as plain arrays, and the kernels read them where they are.
 
     Args:
         device: the chip; if None, that of the placed arguments, else the default device.
         fuse: replace each LayerNorm and RMSNorm, with a residual add before it, by the fused
             primitive, which has the chip's bits.
-        math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`, on Tensix. Timing only.
-        fp32_accumulate: keep partial sums in float32. Timing only.
+        math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`, on Tensix.
+        fp32_accumulate: keep partial sums in float32.
         max_cores: the most tiles that a stock kernel may use.
         memory_config: where the results go, on Tensix. They are then `GridShardedArray`s.
         data_format: the format of the floating-point results, as for `grid_put`.
         policy: formats and fidelity by scope, in place of `math_fidelity` and `fp32_accumulate`.
         optimize: on Tensix, choose layouts, what stays in L1 and program configs for the whole
             call. Otherwise what it computes on the way is in DRAM.
-        values: `xla`. Only the norms have the chip's bits, so `chip` is refused.
+        values: `chip` gives each op its kernel's arithmetic. With `xla`, only the fused norms and
+            Tessella's own primitives have it. If None, `chip` with a policy, and else `xla`.
         weight_argnums: the arguments that are weights, as are closed-over arrays. Work on weights
             alone is done when they are loaded. If None, the first, if it is a container or a
             module and others follow it.
-        strict: raise for an op that has no kernel.
+        strict: raise for an op that has no kernel or, under `chip`, that keeps XLA's values.
     """
     check_callable(fn, "offload")
     fuse, accumulates = checked_flag("fuse", fuse), checked_flag("fp32_accumulate", fp32_accumulate)
@@ -82,8 +84,11 @@ def offload(
         "max_cores": None if max_cores is None else checked_integer("max_cores", max_cores, 1),
         "optimize": checked_flag("optimize", optimize),
         "strict": checked_flag("strict", strict),
+        "values": checked_choice(
+            "values", ("chip" if policy else "xla") if values is None else values, ("xla", "chip")
+        ),
     }
-    _check_policy(policy, values, has_options=math_fidelity is not _HIFI4 or accumulates)
+    _check_policy(policy, has_options=math_fidelity is not _HIFI4 or accumulates)
     argnums = _checked_argnums(weight_argnums)
     places_results = memory_config is not None or data_format is not None
     config = (
@@ -127,15 +132,13 @@ def offload(
     return offloaded
 
 
-def _check_policy(policy: Any, values: Any, *, has_options: bool) -> None:
+def _check_policy(policy: Any, *, has_options: bool) -> None:
     if policy is not None and not isinstance(policy, Policy):
         raise _ArgumentError(f"policy={policy!r} is not a Policy; pass tessella.Policy(...)")
     if policy and has_options:
         raise _ArgumentError(
             "a policy replaces math_fidelity and fp32_accumulate; give them to the Policy instead"
         )
-    if values is not None and checked_choice("values", values, ("xla", "chip")) == "chip":
-        raise UnsupportedError("only the norms have the chip's bits; pass values='xla'")
 
 
 def _check_on_chip(policy: Policy, chip: Device) -> None:
@@ -179,6 +182,10 @@ def _marked(x: Any, is_weight: bool) -> Any:
     return Locate(Located(is_weight=True))(x) if is_weight and has_numbers else x
 
 
+def _held(x: Any, is_weight: bool) -> Held:
+    return Held(str(block_float_of(x) or x.array.dtype) if is_placed(x) else None, is_weight)
+
+
 def _run(
     fn: Callable[..., Any],
     stage: FirstStage,
@@ -189,7 +196,8 @@ def _run(
     **kwargs: Any,
 ) -> Any:
     given, structure = jax.tree.flatten((args, kwargs), is_leaf=is_placed)
-    values = list(map(_marked, given, _weights(argnums, args, kwargs)))
+    are_weights = _weights(argnums, args, kwargs)
+    values = list(map(_marked, given, are_weights))
     traced = [i for i, value in enumerate(values) if isinstance(value, jax.Array)]
 
     def of_arrays(*arrays: jax.Array) -> Any:
@@ -207,7 +215,8 @@ def _run(
             "a counter inside offload cannot see the offloaded ops; write "
             "measure(offload(fn)), or read the counter outside"
         )
-    closed = stage.run(closed, {n: given[i] for n, i in enumerate(traced) if is_placed(given[i])})
+    placed = {n: given[i] for n, i in enumerate(traced) if is_placed(given[i])}
+    closed = stage.run(closed, placed, [_held(given[i], are_weights[i]) for i in traced])
     if stage.is_differentiated:
         warnings.warn(
             "the function takes a gradient itself, so its derivatives are ordinary ops and are not "
@@ -230,5 +239,6 @@ def _check_kernels(run: Callable[..., Any], settings: Settings, *arguments: Any)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         module: Any = jax.jit(run).lower(*shapes).compiler_ir("stablehlo")
         plain = dataclasses.replace(settings, optimize=False)
-        if lacking := lacking_kernels(selected(ir.SymbolTable(module.operation), "main", plain)):
+        graph = selected(ir.SymbolTable(module.operation), "main", plain)
+        if lacking := lacking_kernels(graph) or (settings.values == "chip" and lacking_bits(graph)):
             raise UnsupportedError(lacking)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler._epilogues import Epilogues
 from tessella.compiler._footprint import footprint_of
 from tessella.compiler._from_stablehlo import from_stablehlo
@@ -14,7 +13,7 @@ from tessella.compiler._storage import Storage, bodies
 from tessella.core._op import Op, op_classes
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
-from tessella.core._tags import OnHost
+from tessella.core._tags import MODELLED, XLA, Computed, OnHost
 from tessella.core._tensor import Tensor
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._passes import inline, live_nodes
@@ -38,12 +37,12 @@ def selected(symbols: Any, function: str, settings: Settings) -> Graph:
                 epilogues.take(node)
             node.is_free = op is not None
         epilogues.finish()
-    returned = {each.stored: each.dtype for each in graph.results}
+    given = set(graph.arguments)
     for body in bodies(graph):
         for value in body.arguments if body is not graph else ():
             _store(value, None if value.stored is not value else settings.activations)
         for node in (each for each in body.flat() if each.op):
-            _settle(node, returned)
+            _settle(node, given)
     for body in bodies(graph):
         if settings.optimize and settings.device.family == "tensix":
             choose_layouts(body, settings.device)
@@ -70,6 +69,16 @@ def lacking_kernels(graph: Graph) -> str:
     )
 
 
+def lacking_bits(graph: Graph) -> str:
+    """Says which kernels keep XLA's values, if any do."""
+    launches = (op for body in bodies(graph) for node in body.flat() for op in node.launches)
+    names = ", ".join(sorted({op.name for op in launches if op.known_bits == XLA}))
+    return names and (
+        f"the chip's arithmetic for {names} is not known, so the values are XLA's; write it with "
+        "other ops, or leave out strict=True"
+    )
+
+
 def _name(node: GraphNode) -> str:
     attributes = node.origin.attributes
     return (
@@ -86,6 +95,8 @@ def _match(body: Graph, settings: Settings) -> None:
         read = (x for node in (*match.inner, match.last) for x in node.inputs if x not in made)
         others = dict.fromkeys(x for x in read if x not in match.inputs)
         last = match.last
+        if any(node.bound_as for node in (*match.inner, last)):  # with the values of its parts
+            last.bound_as = Computed(MODELLED)
         last.name, last.inputs, last.params = (
             "tagged",
             [*match.inputs, *others],
@@ -119,23 +130,34 @@ def _on_tiles(op: StockOp, node: GraphNode) -> StockOp:
     return own or op
 
 
-def _settle(node: GraphNode, returned: dict[Value, str]) -> None:
+def _settle(node: GraphNode, given: set[Value]) -> None:
     """Gives the op its arrays as they now lie, in the policy's formats, and its options."""
     op, settings = node.op, node.settings
     if op is None:
         return
     if node.can_move:
-        is_narrow = settings.activations in (*BLOCK_FLOATS, "bfloat16", "float16")
-        for i, value in enumerate(node.inputs):
-            is_matrix = i == 1 and op.kind in ("matmul", "conv2d")
-            narrow = settings.device._matmul_dtype if is_narrow else None
-            if value.stored.is_weight:
-                _store(value.stored, settings.weights if is_matrix else narrow)
+        formats: dict[int, str] = {}
+        for i, value in enumerate(each.stored for each in node.inputs):
+            if value.is_weight:
+                own = settings.weights_format(is_matrix=i == 1 and op.has_weights)
+                _store(value, own)
+                # Weights that two kernels want in different formats are loaded in both.
+                formats |= (
+                    {i: own} if own and "float" in value.dtype and not value.is_placed else {}
+                )
+            elif value in given and value.size > 1:
+                _store(value, settings.activations)
         kept = node.inputs[0].stored.location.block_float if node.inputs else None
         for value in node.outputs:
-            own = settings.activations and returned.get(value, settings.activations)
-            _store(value, kept if isinstance(op, StockOp) and op.keeps_format and kept else own)
-        op = op.relocated(_found(op.operands, node.inputs), _found(op.results, node.outputs))
+            keeps = isinstance(op, StockOp) and op.keeps_format and kept
+            _store(value, kept if keeps else settings.activations)
+        found = enumerate(_found(op.operands, node.inputs))
+        operands = [dataclasses.replace(x, dtype=formats.get(i, x.dtype)) for i, x in found]
+        op = op.relocated(operands, _found(op.results, node.outputs))
+    if node.bound_as:
+        op = op.known_as(node.bound_as.bits)
+    elif settings.values == "chip" and isinstance(op, StockOp) and op.bits == XLA and not op.rounds:
+        op = op.known_as(MODELLED)
     node.op = op.within(settings)
 
 

@@ -13,12 +13,10 @@ from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tags import Located
 from tessella.core.graph._graph import Graph, GraphNode, Value, View
-from tessella.core.graph._vocabulary import ELEMENTWISE
+from tessella.core.graph._vocabulary import ELEMENTWISE, ON_DATA
 from tessella.ops.copy._op import Copy
 
 _SAME_VALUES = ("sharding_constraint", "optimization_barrier")
-_ON_DATA = ("dot_general", "gather", "convolution")
-"""These take a kernel even for constants. The compiler works out masks and the like."""
 _KEEP_FORMAT = ("transpose", "reshape", "slice", "dynamic_slice")
 _LARGEST_KEY = 8
 """So few integers, such as random keys and indices, are the host's."""
@@ -101,7 +99,7 @@ class Storage:
         if node.name in ELEMENTWISE:
             shape = np.broadcast_shapes(*(each.view.shape for each in inputs))
             results[0].view = View(results[0], shape)
-        if node.name not in _ON_DATA and inputs and all(each.stored.is_constant for each in inputs):
+        if node.name not in ON_DATA and inputs and all(each.stored.is_constant for each in inputs):
             for value in results:
                 value.is_constant = True
             return []
@@ -181,7 +179,7 @@ def _mark_weights(graph: Graph) -> None:
             for value in node.outputs if is_fixed and can_move and not node.regions else ():
                 value.is_weight = is_data or any(each.is_weight for each in given)
                 value.is_constant |= (
-                    bool(given) and not value.is_weight and node.name not in _ON_DATA
+                    bool(given) and not value.is_weight and node.name not in ON_DATA
                 )
 
     mark(graph)

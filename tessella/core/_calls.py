@@ -17,12 +17,14 @@ from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core import _meshes
 from tessella.core._arguments import checked_choice, checked_flag
 from tessella.core._arrays import as_array, check_type, home_beside
-from tessella.core._conversions import converted
+from tessella.core._body import Body
 from tessella.core._located import location
-from tessella.core._priced import Body, Priced
+from tessella.core._priced import Priced
 from tessella.core._scope import Settings
 from tessella.core._stock import FIDELITIES, OPTIONS, StockOp
 from tessella.core._tensor import Tensor
+from tessella.core.exact._chip import Recipe
+from tessella.core.exact._exact import called
 from tessella.errors import PlacementError, UnsupportedError, _ArgumentError
 
 
@@ -38,10 +40,15 @@ class Call:
         for name, array in self.arrays.items():
             if name != "mask":
                 check_type(name, array, self.chip)
-        if checked_flag("interpret", interpret):
+        self.interpret = checked_flag("interpret", interpret)
+        if self.chip.family == "ipu":
+            self.refuse_to_interpret()
+
+    def refuse_to_interpret(self) -> None:
+        if self.interpret:
             raise UnsupportedError(
-                "this kernel's tile program carries no data, so it cannot be interpreted; leave "
-                "out interpret=True"
+                "only Tensix's matmul and softmax programs carry data, so this one cannot be "
+                "interpreted; leave out interpret=True"
             )
 
     def tensor(self, name: str, shape: Sequence[int]) -> Tensor:
@@ -56,6 +63,7 @@ class Call:
         self,
         cls: type[StockOp],
         fn: Callable[..., jax.Array],
+        recipe: Callable[[Any], Recipe],
         shapes: Mapping[str, Sequence[int]],
         result_shape: Sequence[int],
         options: Mapping[str, Any],
@@ -66,9 +74,9 @@ class Call:
         activates: type[StockOp] | None = None,
         **fields: Any,
     ) -> Any:
-        """`fn` takes the operands by their names. An option that is None is left open.
+        """`fn` takes the operands by their names. `recipe` takes the op.
 
-        Under a derivative, the kernel that `activates` applies the activation.
+        An option that is None is left open. Under a derivative, the kernel that `activates` applies the activation.
         """
         names, (x, *_) = list(self.arrays), self._given.values()
         stored = str(block_float_of(x) or self.arrays[names[0]].dtype.name)
@@ -80,8 +88,7 @@ class Call:
 
         def finished(y: jax.Array) -> list[jax.Array]:
             y = ACTIVATIONS[activation](y) if activation else y
-            y = y.astype(arrays[0].dtype) if stored in BLOCK_FLOATS else y
-            return [converted(y, stored, on_device=stored in BLOCK_FLOATS)]
+            return [y.astype(arrays[0].dtype if stored in BLOCK_FLOATS else stored)]
 
         activation = fields.get("activation")
         arrays = _meshes.varying_alike(list(self.arrays.values()))
@@ -110,14 +117,14 @@ class Call:
         settings = Settings(self.chip, op.math_fidelity, op.fp32_accumulate, activations=stored)
         op, apart = self._on_tiles(op), None
         if activates and activation:
-            first = Priced(
-                dataclasses.replace(op, activation=None), Body.of(wide, *arrays), settings
-            )
+            plain = dataclasses.replace(op, activation=None)
+            first = Priced(plain, Body.of(wide, *arrays), settings, recipe=recipe(plain))
             own = {"operands": op.results, "result": op.result, "tiles": op.tiles}
             price = op.launching(activates, name=activation, unset=op.unset, **own)
-            second = Priced(price, Body(jax.make_jaxpr(finished)(*first.result_types())), settings)
+            rest = Body(jax.make_jaxpr(finished)(*first.result_types()))
+            second = Priced(price, rest, settings, recipe=price.recipe(rest))
             apart = Body.of(lambda *given: second.bind(*first.bind(*given)), *arrays)
-        (y,) = Priced(op, body, settings, apart).bind(*arrays)
+        (y,) = called(Priced(op, body, settings, apart, recipe(op)), *arrays)
         return placement.placed_as(x, y, config, self.chip, BLOCK_FLOATS.get(stored))
 
     def _on_tiles(self, op: StockOp) -> StockOp:
@@ -143,7 +150,7 @@ class Call:
 def _checked(name: str, value: Any) -> Any:
     if name == "math_fidelity":
         return checked_choice(name, value, FIDELITIES)
-    return value if name.endswith("_size") else checked_flag(name, value)
+    return value if name.endswith(("_size", "_w")) else checked_flag(name, value)
 
 
 def check_mask(mask: jax.Array | None, shape: tuple[int, ...]) -> None:

@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 
 from tessella._jax_versions import device_count
 from tessella.core._meshes import is_symbolic
-from tessella.core._tags import ATTRIBUTE, COMPOSITE, DEVICES, VERSION, Tag, encode
+from tessella.core._tags import ATTRIBUTE, COMPOSITE, DEVICES, VERSION, Replaced, Tag, encode
 
 OUTLINE = "tessella_outline"
 """The function of a program that is lowered only to be read, whose kernels need no arithmetic."""
@@ -36,6 +36,26 @@ def lower_tagged(
 
     def body(*values: Any) -> Any:
         return lower(ctx.replace(dim_var_values=values[:extra]), *values[extra:])
+
+    return emit_tagged(ctx, [*ctx.dim_var_values, *args], tag, body)
+
+
+def lower_in_place_of(
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    tag: Tag,
+    replaced: Callable[..., Any],
+    compute: Callable[..., Any],
+) -> Any:
+    """As `lower_tagged`, with the function that the clock reads instead."""
+    if is_outline(ctx):
+        return lower_tagged(ctx, args, tag, replaced)
+    extra = len(ctx.dim_var_values)
+
+    def body(*values: Any) -> Any:
+        inner = ctx.replace(dim_var_values=values[:extra])
+        lower_tagged(inner, values[extra:], Replaced(), replaced)
+        return mlir.lower_fun(compute, multiple_results=True)(inner, *values[extra:])
 
     return emit_tagged(ctx, [*ctx.dim_var_values, *args], tag, body)
 

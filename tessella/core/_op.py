@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from jax.interpreters import mlir
 
 from tessella.chips._description import Device
 from tessella.core import _meshes
+from tessella.core._body import Body
 from tessella.core._plans import check_fit
 from tessella.core._primitive import Rules
 from tessella.core._scope import Settings
-from tessella.core._tags import Tag, registered
+from tessella.core._tags import MODELLED, TTSIM, XLA, Tag, registered
 from tessella.core._tensor import Home, Tensor
 from tessella.core._ttnn_text import memory_options
 from tessella.core.graph._graph import Graph, GraphNode, Match, Subject
@@ -121,6 +122,43 @@ class Op(Tag, Rules):
         """For a batch, of which each member has its own of the `mapped` operands."""
         raise NotImplementedError(f"{self.name} has a batching rule of its own")
 
+    # Having the chip's values
+
+    computes_exactly: ClassVar[Collection[str]] = ()
+    """The equations that `exact_match` is asked about, besides the op's own primitive."""
+    has_weights: ClassVar[bool] = False
+    """Then its second operand takes a policy's `weights`."""
+
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        """With the node first, the op as its price, and a `Recipe` as its function."""
+        return None
+
+    def recipe(self, body: Body) -> Callable[..., Any] | None:
+        """For one of its `fusions`, or for its `backward`."""
+        return None
+
+    def pinned(self) -> Self:
+        """With nothing left open that changes a bit."""
+        return self
+
+    def known_as(self, bits: str) -> Self:
+        """With values that are known so well at best."""
+        return self
+
+    @property
+    def best_bits(self) -> str:
+        return MODELLED if self.only_moves else XLA
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        """Whether such formats and options were compared with ttsim."""
+        return False
+
+    @property
+    def known_bits(self) -> str:
+        return MODELLED if self.best_bits == TTSIM and not self.is_like_ttsims else self.best_bits
+
     # Being planned with its neighbours
 
     @property
@@ -140,7 +178,7 @@ class Op(Tag, Rules):
         return ()
 
     def tuned(self) -> Iterable[Self]:
-        """The settings that are worth a simulation. Unlike `variants`, they may change bits."""
+        """The settings that are worth a simulation in a plan. None changes a bit."""
         return [self]
 
     # Being a primitive

@@ -1,4 +1,4 @@
-"""Ordinary JAX ops that are priced as one kernel. Their values and derivatives stay XLA's."""
+"""Ordinary JAX ops that are priced as one kernel. Unless `Exact` holds them, values stay XLA's."""
 
 import dataclasses
 import itertools
@@ -7,41 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
 from tessella.core import _meshes
+from tessella.core._body import Body
 from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placeholders
 from tessella.core._op import Op
 from tessella.core._primitive import Batched, Pair, Rules, is_zero, zero_like
 from tessella.core._scope import Settings, scoped
 from tessella.core._tags import Tag
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Body:
-    """A closed jaxpr, which JAX must not take for a function that the primitive calls."""
-
-    closed: Any
-
-    @classmethod
-    def of(cls, fn: Callable[..., Sequence[Any]], *operands: Any) -> "Body":
-        return cls(jax.make_jaxpr(fn)(*map(jax.typeof, operands)))
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        return list(jaxpr_as_fun(self.closed)(*operands))
-
-    def of_some(self, operands: Sequence[Any], chosen: Sequence[bool]) -> tuple[Any, Any]:
-        """As a function of the chosen operands alone, and those."""
-
-        def with_the_others(*changed: Any) -> Any:
-            new = iter(changed)
-            return self(*(next(new) if own else x for x, own in zip(operands, chosen, strict=True)))
-
-        return with_the_others, tuple(itertools.compress(operands, chosen))
-
-    def __repr__(self) -> str:
-        return f"{len(self.closed.eqns)} ops"
+from tessella.core.exact._chip import Mapped, Recipe
 
 
 class Priced(Rules):
@@ -52,6 +27,8 @@ class Priced(Rules):
     """For a derivative that has no kernel, unless an `offload` is around it."""
     apart: Body | None = None
     """The same as several kernels, where a derivative needs what is between them."""
+    recipe: Recipe | None = None
+    """Gives the chip's values. With one, it is bound to those wherever it is."""
 
     @property
     def primitive_name(self) -> str:
@@ -64,13 +41,27 @@ class Priced(Rules):
         return self.body(*operands)
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        return self.lower_with(ctx, args, self.values)
+
+    def lower_with(
+        self, ctx: mlir.LoweringRuleContext, args: Sequence[Any], values: Callable[..., Any]
+    ) -> Any:
         avals: Any = [*ctx.avals_in, *ctx.avals_out]
         if isinstance(self.price, Op):
             if unpriced := _meshes.why_any_unpriced(ctx):
-                return lower_tagged(ctx, args, unpriced, self.values)
+                return lower_tagged(ctx, args, unpriced, values)
             if is_outline(ctx) and all(jnp.issubdtype(a.dtype, jnp.floating) for a in avals):
                 return emit_tagged(ctx, args, self.price, lambda *_: placeholders(ctx))
-        return lower_tagged(ctx, args, self.price, self.values)
+        return lower_tagged(ctx, args, self.price, values)
+
+    def settled(self, op: Any, recipe: Recipe, scope: Settings) -> "Priced":
+        """With that op's options, which its derivatives then have too."""
+        own = self.settings and dataclasses.replace(
+            scope,
+            activations=scope.activations or self.settings.activations,
+            **{name: getattr(op, name) for name in ("math_fidelity", "fp32_accumulate")},
+        )
+        return Priced(op, self.body, own, self.apart, recipe)
 
     def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
         price, mapped = self.price, [dim is not None for dim in dims]
@@ -80,7 +71,8 @@ class Priced(Rules):
         axes = tuple(0 if each else None for each in mapped)
         body = Body.of(jax.vmap(self.body, axes), *operands)
         apart = self.apart and Body.of(jax.vmap(self.apart, axes), *operands)
-        results = Priced(price, body, self.settings, apart).bind(*operands)
+        recipe = self.recipe and Mapped(self.recipe, axes)
+        results = Priced(price, body, self.settings, apart, recipe).bind(*operands)
         return results, [0] * len(results)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:

@@ -27,14 +27,21 @@ class Settings(Frozen):
     activations: str | None = None
     optimize: bool = False
     strict: bool = False
+    values: str = "xla"
+
+    def weights_format(self, *, is_matrix: bool) -> str | None:
+        """A bias or a norm's weight takes 16 bits if the activations take no more."""
+        is_narrow = self.activations not in (None, "float32")
+        return self.weights if is_matrix else self.device._matmul_dtype if is_narrow else None
 
 
-_NAME = re.compile(r"tessella_offload(1|2)_([a-z0-9]+)_(\d+)x(\d+)_(\w+?)_end")
-_SEPARATORS = {"1": "_", "2": "__"}
-"""The first spelling has three options. A format's name has underscores, so the second has two."""
+_NAME = re.compile(r"tessella_offload(1|2|3)_([a-z0-9]+)_(\d+)x(\d+)_(\w+?)_end")
+_SEPARATORS = {"1": "_", "2": "__", "3": "__"}
+"""The first spelling has three options. A format's name has underscores, so the second has two.
+The third adds `values`."""
 _READERS: list[Callable[[str], Any]] = [
     *(str, "1".__eq__, lambda cores: int(cores) or None),
-    *("1".__eq__, "1".__eq__, str, str, "1".__eq__, "1".__eq__),
+    *("1".__eq__, "1".__eq__, str, str, "1".__eq__, "1".__eq__, str),
 ]
 
 
@@ -42,7 +49,7 @@ def function_name(settings: Settings) -> str:
     device, *options = vars(settings).values()
     columns, rows = device.grid or (0, 0)
     words = ("x" if o is None else str(int(o) if isinstance(o, bool) else o) for o in options)
-    return f"tessella_offload2_{device.name}_{columns}x{rows}_{'__'.join(words)}_end"
+    return f"tessella_offload3_{device.name}_{columns}x{rows}_{'__'.join(words)}_end"
 
 
 def settings_of(function: str) -> Settings | None:

@@ -13,6 +13,7 @@ from tessella.chips._description import Device
 from tessella.core._op import Op
 from tessella.core._primitive import Batched, Pair
 from tessella.core._scope import Settings
+from tessella.core._tags import XLA
 from tessella.core._tensor import Tensor, Tiles
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._vocabulary import ELEMENTWISE
@@ -24,13 +25,13 @@ from tessella.sim._program import Program
 FIDELITIES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 """How many phases a multiply takes on Tensix's matrix unit."""
 OPTIONS = ("math_fidelity", "fp32_accumulate", "packer_l1_acc", "approximate", "max_cores")
+LAYOUT = ("memory", "max_cores")
+"""What may stay open once an op has its values."""
 
 _Stock = TypeVar("_Stock", bound="StockOp")
 
 
 class StockOp(Op, kw_only=True):
-    """Its values, if it is bound, are XLA's."""
-
     computes: ClassVar[Collection[str]] = ()
     """The nodes of an offloaded function that it is selected for."""
     keeps_format: ClassVar[bool] = False
@@ -60,6 +61,7 @@ class StockOp(Op, kw_only=True):
     """On an IPU, those that each have such operands. None if they are spread over the chip."""
     unset: Annotated[tuple[str, ...], "unset"] = ()
     """What its caller left open: some of `OPTIONS`, and `memory` for where its arrays are."""
+    bits: Annotated[str, "bits"] = XLA
     batch_axes: tuple[tuple[int | None, ...], ...] = ()
     """The `in_axes` of each `vmap` around it, innermost first."""
 
@@ -90,6 +92,26 @@ class StockOp(Op, kw_only=True):
         chosen = (self.defaults() | asked).items()
         return dataclasses.replace(self, **{n: value for n, value in chosen if n in self.unset})
 
+    def pinned(self) -> Self:
+        return dataclasses.replace(self, unset=tuple(n for n in self.unset if n in LAYOUT))
+
+    def known_as(self, bits: str) -> Self:
+        return dataclasses.replace(self, bits=bits)
+
+    @property
+    def best_bits(self) -> str:
+        return self.bits
+
+    @property
+    def rounds(self) -> bool:
+        """If not, it only moves or selects, and XLA's values are the chip's."""
+        return not self.keeps_format and "float" in self.result.dtype
+
+    @property
+    def is_bfloat16(self) -> bool:
+        arrays = (*self.operands, *self.results)
+        return self.device.family == "tensix" and {x.dtype for x in arrays} == {"bfloat16"}
+
     @property
     def rearranges(self) -> bool:
         """Then a neighbour that `contracts` makes it needless."""
@@ -107,14 +129,14 @@ class StockOp(Op, kw_only=True):
 
     def launching(self, cls: type[_Stock], **fields: Any) -> _Stock:
         """Another kernel, with this one's options."""
-        return cls(device=self.device, **{n: getattr(self, n) for n in OPTIONS} | fields)
+        return cls(device=self.device, **{n: getattr(self, n) for n in (*OPTIONS, "bits")} | fields)
 
     def differentiated(self, varied: Sequence[bool]) -> Self | None:
         """The usual `backward`, which writes an array like each of those operands."""
         if not (gradients := list(itertools.compress(self.operands, varied))):
             return None
         backward = dataclasses.replace(self, name=f"{self.name}_backward", is_backward=True)
-        return backward.relocated((*self.results, *self.operands), gradients)
+        return backward.known_as(XLA).relocated((*self.results, *self.operands), gradients)
 
     def for_members(self, size: int, mapped: Sequence[bool]) -> Self:
         own = zip(self.operands[1:], mapped[1:], strict=False)

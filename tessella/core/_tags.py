@@ -28,8 +28,10 @@ COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
 DEVICES = "devices"
 """The attribute that says for how many devices the program was lowered."""
-VERSION = 4
+VERSION = 5
 """Each format adds kinds, and keys that have defaults."""
+TTSIM, MODELLED, XLA = "matches ttsim", "modelled", "XLA's"
+"""How an op's bits are known."""
 
 registered: dict[str, type[Tag]] = {}
 
@@ -83,6 +85,24 @@ class Included(Tag):
     """Work whose cost is part of a neighbouring launch's."""
 
     kind = "included"
+
+
+class Computed(Tag):
+    """Has the values of one kernel, with these options, and is priced as the ops that it replaces.
+
+    Those are its body, or that of a `Replaced` which comes first in its body.
+    """
+
+    kind = "computed"
+    bits: Annotated[str, "bits"]
+    math_fidelity: Annotated[str | None, "math_fidelity"] = None
+    fp32_accumulate: Annotated[bool | None, "fp32_accumulate"] = None
+
+
+class Replaced(Tag):
+    """Nothing reads its results, so XLA drops it."""
+
+    kind = "replaced"
 
 
 @functools.cache

@@ -168,16 +168,18 @@ def sharded_home(tensor: Tensor, shard: tuple[int, int], device: Device) -> Home
     return None
 
 
+def even_share(pages: int, parts: int) -> int:
+    """Equal shards are worth a third more on each core."""
+    least = ceil_div(pages, parts)
+    return next((n for n in range(least, least * 4 // 3 + 1) if not pages % n), least)
+
+
 def usual_shardings(tensor: Tensor, device: Device, cores: int) -> list[Home]:
     """By height, in blocks and by width, each on as many cores as it can use."""
     width, height = device.grid or (1, 1)
     width, height = min(width, cores), min(height, max(cores // width, 1))
-
-    def each(pages: int, parts: int) -> int:
-        """Equal shards are worth a third more on each core."""
-        least = ceil_div(pages, parts)
-        return next((n for n in range(least, least * 4 // 3 + 1) if not pages % n), least)
-
     grids = [(cores, 1), (height, width), *[(1, cores)] * (tensor.bands < height)]
-    shards = dict.fromkeys((each(tensor.bands, y), each(tensor.columns, x)) for y, x in grids)
+    shards = dict.fromkeys(
+        (even_share(tensor.bands, y), even_share(tensor.columns, x)) for y, x in grids
+    )
     return [home for shard in shards if (home := sharded_home(tensor, shard, device))]

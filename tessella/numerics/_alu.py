@@ -42,6 +42,14 @@ class Alu(abc.ABC):
     def widen(self, values: Values) -> Values:
         """An operand, as float32."""
 
+    def loose_multiply_add(self, a: Values, b: Values, c: Values) -> Values:
+        """Rounded once or twice, whichever is quicker."""
+        return a * b + c
+
+    def settled(self, values: Any) -> Any:
+        """Computed once, here, and not again inside all that reads them."""
+        return values
+
     def flush(self, values: Values) -> Values:
         signed_zero = self.bitcast(self.bitcast(values, np.int32) & SIGN_BIT, np.float32)
         return self.xp.where(abs(values) < _SMALLEST_NORMAL, signed_zero, values)
@@ -112,6 +120,9 @@ class XlaAlu(Alu):
 
     def __init__(self, *, on_cpu: bool) -> None:
         self.on_cpu = on_cpu
+
+    def settled(self, values: Any) -> Any:
+        return lax.optimization_barrier(values)
 
     def _flush_if_needed(self, values: Values) -> Values:
         return values if self.on_cpu else self.flush(values)  # XLA's CPU backend flushes by itself

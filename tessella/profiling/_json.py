@@ -12,8 +12,10 @@ from tessella.core._arguments import opened
 from tessella.errors import _ArgumentError
 from tessella.profiling._op_report import OpReport, distinct
 
-FORMAT, VERSION = "tessella.report", 2
-"""The second adds `memory`, and each op's `config`. With neither, the first is written."""
+FORMAT, VERSION = "tessella.report", 3
+"""The second adds `memory` and each op's `config`, and the third its `bits`. The earliest that holds
+the whole report is written."""
+_ADDED = {"config": 2, "bits": 3}
 
 _FIELDS = [field.name for field in dataclasses.fields(OpReport) if not field.name.startswith("_")]
 _BY_TILE = ("tile_cycles", "tile_busy_cycles", "tile_bytes")
@@ -29,12 +31,13 @@ def encode(
     memory: Memory | None,
 ) -> str:
     sites = distinct(ops)
-    is_first = memory is None and not any(op.config for op, _ in sites)
-    fields = [name for name in _FIELDS if not (is_first and name == "config")]
+    needed = (added for name, added in _ADDED.items() if any(getattr(op, name) for op, _ in sites))
+    version = max([2 if memory else 1, *needed])
+    fields = [name for name in _FIELDS if _ADDED.get(name, 1) <= version]
     numbers = {id(op): number for number, (op, _) in enumerate(sites)}
     stored = {
         "format": FORMAT,
-        "version": 1 if is_first else VERSION,
+        "version": version,
         "device": {"name": device.name, "grid": device.grid},
         "cycles": cycles,
         "seconds": cycles / device.clock_hz,
@@ -43,7 +46,7 @@ def encode(
         "order": [numbers[id(op)] for op in ops],
         "starts": starts,
     }
-    return json.dumps(stored | ({} if is_first else {"memory": memory and vars(memory)}))
+    return json.dumps(stored | ({} if version == 1 else {"memory": memory and vars(memory)}))
 
 
 def decode(text: str | bytes) -> dict[str, Any]:
@@ -76,6 +79,7 @@ def _fields(stored: dict[str, Any]) -> dict[str, Any]:
 def _op(stored: dict[str, Any], device: Device) -> OpReport:
     fields: dict[str, Any] = {name: str(stored[name]) for name in _TEXTS}
     fields["error"] = None if stored["error"] is None else float(stored["error"])
+    fields["bits"] = str(stored.get("bits", ""))
     fields["emulated"] = tuple(map(str, stored["emulated"]))
     fields["config"] = {name: str(text) for name, text in stored.get("config", {}).items()}
     fields["shape"] = tuple(map(_integer, stored["shape"]))

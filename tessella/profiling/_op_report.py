@@ -32,6 +32,9 @@ class OpReport:
     """`calibrated` if this kernel was compared with silicon near its shape, else `extrapolated`."""
     error: float | None
     """If calibrated, the kind's median relative error on shapes that were held out of the fit."""
+    bits: str = ""
+    """How its values are known: `matches ttsim`, `modelled` or `XLA's`. Empty in a report that was
+    stored without it."""
     emulated: tuple[str, ...]
     """The formats that it uses and the chip lacks. They are priced by their size."""
     critical_path: dict[str, int] = dataclasses.field(hash=False)
@@ -97,6 +100,7 @@ def _shared_op_report(request: Op) -> OpReport:
         bound=timed.bound,
         basis="extrapolated" if error is None else "calibrated",
         error=error,
+        bits=timed.op.known_bits,
         emulated=emulated,
         critical_path=timed.critical_path,
         operations=sum(work.operations for work in workloads),

@@ -60,16 +60,17 @@ def _kernels(ops: Sequence[OpReport]) -> Table:
         equal[op] += calls
     header = (
         *("op", "shape", "dtype", "strategy", "calls", "tiles"),
-        *("cycles/call", "peak bytes/tile", "bound", "basis", "critical path"),
+        *("cycles/call", "peak bytes/tile", "bound", "basis", "bits", "critical path"),
     )
     rows = [
         (
             *(op.name, format_shape(op.shape), op.dtype, op.strategy, calls, op.num_tiles),
-            *(op.cycles, op.peak_tile_bytes, op.bound, _basis(op), _largest_parts(op)),
+            *(op.cycles, op.peak_tile_bytes, op.bound, _basis(op), op.bits or "-"),
+            _largest_parts(op),
         )
         for op, calls in equal.items()
     ]
-    return Table(header, rows, "llllrrrrlll")
+    return Table(header, rows, "llllrrrrllll")
 
 
 def _basis(op: OpReport) -> str:

@@ -104,6 +104,8 @@ class GraphNode:
     """Its equation or StableHLO op, which has its scope and its source line."""
     settings: Any = None
     """The `Settings` of the innermost `offload` around it."""
+    bound_as: Any = None
+    """Under `values="chip"`, the `Computed` tag of the nodes that one kernel's values replace."""
     op: Op | None = None
     """The kernel that was selected for it."""
     launches: Sequence[Op] = ()

@@ -2,9 +2,9 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Value
+from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Subject, Value
 
 
 def inline(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
@@ -66,6 +66,16 @@ def matrix_sizes(dot: GraphNode) -> tuple[int, int, int, int]:
     k, batch = (math.prod(left[axis] for axis in axes) for axes in (contracted, batched))
     m, n = (math.prod(shape) // max(batch * k, 1) for shape in (left, right))
     return batch, m, k, n
+
+
+def followers(node: GraphNode, found: Subject) -> Iterator[tuple[GraphNode, Value]]:
+    """Each node that alone reads the one before, once and whole, with what it reads."""
+    y = node.outputs[0]
+    while (after := found.only_reader(y)) and after.inputs.count(y) == len(after.outputs) == 1:
+        if after.outputs[0].size != y.size or "float" not in after.outputs[0].dtype:
+            return
+        yield after, y
+        y = after.outputs[0]
 
 
 def by_last(matches: Iterable[Match]) -> Mapping[GraphNode, list[Match]]:

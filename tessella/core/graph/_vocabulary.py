@@ -35,6 +35,10 @@ COPIES = (
     *("tile", "split", "stack", "unstack", "broadcast_in_dim", "reshape"),
 )
 """Those that only rearrange, where they are no view."""
+ON_DATA = ("dot_general", "gather", "convolution", "conv_general_dilated")
+"""These take a kernel even for constants. The compiler works out masks and the like."""
+FUSED_ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+"""Those that a matmul or a convolution can end with."""
 
 RESHAPES = ("reshape", "squeeze", "transpose", "broadcast_in_dim")
 """Those that give every element of one array, under other indices."""

@@ -23,6 +23,9 @@ _STEPS_FOR_THE_BACKGROUND = 2**22
 """Fewer are over too soon to be worth dispatching asynchronously."""
 _TAKES_PER_THREAD = 4
 
+Phase = tuple[int, int, int]
+"""A `%Phase` of the runtime."""
+
 
 def evaluate_natively(
     results: Sequence[tuple[Node, str]],
@@ -49,11 +52,10 @@ def evaluate_natively(
     types = [jax.ShapeDtypeStruct(shapes[node.extent], dtype) for node, dtype in results]
     lanes = jax.ShapeDtypeStruct((count, min(rows, passes.lanes), width), np.float32)
     steps = math.prod(shape) * sum(node.extent == Extent.FULL for node in passes.nodes)
-    first = _shared(count * passes.row_units(rows), steps)
-    second = _shared(count * passes.column_units, lanes.size * 4 * len(passes.column_sums))
+    first = shared(count * passes.row_units(rows), steps)
+    second = shared(count * passes.column_units, lanes.size * 4 * len(passes.column_sums))
     types += [lanes] * len(passes.column_sums)
-    sizes = (each.size * each.dtype.itemsize for each in types)
-    call = np.array([key, rows, *first, *second, len(types), *sizes], np.int64)
+    call = call_attribute(key, rows, first, second, [t.size * t.dtype.itemsize for t in types])
     run = jax.ffi.ffi_call(TARGET, types)
     arrays = [operands[name] for name in passes.inputs]
     if steps >= _STEPS_FOR_THE_BACKGROUND:
@@ -61,7 +63,13 @@ def evaluate_natively(
     return list(run(*arrays, call=call))[: len(results)]
 
 
-def _shared(units: int, steps: int) -> tuple[int, int, int]:
-    """A `%Phase` of the runtime."""
+def call_attribute(
+    key: int, rows: int, first: Phase, second: Phase, result_bytes: Sequence[int]
+) -> np.ndarray:
+    """A `%Call` of the runtime."""
+    return np.array([key, rows, *first, *second, len(result_bytes), *result_bytes], np.int64)
+
+
+def shared(units: int, steps: int) -> Phase:
     threads = min(units, max(1, steps // _STEPS_FOR_A_THREAD))
     return units, ceil_div(units, _TAKES_PER_THREAD * max(threads, 1)), threads

@@ -64,6 +64,8 @@ class Vector:
         return 0 - self if self.dtype == "int32" else self.alu.computed(f"fneg {self}")
 
     def __abs__(self) -> Vector:
+        if self.dtype == "int32":
+            return self.alu.intrinsic("smax", self, -self)
         return self.alu.intrinsic("fabs", self)
 
     def astype(self, dtype: Any) -> Vector:
@@ -119,10 +121,13 @@ class VectorAlu(Alu):
         text = f"i32 {int(value)}" if dtype == "int32" else f"float {float_text(value)}"
         return Vector(self, f"splat ({text})", dtype)
 
-    def intrinsic(self, name: str, values: Vector) -> Vector:
-        function = f"{values.type} @llvm.{name}.v{self.size}f32"
-        self.code.declarations[f"declare {function}({values.type})"] = None
-        return self.computed(f"call {function}({values})")
+    def intrinsic(self, name: str, *given: Vector) -> Vector:
+        first = given[0]
+        function = (
+            f"{first.type} @llvm.{name}.v{self.size}{'i' if first.dtype == 'int32' else 'f'}32"
+        )
+        self.code.declarations[f"declare {function}({', '.join(x.type for x in given)})"] = None
+        return self.computed(f"call {function}({', '.join(map(str, given))})", first.dtype)
 
     def shuffled(self, a: Vector, b: Vector, places: Iterable[int]) -> Vector:
         return self.computed(f"shufflevector {a}, {b}, {_mask(places)}")
@@ -157,9 +162,9 @@ class VectorAlu(Alu):
             )
         code.emit(f"store <{count} x {element}> {name}, ptr {address}, align 2")
 
-    def repeated(self, address: str) -> Vector:
-        """One float, which LLVM cannot know: it would drop `x * 1`, and with it the flush of x."""
-        one = self.code.value(f"load volatile <1 x float>, ptr {address}, align 4")
+    def repeated(self, address: str, *, is_opaque: bool = True) -> Vector:
+        """One float. If LLVM could know it, it would drop `x * 1`, and with it the flush of x."""
+        one = self.code.value(f"load {'volatile ' * is_opaque}<1 x float>, ptr {address}, align 4")
         places = _mask([0] * self.size)
         return self.computed(f"shufflevector <1 x float> {one}, <1 x float> poison, {places}")
 
@@ -177,6 +182,9 @@ class VectorAlu(Alu):
     def mul(self, a: Values, b: Values) -> Values:
         return a * b
 
+    def loose_multiply_add(self, a: Values, b: Values, c: Values) -> Values:
+        return self.intrinsic("fmuladd", a, b, self.lifted(c))
+
     def widen(self, values: Values) -> Values:
         return values.astype(np.float32)
 
@@ -192,7 +200,9 @@ class VectorAlu(Alu):
         """Of some `Lanes`, or as NumPy's, of two vectors."""
         return functools.reduce(self._larger, values[0] if len(values) == 1 else values)
 
-    def _larger(self, a: Vector, b: Vector) -> Vector:
+    def _larger(self, a: Vector, b: Any) -> Vector:
+        if a.dtype == "int32":
+            return self.intrinsic("smax", a, self.lifted(b, a.dtype))
         return self.where((a >= b) | (a != a), a, b)
 
     # As `xp`, the functions of NumPy that the arithmetic uses
@@ -203,6 +213,8 @@ class VectorAlu(Alu):
         return self.computed(f"select {condition}, {a}, {b}", a.dtype)
 
     def minimum(self, a: Vector, b: Any) -> Vector:
+        if a.dtype == "int32":
+            return self.intrinsic("smin", a, self.lifted(b, a.dtype))
         return self.where(a >= b, b, a)
 
     def clip(self, values: Vector, low: Any, high: Any) -> Vector:

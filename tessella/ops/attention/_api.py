@@ -15,6 +15,7 @@ from tessella.core._arguments import checked_flag
 from tessella.core._calls import Call, check_mask
 from tessella.errors import _ArgumentError
 from tessella.ops.attention._op import Attention
+from tessella.ops.attention._values import ByHeads
 
 
 def attention(
@@ -35,7 +36,7 @@ def attention(
     device: DeviceLike = None,
     interpret: bool = False,
 ) -> Any:
-    """Flash attention, as one kernel with a fused backward. Its values are XLA's.
+    """Flash attention, as one kernel with a fused backward. It has the chip's bits.
 
     Args:
         q: [batch, queries, heads, width], as for `jax.nn.dot_product_attention`. The batch axis
@@ -45,6 +46,7 @@ def attention(
         mask: as for `softmax`, for scores of [batch, heads, queries, keys].
         is_causal: query i sees the keys up to i.
         scale: of the scores; if None, 1 / sqrt(width).
+        approximate: take the fast reciprocal at the end, as by default.
         q_chunk_size: the queries that a core takes at a time, in multiples of 32. By default 32,
             as in ttnn, and 128 inside `offload`.
         k_chunk_size: the same for the keys.
@@ -53,6 +55,7 @@ def attention(
     Other arguments are as for `matmul`.
     """
     call = Call({"q": q, "k": k, "v": v, "mask": mask}, device, interpret)
+    call.refuse_to_interpret()
     (batch, rows, heads, width), (_, keys, key_heads, value_width) = _checked_shapes(**call.arrays)
     if scale is not None and not isinstance(scale, numbers.Real):
         raise _ArgumentError(f"scale={scale!r} is not a number; pass a float, or scale q yourself")
@@ -78,6 +81,9 @@ def attention(
     return call.bound(
         Attention,
         functools.partial(_textbook.attention, is_causal=is_causal, scale=scale),
+        lambda _: ByHeads(
+            is_causal, 1 / math.sqrt(max(width, 1)) if scale is None else float(scale)
+        ),
         shapes,
         (batch * heads, rows, value_width),
         options | chunks,

@@ -8,10 +8,9 @@ import numpy as np
 from tessella.core.graph._algebra import evaluated, narrow_shape
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._vocabulary import RESHAPES
+from tessella.ops.softmax._matches import HIDDEN
 
 _MOST_ROWS = 64
-_HIDDEN = -1e3
-"""A score that is this far down has no weight."""
 
 Index = tuple[Any, ...]
 
@@ -48,7 +47,7 @@ def visible_after(node: GraphNode, scores: Value, index: Index) -> Any:
         where = [sampled(each, index) for each in others if each.dtype == "bool"]
         return None if len(where) != 1 or where[0] is None else np.asarray(where[0], bool)
     masked = evaluated(node, [0 if x is scores else sampled(x, index) for x in node.inputs])
-    return None if masked is None or (masked[masked > _HIDDEN] != 0).any() else masked > _HIDDEN
+    return None if masked is None or (masked[masked > HIDDEN] != 0).any() else masked > HIDDEN
 
 
 def band_of(visible: np.ndarray, queries: int) -> Band | None:

@@ -9,17 +9,23 @@ import numpy as np
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.core._body import Body
 from tessella.core._op import Op
+from tessella.core._plans import timing
 from tessella.core._priced import Priced
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, Tiles, interleaved_l1
 from tessella.core._ttnn_text import call, compute_options
+from tessella.core.exact._binding import Unfused
+from tessella.core.exact._chip import Recipe
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import repeat
+from tessella.errors import TileMemoryError
 from tessella.ops.attention import _masks, _tensix
 from tessella.ops.attention._matches import attentions
+from tessella.ops.attention._values import Matched, parts_of
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.heads._op import Heads
 from tessella.sim import _program as ir
@@ -125,18 +131,38 @@ class Attention(StockOp, kw_only=True):
         return self.shape
 
     def defaults(self) -> dict[str, Any]:
-        return {"math_fidelity": "HiFi2", "fp32_accumulate": False}
+        return {"math_fidelity": "HiFi2", "fp32_accumulate": False, "approximate": True}
 
     def within(self, settings: Settings) -> Self:
         """Wide heads take smaller chunks, so that they fit."""
         widest = max(self.k.page_bytes * self.k.columns, self.q.page_bytes * self.q.columns)
         pages = max(min(_OFFLOAD_CHUNK // PAGE, self.device._usable_memory // 16 // widest), 1)
         sizes: Any = {name: pages * PAGE for name in self.unset if name in CHUNKS}
-        return dataclasses.replace(super().within(settings), **sizes)
+        op = dataclasses.replace(super().within(settings), **sizes)
+        plans = sizes and settings.optimize and self.device.family == "tensix" and not op.is_empty
+        return min(op._with_even_chunks(), key=_cycles) if plans else op
 
-    def tuned(self) -> Iterator[Self]:
-        """Chunks that cut the tokens evenly."""
+    def pinned(self) -> Self:
+        """The backward kernel's chunks change no bit here, and may have to be smaller."""
+        op, later = (
+            super().pinned(),
+            (name for name in CHUNKS if {name, _later(name)} & {*self.unset}),
+        )
+        return dataclasses.replace(op, unset=(*op.unset, *map(_later, later)))
 
+    def recipe(self, body: Body) -> Recipe | None:
+        if self.is_backward:
+            return Unfused(body)
+        return Matched(body) if parts_of(body) else None
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        is_plain = len(self.operands) == 3 and not (self.window or self.offset or self.is_decode)
+        is_whole = not any(size % PAGE for size in self.shape[1:])
+        is_usual = self.chunks == (1, 1) and not self.fp32_accumulate
+        return self.is_bfloat16 and is_plain and is_whole and is_usual
+
+    def _with_even_chunks(self) -> Iterator[Self]:
         def sizes(name: str, tokens: int, wanted: Sequence[int]) -> set[int]:
             if name not in self.unset:
                 return {getattr(self, name)}
@@ -149,7 +175,9 @@ class Attention(StockOp, kw_only=True):
                 yield dataclasses.replace(self, q_chunk_size=q, k_chunk_size=k)
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
-        return None if self.is_backward else self.differentiated(varied[: len(self.operands)])
+        op = None if self.is_backward else self.differentiated(varied[: len(self.operands)])
+        opened = (name for name in CHUNKS if _later(name) in self.unset)
+        return op and dataclasses.replace(op, unset=(*op.unset, *opened))
 
     def expanded(self) -> Sequence[Op]:
         """Masks are added up first. Heads are taken apart into the kind of memory they were in."""
@@ -229,3 +257,15 @@ class Attention(StockOp, kw_only=True):
         }
         own |= {"sliding_window_size": str(self.window)} if self.window else {}
         return super().config() | own | compute_options(self.math_fidelity, self.fp32_accumulate)
+
+
+def _later(name: str) -> str:
+    return f"backward {name}"
+
+
+def _cycles(op: Attention) -> float:
+    """Of the kernel alone."""
+    try:
+        return timing(next(each for each in op.expanded() if each.kind == op.kind)).cycles
+    except TileMemoryError:
+        return math.inf

@@ -17,7 +17,9 @@ from tessella.core._arguments import checked_choice, checked_flag
 from tessella.core._calls import Call, checked_activation
 from tessella.errors import _ArgumentError
 from tessella.ops.conv._op import Conv
+from tessella.ops.conv._values import Convolution
 from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.matmul._epilogue import Epilogue
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,7 @@ def conv2d(
     device: DeviceLike = None,
     interpret: bool = False,
 ) -> Any:
-    """activation(convolution + bias), with its halo and its reshards. Its values are XLA's.
+    """activation(convolution + bias), with its halo and its reshards. It has its matmul's bits.
 
     Args:
         x: [batch, height, width, channels]. If it is sharded, its cores do the work.
@@ -71,6 +73,7 @@ def conv2d(
     Other arguments are as for `matmul`.
     """
     call = Call({"x": x, "w": w, "bias": bias}, device, interpret)
+    call.refuse_to_interpret()
     groups = checked_integer("groups", groups, 1)
     _check_shapes(groups, **call.arrays)
     config = Conv2dConfig() if conv_config is None else conv_config
@@ -87,11 +90,14 @@ def conv2d(
     shapes = {name: array.shape for name, array in call.arrays.items()} | {
         "bias": (1, call.arrays["w"].shape[-1])
     }
+    traced = jax.make_jaxpr(values)(call.arrays["x"], call.arrays["w"])
+    convolution, biases = traced.eqns[-1], (("add", 2, ()),) * (bias is not None)
     return call.bound(
         Conv,
         values,
+        lambda _: Convolution.of(convolution, Epilogue(biases)),
         shapes,
-        jax.eval_shape(values, **call.arrays).shape,
+        convolution.outvars[0].aval.shape,
         {
             "math_fidelity": math_fidelity,
             "fp32_accumulate": fp32_accumulate,

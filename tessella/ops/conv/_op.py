@@ -5,17 +5,20 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home
 from tessella.core._ttnn_text import call, compute_options
-from tessella.core.graph._graph import GraphNode
+from tessella.core.graph._graph import GraphNode, Match, Subject
 from tessella.core.programs._vertices import Spread
 from tessella.ops.conv import _tensix
+from tessella.ops.conv._values import Convolution
 from tessella.ops.conv._windows import Windowed
 from tessella.ops.copy._op import Copy
 from tessella.ops.matmul import _ipu
+from tessella.ops.matmul._epilogue import Chain
 from tessella.ops.matmul._op import Matmul
 from tessella.sim._program import Program
 
@@ -24,6 +27,7 @@ _MOST_TAPS = 1024
 
 class Conv(Windowed, kw_only=True):
     kind, computes, contracts = "conv2d", ("convolution",), True
+    computes_exactly, has_weights = ("conv_general_dilated",), True
     groups: Annotated[int, "groups"] = 1
     sums_images: Annotated[bool, "sums_images"] = False
     """As the gradient of a kernel does, whose channels are the images."""
@@ -67,6 +71,15 @@ class Conv(Windowed, kw_only=True):
         )
         return op.as_matmul() if op.is_pointwise else op
 
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        if not all("float" in each.dtype for each in node.inputs) or not (op := cls.select(node)):
+            return None
+        shape, channels = node.outputs[0].shape, node.params["dimension_numbers"][2][1]
+        chain = Chain(op, (node,), tuple(node.inputs), math.prod(shape[channels + 1 :]))
+        chain = chain.longest(found)
+        return chain.match(Convolution.of(node.origin, chain.epilogue))
+
     @property
     def is_pointwise(self) -> bool:
         same_pixels = self.operands[0].shape[:3] == self.result.shape[:3]
@@ -99,7 +112,13 @@ class Conv(Windowed, kw_only=True):
             dataclasses.replace(t, shape=(1, *s))
             for t, s in ((x, (m, k)), (w, (k, n)), (self.result, (m, n)))
         )
-        fields = {"operands": (a, b, *bias), "result": made, "activation": self.activation}
+        fields: dict[str, Any] = {
+            "operands": (a, b, *bias),
+            "result": made,
+            "activation": self.activation,
+        }
+        if not (self.is_pointwise or self._unfolds):  # a block is a row of the kernel
+            fields["in0_block_w"] = ceil_div(k // self.kernel[0], PAGE)
         return self.launching(Matmul, name="matmul", unset=self.unset, **fields)
 
     def expanded(self) -> Sequence[Op]:

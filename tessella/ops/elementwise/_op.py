@@ -5,17 +5,22 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tags import Included
 from tessella.core._tensor import Home, Tensor
+from tessella.core.exact._chip import Recipe
 from tessella.core.graph._algebra import arrays, behind
 from tessella.core.graph._graph import GraphNode, Match, Subject
 from tessella.core.graph._vocabulary import ELEMENTWISE
 from tessella.core.programs._products import activation_of
 from tessella.core.programs._streams import elementwise_program
+from tessella.numerics.tensix._unary import TABULATED
 from tessella.ops.elementwise._matches import Chain, activations, dropouts
+from tessella.ops.elementwise._values import BINARY, UNARY, elementwise
 from tessella.sim._program import Program
+from tessella.sim.machines._stock_prices import SIMPLE
 
 _TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
 _KEYS = ("random_seed", "random_split", "random_fold_in")
@@ -25,6 +30,7 @@ class Elementwise(StockOp):
     """Its `activation` is taken of the first operand of a product, or of the result of a sum."""
 
     kind, computes = "elementwise", tuple(ELEMENTWISE)
+    computes_exactly = (*BINARY, "add_any", "square", "integer_pow", "exp", "sqrt", "cast")
 
     @classmethod
     def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
@@ -51,6 +57,33 @@ class Elementwise(StockOp):
             )
         # The host works out keys.
         yield from (Match(node, [], [], Included()) for node in found.named(*_KEYS))
+
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        """Under a policy's format, the model's own casts do nothing."""
+        is_free = node.name == "cast" and (
+            node.settings.activations or node.inputs[0].dtype == node.outputs[0].dtype
+        )
+        if is_free or node.params.get("y", 2) != 2 or "float" not in node.inputs[0].dtype:
+            return None
+        op = cls.select(node, name=ELEMENTWISE.get(node.name, "mul"))
+        return Match(node, node.inputs, [], op, function=elementwise)
+
+    def recipe(self, body: Body) -> Recipe | None:
+        is_known = self.name in (*UNARY, "mul") and len(body.closed.in_avals) == len(self.operands)
+        return elementwise if is_known else None
+
+    @property
+    def rounds(self) -> bool:
+        return super().rounds and self.name not in (*SIMPLE, "cast", "copy", "relu", "relu6")
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        if self.name == "cast":
+            return self.device.family == "tensix" and self.result.dtype in self.device.dtypes
+        has_scalar = self.name != "mul" and any(each.size == 1 for each in self.operands)
+        is_compared = self.name in (*BINARY[:3], *TABULATED) and not self.activation
+        return self.is_bfloat16 and is_compared and not has_scalar
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         op = None if self.is_backward else self.differentiated(varied[: len(self.operands)])

@@ -95,6 +95,10 @@ class Gather(StockOp, kw_only=True):
             yield Match(last, [table], cone(last, [ids], {*derived, result}), price)
             yield Match(node, [table], [], price)
 
+    @property
+    def rounds(self) -> bool:
+        return self.name == "scatter" and super().rounds
+
     def backward(self, varied: Sequence[bool]) -> Op | None:
         return dataclasses.replace(self, name="scatter") if self.name == "gather" else None
 

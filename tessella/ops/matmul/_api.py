@@ -17,7 +17,9 @@ from tessella.core._calls import Call, checked_activation
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul._configs import ProgramConfig, configured
+from tessella.ops.matmul._interpreted import Interpreted
 from tessella.ops.matmul._op import Matmul
+from tessella.ops.matmul._values import Broadcasting
 
 
 def matmul(
@@ -36,7 +38,7 @@ def matmul(
     device: DeviceLike = None,
     interpret: bool = False,
 ) -> Any:
-    """activation(a @ b + bias), as one kernel. Its values are XLA's.
+    """activation(a @ b + bias), as one kernel. It has the chip's bits.
 
     A setting that is None is that of the `offload` around the call, or else ttnn's default.
 
@@ -49,13 +51,14 @@ def matmul(
         math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`.
         fp32_accumulate: keep partial sums in float32.
         packer_l1_acc: add up the blocks of K in L1.
-        in0_block_w: the pages of K in a block.
+        in0_block_w: the pages of K in a block. By default 2 for a small product, as in ttnn, and 4
+            for a large one; or the next below that divides K.
         program_config: one of the `Matmul...ProgramConfig`s, or `ttnn` for the split that ttnn
             takes when it is given none. If None, the fastest of a few splits.
         data_format: the result's; if None, a's.
         memory_config: where the result goes, on Tensix. If None, a's memory, or DRAM for shards.
         device: the chip; if None, that of the placed operands, else the default device.
-        interpret: must be False, since the tile program carries no data.
+        interpret: on Tensix, run the tile program itself. It is slow, and gives the same bits.
     """
     call = Call({"a": a, "b": b, "bias": bias}, device, interpret)
     (*batch, m, k), (*own, _, n) = _checked_shapes(**call.arrays)
@@ -84,6 +87,7 @@ def matmul(
     return call.bound(
         Matmul,
         functools.partial(_textbook.matmul, activation=None),
+        lambda op: Interpreted(op) if call.interpret else Broadcasting(op.takes_batched_kernel),
         {"a": (matrices, rows, k), "b": (matrices, k, n), "bias": (1, n)},
         (matrices, rows, n),
         {

@@ -1,7 +1,6 @@
 """A product of [batch, M, K] by [batch or 1, K, N], perhaps with a bias and an activation."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
@@ -9,6 +8,7 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._op import Op
+from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home, Tensor, Tiles, sharded_home, usual_shardings
 from tessella.core._ttnn_text import compute_options
@@ -19,16 +19,16 @@ from tessella.core.programs._vertices import Spread
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._configs import described
-from tessella.ops.matmul._splits import Split, k_block, splits
+from tessella.ops.matmul._matches import contraction
+from tessella.ops.matmul._splits import Split, k_block, planned_k_block, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
 from tessella.ops.reduce._op import Reduce
 from tessella.sim import _program as ir
 
-_K_BLOCKS = (2, 4, 8, 16)
-
 
 class Matmul(StockOp, kw_only=True):
     kind, computes, contracts = "matmul", ("dot_general",), True
+    computes_exactly, has_weights = computes, True
     split: Annotated[Split | None, "split"] = None
     splits_as_ttnn: Annotated[bool, "splits_as_ttnn"] = False
     """Without a `split`, whether it takes ttnn's default or the fastest of a few."""
@@ -73,6 +73,44 @@ class Matmul(StockOp, kw_only=True):
                 made = Tensor((groups, m, n), result.dtype)
                 price = cls.open(found.device, name="ragged_dot", operands=operands, result=made)
                 yield Match(node, [a, b], [], price)
+
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        are_floats = all("float" in each.dtype for each in node.inputs)
+        op = cls.select(node) if are_floats else None
+        return contraction(node, op, found) if isinstance(op, cls) else None
+
+    def within(self, settings: Settings) -> Self:
+        op, is_open = super().within(settings), not (self.in0_block_w or self.splits_as_ttnn)
+        plans = is_open and settings.optimize and self.device.family == "tensix"
+        return dataclasses.replace(op, in0_block_w=planned_k_block(op)) if plans else op
+
+    def pinned(self) -> Self:
+        depth = k_block(self) if self.device.family == "tensix" else None
+        return dataclasses.replace(super().pinned(), in0_block_w=depth)
+
+    @property
+    def takes_batched_kernel(self) -> bool:
+        """Where that changes a bit."""
+        if self.split:
+            return self.split.kernel == "batched"
+        return self.pages[0] > 1 and not (self.splits_as_ttnn or self.operands[1].in_banks)
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        """ttsim refuses Wormhole's float32 reload, except in the batched kernel."""
+        arrays, k, has_bias = (*self.operands, self.result), self.pages[2], len(self.operands) > 2
+        if self.device.family == "ipu" or any(x.shard or x.in_banks for x in arrays):
+            return False
+        if self.result.dtype == "bfloat4_b" or any(
+            x.dtype not in self.device.dtypes for x in arrays
+        ):
+            return False
+        reloads = k > k_block(self) and not (has_bias and self.packer_l1_acc)
+        is_refused = reloads and self.device.architecture == "Wormhole"
+        is_refused &= not self.takes_batched_kernel
+        is_unknown = self.fp32_accumulate and (is_refused or self.activation not in (None, "relu"))
+        return not is_unknown and not k % k_block(self) and self.activation != "relu6"
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         """JAX's own derivative of any other is matmuls already."""
@@ -146,27 +184,21 @@ class Matmul(StockOp, kw_only=True):
         return _ipu.spread(self, *self._sizes)
 
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
-        """The result is cut as A is, or any way if A is interleaved."""
+        """The result is cut as A is, or any way if A is interleaved. A block divides A's shards."""
         (a, *others), result = self.operands, self.result
         if self.pages[0] > 1 or self.split or self.is_backward or others[0].in_banks:
             return
-        for home in homes:
+        for home in (
+            each
+            for each in homes
+            if not min((each.shard or (0, 0))[1], self.pages[2]) % k_block(self)
+        ):
             parts = home.across if len(home.cores) > home.across or result.bands > 1 else self.cores
             shard = (home.shard or (0, 0))[0], ceil_div(result.columns, parts)
             if made := sharded_home(result, shard, self.device):
                 yield self.relocated([a.at(home), *others], [result.at(made)])
         for made in () if a.shard else usual_shardings(result, self.device, self.cores):
             yield self.relocated(self.operands, [result.at(made)])
-
-    def tuned(self) -> Iterator[Self]:
-        """A block divides K, and A's shards."""
-        if self.in0_block_w or self.split or self.splits_as_ttnn or self.is_backward:
-            yield self
-            return
-        k = min((self.operands[0].shard or (0, self.pages[2]))[1], self.pages[2])
-        dividing = (next(d for d in range(most, 0, -1) if not k % d) for most in _K_BLOCKS)
-        for depth, _ in itertools.groupby(dividing):
-            yield dataclasses.replace(self, in0_block_w=depth)
 
     def config(self) -> dict[str, str]:
         if self.device.family == "ipu":

@@ -11,6 +11,7 @@ from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
+from tessella.core._tensor import even_share
 from tessella.core.programs import _pieces as pieces
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 # What ttnn chooses when it is given no program config (tt-metal's matmul_program_config.cpp).
 _LINE_K_BLOCK, _GRID_K_BLOCK, _SHARDED_K_BLOCK = 2, 4, 8
 _NARROW, _LARGEST_BLOCK = 8, 16
+_SMALL_K, _SMALL_N = 8, 4
+"""In pages. Beyond both, ttnn's block depends on M and on the chip."""
 
 Kernel = Literal["multicast", "batched", "banks"]
 
@@ -51,17 +54,47 @@ def splits(op: Matmul) -> list[Split]:
         return [_ttnns(op)]
     lines = [_line(op, "tall"), _line(op, "wide")]
     whole = [Split(_rows_of_a_batch(op), n, "batched")] * (batch > 1)
+    if whole and op.fp32_accumulate and op.pages[2] > k_block(op):  # the kernels' bits differ
+        return whole
     return list(dict.fromkeys([min(_grids(op), key=lambda s: _load(op, s)), *lines, *whole]))
 
 
 def k_block(op: Matmul) -> int:
-    """It changes bits, so it depends on no layout, unless ttnn's own choice is asked for."""
-    depth = op.in0_block_w or _GRID_K_BLOCK
-    if not op.in0_block_w and op.operands[1].in_banks and op.pages[1] == 1:
-        depth = _SHARDED_K_BLOCK
-    elif not op.in0_block_w and op.splits_as_ttnn:
-        depth = _ttnns_k_block(op)
-    return min(depth, op.pages[2])
+    """It changes bits, so it depends on no layout, unless that is asked for or nothing else fits.
+
+    Nor does it depend on M, so that a batch has the bits of its members.
+    """
+    (_, m, k, n), b = op.pages, op.operands[1]
+    if op.in0_block_w:
+        return min(op.in0_block_w, k)
+    if op.splits_as_ttnn:
+        depth = _SHARDED_K_BLOCK if b.in_banks and m == 1 else _ttnns_k_block(op)
+    else:
+        is_small = k <= _SMALL_K or n <= _SMALL_N
+        depth = _dividing(k, _LINE_K_BLOCK if is_small else _GRID_K_BLOCK)
+    depth = min(depth, k)
+    if b.in_banks and splits(op)[0].kernel == "banks":
+        row = 3 * ceil_div(n, bank_readers(op)) * b.page_bytes
+        while depth > 1 and depth * row > pieces.free_bytes(op) // 2:
+            depth //= 2
+    return depth
+
+
+def planned_k_block(op: Matmul) -> int:
+    """With an eye to the layouts: it divides A's shards, if K is cut over the grid's columns."""
+    k, (width, _) = op.pages[2], op.device.grid or (1, 1)
+    shard = even_share(k, width)
+    if shard > 1 and not k % shard:
+        return _dividing(shard, _SHARDED_K_BLOCK)
+    return _dividing(k, _GRID_K_BLOCK)
+
+
+def bank_readers(op: Matmul) -> int:
+    return min(op.device._dram_banks * op.dram_readers, op.device.num_tiles, op.pages[3])
+
+
+def _dividing(pages: int, most: int) -> int:
+    return next(size for size in range(most, 0, -1) if not pages % size)
 
 
 def grid_of(op: Matmul, split: Split) -> tuple[int, int, int]:
@@ -96,7 +129,7 @@ def _ttnns_k_block(op: Matmul) -> int:
     (a, b, *_), k, (width, _) = op.operands, op.pages[2], op.device.grid or (1, 1)
     if a.shard and a.shard[1] < a.columns:
         return min(a.shard[1], _SHARDED_K_BLOCK)
-    if a.home or b.home or op.result.home or _ttnns_line(op):
+    if a.home or b.home or op.result.home or _ttnns_line(op) or op.pages[1] == 1:
         return 1 if k % _LINE_K_BLOCK else _LINE_K_BLOCK
     return 1 if k % width else k // width
 

@@ -21,7 +21,7 @@ from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
 from tessella.core.programs._products import epilogue, products, reloaded, shared
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
-from tessella.ops.matmul._splits import Split, grid_of, k_block
+from tessella.ops.matmul._splits import Split, bank_readers, grid_of, k_block
 from tessella.sim import _program as ir
 
 if TYPE_CHECKING:
@@ -137,14 +137,8 @@ def _multiplied(op: Matmul, m: int, k: int, n: int, sub: tuple[int, int] | None 
 
 def dram_sharded_program(op: Matmul) -> ir.Program:
     (a, b, *bias), result, (batch, m, k, n) = op.operands, op.result, op.pages
-    cores = min(op.device._dram_banks * op.dram_readers, op.device.num_tiles, n)
-    own_n, depth = ceil_div(n, cores), k_block(op)
-    while (
-        not op.in0_block_w
-        and depth > 1
-        and (3 * depth * own_n * b.page_bytes > pieces.free_bytes(op) // 2)
-    ):
-        depth //= 2
+    cores, depth = bank_readers(op), k_block(op)
+    own_n = ceil_div(n, cores)
     rings = [
         ring("a", a.dtype, 2 * depth),
         ring("b", b.dtype, 3 * depth * own_n),

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from tessella.core._tags import MODELLED
 from tessella.core.graph._algebra import VIEWS, arrays, behind, narrow_shape
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 
@@ -61,6 +62,7 @@ def modulated(node: GraphNode, op: Norm, found: Subject) -> Iterator[Match]:
             inputs=tuple((role, given[role].dtype) for role in roles),
             outputs=(*op.outputs[:-1], ("y", last.outputs[-1].dtype)),
             group_axes=max(groups),
+            bits=MODELLED,
             zero_centered_gamma=is_zero_centered,
         )
         yield Match(last, [given[role] for role in roles], inner, price.at(shape), shown)

@@ -9,17 +9,22 @@ from typing import Annotated, Any, Literal, Self
 import jax
 from jax.interpreters import mlir
 
+from tessella._frozen import Frozen
 from tessella.chips._description import PAGE
 from tessella.chips._formats import is_held_as_float32
 from tessella.core._primitive import Pair, primitive
 from tessella.core._stock import FIDELITIES
+from tessella.core._tags import TTSIM
 from tessella.core._tensor import Home, Tensor
 from tessella.core._ttnn_text import call, compute_options, grid_size
+from tessella.core.exact._chip import Chip, narrowed, widened
+from tessella.core.exact._products import ALU, compute_of
 from tessella.core.graph._graph import Graph, GraphNode, Match, Subject
 from tessella.core.programs._rings import BLOCK
 from tessella.core.rows._job import Job
 from tessella.numerics._expression import Extent, Node
-from tessella.numerics._matrix_unit import ttnn_norm
+from tessella.numerics.tensix._rounding import packed
+from tessella.numerics.tensix._rows import norm as ttnn_norm
 from tessella.ops.collective._op import check_linked
 from tessella.ops.norm import _derivatives, _kcat
 from tessella.ops.norm._math import norm_results
@@ -36,6 +41,8 @@ _PRIMALS = {f"d{role}": role for role in (*_PARAMETERS, *_FULL)} | {"dy again": 
 """Of each tangent or cotangent. A kcat operand holds y twice."""
 _EXTENTS = dict.fromkeys(_PARAMETERS, Extent.PER_COLUMN) | dict.fromkeys(_FULL, Extent.FULL)
 """Any other role is a statistic of one chip's part of each row."""
+_WIDEST_COMPARED = 1024
+"""Far wider rows take another of ttnn's kernels."""
 
 
 class Norm(RowOp, kw_only=True):
@@ -54,6 +61,7 @@ class Norm(RowOp, kw_only=True):
     phase: Annotated[Literal["whole", "statistics", "merge"], "phase"] = "whole"
     chips: Annotated[int, "chips"] = 1
     """How many share each row. Their kernels have two phases, with an all-gather between."""
+    bits: Annotated[str, "bits"] = TTSIM
     chip_axes: tuple[str, ...] = ()
     """The manual mesh axes over which each row is spread."""
     formats: tuple[tuple[str, str], ...] = ()
@@ -79,6 +87,31 @@ class Norm(RowOp, kw_only=True):
                 and not op.interpret
             ):
                 yield from modulated(node, op, found)
+
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        """Without a policy's formats, it has its values already."""
+        op = node.params["op"]
+        price = op.at(node.inputs[0].shape)
+        moves = node.settings.activations and price.can_move and not op.chip_axes
+        return Match(node, node.inputs, [], price, function=_InFormats(op)) if moves else None
+
+    def known_as(self, bits: str) -> Self:
+        return dataclasses.replace(self, bits=bits)
+
+    @property
+    def best_bits(self) -> str:
+        return self.bits
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        dtypes = {dtype for _, dtype in self.inputs + self.outputs}
+        if self.strategy == "ttnn":
+            is_interleaved = not any(home.shard for _, home in self.homes)
+            is_plain = is_interleaved and self.shape[-1] <= _WIDEST_COMPARED
+            return is_plain and dtypes in ({"float32"}, {"bfloat16"})
+        is_plain = self.name == "layer_norm" and not self.zero_centered_gamma
+        return is_plain and dtypes == {"float32"} and self.device.architecture == "Blackhole"
 
     def backward(self, varied: Sequence[bool]) -> Self | None:
         given = itertools.compress(self.inputs, varied)
@@ -227,15 +260,13 @@ class Norm(RowOp, kw_only=True):
     def values(self, *operands: jax.Array, host: Host = ANY_HOST) -> Sequence[jax.Array]:
         if self.strategy != "ttnn" or not operands[0].size:
             return super().values(*operands, host=host)
-        found = ttnn_norm(
-            aligned(self, operands),
-            dtype=self.stored_as("x", self.dtype),
-            eps=self.eps,
-            subtracts_mean=self.subtracts_mean,
-            phases=FIDELITIES[self.math_fidelity],
-            fp32_accumulate=self.fp32_accumulate,
-        )
-        return [found[role].astype(dtype) for role, dtype in self.outputs]
+        compute = compute_of(self.device, FIDELITIES[self.math_fidelity], self.fp32_accumulate)
+        given = {role: widened(x) for role, x in aligned(self, operands).items()}
+        found = ttnn_norm(compute, given, eps=self.eps, subtracts_mean=self.subtracts_mean)
+        return [
+            narrowed(packed(ALU, found[role], self.stored_as(role, dtype)), dtype)
+            for role, dtype in self.outputs
+        ]
 
     def joined(self, role: str, parts: Sequence[jax.Array]) -> jax.Array:
         width = self.own_width(role)
@@ -253,6 +284,19 @@ class Norm(RowOp, kw_only=True):
     def pruned(self, used: Sequence[bool]) -> Self | None:
         """The forward kernels obey `write_h` instead."""
         return None if self.mode == "forward" else super().pruned(used)
+
+
+class _InFormats(Frozen):
+    """The recipe for a norm whose arrays are in a policy's formats."""
+
+    op: Norm
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        op, typed = self.op, (*chip.op.inputs, *chip.op.outputs)
+        formats = {n if op.is_parameter(n) else _PRIMALS.get(n, n): dtype for n, dtype in typed}
+        inputs, outputs = (tuple((n, "float32") for n, _ in x) for x in (op.inputs, op.outputs))
+        wide = dataclasses.replace(op, inputs=inputs, outputs=outputs, formats=(*formats.items(),))
+        return wide.bind(*(chip.loaded(*each) for each in enumerate(operands)))
 
 
 def extent_of(role: str) -> Extent:

@@ -54,6 +54,10 @@ class Pool(Windowed):
             is_backward=is_backward,
         )
 
+    @property
+    def rounds(self) -> bool:
+        return self.name != "max_pool"
+
     def kernel_program(self) -> ir.Program:
         pixels = min(self.share[0] * PAGE, math.prod(self.result.shape[:3]))
         pages = ceil_div(self.channels, PAGE) * ceil_div(math.prod(self.kernel), PAGE)

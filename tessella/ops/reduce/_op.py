@@ -10,18 +10,22 @@ from tessella._integers import ceil_div
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, Tiles
-from tessella.core.graph._graph import GraphNode
+from tessella.core.graph._graph import GraphNode, Match, Subject
+from tessella.core.graph._passes import followers
+from tessella.core.graph._vocabulary import RESHAPES
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
 from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.reduce._values import Extreme, Sum
 from tessella.ops.sampling._op import Sampling
 from tessella.sim import _program as ir
 
 
 class Reduce(StockOp, kw_only=True):
     kind, computes, has_operand_shape = "reduce", ("reduce",), True
+    computes_exactly = computes
     axes: Annotated[tuple[int, ...], "axes"]
     across_tiles: Annotated[bool, "across_tiles"] = False
     """Whether the tiles' results are then added up."""
@@ -47,6 +51,36 @@ class Reduce(StockOp, kw_only=True):
         axes = tuple(range(node.outputs[0].size > 1, len(shape)))
         operands = a.tensor(shape), b.tensor(shape)
         return super().select(node, name="reduce", operands=operands, axes=axes)
+
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        """A sum takes in the number that it is then scaled by, and a cast."""
+        if node.params.get("by") not in ("sum", "max", "min") or not node.inputs[0].shape:
+            return None
+        nodes, scale, op = [node], 1.0, cls.select(node)
+        if node.params["by"] != "sum":
+            recipe = Extreme(node.params["by"], node.params["axes"])
+            return Match(node, node.inputs, [], op, function=recipe)
+        for after, y in followers(node, found):
+            number = next((x.scalar for x in after.inputs if x is not y), None)
+            if number and (after.name == "mul" or (after.name == "div" and after.inputs[0] is y)):
+                scale *= number if after.name == "mul" else 1 / number
+            elif after.name not in ("cast", "reshape", "squeeze", "broadcast_in_dim"):
+                break
+            nodes.append(after)
+        while nodes[-1].name in RESHAPES:
+            nodes.pop()
+        total = Sum(node.params["axes"], scale, nodes[-1].outputs[0].shape)
+        return Match(nodes[-1], node.inputs, nodes[:-1], op, function=total)
+
+    def defaults(self) -> dict[str, Any]:
+        is_wormhole = self.device.architecture == "Wormhole"
+        return {"math_fidelity": "HiFi3" if is_wormhole else "HiFi4", "fp32_accumulate": True}
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        rank = len(self.shape)
+        return self.is_bfloat16 and self.axes in ((rank - 1,), (rank - 2,))
 
     def expanded(self) -> Sequence[Op]:
         if len(self.operands) == 1:

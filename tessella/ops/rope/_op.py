@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
+from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor
+from tessella.core.exact._binding import Unfused
+from tessella.core.exact._chip import Recipe
 from tessella.core.graph._algebra import behind
 from tessella.core.graph._graph import Match, Subject
 from tessella.core.programs import _pieces as pieces
@@ -35,6 +38,13 @@ class Rope(StockOp, kw_only=True):
             result = Tensor(x.shape, each.last.outputs[0].dtype)
             price = cls.open(found.device, name="rope", result=result, **fields)
             yield Match(each.last, [each.x, table], inner, price)
+
+    def recipe(self, body: Body) -> Recipe:
+        return Unfused(body)
+
+    @property
+    def rounds(self) -> bool:
+        return True
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         """The opposite rotation."""

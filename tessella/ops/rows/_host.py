@@ -7,12 +7,11 @@ import jax
 from jax.interpreters import mlir
 
 from tessella._frozen import Frozen
-from tessella._jax_versions import is_for_export
 from tessella.core import _meshes
+from tessella.core._backend import calls_native, is_on_cpu
 from tessella.numerics._expression import Node
 from tessella.numerics._xla import evaluate_exactly
 from tessella.numerics.native._call import evaluate_natively
-from tessella.ops.rows._backend import wants_native
 
 
 class Host(Frozen):
@@ -22,12 +21,7 @@ class Host(Frozen):
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> Self:
-        avals: Sequence[Any] = ctx.avals_in
-        on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
-        # An exported program outlives this process, and XLA cannot cut a native call over devices.
-        may_call = on_cpu and not is_for_export(ctx) and _meshes.sees_whole_arrays(ctx)
-        may_call &= not any(_meshes.is_symbolic(aval.shape) for aval in avals)
-        return cls(on_cpu, _meshes.is_left_to_compiler(ctx), may_call and wants_native())
+        return cls(is_on_cpu(ctx), _meshes.is_left_to_compiler(ctx), calls_native(ctx))
 
     def evaluate(
         self, results: Sequence[tuple[Node, str]], operands: Mapping[str, jax.Array], **rows: Any

@@ -23,6 +23,7 @@ from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placehold
 from tessella.core._op import Op
 from tessella.core._plans import check_fit, plan
 from tessella.core._primitive import Batched
+from tessella.core._tags import MODELLED
 from tessella.core._tensor import Home, Tensor, Tiles
 from tessella.core.programs._layout import Layout, Operand
 from tessella.core.rows._job import Job, Result
@@ -127,6 +128,10 @@ class RowOp(Op, kw_only=True):
     def extents(self) -> tuple[int, ...]:
         rows, width = super().extents
         return ceil_div(rows, len(self.tiles or [0])), width
+
+    @property
+    def best_bits(self) -> str:
+        return MODELLED
 
     @property
     def sums_rows(self) -> bool:

@@ -44,6 +44,10 @@ class Sampling(StockOp):
         return super().select(node, name="argmax", operands=operands, result=result)
 
     @property
+    def rounds(self) -> bool:
+        return False
+
+    @property
     def published_kind(self) -> str:
         return super().published_kind and "topk" * (self.name == "top_k")
 

@@ -8,7 +8,9 @@ from tessella.chips._description import DeviceLike
 from tessella.core._arguments import checked_flag
 from tessella.core._calls import Call, check_mask
 from tessella.errors import _ArgumentError
+from tessella.ops.softmax._interpreted import Interpreted
 from tessella.ops.softmax._op import Softmax
+from tessella.ops.softmax._values import LastAxis
 
 
 def softmax(
@@ -23,13 +25,13 @@ def softmax(
     device: DeviceLike = None,
     interpret: bool = False,
 ) -> Any:
-    """Softmax over the last axis, as one kernel with a fused backward. Its values are XLA's.
+    """Softmax over the last axis, as one kernel with a fused backward. It has the chip's bits.
 
     Args:
         mask: booleans that are True where x counts, or floats that are added to it. It must
             broadcast to x. A row that is all False gives zeros.
         approximate: take the fast exponential, as ttnn does by default.
-        numeric_stable: first subtract each row's maximum. Timing only.
+        numeric_stable: first subtract each row's maximum.
         memory_config: where the result goes, on Tensix. If None, where x is.
 
     Other arguments are as for `matmul`.
@@ -47,6 +49,7 @@ def softmax(
     return call.bound(
         Softmax,
         _textbook.softmax,
+        lambda op: Interpreted(op) if call.interpret else LastAxis(),
         shapes,
         shapes["x"],
         options,

@@ -13,6 +13,8 @@ MASKING = ("select", "add")
 _BEFORE = (*SAME, *MASKING, "sub", "mul", "div", "transpose")
 _EXPONENTIALS = ("exp", "exp2")
 _FURTHEST_BACK = 8
+HIDDEN = -1e3
+"""A score that is this far down has no weight."""
 
 
 class Found(NamedTuple):
@@ -25,6 +27,27 @@ class Found(NamedTuple):
 
     def axis_in(self, value: Value) -> int:
         return self.known[value].order.index(self.axis)
+
+    @property
+    def slope(self) -> float:
+        """What x is multiplied by on its way to the exponential."""
+        row = self.known[self.last.outputs[0]].row
+        return float(np.log(row[-1] / row[0]) / (ROW[-1] - ROW[0]))
+
+
+def is_plain(core: Found) -> bool:
+    """Whether it keeps x's axes, and has no mask but one that x is already hidden by."""
+    (y,), before = core.last.outputs, core.x.producer
+    is_in_order = y.shape == core.x.shape and core.known[y].order == tuple(range(len(y.shape)))
+    if not core.masks or not before or before.name != "select":
+        return is_in_order and not core.masks
+    fill, mask = before.inputs[-1].scalar, behind(before.inputs[0], [])
+    return is_in_order and core.masks == [mask] and fill is not None and fill <= HIDDEN
+
+
+def hides(node: GraphNode, core: Found) -> bool:
+    """Whether it selects by the mask that the softmax's operand is hidden by."""
+    return node.name == "select" and [behind(node.inputs[0], [])] == core.masks
 
 
 def exponentials(found: Subject) -> Iterator[GraphNode]:

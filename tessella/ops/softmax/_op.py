@@ -5,16 +5,22 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, Tiles
+from tessella.core.exact._binding import Unfused
+from tessella.core.exact._chip import Recipe
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
 from tessella.ops.softmax._matches import exponentials, softmaxes
+from tessella.ops.softmax._values import Matched, plain_softmax
 from tessella.sim import _program as ir
 
+_WIDEST_COMPARED = 128
 _LARGEST, _DIVIDE = Sweep([("reduce", 1)], ["copy"]), [("mul", 1)]
 _BACKWARD = [Sweep([("mul", 2), ("reduce", 1)], ["copy"]), Sweep([("add", 1), ("mul", 2)])]
 
@@ -38,7 +44,19 @@ class Softmax(StockOp, kw_only=True):
             yield Match(each.last, [x, *masks], each.inner, price)
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"approximate": True}
+        is_wide = self.dtype == "float32"
+        return super().defaults() | {"approximate": True, "fp32_accumulate": is_wide}
+
+    def recipe(self, body: Body) -> Recipe | None:
+        if self.is_backward:
+            return Unfused(body)
+        return Matched(body) if plain_softmax(body) else None
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        is_plain = len(self.operands) == 1 and not self.operands[0].shard
+        width = self.shape[-1]
+        return self.is_bfloat16 and is_plain and width <= _WIDEST_COMPARED and not width % PAGE
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         """It reads the result, which is as large as the operand that stands for it."""

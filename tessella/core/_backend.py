@@ -3,10 +3,13 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+from jax.interpreters import mlir
 
-from tessella._jax_versions import is_jitted
+from tessella._jax_versions import is_for_export, is_jitted
+from tessella.core import _meshes
 from tessella.core._arguments import checked_choice
 from tessella.errors import UnsupportedError
 from tessella.numerics.native._library import why_unavailable
@@ -29,6 +32,17 @@ def cpu_backend(name: str) -> Iterator[None]:
         )
     with _chosen(backend):
         yield
+
+
+def calls_native(ctx: mlir.LoweringRuleContext) -> bool:
+    """An exported program outlives this process, and XLA cannot cut a native call over devices."""
+    avals: Any = ctx.avals_in
+    may_call = is_on_cpu(ctx) and not is_for_export(ctx) and _meshes.sees_whole_arrays(ctx)
+    return may_call and not any(_meshes.is_symbolic(a.shape) for a in avals) and wants_native()
+
+
+def is_on_cpu(ctx: mlir.LoweringRuleContext) -> bool:
+    return tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
 
 
 def wants_native() -> bool:

@@ -1,0 +1,229 @@
+"""Rewrites a jaxpr, so that each op has the values of the kernel that it will be priced as."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Var
+
+from tessella._frozen import Frozen
+from tessella.core._body import Body
+from tessella.core._op import Op, op_classes
+from tessella.core._priced import Priced
+from tessella.core._primitive import Rules, primitive
+from tessella.core._scope import Settings, settings_of
+from tessella.core._tags import MODELLED, TTSIM
+from tessella.core.exact import _held
+from tessella.core.exact._chip import Chip, Kernel, narrowed, widened
+from tessella.core.exact._exact import Exact, Rounded
+from tessella.core.exact._held import UNKNOWN, Held
+from tessella.core.graph import _jaxprs
+from tessella.core.graph._algebra import subject
+from tessella.core.graph._from_jaxpr import from_jaxpr
+from tessella.core.graph._graph import GraphNode, Match, Value
+
+_WITH_RULES = (*_jaxprs.CUSTOM, "custom_lin", "priced_tangent")
+
+
+class Binding:
+    """Under `values="xla"`, only the public kernels are bound."""
+
+    def __init__(
+        self, jaxpr: Any, given: Sequence[Held], settings_at: Callable[[Any], Settings]
+    ) -> None:
+        self._graph = graph = from_jaxpr(jaxpr)
+        for node in graph.nodes:
+            node.settings = settings_at(node.origin)
+        _held.mark_loaded(graph, given)
+        self._formats = {x: held.format for x, held in zip(graph.arguments, given, strict=True)}
+        self._order = {node: i for i, node in enumerate(graph.nodes)}
+        self.held: dict[Any, list[Held]] = {}
+        """For the operands of each equation that has bodies, by its first result."""
+
+    def jaxpr(self, *, is_whole_call: bool = False) -> Any:
+        graph = self._graph
+        if is_whole_call:
+            _held.unmark_returned(graph)
+        matches, eqns = self._matches(), []
+        for node in graph.nodes:
+            if match := matches.get(node):
+                eqns.append(self._bound(match))
+                continue
+            self._formats |= dict.fromkeys(node.outputs, _held.format_after(node, self._formats))
+            if node.regions and node.outputs:
+                self.held[node.origin.outvars[0]] = list(map(self._held, _operands(node)))
+            eqns.append(node.origin)
+        results = [self._returned(x, eqns) if is_whole_call else x.origin for x in graph.results]
+        return _jaxprs.pruned(graph.origin.replace(eqns=eqns, outvars=results))
+
+    def _matches(self) -> Mapping[GraphNode, Match]:
+        """By their last nodes. Of two that overlap, the one that starts first is taken."""
+        graph = self._graph
+        if not (nodes := [node for node in graph.nodes if _takes_a_kernel(node)]):
+            return {}
+        found = subject(graph.nodes, graph.results, nodes[0].settings.device, is_lowered=False)
+        computing, taken, matches = _computing(), set[GraphNode](), {}
+        for node in (each for each in nodes if each not in taken):
+            op = node.params.get("op")
+            if isinstance(op, Priced):
+                match = _of_priced(node, op)
+            else:
+                cls = type(op) if isinstance(op, Op) else computing.get(node.name)
+                match = cls and cls.exact_match(node, found)
+            if match and taken.isdisjoint(own := (*match.inner, match.last)):
+                taken.update(each for each in own if _takes_a_kernel(each))
+                matches[match.last] = match
+        return matches
+
+    def _held(self, value: Value) -> Held:
+        return Held(self._formats.get(value), value.is_weight, value.is_constant)
+
+    def _bound(self, match: Match) -> Any:
+        """The first of the match's nodes is the kernel's own, and has its scope."""
+        first, *_ = nodes = list(dict.fromkeys([*match.inner, match.last]))
+        settings = dataclasses.replace(first.settings, values="chip")
+        chip = self._settled(match, settings)
+        eqns = [_anonymous(node.origin) for node in sorted(nodes, key=self._order.__getitem__)]
+        if isinstance(op := first.params.get("op"), Priced):
+            eqns = [_with(eqns[0], op.settled(chip.op, match.function, settings))]
+        results = [value.origin for value in match.last.outputs]
+        closed, operands = _jaxprs.cut_out(
+            self._graph.origin, eqns, [x.origin for x in match.inputs], results
+        )
+        values = {id(x.origin): x for node in nodes for x in node.inputs}
+        held = [*map(self._held, match.inputs)]
+        held += [self._held(values[id(var)]) for var in operands[len(held) :]]
+        for value, tensor in zip(match.last.outputs, chip.op.results, strict=False):
+            self._formats[value] = tensor.dtype
+        kernel = Kernel(match.function, chip, tuple(x.dtype for x in match.last.outputs))
+        exact = Exact(Body(closed), kernel, settings, tuple(held))
+        return _with(first.origin, exact).replace(invars=operands, outvars=results)
+
+    def _settled(self, match: Match, settings: Settings) -> Chip:
+        op: Any = match.price
+        operands, results, converts = list(op.operands), list(op.results), []
+        for i, value in enumerate(match.inputs[: len(operands)] if op.can_move else ()):
+            own, is_matrix = self._formats.get(value), i == 1 and op.has_weights
+            name = own or _held.read_as(value, settings, is_matrix=is_matrix)
+            operands[i] = dataclasses.replace(operands[i], dtype=name)
+            converts.append(own is None and "float" in name)
+        for i, value in enumerate(match.last.outputs[: len(results)] if op.can_move else ()):
+            name = value.dtype if "float" not in value.dtype else settings.activations
+            results[i] = dataclasses.replace(results[i], dtype=name or value.dtype)
+        op = op.relocated(operands, results) if op.can_move else op
+        bits = getattr(match.function, "bits", TTSIM)
+        return Chip(op.within(settings).pinned().known_as(bits), tuple(converts))
+
+    def _returned(self, value: Value, eqns: list[Any]) -> Any:
+        """What no kernel has rounded to the policy's format is rounded now."""
+        node, var = value.producer, value.origin
+        name = node and node.settings.values == "chip" and node.settings.activations
+        if not (node and name and "float" in value.dtype) or self._formats.get(value):
+            return var
+        if name == value.dtype or value.size <= 1 or (node.params.get("op") and not node.regions):
+            return var
+        eqn = _with(node.origin, Rounded(name)).replace(effects=frozenset())
+        eqns.append(eqn.replace(invars=[var], outvars=[Var(var.aval)]))
+        return eqns[-1].outvars[0]
+
+    def with_bodies(self, eqn: Any, rewrite: Callable[..., Any], settings: Settings) -> Any:
+        """`rewrite` takes what is held of a body's arguments, the body, and its constants."""
+        held = self.held.get(eqn.outvars[0] if eqn.outvars else None, [UNKNOWN] * len(eqn.invars))
+        eqn = _jaxprs.with_bodies(
+            eqn, lambda body, consts: rewrite(_held.in_body(eqn, body, held), body, consts)
+        )
+        if eqn.primitive.name not in _WITH_RULES or settings.values != "chip" or eqn.effects:
+            return eqn
+        closed, operands = _jaxprs.cut_out(
+            self._graph.origin, [_anonymous(eqn)], eqn.invars, eqn.outvars
+        )
+        exact = Exact(Body(closed), None, settings, tuple(held))
+        return _with(eqn, exact).replace(invars=operands)
+
+
+def on_chip(body: Body, held: Sequence[Held], settings: Settings) -> Body:
+    """With one set of options throughout."""
+    return Body(body.closed.replace(jaxpr=_rewritten(settings, held, body.closed.jaxpr)))
+
+
+def _rewritten(settings: Settings, held: Sequence[Held], jaxpr: Any, consts: Any = ()) -> Any:
+    binding = Binding(_jaxprs.pruned(_jaxprs.inlined(jaxpr)), held, lambda _: settings)
+
+    def with_bodies(eqn: Any) -> Any:
+        if not (own := settings_of(eqn.params.get("name", ""))):
+            return binding.with_bodies(eqn, functools.partial(_rewritten, settings), settings)
+        inside = on_chip(Body(eqn.params["jaxpr"]), binding.held[eqn.outvars[0]], own)
+        return eqn.replace(params={**eqn.params, "jaxpr": inside.closed})
+
+    jaxpr = binding.jaxpr()
+    return jaxpr.replace(eqns=list(map(with_bodies, jaxpr.eqns)))
+
+
+class Unfused(Frozen):
+    """Models a kernel whose recipe is not known, by those of the ops that it stands for."""
+
+    bits = MODELLED
+    body: Body
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        op, given = chip.op, list(operands)
+        for i, x in enumerate(operands[: len(chip.converts)]):
+            given[i] = narrowed(chip.loaded(i, x), x.dtype) if "float" in x.dtype.name else x
+        is_wide = op.fp32_accumulate or (chip.is_ipu and chip.result_format == "float32")
+        between = "float32" if is_wide else op.device._matmul_dtype
+        own = {"activations": between, "values": "chip"}
+        settings = Settings(op.device, op.math_fidelity, op.fp32_accumulate, **own)
+        results = on_chip(self.body, [UNKNOWN] * len(given), settings)(*given)
+        return [chip.stored(widened(each)) for each in results]
+
+
+def _of_priced(node: GraphNode, priced: Priced) -> Match | None:
+    op = priced.price
+    recipe = priced.recipe or (isinstance(op, Op) and op.recipe(priced.body))
+    return Match(node, node.inputs, [], op, function=recipe) if recipe else None
+
+
+@functools.cache
+def _computing() -> dict[str, type[Op]]:
+    return {name: cls for cls in op_classes() for name in cls.computes_exactly}
+
+
+def _takes_a_kernel(node: GraphNode) -> bool:
+    """Arithmetic on scalars is the host's, and so is what is worked out when a model is loaded."""
+    op, values = node.params.get("op"), (*node.inputs, *node.outputs)
+    sizes = [x.size for x in values]
+    if node.origin.effects or not node.outputs or any(size == 0 for size in sizes):
+        return False
+    if isinstance(op, Priced) and op.recipe:
+        return True
+    made = node.outputs[0]
+    is_host = made.is_weight or made.is_constant or all(size == 1 for size in sizes)
+    return node.settings.values == "chip" and "float" in made.dtype and not is_host
+
+
+def _operands(node: GraphNode) -> list[Value]:
+    """In the equation's order."""
+    values = {id(x.origin): x for x in node.inputs}
+    return [values[id(var)] for var in node.origin.invars]
+
+
+def _with(eqn: Any, op: Rules) -> Any:
+    return eqn.replace(primitive=primitive(op.primitive_name), params={"op": op})
+
+
+def _anonymous(eqn: Any) -> Any:
+    """It takes its scope and its source line from the equation that it is put into."""
+    return eqn.replace(source_info=source_info_util.new_source_info())
+
+
+def as_called(jaxpr: Any) -> Any:
+    """With the public kernels' options open again."""
+
+    def opened(eqn: Any) -> Any:
+        op = eqn.params.get("op")
+        return _with(eqn, op.as_called) if isinstance(op, Exact) and op.as_called else eqn
+
+    return jaxpr.replace(eqns=list(map(opened, jaxpr.eqns)))

@@ -1,0 +1,109 @@
+"""What a kernel's arithmetic is given, and how arrays enter and leave it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tessella._frozen import Frozen
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core.exact._products import ALU, compute_of
+from tessella.numerics._block_float import round_on_host
+from tessella.numerics.tensix._compute import Compute
+from tessella.numerics.tensix._rounding import packed, rounded_even
+
+if TYPE_CHECKING:
+    from tessella.core._op import Op
+
+Recipe = Callable[..., Sequence[jax.Array]]
+"""Takes a `Chip` and the operands, and gives float32 results. Equal ones are compiled once."""
+
+
+class Chip(Frozen):
+    op: Any
+    """With its formats and its options settled."""
+    converts: tuple[bool, ...] = ()
+    """The operands that the host has yet to bring to their formats."""
+
+    @property
+    def is_ipu(self) -> bool:
+        return bool(self.op.device.family == "ipu")
+
+    @property
+    def compute(self) -> Compute:
+        return compute_of(self.op.device, self.op.phases, self.op.fp32_accumulate)
+
+    @property
+    def result_format(self) -> str:
+        return str(self.op.results[-1].dtype)
+
+    def loaded(self, operand: int, x: jax.Array) -> jax.Array:
+        """As float32. A block float's blocks are along the last axis of x."""
+        converts = any(self.converts[operand : operand + 1])
+        return on_host(widened(x), self.op.operands[operand].dtype) if converts else widened(x)
+
+    def packed(self, dst: jax.Array) -> jax.Array:
+        made: jax.Array = packed(ALU, dst, self.result_format)
+        return made
+
+    def stored(self, y: jax.Array) -> jax.Array:
+        """For a result that is rounded to nearest even."""
+        is_block = self.result_format in BLOCK_FLOATS
+        y = on_host(y, "bfloat16" if is_block else self.result_format)
+        return y if self.is_ipu else self.packed(y)
+
+
+class Mapped(Frozen):
+    recipe: Recipe
+    in_axes: tuple[int | None, ...]
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        return jax.vmap(functools.partial(self.recipe, chip), self.in_axes)(*operands)
+
+
+class Kernel(Frozen):
+    recipe: Recipe
+    chip: Chip
+    dtypes: tuple[str, ...]
+    """Those that JAX holds its results in."""
+
+    @property
+    def op(self) -> "Op":
+        op: Op = self.chip.op
+        return op
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        with jax.numpy_rank_promotion("allow"):
+            results = self.recipe(self.chip, *operands)
+        return list(map(narrowed, results, self.dtypes))
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """By its bits, or XLA would skip the rounding that made it."""
+    if x.dtype != jnp.bfloat16:
+        return x if x.dtype == jnp.float32 else ALU.seal(x).astype(jnp.float32)
+    bits = lax.bitcast_convert_type(x, np.uint16).astype(np.uint32)
+    return lax.bitcast_convert_type(bits << 16, np.float32)
+
+
+def narrowed(x: jax.Array, dtype: Any) -> jax.Array:
+    if dtype != "bfloat16":
+        return x.astype(dtype)
+    bits = lax.bitcast_convert_type(rounded_even(ALU, x), np.uint32) >> 16
+    return lax.bitcast_convert_type(bits.astype(np.uint16), jnp.bfloat16)
+
+
+def on_host(x: jax.Array, name: str) -> jax.Array:
+    """To nearest even. What is finite stays so, as a mask of float32's least value must."""
+    if name in BLOCK_FLOATS:
+        rounded: jax.Array = round_on_host(ALU, x, name)
+        return rounded
+    if jnp.dtype(name).itemsize >= 4:
+        return x
+    largest = np.float32(jnp.finfo(name).max)
+    return widened(narrowed(jnp.where(jnp.isinf(x), x, jnp.clip(x, -largest, largest)), name))

@@ -1,0 +1,134 @@
+"""Ops that are priced as they are written, and have the values of their kernel.
+
+A transformation is applied to the ops, and its result is bound to kernels again. So derivatives
+run on the same kernels, and cost what they would with XLA's values.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, mlir
+
+from tessella.core import _meshes
+from tessella.core._body import Body
+from tessella.core._emit import lower_in_place_of
+from tessella.core._priced import Priced
+from tessella.core._primitive import Batched, Linear, Pair, Rules, is_zero, zero_like
+from tessella.core._scope import Settings
+from tessella.core._stock import LAYOUT
+from tessella.core._tags import MODELLED, Computed
+from tessella.core.exact._chip import Kernel, narrowed, on_host, widened
+from tessella.core.exact._held import UNKNOWN, Held
+
+
+class Exact(Rules):
+    body: Body
+    kernel: Kernel | None
+    """If None, the body has a derivative rule of its own, and only that is left to be bound."""
+    settings: Settings
+    held: tuple[Held, ...]
+    as_called: Priced | None = None
+    """A public kernel with its options open, for an `offload` around it to settle."""
+
+    @property
+    def priced(self) -> Priced | None:
+        """If the body is nothing else."""
+        eqns = self.body.closed.eqns
+        op = eqns[0].params.get("op") if len(eqns) == 1 else None
+        return op if isinstance(op, Priced) and op.recipe else None
+
+    @property
+    def primitive_name(self) -> str:
+        return self.priced.primitive_name if self.priced else "on_chip"
+
+    def result_types(self, *avals: Any) -> Sequence[Any]:
+        return list(self.body.closed.out_avals)
+
+    def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        results: Sequence[jax.Array] = (self.kernel or self.body)(*operands)
+        return results
+
+    def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        if self.kernel is None:
+            return super().lower(ctx, *args)
+        values, op = _meshes.with_free_sharding(ctx, self.values), self.kernel.chip.op
+        if self.priced:
+            return self.priced.lower_with(ctx, args, values)
+        tag = Computed(op.bits, op.math_fidelity, op.fp32_accumulate)
+        return lower_in_place_of(ctx, args, tag, self.body, values)
+
+    def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
+        operands = [jnp.moveaxis(x, d, 0) if d else x for x, d in zip(operands, dims, strict=True)]
+        axes = tuple(None if dim is None else 0 for dim in dims)
+        results = self._bound(jax.vmap(self.body, axes), operands, self.held)
+        return results, [0] * len(results)
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
+        varied, count = [not is_zero(each) for each in tangents], len(primals)
+        if not any(varied):
+            results = self.bind(*primals)
+            return results, list(map(zero_like, results))
+        are_floats = [jnp.issubdtype(a.dtype, jnp.inexact) for a in self.result_types()]
+
+        def pushed_forward(*given: Any) -> list[Any]:
+            results, changes = jax.jvp(*self.body.of_some(given[:count], varied), given[count:])
+            return [*results, *itertools.compress(changes, are_floats)]
+
+        changes = list(itertools.compress(tangents, varied))
+        held = [*self.held, *[UNKNOWN] * len(changes)]
+        made = iter(self._bound(pushed_forward, [*primals, *changes], held))
+        results = [next(made) for _ in are_floats]
+        own = zip(results, are_floats, strict=True)
+        return results, [next(made) if is_float else zero_like(y) for y, is_float in own]
+
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> Sequence[Any]:
+        is_linear = list(map(ad.is_undefined_primal, operands))
+        known = [place for place, linear in enumerate(is_linear) if not linear]
+
+        def pulled_back(*given: Any) -> Any:
+            values = dict(enumerate(operands)) | dict(zip(known, given, strict=False))
+            body, unknown = self.body.of_some(list(values.values()), is_linear)
+            return jax.linear_transpose(body, *(x.aval for x in unknown))(list(given[len(known) :]))
+
+        given = [*(operands[place] for place in known), *map(ad.instantiate_zeros, cotangents)]
+        held = [*(self.held[place] for place in known), *[UNKNOWN] * len(cotangents)]
+        found = iter(self._bound(pulled_back, given, held))
+        return [next(found) if each else None for each in is_linear]
+
+    def _bound(self, fn: Callable[..., Any], given: Sequence[Any], held: Sequence[Held]) -> Any:
+        from tessella.core.exact._binding import on_chip  # it binds this class
+
+        return on_chip(Body.of(fn, *given), held, self.settings)(*given)
+
+
+class Rounded(Linear):
+    """To a format, at no cost: the op that made the array has that format in its price."""
+
+    primitive_name = "stored"
+    format: str
+
+    def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return [narrowed(on_host(widened(x), self.format), x.dtype) for x in operands]
+
+    def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        values = _meshes.with_free_sharding(ctx, self.values)
+        return lower_in_place_of(ctx, args, Computed(MODELLED), lambda x: [x], values)
+
+
+def called(priced: Priced, *operands: jax.Array) -> list[jax.Array]:
+    """A public kernel, with the chip's values."""
+    from tessella.core.exact._binding import on_chip
+
+    op: Any = priced.price
+    held = [Held(each.dtype) for each in op.operands]
+    pinned = dataclasses.replace(op, unset=tuple(name for name in op.unset if name in LAYOUT))
+    body = Body.of(dataclasses.replace(priced, price=pinned).bind, *operands)
+    (eqn,) = on_chip(body, held, Settings(op.device, values="chip")).closed.eqns
+    bound: Rules = eqn.params["op"]
+    if isinstance(bound, Exact):
+        bound = dataclasses.replace(bound, as_called=priced)
+    return bound.bind(*operands)

@@ -1,0 +1,101 @@
+"""Runs a jaxpr's equations with every narrower float taken as float32."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+
+from tessella.core.graph._graph import Value
+
+_DTYPE_PARAMETERS = ("new_dtype", "dtype", "preferred_element_type")
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_NEED_THEIR_DTYPES = ("bitcast_convert_type", "nextafter")
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+
+
+def is_narrow(dtype: Any) -> bool:
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def wide(x: Any) -> Any:
+    return jnp.asarray(x, jnp.float32) if is_narrow(getattr(x, "dtype", None)) else x
+
+
+def as_declared(values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    own = zip(values, (getattr(var.aval, "dtype", None) for var in variables), strict=True)
+    return [jnp.asarray(x, dtype) if is_narrow(dtype) else x for x, dtype in own]
+
+
+def bound(eqn: Any, *operands: Any) -> list[Any]:
+    """As it is."""
+    invars = [jax.extend.core.Var(each.aval) for each in eqn.invars]
+    alone = Jaxpr([], invars, eqn.outvars, [eqn.replace(invars=invars)], eqn.effects, _ABOUT)
+    return list(jaxpr_as_fun(ClosedJaxpr(alone, []))(*operands))
+
+
+_ABOUT = jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+
+
+def callee(eqn: Any) -> Any:
+    """The closed jaxpr that the equation only calls, if it does."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    return body if hasattr(body, "consts") else ClosedJaxpr(body, [])
+
+
+def bound_wide(eqn: Any, *operands: Any) -> list[Any]:
+    """One that has a body of its own kind, or reads bits, keeps its dtypes inside."""
+    name, params = eqn.primitive.name, dict(eqn.params)
+    if body := callee(eqn):
+        return run(body, operands, bound_wide)
+    if name == "reduce_precision":
+        return list(operands)
+    has_body = any(jax.extend.core.jaxprs_in_params(params)) or "op" in params
+    if name in _NEED_THEIR_DTYPES or (has_body and "update_jaxpr" not in params):
+        return list(map(wide, bound(eqn, *as_declared(operands, eqn.invars))))
+    params |= {key: jnp.dtype("float32") for key in _DTYPE_PARAMETERS if is_narrow(params.get(key))}
+    if name in _PRODUCTS:
+        params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*map(wide, operands), **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def run(closed: Any, operands: Sequence[Any], bind: Any) -> list[Any]:
+    """`bind` takes an equation and its operands. What is no longer needed is let go."""
+    jaxpr = closed.jaxpr
+    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *operands), strict=True))
+    last_read = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.invars}
+    last_read |= dict.fromkeys(map(id, jaxpr.outvars))
+
+    def read(var: Any) -> Any:
+        return _literal(var) if isinstance(var, Literal) else known[var]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, bind(eqn, *map(read, eqn.invars)), strict=True))
+        for var in eqn.invars:
+            if not isinstance(var, Literal) and last_read[id(var)] is eqn:
+                known.pop(var, None)
+    return list(map(read, jaxpr.outvars))
+
+
+def value_of(value: Value, known: Mapping[Value, Any]) -> Any:
+    """In a graph that was read from a jaxpr."""
+    found = dict(known)
+
+    def visit(x: Value) -> Any:
+        if x not in found and x.producer:
+            given = {id(each.origin): visit(each) for each in x.producer.inputs}
+            eqn = x.producer.origin
+            made = bound_wide(eqn, *(given[id(var)] for var in eqn.invars))
+            found.update(zip(x.producer.outputs, made, strict=True))
+        return wide(found[x] if x in found else _literal(x.origin))
+
+    return visit(value)
+
+
+def _literal(var: Literal) -> Any:
+    return jnp.asarray(var.val, var.aval.dtype) if is_narrow(var.aval.dtype) else var.val

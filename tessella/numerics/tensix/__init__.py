@@ -1,0 +1,1 @@
+"""The arithmetic of ttnn's kernels on Tensix, written once for any ALU. Internal."""

@@ -1,0 +1,79 @@
+"""A convolution's values: a matmul, whose rows are the windows and whose batch is the groups."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tessella._frozen import Frozen
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core.exact._chip import Chip, widened
+from tessella.ops.matmul._epilogue import Epilogue
+from tessella.ops.matmul._op import Matmul
+from tessella.ops.matmul._values import blocking, product
+
+_PARAMETERS = (
+    *("dimension_numbers", "window_strides", "padding", "lhs_dilation", "rhs_dilation"),
+    *("feature_group_count", "batch_group_count"),
+)
+
+
+class Convolution(Frozen):
+    """The recipe for a `conv_general_dilated`, with its parameters, and what follows it."""
+
+    axes: Any
+    strides: Any
+    padding: Any
+    input_dilation: Any
+    dilation: Any
+    channel_groups: int
+    image_groups: int
+    epilogue: Epilogue
+
+    @classmethod
+    def of(cls, eqn: Any, epilogue: Epilogue) -> Self:
+        return cls(*(eqn.params[name] for name in _PARAMETERS), epilogue)  # type: ignore[call-arg]
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        (images, channels, *plane), (outputs, inputs, *window), order = self.axes
+        x = chip.loaded(0, operands[0].transpose(images, *plane, channels))
+        w = widened(operands[1]).transpose(*window, inputs, outputs)
+        w, bias = self.epilogue.folded(chip, w, operands)
+        groups, rows = self.channel_groups * self.image_groups, self._windows(x, w.shape[:-2])
+        w = w.reshape(-1, groups, w.shape[-1] // groups).swapaxes(0, 1)
+        if bias is not None and bias.size > 1:
+            bias = bias.reshape(groups, 1, -1)
+        op = chip.op if isinstance(chip.op, Matmul) else chip.op.as_matmul()
+        blocks = blocking(op, is_batched=False)
+        packs_later = groups > 1 and blocks.result in BLOCK_FLOATS  # a block spans groups
+        blocks = dataclasses.replace(blocks, result="bfloat16") if packs_later else blocks
+        y = product(chip, blocks, rows.reshape(groups, -1, w.shape[1]), w, bias)
+        y = y.swapaxes(0, 1).reshape(*rows.shape[1 : x.ndim], -1)
+        y = jnp.moveaxis(chip.packed(y) if packs_later else y, -1, 1)
+        return [self.epilogue.viewed(y.transpose(np.argsort(order)))]
+
+    def _windows(self, x: jax.Array, window: tuple[int, ...]) -> jax.Array:
+        """[groups, images, *pixels, *window, a group's channels]."""
+        edges = [
+            (*sides, gap - 1) for sides, gap in zip(self.padding, self.input_dilation, strict=True)
+        ]
+        x, rank = lax.pad(x, np.float32(0), [(0, 0, 0), *edges, (0, 0, 0)]), len(window)
+        for axis in reversed(range(rank)):
+            taps = np.arange(window[axis], dtype=np.int32) * self.dilation[axis]
+            starts = np.arange(0, x.shape[1 + axis] - taps[-1], self.strides[axis], np.int32)
+            x = jnp.take(x, starts[:, None] + taps, 1 + axis, mode="clip")
+        x = x.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
+        x = x.reshape(
+            self.image_groups,
+            -1,
+            *x.shape[1:-1],
+            self.channel_groups,
+            x.shape[-1] // self.channel_groups,
+        )
+        return lax.collapse(jnp.moveaxis(x, -2, 0), 0, 2)

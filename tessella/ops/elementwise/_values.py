@@ -1,0 +1,58 @@
+"""An elementwise kernel's values."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core._conversions import converted
+from tessella.core.exact._chip import Chip
+from tessella.core.exact._products import ALU
+from tessella.core.programs._products import activation_of
+from tessella.numerics import _functions
+from tessella.numerics._smooth_functions import activated_exactly
+from tessella.numerics.tensix._unary import TABULATED, looked_up
+from tessella.numerics.tensix._vector_unit import float32_exp
+
+NARROW = ("bfloat16", *BLOCK_FLOATS)
+BINARY = ("add", "sub", "mul", "div")
+UNARY = (*TABULATED, "relu", "relu6")
+
+
+def elementwise(chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    op, (x, *others) = chip.op, [chip.loaded(*each) for each in enumerate(operands)]
+    if op.name == "cast":
+        is_typecast = chip.result_format == "bfloat16" and not chip.is_ipu
+        return [
+            converted(x, "bfloat16", on_device=True).astype(x.dtype)
+            if is_typecast
+            else chip.stored(x)
+        ]
+    if op.name in UNARY:
+        return [chip.stored(_unary(chip, op.name, x))]
+    x, y = _unary(chip, op.activation, x) if op.activation else x, (*others, x)[0]
+    formats = {each.dtype for each in (*op.operands, *op.results)}
+    is_narrow = not chip.is_ipu and not formats.isdisjoint(NARROW)
+    compute = chip.compute.with_unit(phases=4, fp32_accumulate=chip.result_format not in NARROW)
+    if op.name in ("add", "sub"):
+        y = -y if op.name == "sub" else y
+        return [chip.packed(compute.add(x, y)) if is_narrow else chip.stored(ALU.add(x, y))]
+    if op.name == "mul" and op.approximate and is_narrow:
+        return [chip.packed(compute.multiply(x, y))]
+    return [chip.stored(ALU.mul(x, y) if op.name == "mul" else ALU.flush(x / y))]
+
+
+def _unary(chip: Chip, name: str, x: jax.Array) -> jax.Array:
+    name, is_narrow = activation_of(chip.op, name), chip.op.operands[0].dtype in NARROW
+    y: jax.Array
+    if name in TABULATED and is_narrow and not chip.is_ipu:
+        is_fast = name == "exp" and chip.op.approximate
+        y = looked_up(chip.compute, "exp_approx" if is_fast else name, x)
+    elif name == "exp":
+        y = _functions.exp(ALU, x) if chip.is_ipu else float32_exp(ALU, x)
+    elif name in ("sqrt", "reciprocal"):
+        y = jnp.sqrt(x) if name == "sqrt" else 1 / x
+    else:
+        y = activated_exactly(ALU, name, x)
+    return y

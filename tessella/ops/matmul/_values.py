@@ -1,0 +1,98 @@
+"""A matmul's values on each family of chips, and how arrays of any shape come to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tessella._frozen import Frozen
+from tessella.core.exact._chip import Chip, widened
+from tessella.core.exact._products import ALU
+from tessella.core.programs._products import activation_of
+from tessella.numerics._amp import amp_products
+from tessella.numerics._smooth_functions import activated_exactly
+from tessella.numerics.tensix._matmul import Blocking
+from tessella.ops.matmul._epilogue import Epilogue
+from tessella.ops.matmul._splits import k_block
+
+if TYPE_CHECKING:
+    from tessella.ops.matmul._op import Matmul
+
+
+def blocking(op: Matmul, *, is_batched: bool) -> Blocking:
+    return Blocking(
+        depth=k_block(op),
+        k=op.shape[2],
+        has_bias=len(op.operands) > 2,
+        packer_l1_acc=op.packer_l1_acc,
+        is_batched=is_batched,
+        activation=op.activation and activation_of(op, op.activation),
+        result=op.result.dtype,
+    )
+
+
+def product(
+    chip: Chip, blocks: Blocking, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
+) -> jax.Array:
+    """Of loaded operands: [batch, M, K], [batch, K, N] and one that broadcasts to the result."""
+    if not chip.is_ipu:
+        made: jax.Array = dataclasses.replace(blocks, k=a.shape[2]).matmul(chip.compute, a, b, bias)
+        return made
+    operands = chip.op.operands[0].dtype
+    partials = "float32" if chip.op.fp32_accumulate else operands
+    y = amp_products(ALU, a, b, operands=operands, partials=partials)
+    y = y if bias is None else chip.stored(ALU.add(y, bias))
+    return chip.stored(activated_exactly(ALU, blocks.activation, y))
+
+
+class Broadcasting(Frozen):
+    """The recipe for operands as `jnp.matmul` takes them."""
+
+    is_batched: bool
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        a, b, *bias = (chip.loaded(*each) for each in enumerate(operands))
+        (k, n), rows = b.shape[-2:], a.shape[-2:-1]
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        if math.prod(b.shape[:-2]) > 1:
+            a, b = (jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+        b = b.reshape(-1, k, n)
+        matrices = a.reshape(len(b), -1, k), b, *(each.ravel() for each in bias)
+        return [self.product(chip, *matrices).reshape(*batch, *rows, n)]
+
+    def product(self, chip: Chip, *matrices: jax.Array) -> jax.Array:
+        return product(chip, blocking(chip.op, is_batched=self.is_batched), *matrices)
+
+
+class Contraction(Frozen):
+    """The recipe for a `dot_general`, with what follows it."""
+
+    dimension_numbers: Any
+    is_swapped: bool
+    """Then the operands come in the other order, and the product is the result's transpose."""
+    epilogue: Epilogue
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        left, right = zip(*self.dimension_numbers, strict=True)
+        left, right = (right, left) if self.is_swapped else (left, right)
+        (a, batch, rows), (b, _, columns) = map(as_matrices, operands[:2], (left, right))
+        b, bias = self.epilogue.folded(chip, widened(b).mT, operands)
+        blocks = blocking(chip.op, is_batched=chip.op.takes_batched_kernel)
+        y = product(chip, blocks, chip.loaded(0, a), b, bias)
+        y = y.mT.reshape(*batch, *columns, *rows) if self.is_swapped else y
+        return [self.epilogue.viewed(y if self.is_swapped else y.reshape(*batch, *rows, *columns))]
+
+
+def as_matrices(x: jax.Array, axes: Any) -> tuple[jax.Array, list[int], list[int]]:
+    """[batch, free, contracted], and the sizes that the first two are made of."""
+    contracted, batched = axes
+    free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batched)]
+    batch, rows = ([x.shape[axis] for axis in each] for each in (batched, free))
+    ordered = x.transpose(*batched, *free, *contracted)
+    return ordered.reshape(math.prod(batch), math.prod(rows), -1), batch, rows

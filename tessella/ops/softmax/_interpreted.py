@@ -1,0 +1,1 @@
+Interpreted = None

@@ -1,0 +1,82 @@
+"""A softmax's values, and how the one inside a match is given them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tessella._frozen import Frozen
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core._body import Body
+from tessella.core.exact._chip import Chip, on_host, widened
+from tessella.core.graph._algebra import subject
+from tessella.core.graph._from_jaxpr import from_jaxpr
+from tessella.core.graph._graph import Graph, Subject
+from tessella.core.graph._widened import value_of
+from tessella.numerics.tensix._rows import SoftmaxSteps
+from tessella.ops.softmax._matches import Found, exponentials, is_plain, softmaxes
+
+
+def masked(x: jax.Array, mask: jax.Array | None, rounded_to: str) -> jax.Array:
+    """A mask of floats is added, and the sum rounded."""
+    if mask is None:
+        return x
+    if mask.dtype == bool:
+        return jnp.where(mask, x, -np.inf)
+    return in_format(x + widened(mask), rounded_to)
+
+
+def in_format(x: jax.Array, name: str) -> jax.Array:
+    """Inside a kernel, a block float is bfloat16."""
+    return on_host(x, "bfloat16" if name in BLOCK_FLOATS else name)
+
+
+def probabilities(chip: Chip, x: jax.Array) -> jax.Array:
+    """Along the last axis, as they are stored."""
+    if chip.is_ipu:
+        return chip.stored(jax.nn.softmax(x))
+    steps = SoftmaxSteps(chip.compute, chip.op.approximate, chip.op.numeric_stable)
+    return chip.packed(steps.softmax(x))
+
+
+class LastAxis(Frozen):
+    """The public kernel's recipe."""
+
+    def __call__(self, chip: Chip, x: jax.Array, mask: Any = None) -> Sequence[jax.Array]:
+        y = self.probabilities(chip, masked(chip.loaded(0, x), mask, chip.op.dtype))
+        return [jnp.where(mask, y, 0) if mask is not None and mask.dtype == bool else y]
+
+    def probabilities(self, chip: Chip, x: jax.Array) -> jax.Array:
+        return probabilities(chip, x)
+
+
+class Matched(Frozen):
+    """The scale and the masks around the softmax itself are applied in float32."""
+
+    body: Body
+
+    def __call__(self, chip: Chip, x: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
+        (graph, _), core = read(self.body), plain_softmax(self.body)
+        if core is None:
+            raise ValueError("the body has no plain softmax")
+        known = dict(zip(graph.arguments, (chip.loaded(0, x), *others), strict=True))
+        logits = in_format(value_of(core.x, known) * np.float32(core.slope), chip.op.dtype)
+        y = jnp.moveaxis(probabilities(chip, jnp.moveaxis(logits, core.axis, -1)), -1, core.axis)
+        return [value_of(graph.results[0], known | {core.last.outputs[0]: y})]
+
+
+@functools.lru_cache(maxsize=256)
+def read(body: Body) -> tuple[Graph, Subject]:
+    graph = from_jaxpr(body.closed.jaxpr)
+    return graph, subject(graph.nodes, graph.results, None, is_lowered=False)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def plain_softmax(body: Body) -> Found | None:
+    """The smallest in the body that is a softmax of its operand and nothing else."""
+    _, found = read(body)
+    cores = (each for exp in exponentials(found) for each in softmaxes(found, exp))
+    return min(filter(is_plain, cores), key=lambda each: len(each.inner), default=None)
