@@ -60,7 +60,7 @@ class Epilogues:
         """The maker's op, if it can do this one's work too.
 
         Args:
-            is_open: if not, its values are the chip's and leave this node out, so no bit may change.
+            is_open: if not, its values are the chip's and leave this node out. No bit may change.
         """
         if op.rearranges and own.contracts:
             return self._rearranged(maker, own, op, x, may_swap=is_open)

@@ -76,7 +76,8 @@ class Call:
     ) -> Any:
         """`fn` takes the operands by their names. `recipe` takes the op.
 
-        An option that is None is left open. Under a derivative, the kernel that `activates` applies the activation.
+        An option that is None is left open. Under a derivative, the kernel that `activates`
+        applies the activation.
         """
         names, (x, *_) = list(self.arrays), self._given.values()
         stored = str(block_float_of(x) or self.arrays[names[0]].dtype.name)

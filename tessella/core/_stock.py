@@ -143,6 +143,15 @@ class StockOp(Op, kw_only=True):
         operands = [self.operands[0].batched(size), *(t.batched(size) if m else t for t, m in own)]
         return self.relocated(operands, [each.batched(size) for each in self.results])
 
+    def for_member(self, member: Self) -> Self:
+        """For one member of a batch, with the batch's formats and options."""
+
+        def like(own: Sequence[Tensor], shaped: Sequence[Tensor]) -> list[Tensor]:
+            return [dataclasses.replace(y, dtype=x.dtype) for x, y in zip(own, shaped, strict=True)]
+
+        operands, results = like(self.operands, member.operands), like(self.results, member.results)
+        return self.relocated(operands, results)
+
     def config(self) -> dict[str, str]:
         fused = {"activation": repr(self.activation)} if self.activation else {}
         return super().config() | fused

@@ -13,8 +13,8 @@ from tessella.errors import _ArgumentError
 from tessella.profiling._op_report import OpReport, distinct
 
 FORMAT, VERSION = "tessella.report", 3
-"""The second adds `memory` and each op's `config`, and the third its `bits`. The earliest that holds
-the whole report is written."""
+"""The second adds `memory` and each op's `config`, and the third its `bits`. The earliest that
+holds the whole report is written."""
 _ADDED = {"config": 2, "bits": 3}
 
 _FIELDS = [field.name for field in dataclasses.fields(OpReport) if not field.name.startswith("_")]

@@ -1,8 +1,9 @@
 """The discrete-event engine: runs a program's threads in time order."""
 
+import functools
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tessella._frozen import Frozen
 from tessella.chips._description import Device, TensixCosts
@@ -20,6 +21,8 @@ from tessella.sim.machines._tensix import TensixMachine
 _MOST_THREADS_NAMED = 8
 _MOST_EVENTS = 1_000_000
 """With steady states skipped. The largest kernels that fit a chip take a few thousand."""
+
+_MakeInterpreter = Callable[[Sequence[Tile]], Interpreter]
 
 
 class Run(Frozen):
@@ -59,7 +62,13 @@ def execute_program(
 
     The one shortcut, symmetry, has alike tiles take each step together.
     """
-    return _Engine(program, device, storage, shortcuts).run()
+    data = functools.partial(Interpreter, program, device, storage=storage)
+    return _Engine(program, device, data, shortcuts).run()
+
+
+def run_with(program: ir.Program, device: Device, data: _MakeInterpreter) -> Run:
+    """As `execute_program`, with an interpreter of the caller's."""
+    return _Engine(program, device, data, True).run()
 
 
 class _Engine:
@@ -67,7 +76,7 @@ class _Engine:
         self,
         program: ir.Program,
         device: Device,
-        storage: Storage | None,
+        data: _MakeInterpreter | None,
         shortcuts: bool,
         recorder: Recorder | None = None,
     ) -> None:
@@ -82,10 +91,8 @@ class _Engine:
         self.queue = sorted((thread.time, thread.number) for thread in self.threads)
         self.at_sync: list[Thread] = []
         self.loop_entries = itertools.count()
-        self.steady = (
-            SteadyState(self.tiles, self.machine) if shortcuts and storage is None else None
-        )
-        self.data = None if storage is None else Interpreter(program, device, self.tiles, storage)
+        self.steady = SteadyState(self.tiles, self.machine) if shortcuts and not data else None
+        self.data = data(self.tiles) if data else None
 
     def _add_tile(
         self, ids: tuple[int, ...], cohort: ir.Cohort, code: dict[str, list[Step]], launch: int
@@ -189,6 +196,8 @@ class _Engine:
         return not isinstance(instruction, ir.Sync)
 
     def _perform(self, thread: Thread, instruction: ir.Instruction) -> None:
+        if self.data:
+            self.data.perform(thread, instruction)
         match instruction:
             case ir.Loop():
                 thread.frames.append(Frame(instruction, next(self.loop_entries)))
@@ -209,8 +218,6 @@ class _Engine:
                 self.machine.start_transfer(thread, instruction)
             case ir.Send():
                 self.machine.start_send(thread, instruction)
-        if self.data:
-            self.data.perform(thread, instruction)
 
     def _signal(self, thread: Thread, signal: ir.Signal) -> None:
         sender, team = thread.tile, thread.tile.team

@@ -56,7 +56,7 @@ class Interpreter:
                 thread.deliveries.clear()
             case ir.Pop(buffer, pages):
                 ring = thread.tile.rings[buffer.name]
-                freed = np.arange(ring.front - pages, ring.front) % ring.capacity
+                freed = np.arange(ring.front, ring.front + pages) % ring.capacity
                 self._memory[thread.tile].discard(buffer.name, freed)
             case ir.Fill(target, value):
                 page = poisoned((1, 1, *self._page_shape), target.buffer.dtype)

@@ -75,7 +75,7 @@ def rows_program(
     blocks = functools.partial(pieces.blocks, columns, block)
 
     def read_row(pages: int) -> Code:
-        reads = [pieces.burst("x", each, pages) for each in inputs]
+        reads = [pieces.burst("addend" if i else "x", a, pages) for i, a in enumerate(inputs)]
         return filled(in_rings, pages, [*reads, ir.Barrier()])
 
     def read_parameters(pages: int) -> Code:

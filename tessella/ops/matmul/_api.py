@@ -87,7 +87,11 @@ def matmul(
     return call.bound(
         Matmul,
         functools.partial(_textbook.matmul, activation=None),
-        lambda op: Interpreted(op) if call.interpret else Broadcasting(op.takes_batched_kernel),
+        lambda op: (
+            Interpreted(op.takes_batched_kernel, op)
+            if call.interpret
+            else Broadcasting(op.takes_batched_kernel)
+        ),
         {"a": (matrices, rows, k), "b": (matrices, k, n), "bias": (1, n)},
         (matrices, rows, n),
         {

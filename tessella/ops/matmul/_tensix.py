@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
+import math
 from typing import TYPE_CHECKING
 
 from tessella._integers import ceil_div
@@ -21,7 +21,8 @@ from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
 from tessella.core.programs._products import epilogue, products, reloaded, shared
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
-from tessella.ops.matmul._splits import Split, bank_readers, grid_of, k_block
+from tessella.ops.matmul._shares import Shares
+from tessella.ops.matmul._splits import Split, bank_readers, grid_of, k_block, splits
 from tessella.sim import _program as ir
 
 if TYPE_CHECKING:
@@ -64,18 +65,27 @@ def _part(pages: int) -> int:
     return next(size for size in range(pages // 2, 0, -1) if not pages % size)
 
 
+def shares_of(op: Matmul) -> Shares:
+    split, (batch, m, _, n) = splits(op)[0], op.pages
+    if split.kernel == "banks":
+        own = ceil_div(n, cores := bank_readers(op))
+        return Shares(batch, (1, 1, cores), (m, own), (1, own), (1, 1), a_is_in_place=False)
+    grid = _, rows, columns = grid_of(op, split)
+    sharing = (1, 1) if split.kernel == "batched" else (columns, rows)
+    in_place = _is_where_it_is_used(op.operands[0], split.m)
+    return Shares(batch, grid, (split.m, split.n), out_block(op, split), sharing, in_place)
+
+
 def multicast_program(op: Matmul, split: Split) -> ir.Program:
-    (a, b, *bias), result, (batch, _, k, _) = op.operands, op.result, op.pages
-    (teams, rows, columns), depth = grid_of(op, split), k_block(op)
-    m, n = out_block(op, split)
-    rounds = ceil_div(batch, teams) * ceil_div(split.m, m) * ceil_div(split.n, n)
+    (a, b, *bias), result, k, shares = op.operands, op.result, op.pages[2], shares_of(op)
+    (teams, rows, columns), (m, n), depth = shares.grid, shares.block, k_block(op)
+    rounds, sharing = math.prod(shares.counts), shares.sharing
     buffers = _buffers(op, split, m, n)
     a_ring, b_ring, out = buffers[:3]  # an array that is used in place has an empty one
-    sharing = (1, 1) if split.kernel == "batched" else (columns, rows)
 
     def feed(name: str, array: Tensor, pages: int, sends: bool, receivers: int) -> Code:
         code: Code = []
-        if sends and not (name == "a" and _is_where_it_is_used(a, split.m)):
+        if sends and not (name == "a" and shares.a_is_in_place):
             read = pieces.burst(name, array, pages)
             read = dataclasses.replace(read, kind="bank") if array.in_banks else read
             code = [dataclasses.replace(read, crossed=name == "a"), ir.Barrier()]
@@ -124,8 +134,8 @@ def multicast_program(op: Matmul, split: Split) -> ir.Program:
         return pieces.cohort(op, cores, held, pieces.looped(rounds, code))
 
     roles: dict[tuple[bool, bool], list[int]] = {}
-    for core, (_, row, column) in enumerate(itertools.product(*map(range, (teams, rows, columns)))):
-        roles.setdefault((column % sharing[0] == 0, row % sharing[1] == 0), []).append(core)
+    for core in range(teams * rows * columns):
+        roles.setdefault((shares.sends("a", core), shares.sends("b", core)), []).append(core)
     return pieces.program(op, [cohort(*role, cores) for role, cores in roles.items()])
 
 
@@ -136,9 +146,8 @@ def _multiplied(op: Matmul, m: int, k: int, n: int, sub: tuple[int, int] | None 
 
 
 def dram_sharded_program(op: Matmul) -> ir.Program:
-    (a, b, *bias), result, (batch, m, k, n) = op.operands, op.result, op.pages
-    cores, depth = bank_readers(op), k_block(op)
-    own_n = ceil_div(n, cores)
+    (a, b, *bias), result, k, shares = op.operands, op.result, op.pages[2], shares_of(op)
+    cores, own_n, depth = shares.grid[2], shares.block[1], k_block(op)
     rings = [
         ring("a", a.dtype, 2 * depth),
         ring("b", b.dtype, 3 * depth * own_n),
@@ -161,5 +170,5 @@ def dram_sharded_program(op: Matmul) -> ir.Program:
         filled(rings[2:], own_n, work),
         each_block(read_weights) + pieces.written(rings[2], result, own_n),
     )
-    code = pieces.looped(batch * m, band)
+    code = pieces.looped(math.prod(shares.counts), band)
     return pieces.program(op, [pieces.cohort(op, range(cores), rings, code)])

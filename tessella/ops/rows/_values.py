@@ -13,12 +13,10 @@ import numpy as np
 
 from tessella.chips._formats import value_dtype
 from tessella.core import _meshes
+from tessella.core._interpreting import check_size
 from tessella.core._plans import plan, timing
-from tessella.errors import UnsupportedError
 from tessella.ops.collective._op import Collective
 from tessella.sim._engine import execute_program
-from tessella.sim._program import executions
-from tessella.sim._shortcuts import alike_tiles
 from tessella.sim._storage import Storage
 
 if TYPE_CHECKING:
@@ -75,9 +73,6 @@ def _turned(op: RowOp, role: str, array: jax.Array) -> jax.Array:
     return array.mT if op.is_transposed(role) else array
 
 
-_MOST_ELEMENTS, _MOST_STEPS = 2**28, 2_000_000
-
-
 def interpret(op: RowOp, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     storage = Storage(
         {
@@ -93,35 +88,9 @@ def interpret(op: RowOp, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
 @functools.lru_cache(maxsize=1024)
 def rehearse(op: RowOp) -> None:
     """Runs the plan on zeros. No check depends on data, and JAX rewraps a callback's errors."""
-    _check_size(op)
+    check_size(op, math.prod(op.shape))
     shapes = ((op.shape_of(name, op.shape), dtype) for name, dtype in op.inputs)
     interpret(op, [np.zeros(shape, value_dtype(dtype)) for shape, dtype in shapes])
-
-
-def _check_size(op: RowOp) -> None:
-    # Elements come first, because counting steps times the plan.
-    _check_limit(op, "elements", math.prod(op.shape), _MOST_ELEMENTS)
-    _check_limit(op, "steps", _steps(op), _MOST_STEPS)
-
-
-def _steps(op: RowOp) -> int:
-    """Alike tiles take each step together, so it counts once."""
-    return sum(
-        len(alike) * times
-        for program in plan(timing(op).op).launches
-        for cohort, alike in zip(program.cohorts, alike_tiles(program), strict=True)
-        for body in cohort.threads.values()
-        for _, times in executions(body)
-    )
-
-
-def _check_limit(op: RowOp, unit: str, size: int, most: int) -> None:
-    if size > most:
-        raise UnsupportedError(
-            f"{op.name} of shape {op.shape} has {size:,} {unit}, and the interpreter "
-            f"takes at most {most:,}; interpret a part of the array, or leave interpret=False, "
-            "which gives the same bits"
-        )
 
 
 def cuts_a_sum(op: RowOp, x: Any) -> bool:
