@@ -14,10 +14,12 @@ from tessella.arrays._placement import block_float_of, is_placed
 from tessella.arrays._tile_sharded import describe_tiles
 from tessella.chips._description import DeviceLike, whole_pages
 from tessella.errors import _ArgumentError
+from tessella.profiling.accuracy._agreement import Agreement, checked_pcc, plain_arrays
 
 __all__ = [
     "assert_close_to_reference",
     "assert_cycle_budget",
+    "assert_pcc",
     "assert_placement",
     "assert_same_bits",
 ]
@@ -74,6 +76,27 @@ def assert_same_bits(first: Any, second: Any, *others: Any) -> None:
                     f"{differs.sum()} of {a.size} elements of tree{path} differ in their bits; "
                     f"the first is at {index}: {_hex(a[index])} against {_hex(b[index])}"
                 )
+
+
+def assert_pcc(actual: Any, expected: Any, min_pcc: float = 0.99) -> None:
+    """Checks that each array of a pytree has at least that Pearson correlation with its match.
+
+    Dtypes and placements may differ, and shapes may not. A NaN or an infinity fails unless both
+    arrays have it. A constant array has no correlation, so it passes if it is within 1 - `min_pcc`
+    of the other, relatively.
+    """
+    least = checked_pcc(min_pcc)
+    actual, expected = plain_arrays((actual, expected))
+    chex.assert_trees_all_equal_structs(actual, expected)
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    if not (leaves := jax.tree.leaves_with_path(actual)):
+        raise AssertionError(f"there is no array in {actual!r}")
+    for (path, got), wanted in zip(leaves, jax.tree.leaves(expected), strict=True):
+        if (found := Agreement.of([got], [wanted])).pcc < least:
+            raise AssertionError(
+                f"tree{jax.tree_util.keystr(path)} has a PCC of {found.pcc:.6f}, which is under "
+                f"{min_pcc}; its largest error is {found.max_abs_error:.3g}"
+            )
 
 
 def assert_placement(tree: Any, tiles: Iterable[int], device: DeviceLike = None) -> None:

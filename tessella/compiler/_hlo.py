@@ -78,8 +78,8 @@ def replaced_function(op: Operation, symbols: Any) -> str | None:
     """If the op has a kernel's values, the function of the ordinary ops that it is priced as."""
     if not _is_tagged_as(op, _tags.Computed):
         return None
-    first = blocks(symbols[callee(op)].operation)[0].operations[0].operation
-    return callee(first if _is_tagged_as(first, _tags.Replaced) else op)
+    inside = (each.operation for each in blocks(symbols[callee(op)].operation)[0].operations)
+    return callee(next((each for each in inside if _is_tagged_as(each, _tags.Replaced)), op))
 
 
 def _is_tagged_as(op: Operation, cls: type) -> bool:

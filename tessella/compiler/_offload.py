@@ -228,8 +228,11 @@ def _run(
         weights = [_marked(each, is_weight=True) for each in consts]
         return jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, weights))(*arrays)
 
+    def run_alone(consts: Any, arrays: Any) -> Any:
+        return run(consts, list(map(_marked, arrays, (are_weights[i] for i in traced))))
+
     if settings.strict:
-        _check_kernels(run, settings, closed.consts, arrays)
+        _check_kernels(run_alone, settings, closed.consts, arrays)
     return jax.tree.unflatten(jax.tree.structure(shapes), run(closed.consts, arrays))
 
 

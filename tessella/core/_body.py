@@ -66,7 +66,7 @@ def _of_jaxpr(jaxpr: Any) -> Hashable:
     def atom(var: Any) -> Hashable:
         if not isinstance(var, Literal):
             return var.aval, numbers.setdefault(var, len(numbers))
-        return var.aval, id(var.val) if var.aval.shape else np.asarray(var.val).tobytes()
+        return var.aval, id(var.val) if np.ndim(var.val) else np.asarray(var.val).tobytes()
 
     def equation(eqn: Any) -> Hashable:
         params = tuple((name, _structure(value)) for name, value in eqn.params.items())

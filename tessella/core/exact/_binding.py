@@ -53,7 +53,7 @@ class Binding:
                 eqns.append(self._bound(match))
                 continue
             self._formats |= dict.fromkeys(node.outputs, _held.format_after(node, self._formats))
-            if node.regions and node.outputs:
+            if node.outputs and (node.regions or node.origin.primitive.name in _WITH_RULES):
                 self.held[node.origin.outvars[0]] = list(map(self._held, _operands(node)))
             eqns.append(node.origin)
         results = [self._returned(x, eqns) if is_whole_call else x.origin for x in graph.results]
@@ -72,7 +72,7 @@ class Binding:
                 match = _of_priced(node, op)
             else:
                 cls = type(op) if isinstance(op, Op) else computing.get(node.name)
-                match = cls and cls.exact_match(node, found)
+                match = cls.exact_match(node, found) if cls else None
             if match and taken.isdisjoint(own := (*match.inner, match.last)):
                 taken.update(each for each in own if _takes_a_kernel(each))
                 matches[match.last] = match
@@ -111,8 +111,8 @@ class Binding:
             operands[i] = dataclasses.replace(operands[i], dtype=name)
             converts.append(own is None and "float" in name)
         for i, value in enumerate(match.last.outputs[: len(results)] if op.can_move else ()):
-            name = value.dtype if "float" not in value.dtype else settings.activations
-            results[i] = dataclasses.replace(results[i], dtype=name or value.dtype)
+            asked = settings.activations if "float" in value.dtype else None
+            results[i] = dataclasses.replace(results[i], dtype=asked or value.dtype)
         op = op.relocated(operands, results) if op.can_move else op
         bits = getattr(match.function, "bits", TTSIM)
         return Chip(op.within(settings).pinned().known_as(bits), tuple(converts))
@@ -174,7 +174,7 @@ class Unfused(Frozen):
             given[i] = narrowed(chip.loaded(i, x), x.dtype) if "float" in x.dtype.name else x
         is_wide = op.fp32_accumulate or (chip.is_ipu and chip.result_format == "float32")
         between = "float32" if is_wide else op.device._matmul_dtype
-        own = {"activations": between, "values": "chip"}
+        own: dict[str, Any] = {"activations": between, "values": "chip"}
         settings = Settings(op.device, op.math_fidelity, op.fp32_accumulate, **own)
         results = on_chip(self.body, [UNKNOWN] * len(given), settings)(*given)
         return [chip.stored(widened(each)) for each in results]

@@ -18,14 +18,20 @@ def names_of(eqn: Any, kind: str = "Scope") -> list[str]:
     return [each.name for each in eqn.source_info.name_stack.stack if type(each).__name__ == kind]
 
 
-def inlined(jaxpr: Any) -> Any:
-    """With the equations of each plain jit in its place."""
+def inlined(jaxpr: Any, *, drops_rules: bool = False) -> Any:
+    """With the equations of each plain jit in its place.
+
+    Args:
+        drops_rules: the same for each function that has a derivative rule of its own.
+    """
     eqns: list[Any] = []
     names = {var: var for var in (*jaxpr.constvars, *jaxpr.invars)}
-    return jaxpr.replace(outvars=_copied(jaxpr, names, eqns, None), eqns=eqns)
+    return jaxpr.replace(outvars=_copied(jaxpr, names, eqns, None, drops_rules), eqns=eqns)
 
 
-def _copied(jaxpr: Any, names: dict[Any, Any], eqns: list[Any], outer: Any) -> list[Any]:
+def _copied(
+    jaxpr: Any, names: dict[Any, Any], eqns: list[Any], outer: Any, drops_rules: bool
+) -> list[Any]:
     def read(atoms: Iterable[Any]) -> list[Any]:
         return [each if isinstance(each, Literal) else names[each] for each in atoms]
 
@@ -37,11 +43,11 @@ def _copied(jaxpr: Any, names: dict[Any, Any], eqns: list[Any], outer: Any) -> l
             where = where.replace(
                 traceback=traceback, name_stack=outer.name_stack + where.name_stack
             )
-        if _is_plain_jit(eqn):
-            body = eqn.params["jaxpr"].jaxpr
-            results = _copied(
-                body, dict(zip(body.invars, read(eqn.invars), strict=True)), eqns, where
-            )
+        ruled = eqn.params["call_jaxpr"] if drops_rules and eqn.primitive.name in CUSTOM else None
+        if (ruled and not ruled.consts) or _is_plain_jit(eqn):
+            body = (ruled or eqn.params["jaxpr"]).jaxpr
+            given = dict(zip(body.invars, read(eqn.invars), strict=True))
+            results = _copied(body, given, eqns, where, drops_rules)
         else:
             results = [Var(each.aval) for each in eqn.outvars]
             eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results, source_info=where))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
 from tessella.core.graph._graph import Value
 
@@ -30,7 +30,7 @@ def as_declared(values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
 
 def bound(eqn: Any, *operands: Any) -> list[Any]:
     """As it is."""
-    invars = [jax.extend.core.Var(each.aval) for each in eqn.invars]
+    invars = [Var(each.aval) for each in eqn.invars]
     alone = Jaxpr([], invars, eqn.outvars, [eqn.replace(invars=invars)], eqn.effects, _ABOUT)
     return list(jaxpr_as_fun(ClosedJaxpr(alone, []))(*operands))
 
@@ -53,7 +53,7 @@ def bound_wide(eqn: Any, *operands: Any) -> list[Any]:
         return run(body, operands, bound_wide)
     if name == "reduce_precision":
         return list(operands)
-    has_body = any(jax.extend.core.jaxprs_in_params(params)) or "op" in params
+    has_body = any(jaxprs_in_params(params)) or "op" in params
     if name in _NEED_THEIR_DTYPES or (has_body and "update_jaxpr" not in params):
         return list(map(wide, bound(eqn, *as_declared(operands, eqn.invars))))
     params |= {key: jnp.dtype("float32") for key in _DTYPE_PARAMETERS if is_narrow(params.get(key))}
@@ -97,5 +97,5 @@ def value_of(value: Value, known: Mapping[Value, Any]) -> Any:
     return visit(value)
 
 
-def _literal(var: Literal) -> Any:
+def _literal(var: Any) -> Any:
     return jnp.asarray(var.val, var.aval.dtype) if is_narrow(var.aval.dtype) else var.val

@@ -81,7 +81,7 @@ def plain_products(alu: Alu, unit: MatrixUnit, dst: Values, a: Values, b: Values
     xp, (batch, rows, _), phases = alu.xp, a.shape, range(unit.phases)
     a = a.reshape(batch, rows, -1, 2, FACE, 1).transpose(2, 3, 4, 0, 1, 5)
     b = b.reshape(batch, 1, -1, 2, FACE, b.shape[2]).transpose(2, 3, 4, 0, 1, 5)
-    binades = np.repeat(np.int32(matrix.BINADES_DOWN), 2)[: 2 * unit.phases]
+    binades = np.repeat(np.array(matrix.BINADES_DOWN, np.int32), 2)[: 2 * unit.phases]
 
     def page(dst: Values, a: Values, b: Values) -> Values:
         left, right = unit.factor(alu, a, matrix.LEFT), unit.right_factor(alu, b)

@@ -66,7 +66,7 @@ class Convolution(Frozen):
         x, rank = lax.pad(x, np.float32(0), [(0, 0, 0), *edges, (0, 0, 0)]), len(window)
         for axis in reversed(range(rank)):
             taps = np.arange(window[axis], dtype=np.int32) * self.dilation[axis]
-            starts = np.arange(0, x.shape[1 + axis] - taps[-1], self.strides[axis], np.int32)
+            starts = np.arange(0, x.shape[1 + axis] - taps[-1], self.strides[axis], dtype=np.int32)
             x = jnp.take(x, starts[:, None] + taps, 1 + axis, mode="clip")
         x = x.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
         x = x.reshape(

@@ -30,7 +30,10 @@ class Elementwise(StockOp):
     """Its `activation` is taken of the first operand of a product, or of the result of a sum."""
 
     kind, computes = "elementwise", tuple(ELEMENTWISE)
-    computes_exactly = (*BINARY, "add_any", "square", "integer_pow", "exp", "sqrt", "cast")
+    computes_exactly = (
+        *(*BINARY, "add_any", "square", "integer_pow", "cast"),
+        *("exp", "sqrt", "tanh", "sigmoid"),
+    )
 
     @classmethod
     def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:

@@ -84,14 +84,15 @@ def matmul(
     rows = whole * m // max(matrices, 1)
     if config and math_fidelity is None:  # as ttnn has it
         math_fidelity = "LoFi"
+
+    def recipe(op: Matmul) -> Broadcasting:
+        is_batched = op.takes_batched_kernel
+        return Interpreted(is_batched, op) if call.interpret else Broadcasting(is_batched)
+
     return call.bound(
         Matmul,
         functools.partial(_textbook.matmul, activation=None),
-        lambda op: (
-            Interpreted(op.takes_batched_kernel, op)
-            if call.interpret
-            else Broadcasting(op.takes_batched_kernel)
-        ),
+        recipe,
         {"a": (matrices, rows, k), "b": (matrices, k, n), "bias": (1, n)},
         (matrices, rows, n),
         {

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -37,8 +38,8 @@ class Interpreted(Broadcasting):
         return called_back(functools.partial(_product, op, compute), (batch, m, n), *matrices)
 
 
-def _product(op: Matmul, compute: Compute, *operands: np.ndarray) -> np.ndarray:
-    op = timing(op).op
+def _product(asked: Matmul, compute: Compute, *operands: np.ndarray) -> np.ndarray:
+    op: Any = timing(asked).op
     (program,), arrays = plan(op).launches, _Arrays(op, *operands)
     run_with(program, op.device, lambda tiles: _Cores(program, tiles, op, compute, arrays))
     return unpaged(arrays.pages["result"], (*operands[0].shape[:2], operands[1].shape[2]))
@@ -100,8 +101,8 @@ class _Cores(StockInterpreter):
         self._op, self._compute, self._arrays, self._shares = op, compute, arrays, arrays.shares
         self._steps = blocking(op, is_batched=splits(op)[0].kernel == "batched")
         self._rings = {each.name for each in program.cohorts[0].buffers}
-        self._multicast: dict[tuple[str, int], collections.deque[np.ndarray]]
-        self._multicast = collections.defaultdict(collections.deque)
+        self._on_the_way: dict[tuple[str, int], collections.deque[np.ndarray]]
+        self._on_the_way = collections.defaultdict(collections.deque)
         k, depth = op.pages[2], self._steps.depth
         ks = [range(first, min(first + depth, k)) for first in range(0, k, depth)]
         own = {"a": ks, "b": ks, "bias": [range(1)]}
@@ -124,9 +125,11 @@ class _Cores(StockInterpreter):
             case ir.Push(ir.Buffer("a")) if self._holds_a(cores):
                 self.write(thread, "a", own.sent["a"])
             case ir.Burst(name, kind="multicast"):
-                thread.deliveries.append(functools.partial(self._send, name, cores, own.sent[name]))
+                thread.deliveries.append(
+                    functools.partial(self._send_block, name, cores, own.sent[name])
+                )
             case ir.Await(name, sender="team"):
-                blocks = [self._multicast[name, core].popleft() for core in cores]
+                blocks = [self._on_the_way[name, core].popleft() for core in cores]
                 self.write(thread, name, np.stack(blocks))
             case ir.Operate("matmul", depth=depth):
                 self._multiply(thread, own, depth)
@@ -142,10 +145,10 @@ class _Cores(StockInterpreter):
     def _holds_a(self, cores: Sequence[int]) -> bool:
         return self._shares.a_is_in_place and self._shares.sends("a", cores[0])
 
-    def _send(self, name: str, cores: Sequence[int], blocks: np.ndarray) -> None:
+    def _send_block(self, name: str, cores: Sequence[int], blocks: np.ndarray) -> None:
         for core, block in zip(cores, blocks, strict=True):
             for other in self._shares.receivers(name, core):
-                self._multicast[name, other].append(block)
+                self._on_the_way[name, other].append(block)
 
     def _multiply(self, thread: Thread, own: _Progress, depth: int) -> None:
         (m, n), steps = self._shares.block, self._steps

@@ -26,6 +26,8 @@ from tessella.sim._memory import to_pages
 from tessella.sim._state import Thread, Tile
 from tessella.sim._stock_interpreter import StockInterpreter
 
+_LEAST = np.float32(-np.inf)
+
 
 class Interpreted(LastAxis):
     """x has been masked before."""
@@ -60,7 +62,7 @@ class _Progress:
     column: int = 0
     """The block's first, in elements."""
     is_exponential: bool = False
-    largest: Any = np.float32(-np.inf)
+    largest: Any = _LEAST
     total: Any = None
 
 
@@ -112,7 +114,7 @@ class _Cores(StockInterpreter):
                 self.write(thread, "out", to_pages(y, (PAGE, PAGE)))
                 self._end_block(own, keeps=False)
                 if not own.column:
-                    own.largest, own.total = np.float32(-np.inf), None
+                    own.largest, own.total = _LEAST, None
             case ir.Burst("result", pages):
                 made = self.read(thread, "out", pages).swapaxes(0, 1)
                 thread.deliveries.append(functools.partial(self._store, own, made))

@@ -35,6 +35,15 @@ class Found(NamedTuple):
         return float(np.log(row[-1] / row[0]) / (ROW[-1] - ROW[0]))
 
 
+def unshifted(core: Found) -> Found:
+    """From before each row's maximum is subtracted, which the kernel does itself."""
+    node = behind(core.x, [], SAME).producer
+    is_shift = node and node.name == "sub" and node.inputs[0].shape == core.x.shape
+    if node and is_shift and (narrow_shape(node.inputs[1]) or (1,))[core.axis :][:1] == (1,):
+        return core._replace(x=node.inputs[0])
+    return core
+
+
 def is_plain(core: Found) -> bool:
     """Whether it keeps x's axes, and has no mask but one that x is already hidden by."""
     (y,), before = core.last.outputs, core.x.producer

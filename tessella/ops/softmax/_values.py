@@ -15,9 +15,10 @@ from tessella.core.exact._chip import Chip, on_host, widened
 from tessella.core.graph._algebra import subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, Subject
+from tessella.core.graph._jaxprs import inlined
 from tessella.core.graph._widened import value_of
 from tessella.numerics.tensix._rows import SoftmaxSteps
-from tessella.ops.softmax._matches import Found, exponentials, is_plain, softmaxes
+from tessella.ops.softmax._matches import Found, exponentials, is_plain, softmaxes, unshifted
 
 
 def masked(x: jax.Array, mask: jax.Array | None, rounded_to: str) -> jax.Array:
@@ -70,7 +71,7 @@ class Matched(Frozen):
 
 @functools.lru_cache(maxsize=256)
 def read(body: Body) -> tuple[Graph, Subject]:
-    graph = from_jaxpr(body.closed.jaxpr)
+    graph = from_jaxpr(inlined(body.closed.jaxpr, drops_rules=True))
     return graph, subject(graph.nodes, graph.results, None, is_lowered=False)  # type: ignore[arg-type]
 
 
@@ -78,5 +79,5 @@ def read(body: Body) -> tuple[Graph, Subject]:
 def plain_softmax(body: Body) -> Found | None:
     """The smallest in the body that is a softmax of its operand and nothing else."""
     _, found = read(body)
-    cores = (each for exp in exponentials(found) for each in softmaxes(found, exp))
+    cores = (unshifted(each) for exp in exponentials(found) for each in softmaxes(found, exp))
     return min(filter(is_plain, cores), key=lambda each: len(each.inner), default=None)
