@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,7 +41,15 @@ def under(policy: Policy, settings: Settings) -> Settings:
 
 
 class FirstStage:
-    def __init__(self, settings: Settings, policy: Policy | None, fuses_norms: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        policy: Policy | None,
+        fuses_norms: bool,
+        wanted: Callable[[Any], Held],
+    ) -> None:
+        """`wanted` says how a result of some type is to be stored."""
+        self._wanted = wanted
         self._settings, self._policy, self._fuses_norms = settings, policy, fuses_norms
         self._used: set[str] = set()
         self._policies: dict[Scope, Policy] = {}
@@ -51,7 +59,7 @@ class FirstStage:
     def run(self, closed: Any, placed: Mapping[int, Any], held: Sequence[Held]) -> Any:
         """`placed` has an array with the placement of some arguments, by their positions."""
         jaxpr = self._rewritten(
-            (), self._settings, placed, held, closed.jaxpr, closed.consts, is_whole_call=True
+            (), self._settings, placed, held, closed.jaxpr, closed.consts, wanted=self._wanted
         )
         for pattern, _ in self._policy._nested() if self._policy else ():
             if pattern not in self._used:
@@ -82,7 +90,7 @@ class FirstStage:
         jaxpr: Any,
         consts: Any,
         *,
-        is_whole_call: bool = False,
+        wanted: Callable[[Any], Held] | None = None,
         has_own_rule: bool = False,
     ) -> Any:
         """What has a derivative rule of its own keeps the ops that the rule was written for."""
@@ -98,7 +106,7 @@ class FirstStage:
         jaxpr = _fused(from_jaxpr(jaxpr, consts), around)
         jaxpr = _jaxprs.pruned(_jaxprs.without_transposed_operands(jaxpr))
         binding = Binding(jaxpr, held, functools.partial(self._settings_at, scope))
-        jaxpr = binding.jaxpr(is_whole_call=is_whole_call)
+        jaxpr = binding.jaxpr(wanted)
 
         def with_bodies(eqn: Any, settings: Settings) -> Any:
             inner, is_custom = (

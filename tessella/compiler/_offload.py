@@ -27,7 +27,7 @@ from tessella.core._located import Locate, location
 from tessella.core._scope import Settings, scoped
 from tessella.core._stock import FIDELITIES
 from tessella.core._tags import Located
-from tessella.core.exact._held import Held
+from tessella.core.exact._held import UNKNOWN, Held
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.errors import ClockError, UnsupportedError, _ArgumentError
 
@@ -116,8 +116,15 @@ def offload(
             placed._block_float = block_float if converts else None
             return placed._holding(Locate(location(placed, is_result=True), "packer")(placed.array))
 
+        def wanted(aval: Any) -> Held:
+            if config is None:
+                return UNKNOWN
+            shaped = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+            return Held(stored, where=location(GridShardedArray(shaped, config, chip)))
+
         def on_chip(arguments: Arguments) -> Any:
-            run = functools.partial(_run, fn, FirstStage(settings, policy, fuse), settings, argnums)
+            stage = FirstStage(settings, policy, fuse, wanted)
+            run = functools.partial(_run, fn, stage, settings, argnums)
             with _catalog.default_device(chip):
                 return jax.tree.map(result, arguments.apply(run), is_leaf=is_placed)
 
@@ -183,7 +190,9 @@ def _marked(x: Any, is_weight: bool) -> Any:
 
 
 def _held(x: Any, is_weight: bool) -> Held:
-    return Held(str(block_float_of(x) or x.array.dtype) if is_placed(x) else None, is_weight)
+    if not is_placed(x):
+        return Held(is_weight=is_weight)
+    return Held(str(block_float_of(x) or x.array.dtype), is_weight, where=location(x))
 
 
 def _run(

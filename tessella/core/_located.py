@@ -33,6 +33,9 @@ class Locate(Linear):
             return operands
         return [converted(operands[0], self.where.block_float, on_device=self.rounds == "packer")]
 
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return operands
+
     def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
         """The clock looks for the tiles along axis 0, so a batch goes behind them."""
         axis = 1 if self.where.tiles else 0 if self.where.home else dims[0]

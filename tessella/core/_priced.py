@@ -17,6 +17,7 @@ from tessella.core._primitive import Batched, Pair, Rules, is_zero, zero_like
 from tessella.core._scope import Settings, scoped
 from tessella.core._tags import Tag
 from tessella.core.exact._chip import Mapped, Recipe
+from tessella.core.graph._widened import in_float32
 
 
 class Priced(Rules):
@@ -39,6 +40,9 @@ class Priced(Rules):
 
     def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return self.body(*operands)
+
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return in_float32(self.body, *operands)
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         return self.lower_with(ctx, args, self.values)

@@ -48,6 +48,10 @@ class Rules(Frozen, abc.ABC):
     def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
         raise NotImplementedError(f"{self.primitive_name} has cycles, and no values")
 
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array] | None:
+        """Its values without the chip's roundings, if it has such. No operand is narrower."""
+        return None
+
     def tag(self, ctx: mlir.LoweringRuleContext) -> Tag | None:
         """What the lowered program says that it is."""
         return None

@@ -38,9 +38,9 @@ def _replicated(devices):
 
 
 def summary(report):
-    """A report's total, and a checksum of all that it says but for the calling lines."""
+    """A report's total, and a checksum of all that it says of cycles and memory."""
     stored = json.loads(report.to_json())
-    ops = [{k: v for k, v in op.items() if k not in ("source", "scope")} for op in stored["ops"]]
+    ops = [{k: op[k] for k in op.keys() - {"source", "scope", "bits"}} for op in stored["ops"]]
     text = json.dumps([[ops[i] for i in stored["order"]], stored["starts"]], sort_keys=True)
     return {"cycles": report.cycles, "launches": len(report.ops), "crc": zlib.crc32(text.encode())}
 

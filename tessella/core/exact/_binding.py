@@ -16,12 +16,13 @@ from tessella.core._priced import Priced
 from tessella.core._primitive import Rules, primitive
 from tessella.core._scope import Settings, settings_of
 from tessella.core._tags import MODELLED, TTSIM
+from tessella.core._tensor import Tensor
 from tessella.core.exact import _held
 from tessella.core.exact._chip import Chip, Kernel, narrowed, widened
 from tessella.core.exact._exact import Exact, Rounded
 from tessella.core.exact._held import UNKNOWN, Held
 from tessella.core.graph import _jaxprs
-from tessella.core.graph._algebra import subject
+from tessella.core.graph._algebra import behind, subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import GraphNode, Match, Value
 
@@ -39,14 +40,18 @@ class Binding:
             node.settings = settings_at(node.origin)
         _held.mark_loaded(graph, given)
         self._formats = {x: held.format for x, held in zip(graph.arguments, given, strict=True)}
+        self._placed = dict(zip(graph.arguments, given, strict=True))
         self._order = {node: i for i, node in enumerate(graph.nodes)}
         self.held: dict[Any, list[Held]] = {}
         """For the operands of each equation that has bodies, by its first result."""
 
-    def jaxpr(self, *, is_whole_call: bool = False) -> Any:
-        graph = self._graph
-        if is_whole_call:
+    def jaxpr(self, wanted: Callable[[Any], Held] | None = None) -> Any:
+        """For a whole call, `wanted` says how a result of some type is to be stored."""
+        graph, is_whole_call = self._graph, wanted is not None
+        if wanted:
             _held.unmark_returned(graph)
+            made = (x for x in graph.results if x.producer)
+            self._placed |= {_stored(x): wanted(x.origin.aval) for x in made}
         matches, eqns = self._matches(), []
         for node in graph.nodes:
             if match := matches.get(node):
@@ -108,14 +113,21 @@ class Binding:
         for i, value in enumerate(match.inputs[: len(operands)] if op.can_move else ()):
             own, is_matrix = self._formats.get(value), i == 1 and op.has_weights
             name = own or _held.read_as(value, settings, is_matrix=is_matrix)
-            operands[i] = dataclasses.replace(operands[i], dtype=name)
+            operands[i] = self._at_home(operands[i], _stored(value), name)
             converts.append(own is None and "float" in name)
         for i, value in enumerate(match.last.outputs[: len(results)] if op.can_move else ()):
-            asked = settings.activations if "float" in value.dtype else None
-            results[i] = dataclasses.replace(results[i], dtype=asked or value.dtype)
+            asked = self._placed.get(value, UNKNOWN).format or settings.activations
+            name = asked if asked and "float" in value.dtype else value.dtype
+            results[i] = self._at_home(results[i], value, name)
         op = op.relocated(operands, results) if op.can_move else op
         bits = getattr(match.function, "bits", TTSIM)
         return Chip(op.within(settings).pinned().known_as(bits), tuple(converts))
+
+    def _at_home(self, tensor: Tensor, value: Value, dtype: str) -> Tensor:
+        where = self._placed.get(value, UNKNOWN).where
+        if where and tensor.shape[-1:] == value.shape[-1:]:
+            tensor = dataclasses.replace(tensor, home=where.home, in_banks=where.in_banks)
+        return dataclasses.replace(tensor, dtype=dtype)
 
     def _returned(self, value: Value, eqns: list[Any]) -> Any:
         """What no kernel has rounded to the policy's format is rounded now."""
@@ -202,6 +214,10 @@ def _takes_a_kernel(node: GraphNode) -> bool:
     made = node.outputs[0]
     is_host = made.is_weight or made.is_constant or all(size == 1 for size in sizes)
     return node.settings.values == "chip" and "float" in made.dtype and not is_host
+
+
+def _stored(value: Value) -> Value:
+    return behind(value, [], ("reshape",))
 
 
 def _operands(node: GraphNode) -> list[Value]:

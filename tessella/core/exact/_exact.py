@@ -23,6 +23,7 @@ from tessella.core._stock import LAYOUT
 from tessella.core._tags import MODELLED, Computed
 from tessella.core.exact._chip import Kernel, narrowed, on_host, widened
 from tessella.core.exact._held import UNKNOWN, Held
+from tessella.core.graph._widened import in_float32
 
 
 class Exact(Rules):
@@ -51,6 +52,9 @@ class Exact(Rules):
     def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
         results: Sequence[jax.Array] = (self.kernel or self.body)(*operands)
         return results
+
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return in_float32(self.body, *operands)
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         if self.kernel is None:
@@ -113,6 +117,9 @@ class Rounded(Linear):
 
     def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return [narrowed(on_host(widened(x), self.format), x.dtype) for x in operands]
+
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return operands
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         values = _meshes.with_free_sharding(ctx, self.values)

@@ -13,6 +13,7 @@ from tessella._frozen import Frozen
 from tessella._jax_versions import scan_carries
 from tessella.core._op import Op
 from tessella.core._scope import Settings
+from tessella.core._tags import Located
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._vocabulary import COPIES, ON_DATA, RESHAPES, SAME
 
@@ -22,6 +23,8 @@ class Held(Frozen):
     """If None, whatever reads it has the host bring it to the format of its own scope."""
     is_weight: bool = False
     is_constant: bool = False
+    where: Located | None = None
+    """If the caller has placed it. ttnn's own choice of a K block depends on that."""
 
 
 UNKNOWN = Held()

@@ -1,5 +1,6 @@
 """Runs a jaxpr's equations with every narrower float taken as float32."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
+from tessella.core._body import Body
 from tessella.core.graph._graph import Value
 
 _DTYPE_PARAMETERS = ("new_dtype", "dtype", "preferred_element_type")
@@ -53,6 +55,8 @@ def bound_wide(eqn: Any, *operands: Any) -> list[Any]:
         return run(body, operands, bound_wide)
     if name == "reduce_precision":
         return list(operands)
+    if "op" in params and (own := params["op"].in_float32(*map(wide, operands))) is not None:
+        return list(own)
     has_body = any(jaxprs_in_params(params)) or "op" in params
     if name in _NEED_THEIR_DTYPES or (has_body and "update_jaxpr" not in params):
         return list(map(wide, bound(eqn, *as_declared(operands, eqn.invars))))
@@ -62,6 +66,11 @@ def bound_wide(eqn: Any, *operands: Any) -> list[Any]:
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*map(wide, operands), **params)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def in_float32(body: Body, *operands: Any) -> list[Any]:
+    return run(body.closed, operands, bound_wide)
 
 
 def run(closed: Any, operands: Sequence[Any], bind: Any) -> list[Any]:

@@ -52,7 +52,7 @@ def matmul(
         fp32_accumulate: keep partial sums in float32.
         packer_l1_acc: add up the blocks of K in L1.
         in0_block_w: the pages of K in a block. By default 2 for a small product, as in ttnn, and 4
-            for a large one; or the next below that divides K.
+            for a large one; or one nearby that divides K.
         program_config: one of the `Matmul...ProgramConfig`s, or `ttnn` for the split that ttnn
             takes when it is given none. If None, the fastest of a few splits.
         data_format: the result's; if None, a's.

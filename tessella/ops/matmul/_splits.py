@@ -71,7 +71,7 @@ def k_block(op: Matmul) -> int:
         depth = _SHARDED_K_BLOCK if b.in_banks and m == 1 else _ttnns_k_block(op)
     else:
         is_small = k <= _SMALL_K or n <= _SMALL_N
-        depth = _dividing(k, _LINE_K_BLOCK if is_small else _GRID_K_BLOCK)
+        depth = _dividing(k, _LINE_K_BLOCK) if is_small else _usual_k_block(k)
     depth = min(depth, k)
     if b.in_banks and splits(op)[0].kernel == "banks":
         row = 3 * ceil_div(n, bank_readers(op)) * b.page_bytes
@@ -86,7 +86,13 @@ def planned_k_block(op: Matmul) -> int:
     shard = even_share(k, width)
     if shard > 1 and not k % shard:
         return _dividing(shard, _SHARDED_K_BLOCK)
-    return _dividing(k, _GRID_K_BLOCK)
+    return _usual_k_block(k)
+
+
+def _usual_k_block(k: int) -> int:
+    """ttnn's blocks divide K. A smaller one costs more than a larger."""
+    larger = (size for size in range(_GRID_K_BLOCK, _SHARDED_K_BLOCK) if not k % size)
+    return next(larger, _dividing(k, _GRID_K_BLOCK))
 
 
 def bank_readers(op: Matmul) -> int:
@@ -129,7 +135,7 @@ def _ttnns_k_block(op: Matmul) -> int:
     (a, b, *_), k, (width, _) = op.operands, op.pages[2], op.device.grid or (1, 1)
     if a.shard and a.shard[1] < a.columns:
         return min(a.shard[1], _SHARDED_K_BLOCK)
-    if a.home or b.home or op.result.home or _ttnns_line(op) or op.pages[1] == 1:
+    if a.home or b.home or op.result.home or _ttnns_line(op) or op.pages[:2] == (1, 1):
         return 1 if k % _LINE_K_BLOCK else _LINE_K_BLOCK
     return 1 if k % width else k // width
 

@@ -32,7 +32,7 @@ from tessella.ops.norm._modulation import modulated
 from tessella.ops.norm._phases import in_phases, phases
 from tessella.ops.norm.ttnn._programs import ttnn_programs
 from tessella.ops.rows._host import ANY_HOST, Host
-from tessella.ops.rows._op import RowOp
+from tessella.ops.rows._op import RowOp, Typed
 from tessella.ops.rows._values import aligned
 from tessella.sim._program import Program
 
@@ -268,6 +268,14 @@ class Norm(RowOp, kw_only=True):
             for role, dtype in self.outputs
         ]
 
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        plain: Any = {"strategy": "auto", "tiles": None, "homes": (), "interpret": False}
+        return dataclasses.replace(self._widened(()), **plain).bind(*operands)
+
+    def _widened(self, formats: Typed) -> Self:
+        inputs, outputs = (tuple((n, "float32") for n, _ in x) for x in (self.inputs, self.outputs))
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs, formats=formats)
+
     def joined(self, role: str, parts: Sequence[jax.Array]) -> jax.Array:
         width = self.own_width(role)
         return _kcat.join_kcat(parts, width // PAGE) if width else parts[0]
@@ -294,8 +302,7 @@ class _InFormats(Frozen):
     def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
         op, typed = self.op, (*chip.op.inputs, *chip.op.outputs)
         formats = {n if op.is_parameter(n) else _PRIMALS.get(n, n): dtype for n, dtype in typed}
-        inputs, outputs = (tuple((n, "float32") for n, _ in x) for x in (op.inputs, op.outputs))
-        wide = dataclasses.replace(op, inputs=inputs, outputs=outputs, formats=(*formats.items(),))
+        wide = op._widened(tuple(formats.items()))
         return wide.bind(*(chip.loaded(*each) for each in enumerate(operands)))
 
 

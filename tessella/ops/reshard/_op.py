@@ -1,6 +1,7 @@
 """An array on a Tensix chip goes from one home to another. Its values stay as they are."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import jax
@@ -47,6 +48,9 @@ class Reshard(Op, Linear):
 
     def is_idle(self, x: Any) -> bool:
         return self.source == self.target and not self.becomes
+
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return operands
 
     def sized(self, *avals: Any) -> Op:
         op = dataclasses.replace(self, shape=_meshes.shape_on_chip(avals[0]))
