@@ -78,6 +78,8 @@ from tessella.ops.tile_map._made import (
 from tessella.profiling._op_report import OpReport
 from tessella.profiling._profile import profile
 from tessella.profiling._report import Report
+from tessella.profiling.accuracy._compare import compare
+from tessella.profiling.accuracy._tune import tune
 
 __version__ = "0.1.0"
 
@@ -115,6 +117,7 @@ __all__ = [
     "attention",
     "bfloat4_b",
     "bfloat8_b",
+    "compare",
     "conv2d",
     "cpu_backend",
     "create_sharded_memory_config",
@@ -156,6 +159,7 @@ __all__ = [
     "tile_put_sharded",
     "tile_random_normal",
     "tile_random_uniform",
+    "tune",
 ]
 
 

@@ -1,8 +1,9 @@
 """A report as a figure: a timeline, a heat map of the tiles, and a roofline."""
 
 import collections
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,27 +24,33 @@ def plot(
     ops: Sequence[OpReport],
     scheduled: Sequence[tuple[OpReport, int]] | None,
 ) -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("Report.plot needs matplotlib; install Tessella's plot extra") from error
-
-    rows = min(len({_label(op) for op, _ in distinct(ops)}), _MOST_ROWS)
+    rows = min(len({label_of(op) for op, _ in distinct(ops)}), _MOST_ROWS)
     heights = [0.9 + 0.22 * rows, 3.6]
-    # A user's names are text, not mathematics.
-    with pyplot.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure: Any = pyplot.figure(figsize=(11, sum(heights) + 0.6), layout="constrained")
+    with new_figure(11, sum(heights) + 0.6) as figure:
         figure.suptitle(f"{device}: {cycles:,} cycles, {cycles / device.clock_hz * 1e6:,.2f} us")
         top, bottom = figure.subfigures(2, 1, height_ratios=heights)
         _timeline(top.subplots(), device, cycles, scheduled)
         left, right = bottom.subplots(1, 2)
         _heat_map(left, device, cycles, ops)
     _roofline(right, device, ops)
-    pyplot.close(figure)  # or a notebook shows it twice
     return figure
 
 
-def _label(op: OpReport) -> str:
+@contextlib.contextmanager
+def new_figure(width: float, height: float) -> Iterator[Any]:
+    """Text that is added meanwhile stays text, as a user's names must, and is no mathematics."""
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("a plot needs matplotlib; install Tessella's plot extra") from error
+
+    with pyplot.rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure = pyplot.figure(figsize=(width, height), layout="constrained")
+        pyplot.close(figure)  # or a notebook shows it twice
+        yield figure
+
+
+def label_of(op: Any) -> str:
     label = format_cell(f"{op.scope}: {op.name}" if op.scope else op.name)
     return label if len(label) <= _LONGEST_LABEL else "..." + label[3 - _LONGEST_LABEL :]
 
@@ -56,7 +63,7 @@ def _timeline(
         axes.text(0.5, 0.5, unknown if scheduled is None else "No kernels.", ha="center")
         axes.set_axis_off()
         return
-    labels = {id(op): _label(op) for op, _ in distinct([op for op, _ in scheduled])}
+    labels = {id(op): label_of(op) for op, _ in distinct([op for op, _ in scheduled])}
     names = list(dict.fromkeys(labels.values()))
     if len(names) > _MOST_ROWS:  # too many scopes
         labels = {id(op): format_cell(op.name) for op, _ in scheduled}

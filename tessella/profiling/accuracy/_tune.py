@@ -1,0 +1,134 @@
+"""`tune`: the fastest policy that is accurate enough."""
+
+import dataclasses
+import functools
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tessella._integers import checked_integer
+from tessella.arrays._placement import device_of
+from tessella.chips._description import DeviceLike
+from tessella.compiler._offload import offload
+from tessella.compiler._policy import Policy
+from tessella.core._arguments import Arguments, check_callable, checked_flag
+from tessella.profiling import _summary
+from tessella.profiling._profile import profile
+from tessella.profiling._report import Report
+from tessella.profiling.accuracy import _plots
+from tessella.profiling.accuracy._agreement import checked_pcc
+from tessella.profiling.accuracy._compare import Comparison, compare
+from tessella.profiling.accuracy._policies import described
+from tessella.profiling.accuracy._search import Search, Trial
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Tuned:
+    """Print it for the frontier. All its figures are with `optimize=True`."""
+
+    policy: Policy
+    """The fastest that was found to hold the target or, if none does, the most accurate."""
+    report: Report
+    comparison: Comparison
+    """From a full run under that policy."""
+    frontier: tuple[Trial, ...]
+    """The `cycles`, `pcc` and `policy` of each trial that no other beats in both, fastest first."""
+    _trials: tuple[Trial, ...]
+    _min_pcc: float
+
+    def plot(self) -> Any:
+        """A matplotlib figure of PCC against cycles. It needs the `plot` extra."""
+        chosen = Trial(self.report.cycles, self.comparison.pcc, self.policy)
+        return _plots.frontier(self._trials, self.frontier, chosen, self._min_pcc)
+
+    @property
+    def _heading(self) -> str:
+        figures = f"PCC {self.comparison.pcc:.6f} in {self.report.cycles:,} cycles"
+        tried = f"of the {len(self._trials)} policies that were tried on {self.report.device}"
+        if self.comparison.pcc < self._min_pcc:
+            return f"None {tried} reaches a PCC of {self._min_pcc}. The best has {figures}."
+        return f"The fastest {tried} that holds a PCC of {self._min_pcc} has {figures}."
+
+    def _sections(self) -> list[_summary.Section]:
+        rows = [
+            ("*" * (policy == self.policy), cycles, f"{pcc:.6f}", described(policy))
+            for cycles, pcc, policy in self.frontier
+        ]
+        return [self._heading, _summary.Table(("", "cycles", "PCC", "policy"), rows, "lrrl")]
+
+    def __repr__(self) -> str:
+        return _summary.as_text(self._sections())
+
+    def _repr_html_(self) -> str:
+        return _summary.as_html(self._sections())
+
+
+def tune(
+    fn: Callable[..., Any],
+    device: DeviceLike = None,
+    min_pcc: float = 0.99,
+    budget: int | None = None,
+    *,
+    weight_argnums: int | Sequence[int] | None = None,
+    progress: bool = True,
+) -> Callable[..., Tuned]:
+    """Makes a function that finds the fastest `Policy` under which `fn(*args)` holds a PCC.
+
+    Its result has the `policy`, with its `report` and its `comparison`, and the `frontier` of
+    cycles against PCC. Print it, or `plot()` it. If no policy reaches the target, it warns, and
+    gives the most accurate one. Run the answer with `offload(..., policy=policy, optimize=True)`.
+
+    Args:
+        fn: the model, not yet offloaded. Its Flax modules and named scopes are tuned one by one.
+        min_pcc: the least PCC of its results against float32, on these arguments.
+        budget: the most policies to try. If None, as many as the search needs: about 15.
+        weight_argnums: as for `offload`.
+        progress: print a line for each policy to standard error.
+    """
+    check_callable(fn, "tune")
+    least = checked_pcc(min_pcc)
+    most = math.inf if budget is None else checked_integer("budget", budget, 1)
+    say = _say if checked_flag("progress", progress) else lambda _: None
+
+    def tuned(*args: Any, **kwargs: Any) -> Tuned:
+        chip = device_of((args, kwargs), device)
+
+        @functools.cache
+        def port(policy: Policy) -> Callable[..., Any]:
+            return offload(fn, chip, policy=policy, optimize=True, weight_argnums=weight_argnums)
+
+        search = Search(port, Arguments(args, kwargs), chip, least, most, say)
+        search.run()
+        checked: dict[Policy, Comparison] = {}
+        while (best := search.best()).policy not in checked:
+            say("     checking the best with a full run")
+            checked[best.policy] = compare(port(best.policy))(*args, **kwargs)
+            search.trials[best.policy] = best._replace(pcc=checked[best.policy].pcc)
+        trials = tuple(search.trials.values())
+        result = Tuned(
+            policy=best.policy,
+            report=profile(port(best.policy), chip)(*args, **kwargs),
+            comparison=checked[best.policy],
+            frontier=_frontier(trials),
+            _trials=trials,
+            _min_pcc=least,
+        )
+        if best.pcc < least:
+            warnings.warn(result._heading, stacklevel=2)
+        return result
+
+    return tuned
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _frontier(trials: Sequence[Trial]) -> tuple[Trial, ...]:
+    kept: list[Trial] = []
+    for trial in sorted(trials, key=lambda each: (each.cycles, -each.pcc)):
+        if not kept or trial.pcc > kept[-1].pcc:
+            kept.append(trial)
+    return tuple(kept)

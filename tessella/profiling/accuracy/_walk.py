@@ -1,0 +1,169 @@
+"""Runs a traced function op by op, so that each kernel can be looked at or replaced."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+from tessella._frozen import Frozen
+from tessella._jax_versions import scan_carries
+from tessella.core._arguments import Arguments
+from tessella.core._op import Op
+from tessella.core._scope import Settings, settings_of
+from tessella.core.exact._chip import on_host, widened
+from tessella.core.exact._exact import Exact
+from tessella.core.graph import _widened
+from tessella.core.graph._jaxprs import names_of
+from tessella.errors import UnsupportedError, _ArgumentError
+
+Arrays = Sequence[Any]
+Scope = tuple[str, ...]
+
+_rounded = jax.jit(lambda x, name: on_host(widened(x), name), static_argnums=1)
+
+
+class Step(Frozen, eq=False):
+    """One call of a kernel that has the chip's values."""
+
+    eqn: Any
+    op: Op
+    scope: str
+    key: tuple[int, ...]
+    """The same in each walk that gets there, in whichever branch and trip."""
+
+    def on_chip(self, operands: Arrays) -> Arrays:
+        return _widened.bound(self.eqn, *operands)
+
+    def in_float32(self, operands: Arrays) -> Arrays:
+        return _widened.bound_wide(self.eqn, *operands)
+
+    def alone(self, operands: Arrays) -> Arrays:
+        """On the chip, of float32 operands that are first brought to its formats."""
+        given, own = list(operands), self.eqn.params["op"]
+        for i, converts in enumerate(own.kernel.chip.converts if isinstance(own, Exact) else ()):
+            if "float" in (name := self.op.operands[i].dtype) and not converts:
+                given[i] = _rounded(given[i], name)
+        return list(map(_widened.wide, self.on_chip(_widened.as_declared(given, self.eqn.invars))))
+
+
+Visit = Callable[[Step, Arrays], Arrays]
+
+
+class Traced:
+    def __init__(self, fn: Callable[..., Any], arguments: Arguments) -> None:
+        self._operands = jax.tree.leaves(arguments)
+        if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in self._operands):
+            raise _ArgumentError(
+                "accuracy depends on the data; pass real arrays, and call it outside jit"
+            )
+        self._closed = jax.make_jaxpr(lambda given: given.apply(fn))(arguments)
+        eqns = list(_nested(self._closed.jaxpr))
+        if any(eqn.primitive.name == "shard_map" for eqn in eqns):
+            raise UnsupportedError(
+                "the function has a shard_map, which cannot be run op by op; pass the function "
+                "for one chip, or the whole model without its mesh"
+            )
+        found = (settings_of(eqn.params["name"]) for eqn in eqns if eqn.primitive.name == "jit")
+        self.offloads: list[Settings] = list(filter(None, found))
+        self.has_kernels = any(map(_kernel_of, eqns))
+
+    def on_chip(self, visit: Visit = Step.on_chip) -> Arrays:
+        return _Walk(_widened.bound, visit).run(self._closed, self._operands)
+
+    def in_float32(self, visit: Visit = Step.in_float32) -> Arrays:
+        return _Walk(_widened.bound_wide, visit).run(self._closed, self._operands)
+
+
+def floats(arrays: Arrays) -> list[Any]:
+    return [each for each in arrays if jnp.issubdtype(jax.typeof(each).dtype, jnp.inexact)]
+
+
+def _nested(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        own = eqn.params.get("op")
+        ruled = [own.body.closed.jaxpr] if isinstance(own, Exact) and not own.kernel else []
+        for body in (*jaxprs_in_params(eqn.params), *ruled):
+            yield from _nested(body)
+
+
+def _kernel_of(eqn: Any) -> Op | None:
+    own = eqn.params.get("op")
+    if isinstance(own, Exact):
+        return own.kernel.op if own.kernel else None
+    return own if isinstance(own, Op) and not own.only_moves else None
+
+
+class _Walk(Frozen):
+    bind: Callable[..., Arrays]
+    """For all other equations."""
+    visit: Visit
+
+    def run(self, closed: Any, operands: Arrays, scope: Scope = (), key: Any = ()) -> Arrays:
+        places = itertools.count()
+
+        def step(eqn: Any, *given: Any) -> Arrays:
+            return self._step(eqn, given, (*scope, *names_of(eqn)), (*key, next(places)))
+
+        return _widened.run(closed, operands, step)
+
+    def _step(self, eqn: Any, given: Arrays, scope: Scope, key: tuple[int, ...]) -> Arrays:
+        def call(closed: Any, operands: Arrays, *places: int) -> Arrays:
+            return self.run(closed, operands, scope, (*key, *places))
+
+        own, name = eqn.params.get("op"), eqn.primitive.name
+        if op := _kernel_of(eqn):
+            return self.visit(Step(eqn, op, "/".join(scope), key), given)
+        if body := own.body.closed if isinstance(own, Exact) else _widened.callee(eqn):
+            return call(body, given)
+        if name == "cond":
+            branches = eqn.params["branches"]
+            index = min(max(int(given[0]), 0), len(branches) - 1)
+            return call(branches[index], given[1:], index)
+        if name in _LOOPS and _has_floats(eqn) and eqn.params.get("length") != 0:
+            return _LOOPS[name](eqn, given, call)
+        return self.bind(eqn, *given)
+
+
+def _has_floats(eqn: Any) -> bool:
+    dtypes = (getattr(var.aval, "dtype", bool) for var in (*eqn.invars, *eqn.outvars))
+    return any(jnp.issubdtype(each, jnp.floating) for each in dtypes)
+
+
+def _scanned(eqn: Any, given: Arrays, call: Callable[..., Arrays]) -> Arrays:
+    carried, step = scan_carries(eqn), -1 if eqn.params["reverse"] else 1
+    fixed, state, stacked = given[: carried.start], given[carried.start : carried.stop], []
+    for trip in range(eqn.params["length"])[::step]:
+        items = (x[trip] for x in given[carried.stop :])
+        made = call(eqn.params["jaxpr"], [*fixed, *state, *items], trip)
+        state = made[: len(carried)]
+        stacked.append(made[len(carried) :])
+    return [*state, *map(jnp.stack, zip(*stacked[::step], strict=True))]
+
+
+def _repeated(eqn: Any, given: Arrays, call: Callable[..., Arrays]) -> Arrays:
+    params = eqn.params
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    state = given[second:]
+    for trip in itertools.count():
+        (goes_on,) = call(params["cond_jaxpr"], [*given[:first], *state], trip, 0)
+        if not jnp.any(goes_on):
+            break
+        made = call(params["body_jaxpr"], [*given[first:second], *state], trip, 1)
+        state = list(map(functools.partial(_where, goes_on), made, state))
+    return state
+
+
+def _where(goes_on: Any, new: Any, old: Any) -> Any:
+    """Under `vmap`, each member stops by itself."""
+    if not (rank := jnp.ndim(goes_on)):
+        return new
+    chosen = jax.lax.broadcast_in_dim(goes_on, new.shape, range(rank))
+    return jnp.where(chosen, new, jnp.asarray(old, new.dtype))
+
+
+_LOOPS = {"scan": _scanned, "while": _repeated}
