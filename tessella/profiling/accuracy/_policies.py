@@ -30,7 +30,6 @@ def levels(device: Device) -> tuple[list[Policy], list[Policy]]:
         _level("bfloat16", "bfloat16", "HiFi4", is_wide=False),
         _level("bfloat8_b", "bfloat16", "HiFi2", is_wide=False),
         _level("bfloat8_b", "bfloat8_b", "LoFi", is_wide=False),
-        _level("bfloat8_b", "bfloat16", "HiFi2", is_wide=True),
         _level("bfloat8_b", "bfloat8_b", "HiFi2", is_wide=True),
         _level("bfloat4_b", "bfloat8_b", "LoFi", is_wide=False),
     ]

@@ -21,8 +21,9 @@ from tessella.profiling.accuracy._compare import reference_of
 from tessella.profiling.accuracy._policies import described, group_at, groups_of, levels, mixed
 from tessella.profiling.accuracy._walk import Arrays, Step, Traced, floats
 
-_WORTHWHILE = 0.002
+_WORTHWHILE = 0.005
 """A smaller share of the cycles is not worth another trial."""
+_CONTRACTIONS, _NORMS = ("matmul", "conv2d", "attention"), ("layer_norm", "rms_norm")
 
 
 class Trial(NamedTuple):
@@ -52,19 +53,20 @@ class Search:
     _expected: Arrays = ()
 
     def run(self) -> None:
-        faster, safer = levels(self.device)
-        first = self._tried(faster[0])
-        for level in safer if first.pcc < self.min_pcc else ():
-            if self._can_go_on and self._tried(level).pcc >= self.min_pcc:
-                break
-        for level in faster[1:]:
-            if self._can_go_on:
+        (plain, *faster), safer = levels(self.device)
+        self._tried(plain)
+        for level in safer:
+            if self._can_go_on and not self._holds:
                 self._tried(level)
-        if self._can_go_on and self.best().pcc >= self.min_pcc:
-            self._mix(list(self.trials))
-        for change in self._changes():
-            if self._can_go_on and (best := self.best()).pcc >= self.min_pcc:
-                self._tried(dataclasses.replace(best.policy, **change))
+        # ttnn's norms save more than any level, for little PCC, so the levels build on them.
+        norm = self._changed(norm="ttnn").norm if self._has_norms else plain.norm
+        for level in faster:
+            if self._can_go_on:
+                self._tried(dataclasses.replace(level, norm=norm))
+        if self._can_go_on and self._holds:
+            self._mix([each for each in self.trials if each.norm == norm])
+        if self.device.family == "tensix":
+            self._changed(approximate=True)
 
     def best(self) -> Trial:
         """The fastest that holds the target, or else the most accurate. Of those that fit."""
@@ -79,13 +81,20 @@ class Search:
     def _can_go_on(self) -> bool:
         return len(self.trials) < self.budget
 
-    def _changes(self) -> Iterator[dict[str, Any]]:
-        """Those of the whole model that may make it faster."""
-        names = {op.name for op in self.reports[self.best().policy].ops}
-        if self.device.family == "tensix":
-            yield {"approximate": True}
-            if any(name.endswith(("layer_norm", "rms_norm")) for name in names):
-                yield {"norm": "ttnn"}
+    @property
+    def _holds(self) -> bool:
+        return self.best().pcc >= self.min_pcc
+
+    @property
+    def _has_norms(self) -> bool:
+        names = (op.name for op in self.reports[self.best().policy].ops)
+        return self.device.family == "tensix" and any(name.endswith(_NORMS) for name in names)
+
+    def _changed(self, **settings: Any) -> Policy:
+        """The best, once that has been tried with these settings for the whole model."""
+        if self._can_go_on and self._holds:
+            self._tried(dataclasses.replace(self.best().policy, **settings))
+        return self.best().policy
 
     def _tried(self, policy: Policy) -> Trial:
         if policy not in self.trials:
@@ -139,9 +148,6 @@ class Search:
             return step.alone(operands) if is_own else step.in_float32(operands)
 
         return 1 - self._pcc(traced.in_float32(visit))
-
-
-_CONTRACTIONS = ("matmul", "conv2d", "attention")
 
 
 def _cycles(chosen: Mapping[str, _Option]) -> int:
