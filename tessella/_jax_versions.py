@@ -22,6 +22,19 @@ def is_jitted() -> bool:
     return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
 
 
+def fusion_barrier(arrays: _T) -> _T:
+    """Before JAX 0.12, XLA drops a barrier before it fuses, but keeps a loop of no trips."""
+    if jax.__version_info__ >= (0, 12):
+        return jax.lax.optimization_barrier(arrays)  # type: ignore[no-any-return]
+
+    def never(state: tuple[Any, _T]) -> tuple[Any, _T]:
+        runs, held = state
+        return ~runs, jax.tree.map(lambda x: jax.numpy.where(runs, x.dtype.type(0), x), held)
+
+    start = jax.lax.optimization_barrier(False), arrays
+    return jax.lax.while_loop(lambda state: state[0], never, start)[1]
+
+
 def register_dce(primitive: Primitive, rule: DceRule) -> None:
     """JAX 0.10 calls a rule with (used, eqn), and 0.12 with (used, live inputs, eqn)."""
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tessella._jax_versions import fusion_barrier
+
 Values = Any
 """A NumPy array for `NumpyAlu`, a JAX array for `XlaAlu`."""
 
@@ -122,7 +124,7 @@ class XlaAlu(Alu):
         self.on_cpu = on_cpu
 
     def settled(self, values: Any) -> Any:
-        return lax.optimization_barrier(values)
+        return fusion_barrier(values)
 
     def _flush_if_needed(self, values: Values) -> Values:
         return values if self.on_cpu else self.flush(values)  # XLA's CPU backend flushes by itself

@@ -291,3 +291,17 @@ def test_symbolic_shapes_are_refused_with_a_way_out():
     x = shaped(*jax.export.symbolic_shape("n, 96"), dtype="bfloat16")
     with pytest.raises(ts.UnsupportedError, match="values='xla'"):
         jax.export.export(jax.jit(on_chip(layer)))([SQUARE], x)
+
+
+@pytest.mark.both_jax
+def test_the_compiled_program_grows_in_step_with_depth():
+    def size(depth):
+        def blocks(w, x):
+            for _ in range(depth):
+                x = ts.reference.layer_norm(x + x @ w[0], w[0][0], w[0][1])
+            return x
+
+        f = on_chip(blocks, ts.Policy(activations=jnp.bfloat16, norm="ttnn"))
+        return len(jax.jit(f).lower([shaped(32, 32)], shaped(32, 32)).compile().as_text())
+
+    assert size(3) < 3.5 * size(1)

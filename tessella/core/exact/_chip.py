@@ -80,7 +80,8 @@ class Kernel(Frozen):
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         with jax.numpy_rank_promotion("allow"):
             results = self.recipe(self.chip, *operands)
-        return list(map(narrowed, results, self.dtypes))
+        # Or XLA copies each kernel into the next, and its compile time grows as depth squared.
+        return list(ALU.settled(list(map(narrowed, results, self.dtypes))))
 
 
 def widened(x: jax.Array) -> jax.Array:

@@ -30,10 +30,10 @@ class Compute(Frozen):
         return dataclasses.replace(self, unit=dataclasses.replace(self.unit, **changes))
 
     def add(self, x: Values, y: Values) -> Values:
-        return self.unit.add(self.alu, *self.alu.xp.broadcast_arrays(x, y))
+        return self.alu.settled(self.unit.add(self.alu, *self.alu.xp.broadcast_arrays(x, y)))
 
     def multiply(self, x: Values, y: Values) -> Values:
-        return self.unit.multiply(self.alu, *self.alu.xp.broadcast_arrays(x, y))
+        return self.alu.settled(self.unit.multiply(self.alu, *self.alu.xp.broadcast_arrays(x, y)))
 
     def unpacked(self, x: Values) -> Values:
         return truncated(self.alu, x, self.unit.operand_bits)
