@@ -25,6 +25,21 @@ class AssertionTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "reference="):
             testing.assert_close_to_reference(off, X)
 
+    def test_pcc_is_pearsons_for_each_array(self):
+        noisy = X + normal(2, 4, 64, seed=1) / 8
+        pcc = np.corrcoef(X.ravel(), noisy.ravel())[0, 1]
+        testing.assert_pcc(ts.grid_put(noisy, ts.DRAM_MEMORY_CONFIG), X, pcc - 1e-6)
+        with self.assertRaisesRegex(AssertionError, rf"\['y'\] has a PCC of {pcc:.6f}"):
+            testing.assert_pcc({"x": X * 1e6, "y": noisy}, {"x": X * 1e6, "y": X}, pcc + 1e-6)
+
+    def test_pcc_fails_where_there_is_nothing_to_correlate(self):
+        holed, ones = np.float32([1, 2, np.nan]), np.ones(3)
+        for same in (holed, ones, np.float32(2)):
+            testing.assert_pcc(same, same, 1)
+        for pair in ((holed, np.arange(3.0)), (ones, 2 * ones), (ones, ones[:, None]), ((), ())):
+            with self.assertRaises(AssertionError):
+                testing.assert_pcc(*pair)
+
     def test_same_bits_tells_zeros_apart_and_accepts_nan(self):
         testing.assert_same_bits(np.float32([np.nan]), np.float32([np.nan]))
         with self.assertRaisesRegex(AssertionError, r"1 of 2.*\['y'\].*\(1,\).*0x80000000"):

@@ -14,6 +14,7 @@ from tessella.chips._description import DeviceLike
 from tessella.compiler._offload import offload
 from tessella.compiler._policy import Policy
 from tessella.core._arguments import Arguments, check_callable, checked_flag
+from tessella.errors import _ArgumentError
 from tessella.profiling import _summary
 from tessella.profiling._profile import profile
 from tessella.profiling._report import Report
@@ -22,6 +23,7 @@ from tessella.profiling.accuracy._agreement import checked_pcc
 from tessella.profiling.accuracy._compare import Comparison, compare
 from tessella.profiling.accuracy._policies import described
 from tessella.profiling.accuracy._search import Search, Trial
+from tessella.profiling.accuracy._walk import Traced
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -83,7 +85,7 @@ def tune(
     Args:
         fn: the model, not yet offloaded. Its Flax modules and named scopes are tuned one by one.
         min_pcc: the least PCC of its results against float32, on these arguments.
-        budget: the most policies to try. If None, as many as the search needs: about 15.
+        budget: the most policies to try. If None, as many as the search needs: about 12.
         weight_argnums: as for `offload`.
         progress: print a line for each policy to standard error.
     """
@@ -93,13 +95,18 @@ def tune(
     say = _say if checked_flag("progress", progress) else lambda _: None
 
     def tuned(*args: Any, **kwargs: Any) -> Tuned:
-        chip = device_of((args, kwargs), device)
+        chip, arguments = device_of((args, kwargs), device), Arguments(args, kwargs)
+        if Traced(fn, arguments).offloads:
+            raise _ArgumentError(
+                "the function, or a part of it, is offloaded already, and would keep its own "
+                "settings; pass tune the plain function"
+            )
 
         @functools.cache
         def port(policy: Policy) -> Callable[..., Any]:
             return offload(fn, chip, policy=policy, optimize=True, weight_argnums=weight_argnums)
 
-        search = Search(port, Arguments(args, kwargs), chip, least, most, say)
+        search = Search(port, arguments, chip, least, most, say)
         search.run()
         checked: dict[Policy, Comparison] = {}
         while (best := search.best()).policy not in checked:
