@@ -46,6 +46,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/profile_speed.py
 	$(VENV)/bin/python benchmarks/models.py
 	$(VENV)/bin/python benchmarks/tile_map_speed.py
+	$(VENV)/bin/python benchmarks/chip_values_speed.py
 	$(VENV)/bin/python benchmarks/decode_speed.py
 	$(VENV)/bin/python benchmarks/train_recipes.py
 

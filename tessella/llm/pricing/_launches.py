@@ -44,7 +44,7 @@ _KERNELS: dict[str, type[StockOp]] = {
     "argmax": Sampling,
     "top_k": Sampling,
 }
-_WIDEST_SORT, _DECODE_K_BLOCK = 32768, 8
+_WIDEST_SORT = 32768
 _ff1_config = functools.lru_cache(
     planning.create_galaxy_ff1_out_reduce_scatter_memcfg
 )  # it warns once
@@ -170,7 +170,7 @@ class Step(Frozen):
             self._held(1, self._tokens, k),
             Tensor((1, k, n), stored, in_banks=self._is_tensix),
             multicasts=self.length > 1,
-            in0_block_w=_DECODE_K_BLOCK if self._is_tensix and self._tokens <= PAGE else None,
+            splits_as_ttnn=self._is_tensix and self._tokens <= PAGE,
             math_fidelity=_FIDELITY.get(stored, "HiFi4"),
             dram_readers=self.deployment.readers(group, n) if self.length == 1 else 1,
         )

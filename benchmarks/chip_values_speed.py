@@ -1,0 +1,85 @@
+"""Host time and memory of the chip's values: one matmul, DistilBERT, and tuning that.
+
+    python benchmarks/chip_values_speed.py
+
+It downloads DistilBERT. Exits 1 if a target is missed.
+"""
+
+import functools
+import pathlib
+import statistics
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+from timing import ratios, seconds
+
+import tessella as ts
+
+sys.path.append(str(pathlib.Path(__file__).parent.parent / "notebooks"))
+import pretrained
+
+ROUNDS, MIN_PCC = 21, 0.998
+PLAIN = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16, math_fidelity="HiFi4")
+
+
+def exact_matmul(device):
+    return jax.jit(functools.partial(ts.matmul, math_fidelity="HiFi2", device=device))
+
+
+def operands(m, k, n):
+    return [jax.random.normal(jax.random.key(0), s, jnp.bfloat16) for s in ((m, k), (k, n))]
+
+
+def matmul_ratio(device, backend):
+    """To `jnp.matmul` in whichever of bfloat16 and float32 is quicker."""
+    halves = operands(256, 768, 768)
+    plain = jax.jit(jnp.matmul)
+    others = [functools.partial(plain, *xs) for xs in (halves, [*map(jnp.float32, halves)])]
+    with ts.cpu_backend(backend):
+        ours = functools.partial(exact_matmul(device), *halves)
+        for run in (ours, *others):
+            seconds(run)
+        return max(ratios(ours, others, ROUNDS))
+
+
+def temporaries(scale):
+    """As a ratio to the operands' bytes."""
+    lowered = exact_matmul("n150").lower(*operands(256 * scale, 768 * scale, 768 * scale))
+    memory = lowered.compile().memory_analysis()
+    return memory.temp_size_in_bytes / memory.argument_size_in_bytes
+
+
+def figures():
+    """Each with its target, or None."""
+    for device in ("n150", "p150"):
+        yield f"matmul on {device}, as a ratio to jnp's", matmul_ratio(device, "native"), 20
+    yield "the same without native code", matmul_ratio("p150", "xla"), None
+    yield "its temporaries, as a ratio to its operands", (small := temporaries(1)), None
+    yield "that ratio at 4 times each extent, over the first", temporaries(4) / small, 1.1
+
+    weights = pretrained.weights_of(pretrained.DISTILBERT)
+    short = weights, pretrained.tokens(32)
+    start = time.perf_counter()
+    tuned = ts.tune(pretrained.distilbert, "n150", MIN_PCC, progress=False)(*short)
+    yield "seconds to tune DistilBERT on 32 tokens", time.perf_counter() - start, 180
+    port = ts.offload(pretrained.distilbert, "n150", policy=PLAIN, optimize=True)
+    share = tuned.report.cycles / ts.profile(port)(*short).cycles
+    yield "its cycles, over those of bfloat16 at HiFi4", share, 0.9
+
+    seconds(run := functools.partial(port, weights, pretrained.tokens(128)))
+    yield "seconds to run it on 128 tokens", statistics.median(seconds(run) for _ in range(5)), 10
+
+
+def main():
+    print(f"JAX {jax.__version__}")
+    missed = False
+    for name, value, target in figures():
+        print(f"  {name}: {value:.2f}", f"(target: at most {target})" if target else "", flush=True)
+        missed |= bool(target and value > target)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
