@@ -19,6 +19,8 @@ class Body:
     """
 
     closed: Any
+    ignored: tuple[str, ...] = ()
+    """The parameters of its equations that may differ between equal bodies."""
 
     @classmethod
     def of(cls, fn: Callable[..., Sequence[Any]], *operands: Any) -> "Body":
@@ -26,6 +28,10 @@ class Body:
 
     def __call__(self, *operands: Any) -> list[Any]:
         return list(jaxpr_as_fun(self.closed)(*operands))
+
+    def for_values(self) -> "Body":
+        """Each call of a function with a custom derivative has a rule that equals no other."""
+        return Body(self.closed, ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"))
 
     def of_some(self, operands: Sequence[Any], chosen: Sequence[bool]) -> tuple[Any, Any]:
         """As a function of the chosen operands alone, and those."""
@@ -38,7 +44,7 @@ class Body:
 
     @functools.cached_property
     def _key(self) -> tuple[int, Hashable]:
-        key = _structure(self.closed)
+        key = _structure(self.ignored, self.closed)
         return hash(key), key
 
     def __hash__(self) -> int:
@@ -51,16 +57,17 @@ class Body:
         return f"{len(self.closed.eqns)} ops"
 
 
-def _structure(value: Any) -> Hashable:
+def _structure(ignored: tuple[str, ...], value: Any) -> Hashable:
     """Leaves out names and source lines. An array is known by its identity."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        return _of_jaxpr(getattr(value, "jaxpr", value)), *map(id, getattr(value, "consts", ()))
+        consts = map(id, getattr(value, "consts", ()))
+        return _of_jaxpr(ignored, getattr(value, "jaxpr", value)), *consts
     if isinstance(value, tuple | list):
-        return tuple(map(_structure, value))
+        return tuple(_structure(ignored, each) for each in value)
     return value if isinstance(value, Hashable) else id(value)
 
 
-def _of_jaxpr(jaxpr: Any) -> Hashable:
+def _of_jaxpr(ignored: tuple[str, ...], jaxpr: Any) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def atom(var: Any) -> Hashable:
@@ -69,7 +76,9 @@ def _of_jaxpr(jaxpr: Any) -> Hashable:
         return var.aval, id(var.val) if np.ndim(var.val) else np.asarray(var.val).tobytes()
 
     def equation(eqn: Any) -> Hashable:
-        params = tuple((name, _structure(value)) for name, value in eqn.params.items())
+        params = _structure(
+            ignored, [each for each in eqn.params.items() if each[0] not in ignored]
+        )
         return eqn.primitive, params, *map(atom, (*eqn.invars, *eqn.outvars))
 
     arguments = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))

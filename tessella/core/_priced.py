@@ -42,7 +42,7 @@ class Priced(Rules):
         return self.body(*operands)
 
     def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        return in_float32(self.body, *operands)
+        return list(in_float32(self.body, *operands))
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         return self.lower_with(ctx, args, self.values)

@@ -305,3 +305,17 @@ def test_the_compiled_program_grows_in_step_with_depth():
         return len(jax.jit(f).lower([shaped(32, 32)], shaped(32, 32)).compile().as_text())
 
     assert size(3) < 3.5 * size(1)
+
+
+def test_layers_with_a_custom_derivative_share_one_recipe():
+    def layers(depth, x):
+        for _ in range(depth):
+            scores = jnp.einsum("bqhd,bkhd->bhqk", x, x)
+            x = jnp.einsum("bhqk,bkhd->bqhd", softmax(scores), x)
+        return x
+
+    softmax = jax.custom_jvp(lambda x: jax.nn.softmax(x))
+    softmax.defjvp(lambda primals, tangents: jax.jvp(jax.nn.softmax, primals, tangents))
+    ports = (jax.jit(on_chip(functools.partial(layers, depth))) for depth in (2, 4))
+    two, four = (len(each.lower(QKV[0]).as_text()) for each in ports)
+    assert four < 1.2 * two

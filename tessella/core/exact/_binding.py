@@ -194,7 +194,7 @@ class Unfused(Frozen):
 
 def _of_priced(node: GraphNode, priced: Priced) -> Match | None:
     op = priced.price
-    recipe = priced.recipe or (isinstance(op, Op) and op.recipe(priced.body))
+    recipe = priced.recipe or (isinstance(op, Op) and op.recipe(priced.body.for_values()))
     return Match(node, node.inputs, [], op, function=recipe) if recipe else None
 
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad, mlir
 
 from tessella.core import _meshes
 from tessella.core._body import Body
-from tessella.core._emit import lower_in_place_of
+from tessella.core._emit import is_outline, lower_in_place_of
 from tessella.core._priced import Priced
 from tessella.core._primitive import Batched, Linear, Pair, Rules, is_zero, zero_like
 from tessella.core._scope import Settings
@@ -54,14 +54,16 @@ class Exact(Rules):
         return results
 
     def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        return in_float32(self.body, *operands)
+        return list(in_float32(self.body, *operands))
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         if self.kernel is None:
             return super().lower(ctx, *args)
         values, op = _meshes.with_free_sharding(ctx, self.values), self.kernel.chip.op
         if self.priced:
-            return self.priced.lower_with(ctx, args, values)
+            return self.priced.lower_with(
+                ctx, args, self.priced.body if is_outline(ctx) else values
+            )
         tag = Computed(op.bits, op.math_fidelity, op.fp32_accumulate)
         return lower_in_place_of(ctx, args, tag, self.body, values)
 
