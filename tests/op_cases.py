@@ -32,6 +32,8 @@ class Case:
     least_operations: int = X.size
     devices: tuple[str, ...] = BOTH
     tolerance: float = 1e-5
+    chips_error: float = 0
+    """If it runs on the matrix unit. `tolerance` is then for the same ops in float32."""
     has_derivative: bool = True
     reads_halo: bool = False
     """Then other launches move its arrays to and from DRAM."""
@@ -90,12 +92,16 @@ KERNEL = normal(3, 3, 64, 32, seed=2) / 24
 
 CASES = {
     "attention": Case(
-        _attention(ts.attention), _attention(ts.reference.attention), least_operations=3 * 64**3
+        _attention(ts.attention),
+        _attention(ts.reference.attention),
+        least_operations=3 * 64**3,
+        chips_error=0.04,
     ),
     "conv2d": Case(
         lambda x: ts.conv2d(_images(x), KERNEL, padding=1),
         lambda x: ts.reference.conv2d(_images(x), KERNEL, padding=1),
         least_operations=2 * 64 * KERNEL.size,
+        chips_error=0.02,
         reads_halo=True,
     ),
     "gather": _stock(lambda x: x[jnp.arange(len(x)) // 2], least_operations=0),

@@ -14,6 +14,8 @@ import pytest
 
 import tessella as ts
 from tessella.cli import main
+from tessella.core._arguments import Arguments
+from tessella.profiling.accuracy._walk import Traced
 
 DATA = pathlib.Path(__file__).parent / "data"
 STRATEGIES = ("rows", "stream", "split", "unfused")
@@ -64,6 +66,18 @@ def float64_norm(x, eps=1e-5):
 def assert_close(got, wanted, tolerance=1e-4):
     got, wanted = jax.tree.map(lambda a: np.asarray(a).astype(np.float64), (got, wanted))
     chex.assert_trees_all_close(got, wanted, atol=tolerance, rtol=tolerance)
+
+
+def relative_error(got, wanted):
+    """The largest over the arrays, of the error's norm over the array's."""
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True)
+    return max(np.linalg.norm(np.subtract(x, y)) / np.linalg.norm(y) for x, y in pairs)
+
+
+def unrounded(fn, *args):
+    """With float32 for each kernel's arithmetic, so that all else can be checked closely."""
+    run = lambda: Traced(fn, Arguments(args, {})).in_float32()
+    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(fn, *args)), jax.jit(run)())
 
 
 def pulled_back(fn, *args):

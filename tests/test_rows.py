@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import hypothesis
@@ -156,7 +157,8 @@ class RowKernelTest(parameterized.TestCase):
 
         args = normal(352, 256), normal(256, seed=1), normal(256, seed=2)
         assert_same_bits(layer_norm(*args), ts.layer_norm(*args))
-        self.assertEqual(only_op(layer_norm, *args), only_op(ts.layer_norm, *args))
+        built_in = dataclasses.replace(only_op(ts.layer_norm, *args), bits="modelled")
+        self.assertEqual(only_op(layer_norm, *args), built_in)
 
     def test_it_is_one_primitive_with_a_fused_gradient(self):
         x = shaped(352, 256)

@@ -7,7 +7,7 @@ from flax import linen
 
 import tessella as ts
 
-from support import DATA, assert_close, normal, shaped
+from support import DATA, assert_close, normal, shaped, unrounded
 
 pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 
@@ -55,7 +55,7 @@ def matmuls(ops):
 def test_a_policy_sets_the_formats_and_the_fidelity():
     ops = ops_under(NARROW)
     assert set(matmuls(ops).values()) == {("bfloat8_b", "LoFi")}
-    assert [op.config["dtype"] for op in ops] == [*["ttnn.bfloat8_b"] * 4, "ttnn.float32"]
+    assert [op.config["dtype"] for op in ops] == ["ttnn.bfloat8_b"] * 5
     assert sum(op.cycles for op in ops) < 0.8 * sum(op.cycles for op in ops_under(None))
 
 
@@ -89,7 +89,7 @@ def test_overrides_hold_in_a_scan_under_grad_and_in_an_export():
     policy = ts.Policy(math_fidelity="HiFi3", overrides={"mlp": ts.Policy(math_fidelity="LoFi")})
     args = {"first": normal(32, 32), "layers": normal(2, 32, 32) / 8}, normal(32, 32)
     step = jax.jit(jax.grad(ts.offload(fn, policy=policy)))
-    assert_close(step(*args), jax.grad(fn)(*args))
+    assert_close(unrounded(step, *args), jax.grad(fn)(*args))
     exported = jax.export.deserialize(jax.export.export(step)(*args).serialize())
     for each in (step, exported.call):
         found = [
@@ -129,7 +129,11 @@ def test_it_is_frozen_hashable_and_stored_whole():
             lambda: ts.offload(jnp.exp, policy=NARROW, fp32_accumulate=True),
             "replaces math_fidelity",
         ),
-        (lambda: ts.offload(jnp.exp, values="chip"), "values='xla'"),
+        (lambda: ts.offload(jnp.exp, values="ttsim"), "unknown values 'ttsim'.*chip"),
+        (
+            lambda: ts.offload(jnp.exp, "bow", policy=ts.Policy(packer_l1_acc=True))(normal(4)),
+            "IPU",
+        ),
         (lambda: ts.offload(jnp.exp, "bow", policy=NARROW)(normal(4)), "not supported on bow"),
         (lambda: ts.offload(jnp.exp, "bow", policy=ts.Policy(norm="ttnn"))(normal(4)), "is an IPU"),
         (lambda: ts.offload(jnp.exp, weight_argnums=1)(normal(4)), "has 1 positional"),

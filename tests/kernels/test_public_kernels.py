@@ -11,7 +11,18 @@ import pytest
 import tessella as ts
 from tessella.testing import assert_same_bits
 
-from support import assert_close, jit_pulled_back, mesh_of, normal, only_op, shaped, sharded
+from support import (
+    assert_close,
+    jit_pulled_back,
+    mesh_of,
+    normal,
+    only_op,
+    pulled_back,
+    relative_error,
+    shaped,
+    sharded,
+    unrounded,
+)
 
 pytestmark = pytest.mark.unoptimised
 
@@ -57,6 +68,8 @@ CALLS = {
         (IMAGE, KERNEL, BIAS[:6]),
     ),
 }
+CHIPS_ERROR = {"matmul": 2e-3, "softmax": 0.04, "attention": 0.04, "conv2d": 0.02}
+"""With ttnn's defaults. Only matmul's are float32 sums, and the exponentials are the fast one."""
 each_function = pytest.mark.parametrize("name", CALLS)
 
 
@@ -64,10 +77,10 @@ each_function = pytest.mark.parametrize("name", CALLS)
 def test_it_and_its_twin_have_jaxs_values_and_gradients(name):
     options, plain, args = CALLS[name]
     wanted = jit_pulled_back(plain, *args)
-    for module in (ts, ts.reference):
-        assert_close(
-            jit_pulled_back(functools.partial(getattr(module, name), **options), *args), wanted
-        )
+    ours, twin = (functools.partial(getattr(each, name), **options) for each in (ts, ts.reference))
+    assert_close(jit_pulled_back(twin, *args), wanted)
+    assert_close(unrounded(functools.partial(pulled_back, ours), *args), wanted)
+    assert 1e-4 < relative_error(jit_pulled_back(ours, *args), wanted) < CHIPS_ERROR[name]
 
 
 @pytest.mark.extended
@@ -77,11 +90,11 @@ def test_forward_mode_and_second_derivatives(name):
 
     def derivatives(fn):
         loss = lambda x: (fn(x, *rest) ** 2).sum()
-        return jax.jit(lambda x: (jax.jvp(loss, [x], [x]), jax.jvp(jax.grad(loss), [x], [x])))(x)
+        return jax.jit(lambda x: (jax.jvp(loss, [x], [x]), jax.jvp(jax.grad(loss), [x], [x])))
 
-    assert_close(
-        derivatives(functools.partial(getattr(ts, name), **options)), derivatives(plain), 1e-3
-    )
+    ours = derivatives(functools.partial(getattr(ts, name), **options))
+    assert_close(unrounded(ours, x), wanted := derivatives(plain)(x), 1e-3)
+    assert relative_error(ours(x), wanted) < 2 * CHIPS_ERROR[name]
 
 
 @pytest.mark.parametrize("device", ["n150", "bow"])
@@ -122,7 +135,8 @@ def test_in_shard_map_a_shared_weights_gradient_is_summed_and_counted():
     specs = {"in_specs": (jax.P("d"), jax.P()), "out_specs": jax.P("d")}
     fn = jax.shard_map(functools.partial(ts.matmul, device="n300"), mesh=mesh_of(d=2), **specs)
     step = jax.grad(lambda b: fn(A, b).sum())
-    assert_close(jax.jit(step)(B), jax.grad(lambda b: jnp.tensordot(A, b, 1).sum())(B))
+    on_one_chip = jax.jit(jax.grad(lambda b, a: ts.matmul(a, b, device="n300").sum()))
+    assert_same_bits(jax.jit(step)(B), on_one_chip(B, A[:1]) + on_one_chip(B, A[1:]))
     assert "all_reduce" in [op.name for op in ts.profile(step, "n300")(B).ops]
 
 
@@ -216,7 +230,7 @@ def two_d(**fields):
         (lambda: ts.matmul(A.astype(np.int32), B), "a is int32.*cast"),
         (lambda: ts.matmul(A, B, program_config=types.SimpleNamespace()), "is no config"),
         (lambda: ts.matmul(A, B, program_config="ttnn", device="bow"), "is an IPU"),
-        (lambda: ts.matmul(A, B, interpret=True), "carries no data"),
+        (lambda: ts.attention(Q, K, V, interpret=True), "cannot be interpreted"),
         (lambda: two_d(per_core_M=0, per_core_N=1), "per_core_M must be >= 1"),
         (
             lambda: ts.matmul(

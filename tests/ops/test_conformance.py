@@ -19,7 +19,7 @@ from tessella.sim._engine import time_program
 from tessella.sim._workload import workload
 
 from op_cases import CASES, X
-from support import DATA, assert_close, normal, pulled_back, shaped
+from support import DATA, assert_close, normal, pulled_back, relative_error, shaped, unrounded
 
 ROOT = DATA.parents[1]
 ON_EACH_FAMILY = [(kind, device) for kind, case in CASES.items() for device in case.devices]
@@ -51,6 +51,11 @@ def compiled(kind):
     return jax.jit(CASES[kind].call)
 
 
+def assert_agree(case, fn, wanted, tolerance=1e-4):
+    assert_close(unrounded(fn, X) if case.chips_error else fn(X), wanted, tolerance)
+    assert not case.chips_error or 0 < relative_error(fn(X), wanted) < case.chips_error
+
+
 def test_every_registered_op_has_a_case():
     assert sorted(cls.kind for cls in op_classes()) == sorted(CASES)
 
@@ -63,7 +68,7 @@ def test_every_folder_of_ops_is_registered():
 @each_call
 def test_it_is_close_to_its_reference(kind):
     case = CASES[kind]
-    assert_close(compiled(kind)(X), case.reference(X), case.tolerance)
+    assert_agree(case, compiled(kind), case.reference(X), case.tolerance)
 
 
 @each_call
@@ -99,7 +104,7 @@ def test_a_batch_is_one_launch_with_each_members_bits(kind):
     (op,) = launches(kind, jax.vmap(CASES[kind].call), shaped(2, *X.shape))
     assert op.results[0].size == 2 * op_of(kind, "n300").results[0].size
     members = np.stack([compiled(kind)(batch[..., i]) for i in range(2)])
-    if isinstance(op, StockOp):  # its values are XLA's, whose order of sums goes by the shapes
+    if isinstance(op, StockOp) and not CASES[kind].chips_error:  # XLA's sums go by the shapes
         assert_close(jax.jit(batched)(batch), members, 1e-5)
     else:
         ts.testing.assert_same_bits(jax.jit(batched)(batch), members)
@@ -113,7 +118,7 @@ def test_its_gradient_is_its_references_and_is_priced(kind):
             pulled_back(case.call, X)
         return
     both = jax.jit(functools.partial(pulled_back, case.call))
-    assert_close(both(X), pulled_back(case.reference, X))
+    assert_agree(case, both, pulled_back(case.reference, X))
 
     def with_cotangent(x, cotangent):
         y, pull_back = jax.vjp(case.call, x)

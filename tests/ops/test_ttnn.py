@@ -1,6 +1,5 @@
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,27 +11,12 @@ from support import DATA, float64_norm, normal, only_op, pulled_back, shaped, sh
 
 ttnn = functools.partial(ts.layer_norm, strategy="ttnn")
 CALLS = {
-    "ln_default": lambda ops, x, r, g, b, **o: ops.layer_norm(x, g, b, **o),
-    "ln_noaffine": lambda ops, x, r, g, b, **o: ops.layer_norm(x, **o),
-    "ln_residual": lambda ops, x, r, g, b, **o: ops.residual_layer_norm(x, r, g, b, **o)[1],
-    "rms_default": lambda ops, x, r, g, b, **o: ops.rms_norm(x, g, eps=1e-5, **o),
-    "rms_hifi": lambda ops, x, r, g, b, **o: ops.rms_norm(
-        x, g, eps=1e-5, fp32_accumulate=True, **o
-    ),
+    "ln_default": lambda x, r, g, b, **o: ts.layer_norm(x, g, b, **o),
+    "ln_noaffine": lambda x, r, g, b, **o: ts.layer_norm(x, **o),
+    "ln_residual": lambda x, r, g, b, **o: ts.residual_layer_norm(x, r, g, b, **o)[1],
+    "rms_default": lambda x, r, g, b, **o: ts.rms_norm(x, g, eps=1e-5, **o),
+    "rms_hifi": lambda x, r, g, b, **o: ts.rms_norm(x, g, eps=1e-5, fp32_accumulate=True, **o),
 }
-
-
-def against_ttsim(dtype, offset, name):
-    """The share of identical bits, and the ratio of the errors against float64."""
-    with np.load(DATA / f"ttsim_ttnn_{dtype}{offset}.npz") as golden:
-        args, theirs = [golden[n] for n in ("x", "residual", "gamma", "beta")], golden[name]
-    ours = np.float32(CALLS[name](ts, *(a.astype(jnp.dtype(dtype)) for a in args), strategy="ttnn"))
-    with jax.enable_x64():
-        exact = np.asarray(
-            jax.jit(CALLS[name], static_argnums=0)(ts.reference, *map(np.float64, args))
-        )
-    errors = [np.sqrt(np.mean((y - exact) ** 2)) for y in (ours, theirs)]
-    return (ours == theirs).mean(), errors[0] / errors[1]
 
 
 class TtnnTest(parameterized.TestCase):
@@ -41,10 +25,11 @@ class TtnnTest(parameterized.TestCase):
     )
     @pytest.mark.both_jax
     @pytest.mark.extended
-    def test_it_rounds_as_ttsim_does(self, dtype, offset, name):
-        identical, error_ratio = against_ttsim(dtype, offset, name)
-        self.assertBetween(error_ratio, 0.5, 2)
-        self.assertGreater(identical, 0.75 if name == "rms_default" else 0.9)
+    def test_it_has_ttsims_bits(self, dtype, offset, name):
+        with np.load(DATA / f"ttsim_ttnn_{dtype}{offset}.npz") as golden:
+            names = "x", "residual", "gamma", "beta", name
+            *args, theirs = (golden[each].astype(jnp.dtype(dtype)) for each in names)
+        ts.testing.assert_same_bits(CALLS[name](*args, strategy="ttnn"), theirs)
 
     @pytest.mark.extended
     def test_a_lower_fidelity_is_faster_and_less_accurate(self):

@@ -160,7 +160,7 @@ class ReportTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (lambda stored: "report.json", "not a Tessella report"),
-        (lambda stored: json.dumps(stored | {"version": 3}), "format 3.*upgrade"),
+        (lambda stored: json.dumps(stored | {"version": 4}), "format 4.*upgrade"),
         (lambda stored: json.dumps(stored | {"order": [7]}), "damaged"),
         (lambda stored: json.dumps(stored | {"cycles": "9"}), "damaged"),
     )

@@ -44,7 +44,8 @@ class Step(Frozen, eq=False):
     def alone(self, operands: Arrays) -> Arrays:
         """On the chip, of float32 operands that are first brought to its formats."""
         given, own = list(operands), self.eqn.params["op"]
-        for i, converts in enumerate(own.kernel.chip.converts if isinstance(own, Exact) else ()):
+        kernel = own.kernel if isinstance(own, Exact) else None
+        for i, converts in enumerate(kernel.chip.converts if kernel else ()):
             if "float" in (name := self.op.operands[i].dtype) and not converts:
                 given[i] = _rounded(given[i], name)
         return list(map(_widened.wide, self.on_chip(_widened.as_declared(given, self.eqn.invars))))
