@@ -12,6 +12,7 @@ import sys
 import jax
 import pytest
 
+import tessella as ts
 from tessella.cli import main
 
 from support import require_model
@@ -27,8 +28,9 @@ PAGES = [
 # These show what to do as a program starts. The others share the tests' process, which is quicker.
 NEED_A_NEW_PYTHON = ("README.md", "meshes.md", "tessellate-ipu.md")
 RUN_NOTEBOOK = """
-import sys, nbclient, nbformat
-notebook = nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=600)
+import os, sys, nbclient, nbformat
+path = sys.argv[1]
+notebook = nbclient.execute(nbformat.read(path, 4), os.path.dirname(path), timeout=600)
 print(*(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ())))
 """
 
@@ -63,6 +65,32 @@ def test_first_notebook():
 )
 def test_other_notebooks(name, expected):
     assert expected in run_python("-c", RUN_NOTEBOOK, str(ROOT / f"notebooks/{name}.ipynb"))
+
+
+@pytest.mark.slow
+def test_the_accuracy_notebook_has_the_manuals_figures():
+    path = ROOT / "notebooks/06_the_accuracy_of_a_port.ipynb"
+    printed, manual = run_python("-c", RUN_NOTEBOOK, path), (ROOT / "docs/values.md").read_text()
+    found = re.findall(r"PCC (\S+) +(\S+) cycles", printed)
+    stated = {cycles: pcc for pcc, cycles in re.findall(r"(0\.\d{4}) \| ([\d,]+) ", manual)}
+    assert len(found) == len(stated) == 8
+    for pcc, cycles in found:
+        assert 1 - float(pcc) == pytest.approx(1 - float(stated[cycles]), rel=0.3)
+    assert "the worst is layer3/ffn.lin1" in printed
+    assert int(re.search(r"(\d+)% fewer", printed)[1]) >= 10
+
+
+def test_compare_finds_the_narrow_layer_of_a_real_model(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "notebooks")
+    pretrained = importlib.import_module("pretrained")
+    require_model(pretrained.DISTILBERT)
+    narrow = {"layer3/ffn.lin1": ts.Policy(weights=ts.bfloat4_b)}
+    policy = ts.Policy(weights="bfloat16", activations="bfloat16", overrides=narrow)
+    port = ts.offload(pretrained.distilbert, "n150", policy=policy)
+    with jax.numpy_rank_promotion("allow"):
+        found = ts.compare(port)(pretrained.weights_of(pretrained.DISTILBERT), pretrained.tokens(8))
+    assert [op.scope for op in found.ops if op.local_pcc < 0.999] == list(narrow)
+    assert 0.99 < found.pcc < 0.9995
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
