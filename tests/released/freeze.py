@@ -29,11 +29,14 @@ def freeze_programs(commit):
         (DATA / f"{commit}_{fn.__name__}.exported").write_bytes(exported.serialize())
     report = ts.profile(calls.formats if commit == calls.RELEASE else fn)(calls.X)
     (DATA / f"{commit}_report.json").write_text(report.to_json().replace(str(DATA.parent), ""))
+    if own := {calls.RELEASE: calls.PROGRAMS[commit], calls.CORRECTION: calls.CORRECTED}.get(
+        commit
+    ):
+        results = {fn.__name__: jax.tree.leaves(jax.jit(fn)(calls.X)) for fn in own}
+        arrays = {f"{name} {i}": a for name, each in results.items() for i, a in enumerate(each)}
+        np.savez_compressed(DATA / f"{commit}_results.npz", **arrays)
     if commit != calls.RELEASE:
         return
-    results = {fn.__name__: jax.tree.leaves(jax.jit(fn)(calls.X)) for fn in calls.PROGRAMS[commit]}
-    arrays = {f"{name} {i}": a for name, each in results.items() for i, a in enumerate(each)}
-    np.savez_compressed(DATA / f"{commit}_results.npz", **arrays)
     write(f"{commit}_names.json", calls.public_names())
     config = ts.precision.fp16_with_fp8_mixed()
     state = jax.tree.map(lambda a: a + 1.5, ts.precision.init_scaling(config))

@@ -28,10 +28,12 @@ def frozen_count(commit, fn):
     return COUNTS.get(f"{fn.__name__} from {commit}", COUNTS[fn.__name__])
 
 
-def assert_frozen_results(fn, results):
-    stored, results = np.load(DATA / "88ee9fe_results.npz"), jax.tree.leaves(results)
-    frozen = [stored[name] for name in stored if name.split()[0] == fn.__name__]
-    if fn is calls.planned_model:  # all its values are XLA's, so its float32 twin will do
+def assert_frozen_results(fn, results, commit=calls.CORRECTION):
+    is_corrected = fn in calls.CORRECTED and commit == calls.CORRECTION
+    with np.load(DATA / f"{commit if is_corrected else calls.RELEASE}_results.npz") as stored:
+        frozen = [stored[name] for name in stored if name.split()[0] == fn.__name__]
+    results = jax.tree.leaves(results)
+    if fn is calls.planned_model and not is_corrected:  # its values were XLA's, as its twin's are
         np.testing.assert_allclose(results[0], calls.plain_model(calls.X), rtol=1e-2, atol=1e-4)
     elif fn in calls.HAVE_XLAS_BITS:
         np.testing.assert_allclose(results, frozen, rtol=1e-2, atol=1e-4)
@@ -53,7 +55,7 @@ def test_an_exported_program_runs_and_can_be_measured(commit, fn):
     assert ts.elapsed(count).max() == frozen_count(commit, fn)["cycles"]
     if fn is calls.moves_and_reads:  # its reads are constants, from the costs of its own day
         results = results[:1], jax.jit(fn)(calls.X)[1:]
-    assert_frozen_results(fn, results)
+    assert_frozen_results(fn, results, commit)
 
 
 def test_the_fixtures_hold_each_released_tag_format():
@@ -61,7 +63,7 @@ def test_the_fixtures_hold_each_released_tag_format():
         calls.load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS
     )
     versions = [set(re.findall(r'"tessella.op".*version = (\d+)', each)) for each in modules]
-    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}]
+    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}, {"5"}]
 
 
 @LATEST
@@ -80,7 +82,7 @@ def test_a_model_keeps_its_cycles(name):
     assert calls.MODELS[name]() == COUNTS[name]
 
 
-@pytest.mark.parametrize(("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2)])
+@pytest.mark.parametrize(("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2), ("0a21758", 3)])
 def test_a_report_opens_whole(commit, version):
     text = (DATA / f"{commit}_report.json").read_text()
     assert json.loads(text)["version"] == version
