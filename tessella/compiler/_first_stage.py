@@ -55,6 +55,8 @@ class FirstStage:
         self._policies: dict[Scope, Policy] = {}
         self.is_differentiated = False
         """Whether the function takes a gradient itself."""
+        self.too_narrow: tuple[str, str] | None = None
+        """A dtype of the function's that cannot hold the policy's activations, and their format."""
 
     def run(self, closed: Any, placed: Mapping[int, Any], held: Sequence[Held]) -> Any:
         """`placed` has an array with the placement of some arguments, by their positions."""
@@ -96,7 +98,7 @@ class FirstStage:
         """What has a derivative rule of its own keeps the ops that the rule was written for."""
         device, jaxpr = around.device, as_called(_jaxprs.inlined(jaxpr))
         for eqn in jaxpr.eqns:
-            self._policy_at(scope, eqn)
+            self.too_narrow = _too_narrow(eqn, self._settings_at(scope, eqn)) or self.too_narrow
             self.is_differentiated |= "transpose" in _jaxprs.names_of(eqn, "Transform")
         if self._fuses_norms and not has_own_rule:
             graph = from_jaxpr(jaxpr)
@@ -123,6 +125,16 @@ class FirstStage:
             own = [with_bodies(eqn, settings) for eqn in run]
             eqns += own if settings == around else [_in_scope(jaxpr, own, settings)]
         return jaxpr.replace(eqns=eqns)
+
+
+def _too_narrow(eqn: Any, settings: Settings) -> tuple[str, str] | None:
+    name = settings.activations
+    if settings.values != "chip" or name not in ("float16", "float32"):
+        return None
+    dtypes = (str(var.aval.dtype) for var in eqn.outvars if getattr(var.aval, "size", 0) > 1)
+    return next(
+        ((own, name) for own in dtypes if own in ("bfloat16", "float16") and own != name), None
+    )
 
 
 def _fused(graph: Graph, settings: Settings) -> Any:

@@ -232,6 +232,13 @@ def _run(
             "fused; write grad(offload(fn)), not offload(grad(fn))",
             stacklevel=2,
         )
+    if stage.too_narrow:
+        own, asked = stage.too_narrow
+        warnings.warn(
+            f"the function has {own} arrays, which cannot hold the policy's {asked} activations, "
+            f"so its values are less accurate than the chip's; give the model {asked} throughout",
+            stacklevel=2,
+        )
 
     def run(consts: Any, arrays: Any) -> Any:
         weights = [_marked(each, is_weight=True) for each in consts]

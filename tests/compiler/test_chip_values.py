@@ -319,3 +319,11 @@ def test_layers_with_a_custom_derivative_share_one_recipe():
     ports = (jax.jit(on_chip(functools.partial(layers, depth))) for depth in (2, 4))
     two, four = (len(each.lower(QKV[0]).as_text()) for each in ports)
     assert four < 1.2 * two
+
+
+@pytest.mark.parametrize(("device", "wanted"), [("p150", "float32"), ("bow", "float16")])
+def test_a_format_that_the_models_dtype_cannot_hold_warns(device, wanted):
+    port = on_chip(lambda x: x * x + x, ts.Policy(activations=wanted), device)
+    jax.eval_shape(port, X.astype(np.float32))
+    with pytest.warns(UserWarning, match=f"bfloat16 arrays.*policy's {wanted} activations"):
+        jax.eval_shape(port, X)
