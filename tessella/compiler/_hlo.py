@@ -103,8 +103,9 @@ def shape_and_dtype(kind: Any) -> tuple[tuple[int, ...], str]:
 
 def splat(constant: Operation) -> float | None:
     """The constant's value, if it is the same float or integer everywhere."""
-    values: Any = constant.attributes["value"]
-    if not getattr(values, "is_splat", False) or "complex" in str(constant.results[0].type):
+    is_complex = "complex" in str(constant.results[0].type)  # jaxlib cannot read those
+    values: Any = None if is_complex else constant.attributes["value"]
+    if not getattr(values, "is_splat", False):
         return None
     return float(values.get_splat_value().value)
 

@@ -11,8 +11,9 @@ from tessella.chips._description import PAGE
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core._tags import Located
+from tessella.core._tags import MODELLED, XLA, Located
 from tessella.core.graph._graph import Graph, GraphNode, Value, View
+from tessella.core.graph._passes import deciding_inputs, takes_one_layer
 from tessella.core.graph._vocabulary import ELEMENTWISE, ON_DATA
 from tessella.ops.copy._op import Copy
 
@@ -56,6 +57,7 @@ class Storage:
                     operands=(whole,),
                     result=whole,
                     device=makers[value].settings.device,
+                    bits=MODELLED if makers[value].settings.values == "chip" else XLA,
                 )
                 self.written.setdefault(makers[value], []).append(copy)
 
@@ -166,13 +168,11 @@ def _mark_weights(graph: Graph) -> None:
 
     def mark(body: Graph) -> None:
         for node in body.flat():
-            tag, given = node.params.get("tag"), node.inputs
+            tag, given = node.params.get("tag"), deciding_inputs(node)
             for region in node.regions:
                 mark(region)
             if isinstance(tag, Located) and tag.is_weight:
                 given[-1].is_weight = True
-            if node.name == "dynamic_slice" and _takes_one_layer(given[0], node.outputs[0].shape):
-                given = given[:1]
             is_data = node.name == "constant" and not node.outputs[0].is_constant
             is_fixed = all(each.is_weight or each.is_constant for each in given)
             can_move = not isinstance(tag, Op) or tag.can_move
@@ -252,9 +252,4 @@ def _takes_whole_matrices(x: Value, after: tuple[int, ...]) -> bool:
     """In DRAM that is only another address."""
     where = x.stored.location
     is_in_dram = not where.home and not where.tiles and x.view.shape == x.shape
-    return is_in_dram and (len(x.shape) > 2 or x.is_weight) and _takes_one_layer(x, after)
-
-
-def _takes_one_layer(x: Value, after: tuple[int, ...]) -> bool:
-    """As a scan over layers does."""
-    return x.shape[1:] == after[1:] and after[:1] == (1,)
+    return is_in_dram and (len(x.shape) > 2 or x.is_weight) and takes_one_layer(x, after)

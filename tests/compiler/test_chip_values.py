@@ -13,7 +13,7 @@ from flax import linen
 import tessella as ts
 from tessella.testing import assert_pcc, assert_same_bits
 
-from support import jit_pulled_back, mesh_of, normal, shaped
+from support import HALF, jit_pulled_back, mesh_of, normal, relative_error, shaped
 
 pytestmark = pytest.mark.unoptimised
 
@@ -327,3 +327,61 @@ def test_a_format_that_the_models_dtype_cannot_hold_warns(device, wanted):
     jax.eval_shape(port, X.astype(np.float32))
     with pytest.warns(UserWarning, match=f"bfloat16 arrays.*policy's {wanted} activations"):
         jax.eval_shape(port, X)
+
+
+@pytest.mark.both_jax
+@pytest.mark.parametrize("draw", [jax.random.normal, jax.random.gumbel, jax.random.laplace])
+def test_random_numbers_are_rounded_only_once_they_are_drawn(draw):
+    noisy = lambda x, key: x + draw(key, x.shape, x.dtype)
+    arguments = normal(64, 256), jax.random.key(0)
+    assert_pcc(on_chip(noisy, HALVED)(*arguments), noisy(*arguments), 0.9999)
+
+
+@pytest.mark.parametrize(
+    "product", [lambda a, b: a[:, None] * b[None], lambda a, b: a[:, None] @ b[None]]
+)
+def test_angles_are_not_rounded(product):
+    rates = np.float32(1e4 ** -np.linspace(0, 1, 64))
+    turned = lambda x, positions: x * jnp.cos(product(jnp.float32(positions), rates))
+    arguments = normal(32, 64), np.arange(1000, 1032)
+    assert_pcc(on_chip(turned, HALVED)(*arguments), turned(*arguments), 0.9999)
+
+
+def test_a_dense_layer_before_a_sine_is_still_the_chips():
+    dense = lambda p, x: x @ p[0] + p[1][None]
+    wanted = jnp.sin(on_chip(dense, NARROW)((W, BIAS), X))
+    assert_same_bits(on_chip(lambda p, x: jnp.sin(dense(p, x)), NARROW)((W, BIAS), X), wanted)
+
+
+def test_a_tiny_floor_is_no_relu():
+    assert np.isfinite(on_chip(lambda x: jnp.log(jnp.maximum(x, 1e-15)), HALVED)(X)).all()
+
+
+@pytest.mark.both_jax
+def test_a_weight_has_its_format_whichever_index_picks_it():
+    stack, narrow = half(2, 96, 48) / 8, ts.Policy(weights=ts.bfloat4_b)
+    picked = on_chip(lambda p, x, i: x @ p[0][i], narrow)([stack], X, jnp.int32(1))
+    assert_same_bits(picked, on_chip(lambda p, x: x @ p[0], narrow)([stack[1]], X))
+
+
+def test_rows_of_a_table_keep_its_format():
+    table, ids = normal(50, 64), np.arange(32)
+    rows = on_chip(lambda p, ids: p[0][ids], ts.Policy(activations=ts.bfloat8_b))([table], ids)
+    assert_same_bits(rows, table[ids].astype(jnp.bfloat16).astype(np.float32))
+
+
+@pytest.mark.both_jax
+@pytest.mark.parametrize("device", ["p150", "bow"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.var(-1),
+        lambda x: x / x.std(0, keepdims=True),
+        lambda x: jnp.einsum("ij,ij->i", x, x[::-1]),
+        lambda x: jnp.einsum("i,j->ij", x[0], x[:, 0]),
+        lambda x: jnp.broadcast_to(x, (2, *x.shape)),
+    ],
+)
+def test_statistics_and_products_of_vectors_are_the_chips(fn, device):
+    x, policy = normal(40, 96), ts.Policy(activations=HALF[device])
+    assert 1e-5 < relative_error(on_chip(fn, policy, device, strict=True)(x), fn(x)) < 0.01

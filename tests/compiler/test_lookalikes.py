@@ -87,3 +87,7 @@ def test_a_fused_op_that_is_linear_has_a_transpose():
     gate, x = normal(4, 8), normal(4, 8, seed=1)
     gated = lambda value: jax.nn.silu(gate) * value
     assert_close(jax.linear_transpose(ts.offload(gated, "p150"), x)(x)[0], gated(x))
+
+
+def test_a_complex_constant_is_priced():
+    assert names(lambda x: x * 1j, shaped(64, 64, dtype="complex64")) == ["mul"]

@@ -198,3 +198,13 @@ def test_an_ipu_is_tuned_among_its_own_formats(min_pcc, dtype):
     tuned = ts.tune(layers, "bow", min_pcc, progress=False)(WEIGHTS, X)
     assert tuned.policy.weights == dtype
     assert tuned.comparison.pcc >= min_pcc
+
+
+def test_a_mask_that_rounds_to_infinity_is_not_blamed():
+    def masked(x, kept):
+        hidden = (1 - kept) * jnp.finfo(jnp.float32).min
+        return jax.nn.softmax(x + hidden), hidden
+
+    f = ts.offload(masked, "n150", policy=ts.Policy(activations=ts.bfloat8_b))
+    found = ts.compare(f)(X, np.float32(np.arange(128) < 96)[None])
+    assert min(found.pcc, *(op.local_pcc for op in found.ops)) > 0.999

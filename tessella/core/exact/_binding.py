@@ -71,7 +71,8 @@ class Binding:
             return {}
         found = subject(graph.nodes, graph.results, nodes[0].settings.device, is_lowered=False)
         computing, taken, matches = _computing(), set[GraphNode](), {}
-        for node in (each for each in nodes if each not in taken):
+        too_fine = _held.too_fine(graph)
+        for node in (each for each in nodes if each not in taken and each not in too_fine):
             op = node.params.get("op")
             if isinstance(op, Priced):
                 match = _of_priced(node, op)
@@ -133,9 +134,11 @@ class Binding:
         """What no kernel has rounded to the policy's format is rounded now."""
         node, var = value.producer, value.origin
         name = node and node.settings.values == "chip" and node.settings.activations
+        name = name and node and _held.read_as(value, node.settings, is_matrix=False)
         if not (node and name and "float" in value.dtype) or self._formats.get(value):
             return var
-        if name == value.dtype or value.size <= 1 or (node.params.get("op") and not node.regions):
+        is_placed_or_exact = not isinstance(node.params.get("op"), Priced | None)
+        if name == value.dtype or value.size <= 1 or (is_placed_or_exact and not node.regions):
             return var
         eqn = _with(node.origin, Rounded(name)).replace(effects=frozenset())
         eqns.append(eqn.replace(invars=[var], outvars=[Var(var.aval)]))

@@ -1,7 +1,7 @@
 """Ops that are priced as they are written, and have the values of their kernel.
 
 A transformation is applied to the ops, and its result is bound to kernels again. So derivatives
-run on the same kernels, and cost what they would with XLA's values.
+run on the same kernels.
 """
 
 import dataclasses

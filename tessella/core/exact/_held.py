@@ -14,8 +14,10 @@ from tessella._jax_versions import scan_carries
 from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._tags import Located
+from tessella.core.graph._algebra import behind
 from tessella.core.graph._graph import Graph, GraphNode, Value
-from tessella.core.graph._vocabulary import COPIES, ON_DATA, RESHAPES, SAME
+from tessella.core.graph._passes import deciding_inputs, matrix_sizes, readers_of
+from tessella.core.graph._vocabulary import COPIES, ELEMENTWISE, ON_DATA, RESHAPES, SAME
 
 
 class Held(Frozen):
@@ -41,7 +43,7 @@ def mark_loaded(graph: Graph, given: Sequence[Held]) -> None:
             value.is_weight = True
         op = node.params.get("op")
         op = getattr(op, "price", op)
-        is_fixed = all(x.is_weight or x.is_constant for x in node.inputs)
+        is_fixed = all(x.is_weight or x.is_constant for x in deciding_inputs(node))
         if is_fixed and (not isinstance(op, Op) or op.can_move) and not _is_flow(node):
             for value in node.outputs:
                 value.is_weight = any(x.is_weight for x in node.inputs)
@@ -56,6 +58,32 @@ def unmark_returned(graph: Graph) -> None:
             for value in node.outputs:
                 value.is_weight = False
             pending += node.inputs
+
+
+def too_fine(graph: Graph) -> set[GraphNode]:
+    """The nodes that make random numbers or angles, which mean nothing once they are rounded.
+
+    A port draws with a kernel of its own, and looks sines up in a table.
+    """
+    drawn, angles = set[GraphNode](), set[GraphNode]()
+    for node in graph.nodes:
+        varied = [x.producer for x in node.inputs if x.size > 1 and not x.is_constant]
+        price = getattr(node.params.get("op"), "price", node)
+        is_random = getattr(price, "name", None) in ("random", "random_bits")
+        if is_random or (varied and drawn.issuperset(varied) and _is_termwise(node)):
+            drawn.add(node)
+    readers = readers_of(graph.nodes, graph.results)
+    for node in filter(_is_termwise, reversed(graph.nodes)):
+        own = {reader for value in node.outputs for reader in readers[value]}
+        if node.name in ("sine", "cosine") or (own and angles.issuperset(own)):
+            angles.add(node)
+    return drawn | angles
+
+
+def _is_termwise(node: GraphNode) -> bool:
+    if node.name == "dot_general":
+        return matrix_sizes(node)[2] == 1
+    return node.name in (*ELEMENTWISE, *RESHAPES, *COPIES, "bitcast_convert_type")
 
 
 def _is_flow(node: GraphNode) -> bool:
@@ -76,9 +104,15 @@ def read_as(value: Value, settings: Settings, *, is_matrix: bool) -> str:
     """The format of an operand that has none yet."""
     if "float" not in value.dtype:
         return value.dtype
-    if value.is_weight or value.is_constant or value.size == 1:
+    if value.is_weight or value.is_constant or value.size == 1 or is_looked_up(value):
         return settings.weights_format(is_matrix=is_matrix and value.is_weight) or value.dtype
     return settings.activations or value.dtype
+
+
+def is_looked_up(value: Value) -> bool:
+    """Rows of a table of weights, which keep its format."""
+    node = behind(value, [], (*RESHAPES, *SAME)).producer
+    return bool(node and node.name == "gather" and node.inputs[0].is_weight)
 
 
 def in_body(eqn: Any, body: Any, held: Sequence[Held]) -> list[Held]:

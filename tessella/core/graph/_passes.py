@@ -53,6 +53,19 @@ def fullest(graph: Graph, kept: set[Value], size: Callable[[Value], int]) -> lis
     return most
 
 
+def takes_one_layer(x: Value, after: tuple[int, ...]) -> bool:
+    """As a scan over layers does."""
+    return x.shape[1:] == after[1:] and after[:1] == (1,)
+
+
+def deciding_inputs(node: GraphNode) -> list[Value]:
+    """If these are weights, so are its results. A layer of a stack is one, whichever is taken."""
+    is_layer = node.name == "dynamic_slice" and takes_one_layer(
+        node.inputs[0], node.outputs[0].shape
+    )
+    return node.inputs[:1] if is_layer else node.inputs
+
+
 def scaled_array(node: GraphNode) -> Value | None:
     """b, if the node is a scalar times b."""
     arrays = [each for each in node.inputs if math.prod(each.view.shape) != 1]

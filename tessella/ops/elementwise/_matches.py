@@ -81,7 +81,9 @@ def _functions(found: Subject) -> _Functions:
 
 def _activation_with(value: Any) -> str | None:
     errors = ((name, abs(value - known).max()) for name, known in _ACTIVATIONS.items())
-    return next((name for name, error in errors if error < _TOLERANCES[name]), None)
+    name = next((name for name, error in errors if error < _TOLERANCES[name]), None)
+    has_floor = name in ("relu", "relu6") and value.min() != 0  # as max(x, 1e-12) has
+    return None if has_floor else name
 
 
 def _has_spare_ops(name: str, inner: frozenset[GraphNode], functions: _Functions) -> bool:

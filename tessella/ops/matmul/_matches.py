@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from tessella.core._stock import StockOp
 from tessella.core.graph._graph import GraphNode, Match, Subject
 from tessella.core.graph._passes import followers
 from tessella.core.graph._vocabulary import RESHAPES
 from tessella.ops.matmul._epilogue import Chain
-from tessella.ops.matmul._values import Contraction
+from tessella.ops.matmul._values import Contraction, Termwise
 
 if TYPE_CHECKING:
     from tessella.ops.matmul._op import Matmul
@@ -22,8 +23,15 @@ def contraction(node: GraphNode, op: Matmul, found: Subject) -> Match:
     if turned := _turned(chain, op, found):
         chain, is_swapped = turned, True
     chain = chain.longest(found)
-    numbers = tuple(tuple(map(tuple, each)) for each in node.params["dimension_numbers"])
-    return chain.match(Contraction(numbers, is_swapped, chain.epilogue))
+    return chain.match(Contraction(_numbers(node), is_swapped, chain.epilogue))
+
+
+def termwise(node: GraphNode, op: StockOp) -> Match:
+    return Match(node, node.inputs, [], op, function=Termwise(_numbers(node)))
+
+
+def _numbers(node: GraphNode) -> Any:
+    return tuple(tuple(map(tuple, each)) for each in node.params["dimension_numbers"])
 
 
 def _turned(plain: Chain, op: Matmul, found: Subject) -> Chain | None:

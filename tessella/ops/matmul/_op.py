@@ -19,7 +19,7 @@ from tessella.core.programs._vertices import Spread
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._configs import described
-from tessella.ops.matmul._matches import contraction
+from tessella.ops.matmul._matches import contraction, termwise
 from tessella.ops.matmul._splits import Split, k_block, planned_k_block, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
 from tessella.ops.reduce._op import Reduce
@@ -78,7 +78,9 @@ class Matmul(StockOp, kw_only=True):
     def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
         are_floats = all("float" in each.dtype for each in node.inputs)
         op = cls.select(node) if are_floats else None
-        return contraction(node, op, found) if isinstance(op, cls) else None
+        if isinstance(op, cls):
+            return contraction(node, op, found)
+        return termwise(node, op) if op else None
 
     def within(self, settings: Settings) -> Self:
         op, is_open = super().within(settings), not (self.in0_block_w or self.splits_as_ttnn)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tessella._frozen import Frozen
+from tessella.core._tags import MODELLED
 from tessella.core.exact._chip import Chip, widened
 from tessella.core.exact._products import ALU
 from tessella.core.programs._products import activation_of
@@ -20,6 +21,7 @@ from tessella.numerics._smooth_functions import activated_exactly
 from tessella.numerics.tensix._matmul import Blocking
 from tessella.ops.matmul._epilogue import Epilogue
 from tessella.ops.matmul._splits import k_block
+from tessella.ops.reduce._values import Sum
 
 if TYPE_CHECKING:
     from tessella.ops.matmul._op import Matmul
@@ -87,6 +89,22 @@ class Contraction(Frozen):
         y = product(chip, blocks, chip.loaded(0, a), b, bias)
         y = y.mT.reshape(*batch, *columns, *rows) if self.is_swapped else y
         return [self.epilogue.viewed(y if self.is_swapped else y.reshape(*batch, *rows, *columns))]
+
+
+class Termwise(Frozen):
+    """For an outer product, which is a multiply, and for dot products, which add a sum."""
+
+    bits = MODELLED
+    dimension_numbers: Any
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        loaded = (chip.loaded(*each) for each in enumerate(operands))
+        sides = zip(*self.dimension_numbers, strict=True)
+        (a, batch, rows), (b, _, columns) = map(as_matrices, loaded, sides)
+        if a.shape[2] == 1:
+            return [chip.stored(ALU.mul(a, b.mT).reshape(*batch, *rows, *columns))]
+        terms = chip.stored(ALU.mul(a, b))
+        return Sum((2,), 1, (*batch, *rows, *columns))(Chip(chip.op), terms)
 
 
 def as_matrices(x: jax.Array, axes: Any) -> tuple[jax.Array, list[int], list[int]]:

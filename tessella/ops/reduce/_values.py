@@ -18,7 +18,7 @@ class Sum(Frozen):
     shape: tuple[int, ...]
     """The result's."""
 
-    def __call__(self, chip: Chip, x: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: Chip, x: jax.Array, *_numbers: jax.Array) -> Sequence[jax.Array]:
         x, last = chip.loaded(0, x), x.ndim - 1
         if chip.is_ipu:
             return [

@@ -29,7 +29,10 @@ class Agreement(Frozen):
 
 def _of_pair(actual: Any, expected: Any) -> tuple[float, float]:
     x, y = _real(actual), _real(expected)
-    if not (is_finite := np.isfinite(x) & np.isfinite(y)).all():
+    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        # A mask of float32's least value rounds to infinity in a narrower format.
+        x = np.where(np.isinf(x) & (np.sign(x) == np.sign(y)) & (abs(y) >= 2.0**127), y, x)
+        is_finite = np.isfinite(x) & np.isfinite(y)
         if not np.array_equal(x[~is_finite], y[~is_finite], equal_nan=True):
             return 0.0, np.inf
         x, y = x[is_finite], y[is_finite]
