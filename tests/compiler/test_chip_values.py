@@ -385,3 +385,10 @@ def test_rows_of_a_table_keep_its_format():
 def test_statistics_and_products_of_vectors_are_the_chips(fn, device):
     x, policy = normal(40, 96), ts.Policy(activations=HALF[device])
     assert 1e-5 < relative_error(on_chip(fn, policy, device, strict=True)(x), fn(x)) < 0.01
+
+
+@pytest.mark.parametrize("activations", [jnp.bfloat16, ts.bfloat8_b])
+def test_the_gradient_of_a_maximum_finds_where_it_was(activations):
+    loss = lambda x: x.max(-1).sum() + (x + x).min(0).sum()
+    x, port = normal(40, 96), on_chip(loss, ts.Policy(activations=activations))
+    assert_pcc(jax.grad(port)(x), jax.grad(loss)(x), 0.95)

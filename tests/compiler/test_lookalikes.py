@@ -91,3 +91,8 @@ def test_a_fused_op_that_is_linear_has_a_transpose():
 
 def test_a_complex_constant_is_priced():
     assert names(lambda x: x * 1j, shaped(64, 64, dtype="complex64")) == ["mul"]
+
+
+def test_a_scalar_that_is_added_to_its_own_array_is_priced():
+    fn = lambda x: ((jnp.trace(x @ x.T) + x) ** 2).sum()
+    assert names(fn, shaped(32, 64)).count("reduce") == 2

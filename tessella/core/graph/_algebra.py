@@ -167,7 +167,7 @@ def _spread_over(
     given = [known[each] for each in node.inputs if each in known]
     axes = {each.axes for each in given} - {()}
     others = tuple(dict.fromkeys([*(x for each in given for x in each.others), *missing]))
-    row, order, *_ = max(given, key=lambda each: np.ndim(each.row))
+    row, order, *_ = max(given, key=lambda each: (np.ndim(each.row), len(each.order)))
     if node.name == "call":
         inside = _spread_inside(node, known, neutral)
         row, order, own, _ = inside or (None, (), (), ())
@@ -186,6 +186,7 @@ def _spread_over(
         order = tuple(before.get(axis, ~axis) for axis in range(len(node.outputs[0].shape)))
     else:
         row = evaluated(node, [known[x].row if x in known else x.scalar for x in node.inputs])
+    order = order or tuple(~axis for axis in range(len(node.outputs[0].shape)))  # a scalar spreads
     return (
         None if row is None or len(axes) > 1 else Spread(row, order, min(axes, default=()), others)
     )

@@ -10,6 +10,7 @@ from tessella._integers import ceil_div
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, Tiles
+from tessella.core.graph._algebra import behind
 from tessella.core.graph._graph import GraphNode, Match, Subject
 from tessella.core.graph._passes import followers
 from tessella.core.graph._vocabulary import RESHAPES
@@ -59,7 +60,7 @@ class Reduce(StockOp, kw_only=True):
             return None
         nodes, scale, op = [node], 1.0, cls.select(node)
         if node.params["by"] != "sum":
-            recipe = Extreme(node.params["by"], node.params["axes"])
+            recipe = Extreme(node.params["by"], node.params["axes"], _is_sought(node, found))
             return Match(node, node.inputs, [], op, function=recipe)
         for after, y in followers(node, found):
             number = next((x.scalar for x in after.inputs if x is not y), None)
@@ -128,6 +129,12 @@ class Reduce(StockOp, kw_only=True):
             *vertices.exchange("result", vertices.bytes_of(own), writes=True),
         ]
         return vertices.Spread(teams * members, size, code)
+
+
+def _is_sought(extreme: GraphNode, found: Subject) -> bool:
+    """Whether its operand is compared with it, as its derivative does to find where it was."""
+    compared = (x for node in found.named("compare") for x in node.inputs)
+    return any(behind(x, []) is extreme.outputs[0] for x in compared)
 
 
 def _tensix_programs(op: Reduce) -> list[ir.Program]:

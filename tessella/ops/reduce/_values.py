@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from tessella._frozen import Frozen
-from tessella.core.exact._chip import Chip
+from tessella.core._tags import MODELLED, TTSIM
+from tessella.core.exact._chip import Chip, widened
 from tessella.core.exact._products import ALU
 from tessella.numerics.tensix._rounding import packed
 
@@ -40,6 +41,14 @@ class Sum(Frozen):
 class Extreme(Frozen):
     by: str
     axes: tuple[int, ...]
+    is_sought: bool
+    """Then it is not rounded, or no element would equal it."""
+
+    @property
+    def bits(self) -> str:
+        return MODELLED if self.is_sought else TTSIM
 
     def __call__(self, chip: Chip, x: jax.Array) -> Sequence[jax.Array]:
+        if self.is_sought:
+            return [getattr(widened(x), self.by)(self.axes)]
         return [chip.stored(getattr(chip.loaded(0, x), self.by)(self.axes))]
