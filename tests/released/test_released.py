@@ -82,7 +82,7 @@ def test_a_model_keeps_its_cycles(name):
     assert calls.MODELS[name]() == COUNTS[name]
 
 
-@pytest.mark.parametrize(("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2), ("0a21758", 3)])
+@pytest.mark.parametrize(("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2), ("49ba4c5", 3)])
 def test_a_report_opens_whole(commit, version):
     text = (DATA / f"{commit}_report.json").read_text()
     assert json.loads(text)["version"] == version
