@@ -64,7 +64,12 @@ def _structure(ignored: tuple[str, ...], value: Any) -> Hashable:
         return _of_jaxpr(ignored, getattr(value, "jaxpr", value)), *consts
     if isinstance(value, tuple | list):
         return tuple(_structure(ignored, each) for each in value)
-    return value if isinstance(value, Hashable) else id(value)
+    try:
+        hash(value)
+    except TypeError:  # an array, or on JAX 0.10 a custom derivative's rule
+        return id(value)
+    key: Hashable = value
+    return key
 
 
 def _of_jaxpr(ignored: tuple[str, ...], jaxpr: Any) -> Hashable:

@@ -255,6 +255,7 @@ def test_control_flow_changes_no_bit(fn):
 
 
 @pytest.mark.extended
+@pytest.mark.both_jax
 @pytest.mark.parametrize("fn", [scanned, branched, with_own_rule, rematerialised])
 def test_control_flow_has_the_chips_gradients(fn):
     def gradient(f):
