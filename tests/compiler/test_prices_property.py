@@ -122,6 +122,12 @@ SIZED = {
 """A function, its shapes for some sizes, and the largest of those."""
 
 
+def test_a_prime_number_of_pages_is_no_cliff():
+    product = ts.profile(ts.offload(jnp.matmul, "p150"))
+    prime, more = (product(shaped(320, k), shaped(k, 1024)).cycles for k in (29 * 32, 30 * 32))
+    assert prime < 1.1 * more
+
+
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 12))]
 )

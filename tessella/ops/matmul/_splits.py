@@ -90,9 +90,8 @@ def planned_k_block(op: Matmul) -> int:
 
 
 def _usual_k_block(k: int) -> int:
-    """ttnn's blocks divide K. A smaller one costs more than a larger."""
-    larger = (size for size in range(_GRID_K_BLOCK, _SHARDED_K_BLOCK) if not k % size)
-    return next(larger, _dividing(k, _GRID_K_BLOCK))
+    """ttnn's blocks divide K. Where only tiny ones would, a port pads K instead."""
+    return next((size for size in (4, 5, 6, 7, 3) if not k % size), _GRID_K_BLOCK)
 
 
 def bank_readers(op: Matmul) -> int:
