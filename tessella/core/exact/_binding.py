@@ -47,7 +47,7 @@ class Binding:
 
     def jaxpr(self, wanted: Callable[[Any], Held] | None = None) -> Any:
         """For a whole call, `wanted` says how a result of some type is to be stored."""
-        graph, is_whole_call = self._graph, wanted is not None
+        graph = self._graph
         if wanted:
             _held.unmark_returned(graph)
             made = (x for x in graph.results if x.producer)
@@ -61,7 +61,7 @@ class Binding:
             if node.outputs and (node.regions or node.origin.primitive.name in _WITH_RULES):
                 self.held[node.origin.outvars[0]] = list(map(self._held, _operands(node)))
             eqns.append(node.origin)
-        results = [self._returned(x, eqns) if is_whole_call else x.origin for x in graph.results]
+        results = [self._returned(x, eqns) if wanted else x.origin for x in graph.results]
         return _jaxprs.pruned(graph.origin.replace(eqns=eqns, outvars=results))
 
     def _matches(self) -> Mapping[GraphNode, Match]:
@@ -133,10 +133,11 @@ class Binding:
     def _returned(self, value: Value, eqns: list[Any]) -> Any:
         """What no kernel has rounded to the policy's format is rounded now."""
         node, var = value.producer, value.origin
-        name = node and node.settings.values == "chip" and node.settings.activations
-        name = name and node and _held.read_as(value, node.settings, is_matrix=False)
-        if not (node and name and "float" in value.dtype) or self._formats.get(value):
+        if not (node and node.settings.values == "chip" and node.settings.activations):
             return var
+        if "float" not in value.dtype or self._formats.get(value):
+            return var
+        name = _held.read_as(value, node.settings, is_matrix=False)
         is_placed_or_exact = not isinstance(node.params.get("op"), Priced | None)
         if name == value.dtype or value.size <= 1 or (is_placed_or_exact and not node.regions):
             return var
