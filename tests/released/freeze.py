@@ -27,20 +27,21 @@ def freeze_programs(commit):
     for fn in calls.PROGRAMS[commit]:
         exported = jax.export.export(jax.jit(fn))(calls.X)
         (DATA / f"{commit}_{fn.__name__}.exported").write_bytes(exported.serialize())
-    report = ts.profile(calls.formats if commit == calls.RELEASE else fn)(calls.X)
+    report = ts.profile(fn)(calls.X)
     (DATA / f"{commit}_report.json").write_text(report.to_json().replace(str(DATA.parent), ""))
-    if own := {calls.RELEASE: calls.PROGRAMS[commit], calls.CORRECTION: calls.CORRECTED}.get(
-        commit
-    ):
-        results = {fn.__name__: jax.tree.leaves(jax.jit(fn)(calls.X)) for fn in own}
-        arrays = {f"{name} {i}": a for name, each in results.items() for i, a in enumerate(each)}
-        np.savez_compressed(DATA / f"{commit}_results.npz", **arrays)
-    if commit != calls.RELEASE:
-        return
+    if commit in calls.RELEASES:
+        freeze_release(commit)
+
+
+def freeze_release(commit):
+    results = {fn.__name__: jax.tree.leaves(jax.jit(fn)(calls.X)) for fn in calls.PROGRAMS[commit]}
+    arrays = {f"{name} {i}": a for name, each in results.items() for i, a in enumerate(each)}
+    np.savez_compressed(DATA / f"{commit}_results.npz", **arrays)
     write(f"{commit}_names.json", calls.public_names())
     config = ts.precision.fp16_with_fp8_mixed()
     state = jax.tree.map(lambda a: a + 1.5, ts.precision.init_scaling(config))
     (DATA / f"{commit}_scaling.json").write_text(ts.precision.state_to_json(state))
+    (DATA / f"{commit}_policy.json").write_text(calls.POLICY.to_json())
 
 
 def freeze_counts():

@@ -141,12 +141,21 @@ _FIRST = [norm_gradient, moves_and_reads]
 _RELEASED = [*_FIRST, layouts, formats, own_kernels, offloaded_gradient, recipe, collectives]
 ALL = [*_RELEASED, planned_model]
 PROGRAMS = {"2326c92": _FIRST, "ce8d15c": _FIRST, "88ee9fe": _RELEASED, "bb63608": _RELEASED}
-PROGRAMS |= {"a88cb48": ALL, "49ba4c5": ALL, "73cb4a8": ALL}
-"""What each commit exported, as functions of `X`, with tags in formats 1, 2, 2, and 3 to 6."""
+PROGRAMS |= {"a88cb48": ALL, "49ba4c5": ALL, "73cb4a8": ALL, "3f9763c": ALL}
+"""What each commit exported, as functions of `X`."""
 CORRECTION, CORRECTED = "49ba4c5", (formats, planned_model)
 """From that commit on, ttnn's norm has all of its bits, and a policy has the chip's."""
-RELEASE = "88ee9fe"
-"""The one whose results, names and stored files are frozen too."""
+RELEASES = "88ee9fe", "3f9763c"
+"""The commits whose results, names and stored files are frozen too."""
+POLICY = ts.Policy(
+    weights=ts.bfloat8_b,
+    fp32_accumulate=False,
+    overrides={
+        "mlp/*": ts.Policy(weights=ts.bfloat4_b, overrides={"*up": ts.Policy(norm="ttnn")}),
+        "*/down": ts.Policy(weights=jnp.bfloat16, math_fidelity="HiFi4"),
+    },
+)
+"""Its overrides overlap, and are not in the alphabet's order."""
 HAVE_XLAS_BITS = (offloaded_gradient, recipe)
 
 

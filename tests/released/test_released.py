@@ -28,12 +28,12 @@ def frozen_count(commit, fn):
     return COUNTS.get(f"{fn.__name__} from {commit}", COUNTS[fn.__name__])
 
 
-def assert_frozen_results(fn, results, commit=calls.CORRECTION):
+def assert_frozen_results(fn, results, commit):
     commits = list(calls.PROGRAMS)
     is_corrected = fn in calls.CORRECTED and commit in commits[commits.index(calls.CORRECTION) :]
-    with np.load(
-        DATA / f"{calls.CORRECTION if is_corrected else calls.RELEASE}_results.npz"
-    ) as stored:
+    if commit not in calls.RELEASES:
+        commit = calls.CORRECTION if is_corrected else calls.RELEASES[0]
+    with np.load(DATA / f"{commit}_results.npz") as stored:
         frozen = [stored[name] for name in stored if name.split()[0] == fn.__name__]
     results = jax.tree.leaves(results)
     if fn is calls.planned_model and not is_corrected:  # its values were XLA's, as its twin's are
@@ -66,7 +66,7 @@ def test_the_fixtures_hold_each_released_tag_format():
         calls.load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS
     )
     versions = [set(re.findall(r'"tessella.op".*version = (\d+)', each)) for each in modules]
-    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}, {"5"}, {"6"}]
+    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}, {"5"}, {"6"}, {"6"}]
 
 
 @LATEST
@@ -77,7 +77,9 @@ def test_a_call_keeps_its_cycles(fn):
 @pytest.mark.extended
 @LATEST
 def test_a_call_keeps_its_bits(fn):
-    assert_frozen_results(fn, jax.jit(fn)(calls.X))
+    results = jax.jit(fn)(calls.X)
+    for commit in (calls.CORRECTION, calls.RELEASES[-1]):
+        assert_frozen_results(fn, results, commit)
 
 
 @pytest.mark.parametrize("name", calls.MODELS)
@@ -85,21 +87,29 @@ def test_a_model_keeps_its_cycles(name):
     assert calls.MODELS[name]() == COUNTS[name]
 
 
-@pytest.mark.parametrize(("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2), ("49ba4c5", 3)])
+@pytest.mark.parametrize(
+    ("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2), ("49ba4c5", 3), ("3f9763c", 3)]
+)
 def test_a_report_opens_whole(commit, version):
     text = (DATA / f"{commit}_report.json").read_text()
     assert json.loads(text)["version"] == version
     assert json.loads(ts.Report.from_json(text).to_json()) == json.loads(text)
 
 
-def test_scaling_state_opens_whole():
+def test_a_policy_opens_whole():
+    assert ts.Policy.from_json((DATA / "3f9763c_policy.json").read_text()) == calls.POLICY
+
+
+@pytest.mark.parametrize("commit", calls.RELEASES)
+def test_scaling_state_opens_whole(commit):
     fresh = ts.precision.init_scaling(ts.precision.fp16_with_fp8_mixed())
-    state = ts.precision.state_from_json((DATA / "88ee9fe_scaling.json").read_text(), fresh)
+    state = ts.precision.state_from_json((DATA / f"{commit}_scaling.json").read_text(), fresh)
     ts.testing.assert_same_bits(state, jax.tree.map(lambda a: a + 1.5, fresh))
 
 
-def test_every_public_name_takes_the_calls_that_it_took():
-    released, now = json.loads((DATA / "88ee9fe_names.json").read_text()), calls.public_names()
+@pytest.mark.parametrize("commit", calls.RELEASES)
+def test_every_public_name_takes_the_calls_that_it_took(commit):
+    released, now = json.loads((DATA / f"{commit}_names.json").read_text()), calls.public_names()
     assert not released.keys() - now.keys()
     for name, before in released.items():
         if before is None:
