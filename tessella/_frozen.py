@@ -4,7 +4,7 @@ import dataclasses
 import typing
 
 
-@typing.dataclass_transform(frozen_default=True)
+@typing.dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Frozen:
     """Each subclass is a frozen dataclass, so no field can be left out of its hash by oversight."""
 

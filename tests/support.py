@@ -23,6 +23,16 @@ FAMILIES = ("p150", "bow")
 HALF = {"p150": "bfloat16", "bow": "float16"}
 
 
+def halved(**changes):
+    """Returns the policy of bfloat16 at HiFi4, with these changes."""
+    own = {"weights": "bfloat16", "activations": "bfloat16", "math_fidelity": "HiFi4"}
+    return ts.Policy(**own | changes)
+
+
+def pcc(actual, expected):
+    return np.corrcoef(np.float64(actual).ravel(), np.float64(expected).ravel())[0, 1]
+
+
 def slow_except(*kept):
     """Marks a `parameterized` sweep's cases as slow, which absl has no `pytest.param` for.
 

@@ -34,7 +34,8 @@ class Epilogues:
                 continue
             own = maker.op
             if isinstance(own, StockOp) and own.can_move and not (own.tiles or own.more_results):
-                is_open = maker.bound_as is node.bound_as if maker.bound_as else own.bits == XLA
+                bound = maker.bound_as
+                is_open = (bound or own).bits == XLA or bool(bound and bound is node.bound_as)
                 grown = self._grown(maker, own, op, x, others, is_open=is_open)
                 if grown:
                     maker.op = grown

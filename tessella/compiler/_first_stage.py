@@ -17,19 +17,21 @@ from tessella.core import _meshes
 from tessella.core._body import Body
 from tessella.core._module_scopes import shown
 from tessella.core._priced import Priced
-from tessella.core._primitive import primitive
-from tessella.core._scope import Settings, scoped
+from tessella.core._primitive import equation_of
+from tessella.core._scope import Settings, scoped, settings_of
 from tessella.core.exact._binding import Binding, as_called
 from tessella.core.exact._chip import Chip, Recipe
 from tessella.core.exact._held import Held
 from tessella.core.graph import _jaxprs
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Match
+from tessella.core.graph._opening import Opened
 from tessella.core.graph._passes import live_nodes
 from tessella.core.graph._vocabulary import RESHAPES
 from tessella.errors import UnsupportedError, _ArgumentError
 
 _MOST_SCOPES_NAMED = 6
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 Scope = tuple[str, ...]
 
@@ -46,6 +48,8 @@ class FirstStage:
         self._settings, self._policy, self._fuses_norms = settings, policy, fuses_norms
         self._used: set[str] = set()
         self._policies: dict[Scope, Policy] = {}
+        self.narrows_weights = bool(policy and policy._narrows_weights())
+        """Whether weights have another format than activations, in any scope."""
         self.is_differentiated = False
         """Whether the function takes a gradient itself."""
         self.too_narrow: tuple[str, str] | None = None
@@ -59,7 +63,7 @@ class FirstStage:
         `wanted` says how each result is to be stored.
         """
         jaxpr = self._rewritten(
-            (), self._settings, placed, held, closed.jaxpr, closed.consts, wanted=wanted
+            (), self._settings, placed, held, wanted, closed.jaxpr, closed.consts, is_whole=True
         )
         for pattern, _ in self._policy._nested() if self._policy else ():
             if pattern not in self._used:
@@ -88,17 +92,18 @@ class FirstStage:
         around: Settings,
         placed: Mapping[int, Any],
         held: Sequence[Held],
+        wanted: Sequence[Held],
         jaxpr: Any,
         consts: Any,
         *,
-        wanted: Sequence[Held] | None = None,
+        is_whole: bool = False,
         has_own_rule: bool = False,
     ) -> Any:
         """What has a derivative rule of its own keeps the ops that the rule was written for."""
         device, jaxpr = around.device, as_called(_jaxprs.inlined(jaxpr))
         for eqn in jaxpr.eqns:
             self.too_narrow = _too_narrow(eqn, self._settings_at(scope, eqn)) or self.too_narrow
-            self.is_differentiated |= "transpose" in _jaxprs.names_of(eqn, "Transform")
+        self.is_differentiated |= _has_ordinary_derivatives(jaxpr)
         if self._fuses_norms and not has_own_rule:
             graph = from_jaxpr(jaxpr)
             where = {graph.arguments[i]: array for i, array in placed.items()}
@@ -106,8 +111,8 @@ class FirstStage:
             jaxpr = _jaxprs.inlined(_jaxprs.pruned(jaxpr))
         jaxpr = _fused(from_jaxpr(jaxpr, consts), around)
         jaxpr = _jaxprs.pruned(_jaxprs.without_transposed_operands(jaxpr))
-        binding = Binding(jaxpr, held, functools.partial(self._settings_at, scope))
-        jaxpr = binding.jaxpr(wanted)
+        binding = Binding(jaxpr, held, wanted, functools.partial(self._settings_at, scope))
+        jaxpr = binding.of_whole_call() if is_whole else binding.of_body()
 
         def with_bodies(eqn: Any, settings: Settings) -> Any:
             inner, is_custom = (
@@ -124,6 +129,14 @@ class FirstStage:
             own = [with_bodies(eqn, settings) for eqn in run]
             eqns += own if settings == around else [_in_scope(jaxpr, own, settings)]
         return jaxpr.replace(eqns=eqns)
+
+
+def _has_ordinary_derivatives(jaxpr: Any) -> bool:
+    """Returns whether it takes a gradient itself, of more than a loss around an offloaded model."""
+    backward = [eqn for eqn in jaxpr.eqns if "transpose" in _jaxprs.names_of(eqn, "Transform")]
+    if any(settings_of(eqn.params.get("name", "")) for eqn in backward):
+        return any(eqn.primitive.name in _PRODUCTS for eqn in backward)
+    return bool(backward)
 
 
 def _too_narrow(eqn: Any, settings: Settings) -> tuple[str, str] | None:
@@ -147,20 +160,26 @@ def _fused(graph: Graph, settings: Settings) -> Any:
             )
         return graph.origin
     order = {node: i for i, node in enumerate(graph.nodes)}
-    live = live_nodes(graph.nodes, graph.results)
-    found = fusions_in(live, graph.results, settings.device, is_lowered=False)
-    bound = {match.last: _bound(match, graph, order) for match in found}
+    opened = Opened(graph)
+    live = live_nodes(opened.nodes, graph.results)
+    found = fusions_in(
+        live, graph.results, settings.device, is_lowered=False, can_bind=opened.takes_whole_calls
+    )
+    bound = {match.last: _bound(match, graph, order, opened.callers) for match in found}
     return graph.origin.replace(eqns=[bound.get(node) or node.origin for node in graph.nodes])
 
 
-def _bound(match: Match, graph: Graph, order: Mapping[Any, int]) -> Any:
+def _bound(
+    match: Match, graph: Graph, order: Mapping[Any, int], callers: Mapping[GraphNode, GraphNode]
+) -> Any:
     # Constants and broadcasts are made again inside, so that no derivative keeps them.
     nodes, pending = set[GraphNode](), [*match.inner, match.last]
     while pending:
         nodes.add(node := pending.pop())
         made = (x for x in node.inputs if x not in match.inputs and x.producer not in nodes)
         pending += [n for x in made if (n := x.producer) and (x.is_constant or n.name in RESHAPES)]
-    eqns = [node.origin for node in sorted(nodes, key=order.__getitem__)]
+    outermost = {callers.get(node, node) for node in nodes}
+    eqns = [node.origin for node in sorted(outermost, key=order.__getitem__)]
     if match.price is None or any(eqn.effects for eqn in eqns):
         return None
     results = [value.origin for value in (*match.shown, *match.last.outputs)]
@@ -173,9 +192,7 @@ def _bound(match: Match, graph: Graph, order: Mapping[Any, int]) -> Any:
             closed.replace(jaxpr=closed.jaxpr.replace(eqns=eqns[:-1], outvars=eqns[-1].invars))
         )
         op = dataclasses.replace(op, recipe=_WithOperands(inner.recipe, given))
-    return eqns[-1].replace(
-        primitive=primitive(op.primitive_name), params={"op": op}, invars=operands, outvars=results
-    )
+    return equation_of(op, eqns[-1]).replace(invars=operands, outvars=results)
 
 
 class _WithOperands(Frozen):

@@ -25,10 +25,12 @@ _NAMES = {
     "manual_computation": "shard_map",
 }
 _LISTS = {
-    "transpose": ("permutation", "permutation"),
-    "broadcast_in_dim": ("broadcast_dimensions", "broadcast_dimensions"),
+    "transpose": {"permutation": "permutation"},
+    "broadcast_in_dim": {"broadcast_dimensions": "broadcast_dimensions"},
+    "slice": {name: name for name in ("start_indices", "limit_indices", "strides")},
+    "rev": {"dimensions": "dimensions"},
 }
-"""A parameter, and the attribute that holds it."""
+"""Each op's parameters that are lists, with the attributes that hold them."""
 
 
 def from_stablehlo(symbols: Any, function: str, settings: Settings) -> Graph:
@@ -105,7 +107,7 @@ def _params(name: str, op: _hlo.Operation) -> dict[str, Any]:
     if name == "compare":
         return {"direction": _hlo.direction(op)}
     dialect: Any = stablehlo
-    if name in ("iota", "sort"):
+    if name in ("iota", "sort", "concatenate"):
         return {
             "dimension": _hlo.attribute(op, "iota_dimension" if name == "iota" else "dimension")
         }
@@ -150,7 +152,7 @@ def _params(name: str, op: _hlo.Operation) -> dict[str, Any]:
             for kind in ("contracting", "batching")
         )
         return {"dimension_numbers": numbers}
-    return {_LISTS[name][0]: tuple(op.attributes[_LISTS[name][1]])} if name in _LISTS else {}
+    return {key: tuple(op.attributes[held]) for key, held in _LISTS.get(name, {}).items()}
 
 
 def _combiner(reduction: _hlo.Operation) -> str:

@@ -1,6 +1,6 @@
 """Asks every op what it can stand for. Both stages do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tessella.chips._description import Device
 from tessella.core._op import op_classes
@@ -13,9 +13,14 @@ _OPAQUE = ("pallas_call",)
 
 
 def fusions_in(
-    nodes: Sequence[GraphNode], results: Sequence[Value], device: Device, *, is_lowered: bool
+    nodes: Sequence[GraphNode],
+    results: Sequence[Value],
+    device: Device,
+    *,
+    is_lowered: bool,
+    can_bind: Callable[[Match], bool] = lambda _: True,
 ) -> list[Match]:
     found = subject(nodes, results, device, is_lowered=is_lowered)
     matches = [match for cls in op_classes() for match in cls.fusions(found)]
     matches += [Match(node, [], [], OnHost(node.name)) for node in found.named(*_OPAQUE)]
-    return list(accepted(matches, found))
+    return list(accepted(filter(can_bind, matches), found))

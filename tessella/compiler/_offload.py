@@ -20,8 +20,10 @@ from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
 from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
 from tessella.compiler._first_stage import FirstStage, under
+from tessella.compiler._from_stablehlo import from_stablehlo
 from tessella.compiler._policy import FORMATS, Policy
 from tessella.compiler._second_stage import lacking_bits, lacking_kernels, selected
+from tessella.compiler._weights import leaves_of, weights_among
 from tessella.core._arguments import Arguments, check_callable, checked_choice, checked_flag
 from tessella.core._checks import show_as_written
 from tessella.core._located import Locate, location
@@ -31,10 +33,21 @@ from tessella.core._stock import FIDELITIES
 from tessella.core._tags import Located
 from tessella.core.exact._held import UNKNOWN, Held
 from tessella.core.graph._from_jaxpr import from_jaxpr
+from tessella.core.graph._graph import Graph
 from tessella.errors import ClockError, UnsupportedError, _ArgumentError
 
 _HIFI4 = "".join(("HiFi", "4"))
 """The default, which no caller's string is."""
+
+
+class _NotAsked:
+    """The default of `fp32_accumulate`, which leaves each kernel the sums that ttnn gives it."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_NOT_ASKED: Any = _NotAsked()
 
 
 def offload(
@@ -43,7 +56,7 @@ def offload(
     *,
     fuse: bool = True,
     math_fidelity: str = _HIFI4,
-    fp32_accumulate: bool = False,
+    fp32_accumulate: bool = _NOT_ASKED,
     max_cores: int | None = None,
     memory_config: memory.MemoryConfig | None = None,
     data_format: DTypeLike | BlockFloat | None = None,
@@ -65,7 +78,8 @@ def offload(
         fuse: replace each LayerNorm and RMSNorm, with a residual add before it, by the fused
             primitive, which has the chip's bits.
         math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`, on Tensix.
-        fp32_accumulate: keep partial sums in float32.
+        fp32_accumulate: keep partial sums in float32, or in 16 bits. If it is left out, the
+            chip's values have ttnn's sums, which are float32 for reductions and float32 operands.
         max_cores: the most tiles that a stock kernel may use.
         memory_config: where the results go, on Tensix. They are then `GridShardedArray`s.
         data_format: the format of the floating-point results, as for `grid_put`.
@@ -75,23 +89,24 @@ def offload(
         values: `chip` gives each op its kernel's arithmetic. With `xla`, only the fused norms and
             Tessella's own primitives have it. If None, `chip` with a policy, and else `xla`.
         weight_argnums: the arguments that are weights, as are closed-over arrays. Work on weights
-            alone is done when they are loaded. If None, the first, if it is a container or a
-            module and others follow it.
+            alone is done when they are loaded. If None, they are inferred from how the function
+            uses them, and then no product is taken for such work.
         strict: raise for an op that has no kernel or, under `chip`, that keeps XLA's values.
     """
     check_callable(fn, "offload")
-    fuse, accumulates = checked_flag("fuse", fuse), checked_flag("fp32_accumulate", fp32_accumulate)
+    fuse, values = checked_flag("fuse", fuse), _checked_values(values, policy)
+    accumulates = None if values == "chip" else False
+    if fp32_accumulate is not _NOT_ASKED:
+        accumulates = checked_flag("fp32_accumulate", fp32_accumulate)
     options: dict[str, Any] = {
         "math_fidelity": checked_choice("math_fidelity", math_fidelity, FIDELITIES),
         "fp32_accumulate": accumulates,
         "max_cores": None if max_cores is None else checked_integer("max_cores", max_cores, 1),
         "optimize": checked_flag("optimize", optimize),
         "strict": checked_flag("strict", strict),
-        "values": checked_choice(
-            "values", ("chip" if policy else "xla") if values is None else values, ("xla", "chip")
-        ),
+        "values": values,
     }
-    _check_policy(policy, has_options=math_fidelity is not _HIFI4 or accumulates)
+    _check_policy(policy, has_options=math_fidelity is not _HIFI4 or bool(accumulates))
     argnums = _checked_argnums(weight_argnums)
     places_results = memory_config is not None or data_format is not None
     config = (
@@ -151,6 +166,12 @@ def offload(
     return offloaded
 
 
+def _checked_values(values: Any, policy: Any) -> str:
+    if values is None:
+        return "chip" if policy else "xla"
+    return checked_choice("values", values, ("xla", "chip"))
+
+
 def _check_policy(policy: Any, *, has_options: bool) -> None:
     if policy is not None and not isinstance(policy, Policy):
         raise _ArgumentError(f"policy={policy!r} is not a Policy; pass tessella.Policy(...)")
@@ -182,21 +203,6 @@ def _checked_argnums(given: Any) -> tuple[int, ...] | None:
     )
 
 
-def _weights(argnums: tuple[int, ...] | None, args: Sequence[Any], kwargs: Any) -> Any:
-    """Whether each leaf of the arguments is a weight."""
-    if argnums is None:
-        is_followed = len(args) > 1 or bool(args and kwargs)
-        is_tree = is_followed and not is_placed(args[0]) and not jax.tree_util.all_leaves(args[:1])
-        argnums = (0,) if is_tree else ()
-    if argnums and max(argnums) >= len(args):
-        raise _ArgumentError(
-            f"weight_argnums has {max(argnums)}, but the call has {len(args)} positional "
-            "arguments; count them from 0"
-        )
-    parts = [*((i in argnums, each) for i, each in enumerate(args)), (False, kwargs)]
-    return [is_weight for is_weight, x in parts for _ in jax.tree.leaves(x, is_leaf=is_placed)]
-
-
 def _marked(x: Any, is_weight: bool) -> Any:
     if is_placed(x):
         return Locate(location(x, is_weight=is_weight))(x.array)
@@ -222,8 +228,12 @@ def _run(
     **kwargs: Any,
 ) -> Any:
     given, structure = jax.tree.flatten((args, kwargs), is_leaf=is_placed)
-    are_weights = _weights(argnums, args, kwargs)
-    values = list(map(_marked, given, are_weights))
+    if argnums and max(argnums) >= len(args):
+        raise _ArgumentError(
+            f"weight_argnums has {max(argnums)}, but the call has {len(args)} positional "
+            "arguments; count them from 0"
+        )
+    values = [x.array if is_placed(x) else x for x in given]
     traced = [i for i, value in enumerate(values) if isinstance(value, jax.Array)]
 
     def of_arrays(*arrays: jax.Array) -> Any:
@@ -233,18 +243,24 @@ def _run(
         )
         return fn(*args, **kwargs)
 
-    arrays = [values[i] for i in traced]
-    closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-    graphs = from_jaxpr(closed.jaxpr).nested()
-    if any(node.name == "cycle_count" for each in graphs for node in each.nodes):
+    closed, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*(values[i] for i in traced))
+    graph = from_jaxpr(closed.jaxpr)
+    if any(node.name == "cycle_count" for each in graph.nested() for node in each.nodes):
         raise ClockError(
             "a counter inside offload cannot see the offloaded ops; write "
             "measure(offload(fn)), or read the counter outside"
         )
-    placed = {n: given[i] for n, i in enumerate(traced) if is_placed(given[i])}
+    leaves, given = leaves_of(fn, args, kwargs), [given[i] for i in traced]
+    if argnums is None and _calls_an_export(graph):
+        graph = _lowered_graph(closed, settings)
+    are_weights = weights_among(
+        [leaves[i] for i in traced], graph, argnums, are_narrowed=stage.narrows_weights
+    )
+    arrays = list(map(_marked, given, are_weights))
+    placed = {place: x for place, x in enumerate(given) if is_placed(x)}
     results, changes = map(jax.tree.leaves, shapes)
     stored = [*map(wanted, results), *[UNKNOWN] * len(changes)]
-    closed = stage.run(closed, placed, [_held(given[i], are_weights[i]) for i in traced], stored)
+    closed = stage.run(closed, placed, list(map(_held, given, are_weights)), stored)
     if stage.is_differentiated:
         warnings.warn(
             "the function takes a gradient itself, so its derivatives are ordinary ops and are not "
@@ -264,11 +280,27 @@ def _run(
         return jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, weights))(*arrays)
 
     def run_alone(consts: Any, arrays: Any) -> Any:
-        return run(consts, list(map(_marked, arrays, (are_weights[i] for i in traced))))
+        return run(consts, list(map(_marked, arrays, are_weights)))
 
     if settings.strict:
         _check_kernels(run_alone, settings, closed.consts, arrays)
     return jax.tree.unflatten(jax.tree.structure(shapes), run(closed.consts, arrays))
+
+
+def _calls_an_export(graph: Graph) -> bool:
+    """Returns whether it does, on one device. Only then can it be lowered alone."""
+    exports = [node.params.get("exported") for each in graph.nested() for node in each.nodes]
+    devices = {each.nr_devices for each in exports if each}
+    return devices == {1} and not jax.sharding.get_abstract_mesh().manual_axes
+
+
+def _lowered_graph(closed: Any, settings: Settings) -> Graph:
+    """An exported function has no jaxpr, so only StableHLO shows how it uses its arguments."""
+    lowered = jax.jit(jaxpr_as_fun(closed), keep_unused=True).lower(*closed.in_avals)
+    module: Any = lowered.compiler_ir("stablehlo")
+    graph = from_stablehlo(ir.SymbolTable(module.operation), "main", settings)
+    graph.arguments = graph.arguments[len(graph.arguments) - len(closed.in_avals) :]  # less tokens
+    return graph
 
 
 def _check_kernels(run: Callable[..., Any], settings: Settings, *arguments: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import itertools
 import json
 import types
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,8 @@ from tessella.core._module_scopes import as_written, shown
 from tessella.core._stock import FIDELITIES
 from tessella.errors import UnsupportedError, _ArgumentError
 
-FORMAT, VERSION = "tessella.policy", 1
+FORMAT, VERSION = "tessella.policy", 2
+"""Version 1 has the overrides as an object. Their order counts, so version 2 has them as a list."""
 FORMATS = ("weights", "activations")
 FLAGS = ("fp32_accumulate", "packer_l1_acc", "approximate")
 OPTIONS = (*FORMATS, "math_fidelity", *FLAGS)
@@ -84,12 +86,16 @@ class Policy:
     def from_json(cls, text: str | bytes) -> Policy:
         stored = opened(text, FORMAT, VERSION, "a Tessella policy", "Policy.to_json")
         try:
-            return cls._read({k: v for k, v in stored.items() if k not in ("format", "version")})
-        except (TypeError, AttributeError) as error:
+            policy = cls._read({k: v for k, v in stored.items() if k not in ("format", "version")})
+        except (TypeError, AttributeError, KeyError) as error:
             raise _ArgumentError(f"the policy is damaged ({error}); write it again") from None
+        if isinstance(stored.get("overrides"), dict) and list(stored) == sorted(stored):
+            _check_order_is_idle(policy)
+        return policy
 
     def __repr__(self) -> str:
-        given = self._stated() | ({"overrides": dict(self._in_order)} if self._in_order else {})
+        """Returns the call that makes it, which Python and `tessella profile --policy` take."""
+        given = self._plain() | ({"overrides": dict(self._in_order)} if self._in_order else {})
         return f"Policy({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,13 +105,19 @@ class Policy:
         values = ((name, getattr(self, name)) for name in (*OPTIONS, "norm"))
         return {n: v for n, v in values if v is not None and not isinstance(v, _Unstated)}
 
+    def _plain(self) -> dict[str, Any]:
+        return {n: str(v) if n in FORMATS else v for n, v in self._stated().items()}
+
     def _stored(self) -> dict[str, Any]:
-        own = {n: str(v) if n in FORMATS else v for n, v in self._stated().items()}
-        return own | {"overrides": {key: each._stored() for key, each in self._in_order}}
+        overrides = [{"pattern": key, "policy": each._stored()} for key, each in self._in_order]
+        return self._plain() | {"overrides": overrides}
 
     @classmethod
     def _read(cls, stored: dict[str, Any]) -> Policy:
-        overrides = {key: cls._read(each) for key, each in stored.get("overrides", {}).items()}
+        listed = stored.get("overrides", {})
+        if isinstance(listed, list):
+            listed = {each["pattern"]: each["policy"] for each in listed}
+        overrides = {key: cls._read(each) for key, each in listed.items()}
         fields: dict[str, Any] = stored | {"overrides": overrides}
         return cls(**fields)
 
@@ -120,9 +132,29 @@ class Policy:
                 stated |= each._at(scope, used)._stated()
         return Policy(**stated)
 
+    def _narrows_weights(self, around: Policy | None = None) -> bool:
+        """Returns whether some scope has a format for weights that its activations do not have."""
+        own = Policy(**(around._stated() if around else {}) | self._stated())
+        is_apart = own.weights is not None and own.weights != own.activations
+        return is_apart or any(each._narrows_weights(own) for _, each in self._in_order)
+
     def _nested(self) -> list[tuple[str, Policy]]:
         """Its overrides, at any depth."""
         return [each for own in self._in_order for each in (own, *own[1]._nested())]
+
+
+def _check_order_is_idle(policy: Policy) -> None:
+    """Refuses overrides whose order was lost by sorting, if it could decide a setting."""
+    for (first, a), (second, b) in itertools.combinations(policy._in_order, 2):
+        may_overlap = any(sign in first + second for sign in "*?[")
+        settings, later = a._stated(), b._stated()
+        if may_overlap and any(later.get(name, own) != own for name, own in settings.items()):
+            raise _ArgumentError(
+                f"the policy's keys have been sorted, so which of {first!r} and {second!r} wins is "
+                'lost; write its overrides in order, as [{"pattern": ..., "policy": {...}}, ...]'
+            )
+    for _, each in policy._in_order:
+        _check_order_is_idle(each)
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -17,6 +17,7 @@ from tessella.core._tags import MODELLED, XLA, Computed, OnHost
 from tessella.core._tensor import Tensor
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._passes import inline, live_nodes
+from tessella.core.graph._vocabulary import COLLECTIVES
 
 _FLOW = ("while", "cond", "shard_map")
 
@@ -59,7 +60,7 @@ def lacking_kernels(graph: Graph) -> str:
         tag.name if isinstance(tag := node.params.get("tag"), OnHost) else _name(node)
         for body in bodies(graph)
         for node in body.flat()
-        if not node.is_free and node.name not in _FLOW
+        if not node.is_free and node.name not in (*_FLOW, *COLLECTIVES)
         if node.name != "tagged" or isinstance(node.params["tag"], OnHost)
         if any(each.size > 1 for each in node.outputs)
     }
@@ -95,8 +96,8 @@ def _match(body: Graph, settings: Settings) -> None:
         read = (x for node in (*match.inner, match.last) for x in node.inputs if x not in made)
         others = dict.fromkeys(x for x in read if x not in match.inputs)
         last = match.last
-        if any(node.bound_as for node in (*match.inner, last)):  # with the values of its parts
-            last.bound_as = Computed(MODELLED)
+        if parts := {node.bound_as.bits for node in (*match.inner, last) if node.bound_as}:
+            last.bound_as = Computed(XLA if XLA in parts else MODELLED)  # it has their values
         last.name, last.inputs, last.params = (
             "tagged",
             [*match.inputs, *others],
@@ -139,7 +140,7 @@ def _settle(node: GraphNode, given: set[Value]) -> None:
         formats: dict[int, str] = {}
         for i, value in enumerate(each.stored for each in node.inputs):
             if value.is_weight:
-                own = settings.weights_format(is_matrix=i == 1 and op.has_weights)
+                own = settings.weights_format(is_matrix=op.is_matrix(i))
                 _store(value, own)
                 # Weights that two kernels want in different formats are loaded in both.
                 formats |= (

@@ -14,7 +14,7 @@ from tessella.core._stock import StockOp
 from tessella.core._tags import MODELLED, XLA, Located
 from tessella.core.graph._graph import Graph, GraphNode, Value, View
 from tessella.core.graph._passes import deciding_inputs, takes_one_layer
-from tessella.core.graph._vocabulary import ELEMENTWISE, ON_DATA
+from tessella.core.graph._vocabulary import COLLECTIVES, ELEMENTWISE, ON_DATA
 from tessella.ops.copy._op import Copy
 
 _SAME_VALUES = ("sharding_constraint", "optimization_barrier")
@@ -170,12 +170,15 @@ def _mark_weights(graph: Graph) -> None:
         for node in body.flat():
             tag, given = node.params.get("tag"), deciding_inputs(node)
             for region in node.regions:
+                shards = zip(region.arguments, node.inputs, strict=False)
+                for shard, whole in shards if node.name == "shard_map" else ():
+                    shard.is_weight = whole.is_weight
                 mark(region)
             if isinstance(tag, Located) and tag.is_weight:
                 given[-1].is_weight = True
             is_data = node.name == "constant" and not node.outputs[0].is_constant
             is_fixed = all(each.is_weight or each.is_constant for each in given)
-            can_move = not isinstance(tag, Op) or tag.can_move
+            can_move = tag.can_move if isinstance(tag, Op) else node.name not in COLLECTIVES
             for value in node.outputs if is_fixed and can_move and not node.regions else ():
                 value.is_weight = is_data or any(each.is_weight for each in given)
                 value.is_constant |= (

@@ -1,5 +1,6 @@
 """Checking the arguments that several public functions take, stored JSON among them."""
 
+import json
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -77,9 +78,14 @@ def opened(text: str | bytes, name: str, newest: int, what: str, writer: str) ->
     """Stored JSON, if it has the format `name` in a version that this release reads."""
     try:
         stored = dict(parsed_json(text))
+    except json.JSONDecodeError as error:
+        if error.doc.lstrip().startswith("{"):
+            raise _ArgumentError(f"{what} must be JSON, but {_mistake(error)}") from None
+        stored, text = {}, error.doc
     except (ValueError, TypeError, RecursionError):
         stored = {}
     if stored.get("format") != name or type(version := stored.get("version")) is not int:
+        text = text.decode(errors="replace") if isinstance(text, bytes) else text
         raise _ArgumentError(
             f"{str(text)[:40]!r} is not {what}; pass the text that {writer} returned, not a "
             "file's name"
@@ -90,3 +96,12 @@ def opened(text: str | bytes, name: str, newest: int, what: str, writer: str) ->
             "upgrade Tessella"
         )
     return stored
+
+
+def _mistake(error: json.JSONDecodeError) -> str:
+    """Says where the text stops being JSON, and how to mend it."""
+    where = f"line {error.lineno} is not, at column {error.colno}"
+    before, after = error.doc[: error.pos + 1].rstrip("}] \t\r\n"), error.doc[error.pos :]
+    if before.endswith(",") and after.lstrip(", \t\r\n").startswith(("}", "]")):
+        return f"{where}; remove the last comma of line {before.count(chr(10)) + 1}"
+    return f"{where} ({error.msg}); mend it, or write the file again"

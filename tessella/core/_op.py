@@ -143,16 +143,29 @@ class Op(Tag, Rules):
     computes_exactly: ClassVar[Collection[str]] = ()
     """The equations that `exact_match` is asked about, besides the op's own primitive."""
     has_weights: ClassVar[bool] = False
-    """Then its second operand takes a policy's `weights`."""
+    """Whether one of its operands takes a policy's `weights`."""
+
+    def is_matrix(self, operand: int) -> bool:
+        """Returns whether the operand at that place is the one."""
+        return self.has_weights and operand == 1
 
     @classmethod
     def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
-        """With the node first, the op as its price, and a `Recipe` as its function."""
+        """Returns a match with the node first, the op as its price, and a `Recipe` as its function.
+
+        If the recipe is not known, the function is None. The node then keeps XLA's arithmetic,
+        and reads and writes the policy's formats.
+        """
         return None
 
     def recipe(self, body: Body) -> Callable[..., Any] | None:
         """For one of its `fusions`, or for its `backward`."""
         return None
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it has arithmetic. If it only moves or selects, XLA's values are the chip's."""
+        return not self.only_moves
 
     def pinned(self) -> Self:
         """With nothing left open that changes a bit."""

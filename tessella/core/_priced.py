@@ -39,7 +39,7 @@ class Priced(Rules):
 
     @property
     def primitive_name(self) -> str:
-        return self.price.kind
+        return self.price.primitive_name if isinstance(self.price, Op) else self.price.kind
 
     def result_types(self, *avals: Any) -> Sequence[Any]:
         return list(self.body.closed.out_avals)

@@ -149,6 +149,11 @@ def primitive(name: str, *, lowers_in_place: bool = False) -> Primitive:
     return _primitives.setdefault(name, made)
 
 
+def equation_of(op: Rules, like: Any) -> Any:
+    """Returns the equation with that op's primitive in place of its own."""
+    return like.replace(primitive=primitive(op.primitive_name), params={"op": op})
+
+
 def _eagerly(*operands: Any, op: Rules) -> Sequence[Any]:
     sought = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
     if not any(sought.values()):

@@ -104,7 +104,6 @@ class StockOp(Op, kw_only=True):
 
     @property
     def rounds(self) -> bool:
-        """If not, it only moves or selects, and XLA's values are the chip's."""
         return not self.keeps_format and "float" in self.result.dtype
 
     @property

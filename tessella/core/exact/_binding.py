@@ -7,24 +7,27 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Var
 
 from tessella._frozen import Frozen
 from tessella.core._body import Body
 from tessella.core._op import Op, op_classes
 from tessella.core._priced import Priced
-from tessella.core._primitive import Rules, primitive
+from tessella.core._primitive import equation_of
 from tessella.core._scope import Settings, settings_of
+from tessella.core._stock import StockOp
 from tessella.core._tags import MODELLED, TTSIM
 from tessella.core._tensor import Tensor
 from tessella.core.exact import _held
+from tessella.core.exact._as_written import AsWritten
 from tessella.core.exact._chip import Chip, Kernel, narrowed, widened
-from tessella.core.exact._exact import Exact, Rounded
+from tessella.core.exact._edges import rounded_result, with_rounded_arguments
+from tessella.core.exact._exact import Exact
 from tessella.core.exact._held import UNKNOWN, Held
+from tessella.core.exact._too_fine import TooFine
 from tessella.core.graph import _jaxprs
 from tessella.core.graph._algebra import behind, subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
-from tessella.core.graph._graph import GraphNode, Match, Value
+from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 
 _WITH_RULES = (*_jaxprs.CUSTOM, "custom_lin", "priced_tangent")
 
@@ -33,36 +36,53 @@ class Binding:
     """Under `values="xla"`, only the public kernels are bound."""
 
     def __init__(
-        self, jaxpr: Any, given: Sequence[Held], settings_at: Callable[[Any], Settings]
+        self,
+        jaxpr: Any,
+        given: Sequence[Held],
+        wanted: Sequence[Held],
+        settings_at: Callable[[Any], Settings],
     ) -> None:
+        """`given` describes the arguments, and `wanted` the results, if anything is known."""
         self._graph = graph = from_jaxpr(jaxpr)
         for node in graph.nodes:
             node.settings = settings_at(node.origin)
         _held.mark_loaded(graph, given)
+        self._wanted, self._too_fine = wanted, TooFine(graph, given, wanted)
         self._formats = {x: held.format for x, held in zip(graph.arguments, given, strict=True)}
         self._placed = dict(zip(graph.arguments, given, strict=True))
         self._order = {node: i for i, node in enumerate(graph.nodes)}
-        self.held: dict[Any, list[Held]] = {}
-        """For the operands of each equation that has bodies, by its first result."""
+        self._callers: dict[Any, GraphNode] = {}
+        """The nodes that have bodies and are not bound, by their first results' variables."""
 
-    def jaxpr(self, wanted: Sequence[Held] | None = None) -> Any:
-        """For a whole call, `wanted` says how each result is to be stored."""
+    def of_whole_call(self) -> Any:
+        """Returns the jaxpr, with its arguments and results in their formats too."""
         graph = self._graph
-        if wanted:
-            _held.unmark_returned(graph)
-            asked = reversed([*zip(graph.results, wanted, strict=True)])
-            self._placed |= {_stored(x): held for x, held in asked if x.producer}
+        _held.unmark_returned(graph)
+        asked = reversed([*zip(graph.results, self._wanted, strict=True)])
+        self._placed |= {_stored(x): held for x, held in asked if x.producer}
+        eqns, results = self._equations(), []
+        for value in graph.results:
+            if rounding := rounded_result(value, self._formats):
+                eqns.append(rounding)
+            results.append(rounding.outvars[0] if rounding else value.origin)
+        jaxpr = graph.origin.replace(eqns=eqns, outvars=results)
+        jaxpr = with_rounded_arguments(jaxpr, graph, self._formats, self._too_fine.angles)
+        return _jaxprs.pruned(jaxpr)
+
+    def of_body(self) -> Any:
+        return _jaxprs.pruned(self._graph.origin.replace(eqns=self._equations()))
+
+    def _equations(self) -> list[Any]:
         matches, eqns = self._matches(), []
-        for node in graph.nodes:
+        for node in self._graph.nodes:
             if match := matches.get(node):
                 eqns.append(self._bound(match))
                 continue
             self._formats |= dict.fromkeys(node.outputs, _held.format_after(node, self._formats))
             if node.outputs and (node.regions or node.origin.primitive.name in _WITH_RULES):
-                self.held[node.origin.outvars[0]] = list(map(self._held, _operands(node)))
+                self._callers[node.origin.outvars[0]] = node
             eqns.append(node.origin)
-        results = [self._returned(x, eqns) if wanted else x.origin for x in graph.results]
-        return _jaxprs.pruned(graph.origin.replace(eqns=eqns, outvars=results))
+        return eqns
 
     def _matches(self) -> Mapping[GraphNode, Match]:
         """By their last nodes. Of two that overlap, the one that starts first is taken."""
@@ -70,49 +90,68 @@ class Binding:
         if not (nodes := [node for node in graph.nodes if _takes_a_kernel(node)]):
             return {}
         found = subject(graph.nodes, graph.results, nodes[0].settings.device, is_lowered=False)
-        computing, taken, matches = _computing(), set[GraphNode](), {}
-        too_fine = _held.too_fine(graph)
-        for node in (each for each in nodes if each not in taken and each not in too_fine):
-            op = node.params.get("op")
-            if isinstance(op, Priced):
-                match = _of_priced(node, op)
-            else:
-                cls = type(op) if isinstance(op, Op) else computing.get(node.name)
-                match = cls.exact_match(node, found) if cls else None
+        taken, matches = set[GraphNode](), {}
+        for node in (each for each in nodes if each not in taken and each not in self._too_fine):
+            match = _match_of(node, found)
             if match and taken.isdisjoint(own := (*match.inner, match.last)):
                 taken.update(each for each in own if _takes_a_kernel(each))
                 matches[match.last] = match
         return matches
 
     def _held(self, value: Value) -> Held:
-        return Held(self._formats.get(value), value.is_weight, value.is_constant)
+        is_drawn = value in self._too_fine.drawn
+        return Held(self._formats.get(value), value.is_weight, value.is_constant, is_drawn=is_drawn)
+
+    def operands_of(self, eqn: Any) -> list[Held]:
+        """Returns what is known of the operands of an equation that has bodies."""
+        node = self._callers.get(next(iter(eqn.outvars), None))
+        return list(map(self._held, _operands(node))) if node else [UNKNOWN] * len(eqn.invars)
 
     def _bound(self, match: Match) -> Any:
         """The first of the match's nodes is the kernel's own, and has its scope."""
         first, *_ = nodes = list(dict.fromkeys([*match.inner, match.last]))
         settings = dataclasses.replace(first.settings, values="chip")
-        chip = self._settled(match, settings)
         eqns = [_anonymous(node.origin) for node in sorted(nodes, key=self._order.__getitem__)]
-        if isinstance(op := first.params.get("op"), Priced):
-            eqns = [_with(eqns[0], op.settled(chip.op, match.function, settings))]
         results = [value.origin for value in match.last.outputs]
         closed, operands = _jaxprs.cut_out(
             self._graph.origin, eqns, [x.origin for x in match.inputs], results
         )
         values = {id(x.origin): x for node in nodes for x in node.inputs}
-        held = [*map(self._held, match.inputs)]
-        held += [self._held(values[id(var)]) for var in operands[len(held) :]]
+        inputs = [*match.inputs, *(values[id(var)] for var in operands[len(match.inputs) :])]
+        priced = op if isinstance(op := first.params.get("op"), Priced) else None
+        if match.function is None:
+            body = priced.body if priced else Body(closed)
+            recipe = self._as_written(match.price, body, inputs, settings)
+            match = dataclasses.replace(match, function=recipe)
+        chip = self._settled(match, settings)
+        if priced:
+            (eqn,) = closed.eqns
+            eqn = equation_of(priced.settled(chip.op, match.function, settings), eqn)
+            closed = closed.replace(jaxpr=closed.jaxpr.replace(eqns=[eqn]))
+        held = tuple(map(self._held, inputs))
         for value, tensor in zip(match.last.outputs, chip.op.results, strict=False):
             self._formats[value] = tensor.dtype
         kernel = Kernel(match.function, chip, tuple(x.dtype for x in match.last.outputs))
-        exact = Exact(Body(closed), kernel, settings, tuple(held))
-        return _with(first.origin, exact).replace(invars=operands, outvars=results)
+        exact = Exact(Body(closed), kernel, settings, held)
+        return equation_of(exact, first.origin).replace(invars=operands, outvars=results)
+
+    def _as_written(
+        self, op: Any, body: Body, inputs: Sequence[Value], settings: Settings
+    ) -> AsWritten:
+        """A scalar is a parameter of the kernel, and is not rounded."""
+        formats = (
+            _held.read_as(x, settings, is_matrix=op.is_matrix(place))
+            if "float" in x.dtype and x.size > 1 and not self._formats.get(x)
+            else None
+            for place, x in enumerate(inputs)
+        )
+        return AsWritten(body.for_values(), tuple(formats), op.best_bits)
 
     def _settled(self, match: Match, settings: Settings) -> Chip:
         op: Any = match.price
         operands, results, converts = list(op.operands), list(op.results), []
         for i, value in enumerate(match.inputs[: len(operands)] if op.can_move else ()):
-            own, is_matrix = self._formats.get(value), i == 1 and op.has_weights
+            own, is_matrix = self._formats.get(value), op.is_matrix(i)
             name = own or _held.read_as(value, settings, is_matrix=is_matrix)
             operands[i] = self._at_home(operands[i], _stored(value), name)
             converts.append(own is None and "float" in name)
@@ -130,51 +169,42 @@ class Binding:
             tensor = dataclasses.replace(tensor, home=where.home, in_banks=where.in_banks)
         return dataclasses.replace(tensor, dtype=dtype)
 
-    def _returned(self, value: Value, eqns: list[Any]) -> Any:
-        """What no kernel has rounded to the policy's format is rounded now."""
-        node, var = value.producer, value.origin
-        if not (node and node.settings.values == "chip" and node.settings.activations):
-            return var
-        if "float" not in value.dtype or self._formats.get(value):
-            return var
-        name = _held.read_as(value, node.settings, is_matrix=False)
-        is_placed_or_exact = not isinstance(node.params.get("op"), Priced | None)
-        if name == value.dtype or value.size <= 1 or (is_placed_or_exact and not node.regions):
-            return var
-        eqn = _with(node.origin, Rounded(name)).replace(effects=frozenset())
-        eqns.append(eqn.replace(invars=[var], outvars=[Var(var.aval)]))
-        return eqns[-1].outvars[0]
-
     def with_bodies(self, eqn: Any, rewrite: Callable[..., Any], settings: Settings) -> Any:
-        """`rewrite` takes what is held of a body's arguments, the body, and its constants."""
-        held = self.held.get(eqn.outvars[0] if eqn.outvars else None, [UNKNOWN] * len(eqn.invars))
-        eqn = _jaxprs.with_bodies(
-            eqn, lambda body, consts: rewrite(_held.in_body(eqn, body, held), body, consts)
-        )
+        """`rewrite` takes what is held of a body's arguments and results, it, and its constants."""
+        held, node = self.operands_of(eqn), self._callers.get(next(iter(eqn.outvars), None))
+        results = {id(each.origin): each.results for each in node.regions} if node else {}
+
+        def rewritten(body: Any, consts: Any) -> Any:
+            wanted = [Held(is_angle=x in self._too_fine.angles) for x in results.get(id(body), ())]
+            return rewrite(_held.in_body(eqn, body, held), wanted, body, consts)
+
+        eqn = _jaxprs.with_bodies(eqn, rewritten)
         if eqn.primitive.name not in _WITH_RULES or settings.values != "chip" or eqn.effects:
             return eqn
         closed, operands = _jaxprs.cut_out(
             self._graph.origin, [_anonymous(eqn)], eqn.invars, eqn.outvars
         )
         exact = Exact(Body(closed), None, settings, tuple(held))
-        return _with(eqn, exact).replace(invars=operands)
+        return equation_of(exact, eqn).replace(invars=operands)
 
 
 def on_chip(body: Body, held: Sequence[Held], settings: Settings) -> Body:
     """With one set of options throughout."""
-    return Body(body.closed.replace(jaxpr=_rewritten(settings, held, body.closed.jaxpr)))
+    return Body(body.closed.replace(jaxpr=_rewritten(settings, held, (), body.closed.jaxpr)))
 
 
-def _rewritten(settings: Settings, held: Sequence[Held], jaxpr: Any, consts: Any = ()) -> Any:
-    binding = Binding(_jaxprs.pruned(_jaxprs.inlined(jaxpr)), held, lambda _: settings)
+def _rewritten(
+    settings: Settings, held: Sequence[Held], wanted: Sequence[Held], jaxpr: Any, consts: Any = ()
+) -> Any:
+    binding = Binding(_jaxprs.pruned(_jaxprs.inlined(jaxpr)), held, wanted, lambda _: settings)
 
     def with_bodies(eqn: Any) -> Any:
         if not (own := settings_of(eqn.params.get("name", ""))):
             return binding.with_bodies(eqn, functools.partial(_rewritten, settings), settings)
-        inside = on_chip(Body(eqn.params["jaxpr"]), binding.held[eqn.outvars[0]], own)
+        inside = on_chip(Body(eqn.params["jaxpr"]), binding.operands_of(eqn), own)
         return eqn.replace(params={**eqn.params, "jaxpr": inside.closed})
 
-    jaxpr = binding.jaxpr()
+    jaxpr = binding.of_body()
     return jaxpr.replace(eqns=list(map(with_bodies, jaxpr.eqns)))
 
 
@@ -196,10 +226,21 @@ class Unfused(Frozen):
         return [chip.stored(widened(each)) for each in results]
 
 
-def _of_priced(node: GraphNode, priced: Priced) -> Match | None:
-    op = priced.price
-    recipe = priced.recipe or (isinstance(op, Op) and op.recipe(priced.body.for_values()))
-    return Match(node, node.inputs, [], op, function=recipe) if recipe else None
+def _match_of(node: GraphNode, found: Subject) -> Match | None:
+    """A match without a recipe is kept if the op has arithmetic and the policy has formats."""
+    op, match = node.params.get("op"), None
+    if isinstance(op, Priced) and isinstance(op.price, Op):
+        recipe = op.recipe or op.price.recipe(op.body.for_values())
+        match = Match(node, node.inputs, [], op.price, function=recipe)
+    elif isinstance(op, StockOp):  # bound as a primitive, so it has values of its own
+        return None
+    elif cls := type(op) if isinstance(op, Op) else _computing().get(node.name):
+        match = cls.exact_match(node, found)
+    if match is None or match.function:
+        return match
+    price: Any = match.price
+    has_formats = node.settings.activations or (price.has_weights and node.settings.weights)
+    return match if has_formats and price.rounds and price.can_move else None
 
 
 @functools.cache
@@ -230,10 +271,6 @@ def _operands(node: GraphNode) -> list[Value]:
     return [values[id(var)] for var in node.origin.invars]
 
 
-def _with(eqn: Any, op: Rules) -> Any:
-    return eqn.replace(primitive=primitive(op.primitive_name), params={"op": op})
-
-
 def _anonymous(eqn: Any) -> Any:
     """It takes its scope and its source line from the equation that it is put into."""
     return eqn.replace(source_info=source_info_util.new_source_info())
@@ -244,6 +281,6 @@ def as_called(jaxpr: Any) -> Any:
 
     def opened(eqn: Any) -> Any:
         op = eqn.params.get("op")
-        return _with(eqn, op.as_called) if isinstance(op, Exact) and op.as_called else eqn
+        return equation_of(op.as_called, eqn) if isinstance(op, Exact) and op.as_called else eqn
 
     return jaxpr.replace(eqns=list(map(opened, jaxpr.eqns)))

@@ -131,6 +131,22 @@ class Rounded(Linear):
         return lower_in_place_of(ctx, args, Computed(MODELLED), lambda x: [x], values)
 
 
+class RoundedCotangent(Linear):
+    """Hands an array on as it is, and rounds its gradient to a format."""
+
+    primitive_name = "stored"
+    format: str
+
+    def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
+        return args
+
+    def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return operands
+
+    def reverse(self, aval: Any) -> Linear:
+        return Rounded(self.format)
+
+
 def called(priced: Priced, *operands: jax.Array) -> list[jax.Array]:
     """A public kernel, with the chip's values."""
     from tessella.core.exact._binding import on_chip

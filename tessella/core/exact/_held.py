@@ -3,7 +3,6 @@
 The second stage finds the same for itself, from the lowered program.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,8 +15,8 @@ from tessella.core._scope import Settings
 from tessella.core._tags import Located
 from tessella.core.graph._algebra import behind
 from tessella.core.graph._graph import Graph, GraphNode, Value
-from tessella.core.graph._passes import deciding_inputs, matrix_sizes, readers_of
-from tessella.core.graph._vocabulary import COPIES, ELEMENTWISE, ON_DATA, RESHAPES, SAME
+from tessella.core.graph._passes import deciding_inputs
+from tessella.core.graph._vocabulary import COLLECTIVES, COPIES, ON_DATA, RESHAPES, SAME
 
 
 class Held(Frozen):
@@ -27,6 +26,10 @@ class Held(Frozen):
     is_constant: bool = False
     where: Located | None = None
     """If the caller has placed it. ttnn's own choice of a K block depends on that."""
+    is_drawn: bool = False
+    """Whether it is random numbers that are still being shaped."""
+    is_angle: bool = False
+    """Whether it is a body's result of which only a sine is taken."""
 
 
 UNKNOWN = Held()
@@ -44,7 +47,7 @@ def mark_loaded(graph: Graph, given: Sequence[Held]) -> None:
         op = node.params.get("op")
         op = getattr(op, "price", op)
         is_fixed = all(x.is_weight or x.is_constant for x in deciding_inputs(node))
-        if is_fixed and (not isinstance(op, Op) or op.can_move) and not _is_flow(node):
+        if is_fixed and (not isinstance(op, Op) or op.can_move) and not _runs_on_the_chip(node):
             for value in node.outputs:
                 value.is_weight = any(x.is_weight for x in node.inputs)
                 value.is_constant = not value.is_weight and node.name not in ON_DATA
@@ -60,34 +63,8 @@ def unmark_returned(graph: Graph) -> None:
             pending += node.inputs
 
 
-def too_fine(graph: Graph) -> set[GraphNode]:
-    """The nodes that make random numbers or angles, which mean nothing once they are rounded.
-
-    A port draws with a kernel of its own, and looks sines up in a table.
-    """
-    drawn, angles = set[GraphNode](), set[GraphNode]()
-    for node in graph.nodes:
-        varied = [x.producer for x in node.inputs if x.size > 1 and not x.is_constant]
-        price = getattr(node.params.get("op"), "price", node)
-        is_random = getattr(price, "name", None) in ("random", "random_bits")
-        if is_random or (varied and drawn.issuperset(varied) and _is_termwise(node)):
-            drawn.add(node)
-    readers = readers_of(graph.nodes, graph.results)
-    for node in filter(_is_termwise, reversed(graph.nodes)):
-        own = {reader for value in node.outputs for reader in readers[value]}
-        if node.name in ("sine", "cosine") or (own and angles.issuperset(own)):
-            angles.add(node)
-    return drawn | angles
-
-
-def _is_termwise(node: GraphNode) -> bool:
-    if node.name == "dot_general":
-        return matrix_sizes(node)[2] == 1
-    return node.name in (*ELEMENTWISE, *RESHAPES, *COPIES, "bitcast_convert_type")
-
-
-def _is_flow(node: GraphNode) -> bool:
-    return node.name in ("scan", "while", "cond", "shard_map")
+def _runs_on_the_chip(node: GraphNode) -> bool:
+    return node.name in ("scan", "while", "cond", "shard_map", *COLLECTIVES)
 
 
 def format_after(node: GraphNode, formats: Mapping[Value, str | None]) -> str | None:
@@ -126,5 +103,4 @@ def in_body(eqn: Any, body: Any, held: Sequence[Held]) -> list[Held]:
     if eqn.primitive.name == "scan":
         for place in scan_carries(eqn):
             own[place] = UNKNOWN
-    is_cut = eqn.primitive.name == "shard_map"
-    return [dataclasses.replace(each, is_weight=False) if is_cut else each for each in own]
+    return own

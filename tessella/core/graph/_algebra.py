@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +11,17 @@ from tessella.chips._description import Device
 from tessella.core._tags import Included
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.graph._passes import readers_of
-from tessella.core.graph._vocabulary import ELEMENTWISE, RESHAPES, SAME, folded
+from tessella.core.graph._vocabulary import (
+    ELEMENTWISE,
+    RESHAPES,
+    RETURNED,
+    SAME,
+    folded,
+    in_dtype,
+)
 
-PROBE = np.array([-30, -2.75, -1.5, -0.25, 0.5, 1.25, 2.75, 30])
-"""A function is known by its values here."""
-ROW = np.array([-2.75, -1.5, -0.25, 0.5, 1.25, 2.0])
-"""And one that reduces, by its values for this row."""
 VIEWS = (*RESHAPES, *SAME)
-_LONGEST_SPREAD, _LONGEST_WAY_BACK = 60, 24
+_LONGEST_WAY_BACK = 24
 
 
 def subject(
@@ -32,27 +35,20 @@ def _fold(nodes: Iterable[GraphNode]) -> None:
     """Marks the values that are made of constants alone."""
     for node in (each for each in nodes if len(each.outputs) == 1):
         numbers, (result,) = [each.scalar for each in node.inputs], node.outputs
-        if node.name in (*VIEWS, *ELEMENTWISE):
+        if node.name in (*VIEWS, *ELEMENTWISE, RETURNED):
             result.is_constant |= all(x.is_constant or x.data is not None for x in node.inputs)
         number = numbers[0] if node.name in (*RESHAPES, "pvary") else evaluated(node, numbers)
-        is_rounded = "int" in result.dtype and node.name in ("cast", "div")
         if number is not None:
-            result.scalar = float(np.trunc(number) if is_rounded else number)
+            result.scalar = float(number)
 
 
 def evaluated(node: GraphNode, given: Sequence[Any]) -> Any:
-    """An elementwise node's value, or that of a call of such nodes. None if it is not known."""
-    if node.name != "call":
-        return folded(node.name, given, node.params)
-    if len(node.regions) != 1 or len(node.outputs) != 1 or any(x is None for x in given):
+    """Returns an elementwise node's value, as its dtype holds it. None if that is not known."""
+    if not node.outputs or (value := folded(node.name, given, node.params)) is None:
         return None
-    (body,) = node.regions
-    known = dict(zip(body.arguments, given, strict=False))
-    for each in body.nodes:
-        operands: list[Any] = [known.get(value, value.scalar) for value in each.inputs]
-        spreads = each.name == "broadcast_in_dim" and np.ndim(operands[0]) == 0
-        known |= dict.fromkeys(each.outputs, operands[0] if spreads else evaluated(each, operands))
-    return known.get(body.results[0])
+    dtype = node.outputs[0].dtype
+    is_bitwise = node.name in ("and", "or", "not") and dtype != "bool"
+    return None if is_bitwise else in_dtype(value, dtype)
 
 
 def arrays(node: GraphNode) -> list[Value]:
@@ -117,95 +113,21 @@ def cone(last: GraphNode, stops: Collection[Value], known: Collection[Any]) -> l
     return list(found)
 
 
-class Spread(NamedTuple):
-    """A function of one array, which is reduced over its `axes` on the way."""
-
-    row: Any
-    """Its value for `ROW`: a number if it is a statistic."""
-    order: tuple[int, ...]
-    """The array's axis that each of its own is. One that a reshape made is negative."""
-    axes: tuple[int, ...] = ()
-    others: tuple[Value, ...] = ()
-    """The other arrays that it takes in, and that were taken to change nothing."""
-
-
-def spread(root: Value, found: Subject, neutral: Collection[str]) -> dict[Value, Spread]:
-    """All that is a function of the root, and of other arrays only through `neutral` nodes."""
-    known, pending = (
-        {root: Spread(ROW, tuple(range(len(root.shape))))},
-        collections.deque(found.readers[root]),
-    )
-    while pending and len(known) < _LONGEST_SPREAD:
-        node = pending.popleft()
-        if node is None or len(node.outputs) != 1 or node.outputs[0] in known:
-            continue
-        missing = [each for each in arrays(node) if each not in known]
-        if any(comes_from(each, root) for each in missing if node.name in (*neutral, "call")):
-            continue
-        if (result := _spread_over(node, known, neutral)) is not None:
-            known[node.outputs[0]] = result
-            pending += found.readers[node.outputs[0]]
-    return known
+def is_scaling(node: GraphNode) -> bool:
+    """Returns whether the node multiplies or divides one array by a number."""
+    given = arrays(node)
+    is_by_a_number = node.name in ("mul", "div") and len(given) == 1
+    return is_by_a_number and (node.name == "mul" or given[0] is node.inputs[0])
 
 
 def comes_from(value: Value, root: Value) -> bool:
-    """As far as a few steps back show."""
+    """Returns whether the value is made from the root, as far as a few steps back show."""
     level = {value}
     for _ in range(_LONGEST_WAY_BACK):
         if root in level:
             return True
         level = {x for each in level if each.producer for x in arrays(each.producer)}
     return False
-
-
-def _spread_over(
-    node: GraphNode, known: dict[Value, Spread], neutral: Collection[str]
-) -> Spread | None:
-    missing = [each for each in arrays(node) if each not in known]
-    if (missing and node.name not in (*neutral, "call")) or known.keys().isdisjoint(node.inputs):
-        return None
-    given = [known[each] for each in node.inputs if each in known]
-    axes = {each.axes for each in given} - {()}
-    others = tuple(dict.fromkeys([*(x for each in given for x in each.others), *missing]))
-    row, order, *_ = max(given, key=lambda each: (np.ndim(each.row), len(each.order)))
-    if node.name == "call":
-        inside = _spread_inside(node, known, neutral)
-        row, order, own, _ = inside or (None, (), (), ())
-        axes |= {own} - {()}
-    elif node.name == "reduce":
-        by, x = node.params.get("by"), node.inputs[0]
-        axes.add(tuple(sorted(order[axis] for axis in node.params["axes"])))
-        order = tuple(each for axis, each in enumerate(order) if axis not in node.params["axes"])
-        count = x.size // max(node.outputs[0].size, 1)
-        row = row.max() if by == "max" else row.mean() * count if by == "sum" else None
-    elif missing:
-        passes_through = node.name != "select" or node.inputs[0] not in known
-        row = row if passes_through and len(given) == 1 else None
-    elif node.name in RESHAPES:
-        before = {new: order[old] for old, new in axis_map(node).items()}
-        order = tuple(before.get(axis, ~axis) for axis in range(len(node.outputs[0].shape)))
-    else:
-        row = evaluated(node, [known[x].row if x in known else x.scalar for x in node.inputs])
-    order = order or tuple(~axis for axis in range(len(node.outputs[0].shape)))  # a scalar spreads
-    return (
-        None if row is None or len(axes) > 1 else Spread(row, order, min(axes, default=()), others)
-    )
-
-
-def _spread_inside(
-    call: GraphNode, known: dict[Value, Spread], neutral: Collection[str]
-) -> Spread | None:
-    """Of a function with a derivative rule of its own."""
-    body = call.regions[0]
-    passed = list(zip(body.arguments, call.inputs, strict=False))
-    inside = {own: known[given] for own, given in passed if given in known}
-    for own, given in passed:
-        own.scalar = given.scalar
-    _fold(body.nodes)
-    for node in (each for each in body.nodes if len(each.outputs) == 1):
-        if result := _spread_over(node, inside, neutral):
-            inside[node.outputs[0]] = result
-    return inside.get(body.results[0])
 
 
 def accepted(matches: Iterable[Match], found: Subject) -> Iterator[Match]:

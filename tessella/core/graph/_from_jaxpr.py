@@ -64,6 +64,9 @@ def _named(name: str, params: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]
         return "compare", {"direction": name.upper()}
     if name.startswith("reduce_") and "axes" in params:
         return "reduce", {"axes": tuple(params["axes"]), "by": name.removeprefix("reduce_")}
+    if name.startswith("reduce_window_"):
+        by, gaps = name.removeprefix("reduce_window_"), params["window_dilation"]
+        return name, {**params, "by": by, "window_dilations": gaps}
     if name == "reshape" and params["dimensions"] is not None:
         return "transpose", {"permutation": params["dimensions"]}
     return "select" if name == "select_n" else _NAMES.get(name, name), params

@@ -11,6 +11,7 @@ from tessella.core._scope import settings_of
 
 _CONTAINERS = ("jit", "scan", "while", "cond", *REMAT_PRIMITIVES, "closed_call", "shard_map")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "closed_call", *CUSTOM, *REMAT_PRIMITIVES)
 
 
 def names_of(eqn: Any, kind: str = "Scope") -> list[str]:
@@ -18,11 +19,19 @@ def names_of(eqn: Any, kind: str = "Scope") -> list[str]:
     return [each.name for each in eqn.source_info.name_stack.stack if type(each).__name__ == kind]
 
 
+def callee(eqn: Any) -> Any:
+    """Returns the closed jaxpr that the equation only calls, or None if it is no call."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    return body if hasattr(body, "consts") else ClosedJaxpr(body, [])
+
+
 def inlined(jaxpr: Any, *, drops_rules: bool = False) -> Any:
     """With the equations of each plain jit in its place.
 
     Args:
-        drops_rules: the same for each function that has a derivative rule of its own.
+        drops_rules: the same for every other call, such as one with a derivative rule of its own.
     """
     eqns: list[Any] = []
     names = {var: var for var in (*jaxpr.constvars, *jaxpr.invars)}
@@ -43,9 +52,9 @@ def _copied(
             where = where.replace(
                 traceback=traceback, name_stack=outer.name_stack + where.name_stack
             )
-        ruled = eqn.params["call_jaxpr"] if drops_rules and eqn.primitive.name in CUSTOM else None
-        if (ruled and not ruled.consts) or _is_plain_jit(eqn):
-            body = (ruled or eqn.params["jaxpr"]).jaxpr
+        called = callee(eqn) if drops_rules or _is_plain_jit(eqn) else None
+        if called and not called.consts:
+            body = called.jaxpr
             given = dict(zip(body.invars, read(eqn.invars), strict=True))
             results = _copied(body, given, eqns, where, drops_rules)
         else:

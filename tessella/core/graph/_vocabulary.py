@@ -5,11 +5,13 @@ that primitive's parameters. But every call is a `call`, every reduction a `redu
 every comparison a `compare` with a `direction`; `select` takes its true case first.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from tessella.sim.machines._stock_prices import SIMPLE
@@ -37,6 +39,12 @@ COPIES = (
 """Those that only rearrange, where they are no view."""
 ON_DATA = ("dot_general", "gather", "convolution", "conv_general_dilated")
 """These take a kernel even for constants. The compiler works out masks and the like."""
+COLLECTIVES = (
+    *("all_reduce", "all_gather", "reduce_scatter", "collective_permute", "all_to_all"),
+    *("collective_broadcast", "psum", "psum_invariant", "all_gather_invariant", "ppermute"),
+    *("pmax", "pmin"),
+)
+"""The clock prices these itself, and never takes them for work that is done at loading."""
 FUSED_ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 """Those that a matmul or a convolution can end with."""
 
@@ -44,14 +52,27 @@ RESHAPES = ("reshape", "squeeze", "transpose", "broadcast_in_dim")
 """Those that give every element of one array, under other indices."""
 SAME = ("cast", "stop_gradient", "copy", "sharding_constraint")
 """Those that give one array again, rounding aside."""
+RETURNED = "returned"
+"""A call whose nodes have been put before it. It hands on their result."""
 
-_erf = np.vectorize(math.erf, otypes=[float])
+_ERF_IS_ONE = 6
+
+
+def _erf(x: Any) -> Any:
+    """Calls Python's function only where the result is neither linear in x nor rounded to 1."""
+    x = np.asarray(x, np.float64)
+    y = np.where(abs(x) < _ERF_IS_ONE, x * (2 / math.sqrt(math.pi)), np.sign(x))
+    is_curved = (abs(x) > 1e-8) & (abs(x) < _ERF_IS_ONE)
+    y[is_curved] = list(map(math.erf, x[is_curved].tolist()))
+    return y
+
+
 _NUMPY: dict[str, Any] = {
     **{name: getattr(np, name) for name in ("add", "maximum", "minimum", "abs", "square", "power")},
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "tanh", "sqrt", "sign", "floor")},
     **{name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "not")},
-    **dict.fromkeys(SAME, np.asarray),
+    **dict.fromkeys((*SAME, RETURNED), np.asarray),
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
@@ -80,3 +101,23 @@ def folded(name: str, operands: Sequence[Any], params: Any = None) -> Any:
         return None
     with np.errstate(all="ignore"):
         return np.asarray(_NUMPY[name](*operands), np.float64)[()]
+
+
+def in_dtype(value: Any, dtype: str) -> Any:
+    """Returns the numbers that an array of that dtype would hold. None if they are complex."""
+    if "complex" in dtype:
+        return None
+    with np.errstate(all="ignore"):
+        whole = np.asarray(value).astype(np.int64) if "int" in dtype else np.asarray(value)
+        return whole.astype(jnp.dtype(dtype)).astype(np.float64)[()]
+
+
+@functools.cache
+def holds(wide: str, narrow: str) -> bool:
+    """Returns whether every value of the second dtype is one of the first."""
+    if wide == narrow or narrow == "bool":
+        return True
+    if "float" not in wide or "float" not in narrow:
+        return False
+    a, b = jnp.finfo(wide), jnp.finfo(narrow)
+    return bool(a.nmant >= b.nmant and float(a.max) >= float(b.max) and a.minexp <= b.minexp)

@@ -10,11 +10,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, jaxp
 
 from tessella.core._body import Body
 from tessella.core.graph._graph import Value
+from tessella.core.graph._jaxprs import callee
 
 _DTYPE_PARAMETERS = ("new_dtype", "dtype", "preferred_element_type")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _NEED_THEIR_DTYPES = ("bitcast_convert_type", "nextafter")
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
 def is_narrow(dtype: Any) -> bool:
@@ -31,21 +31,13 @@ def as_declared(values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
 
 
 def bound(eqn: Any, *operands: Any) -> list[Any]:
-    """As it is."""
+    """Runs the equation as it is written, in its own dtypes."""
     invars = [Var(each.aval) for each in eqn.invars]
     alone = Jaxpr([], invars, eqn.outvars, [eqn.replace(invars=invars)], eqn.effects, _ABOUT)
     return list(jaxpr_as_fun(ClosedJaxpr(alone, []))(*operands))
 
 
 _ABOUT = jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-
-
-def callee(eqn: Any) -> Any:
-    """The closed jaxpr that the equation only calls, if it does."""
-    if eqn.primitive.name not in _CALLS:
-        return None
-    body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-    return body if hasattr(body, "consts") else ClosedJaxpr(body, [])
 
 
 def bound_wide(eqn: Any, *operands: Any) -> list[Any]:
@@ -60,12 +52,21 @@ def bound_wide(eqn: Any, *operands: Any) -> list[Any]:
     has_body = any(jaxprs_in_params(params)) or "op" in params
     if name in _NEED_THEIR_DTYPES or (has_body and "update_jaxpr" not in params):
         return list(map(wide, bound(eqn, *as_declared(operands, eqn.invars))))
+    if params.get("update_jaxpr") and is_narrow(eqn.outvars[0].aval.dtype):  # a scatter's
+        params["update_jaxpr"] = _widened_jaxpr(params["update_jaxpr"])
     params |= {key: jnp.dtype("float32") for key in _DTYPE_PARAMETERS if is_narrow(params.get(key))}
     if name in _PRODUCTS:
         params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*map(wide, operands), **params)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def _widened_jaxpr(combiner: Any) -> Any:
+    """Returns a function of scalars, with float32 in place of their narrower type."""
+    scalars = [jax.ShapeDtypeStruct((), jnp.float32)] * len(combiner.invars)
+    closed = ClosedJaxpr(combiner, [])
+    return jax.make_jaxpr(lambda *operands: run(closed, operands, bound_wide))(*scalars).jaxpr
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -92,14 +93,18 @@ def run(closed: Any, operands: Sequence[Any], bind: Any) -> list[Any]:
 
 
 def value_of(value: Value, known: Mapping[Value, Any]) -> Any:
-    """In a graph that was read from a jaxpr."""
+    """Works out a value of a jaxpr's graph in float32. A constant is rounded as it is written."""
     found = dict(known)
 
     def visit(x: Value) -> Any:
         if x not in found and x.producer:
             given = {id(each.origin): visit(each) for each in x.producer.inputs}
             eqn = x.producer.origin
-            made = bound_wide(eqn, *(given[id(var)] for var in eqn.invars))
+            operands = [given[id(var)] for var in eqn.invars]
+            if x.is_constant:
+                made = bound(eqn, *as_declared(operands, eqn.invars))
+            else:
+                made = bound_wide(eqn, *operands)
             found.update(zip(x.producer.outputs, made, strict=True))
         return wide(found[x] if x in found else _literal(x.origin))
 

@@ -1,16 +1,27 @@
-"""Reads a constant mask at a few rows, to see whether it is causal or a window."""
+"""Proves that constant masks leave a band of keys, as a causal mask or a window does.
 
-from collections.abc import Callable
+Every element counts. A mask that is made of positions is shown to depend only on how far a key
+lags behind its query, so two of its edges stand for all of it. Any other is read whole.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tessella.core.graph._algebra import evaluated, narrow_shape
+from tessella.core.graph._algebra import axis_map, evaluated, narrow_shape
 from tessella.core.graph._graph import GraphNode, Value
-from tessella.core.graph._vocabulary import RESHAPES
-from tessella.ops.softmax._matches import HIDDEN
+from tessella.core.graph._vocabulary import ELEMENTWISE, RESHAPES, RETURNED, SAME, in_dtype
+from tessella.ops.softmax._algebra import HIDDEN
 
-_MOST_ROWS = 64
+_BLOCK = 1 << 18
+"""So many elements of a mask are read at a time."""
+_MOST_WORKED_OUT = 1 << 24
+"""A larger mask is read whole only if it is stored whole."""
+_TERMWISE = (*ELEMENTWISE, *SAME, RETURNED, "integer_pow")
+_BY_LAG = "by lag"
+"""It stands for elements that depend only on how far the key lags behind the query."""
 
 Index = tuple[Any, ...]
 
@@ -21,76 +32,229 @@ class Band(NamedTuple):
     offset: int
     window: int | None
 
+    def visible(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        last = rows + self.offset
+        is_visible: np.ndarray = keys <= last
+        return is_visible & (keys > last - self.window) if self.window else is_visible
 
-def rows_of(queries: int) -> np.ndarray:
-    return np.unique(np.linspace(0, queries - 1, _MOST_ROWS).astype(int))[:, None]
+
+class Masking(NamedTuple):
+    """A constant array's effect on the scores."""
+
+    operands: Sequence[Value]
+    index_at: Callable[[np.ndarray, np.ndarray], Index]
+    """It gives the operands' index for a column of queries and a row of keys."""
+    visible: Callable[..., np.ndarray | None]
+    """It takes their elements there, and gives None if those do more than hide scores."""
+    key: Hashable
+    """Maskings of equal operands with equal keys have the same effect."""
 
 
-def index_of(shape: tuple[int, ...], key_axis: int, queries: int) -> Index | None:
-    """Of the sampled rows, in scores of that shape."""
+def of_node(
+    node: GraphNode, scores: Value, gain: float | None, key_axis: int | None, queries: int
+) -> Masking | None:
+    """Returns the masking by a `select` or an `add`, unless it differs by head or by example.
+
+    Args:
+        gain: what the node's result is multiplied by on its way to the exponential. None says that
+            a `select` hides outright.
+    """
+    shape, operands = node.outputs[0].shape, [x for x in node.inputs if x is not scores]
     axes = [i for i, size in enumerate(shape) if size == queries and i != key_axis]
-    if not axes:
+    if not axes or key_axis is None or len(operands) != len(node.inputs) - 1:
         return None
-    given = {axes[-1]: rows_of(queries), key_axis: np.arange(shape[key_axis])[None]}
-    return tuple(given.get(axis, 0) for axis in range(len(shape)))
-
-
-def visible_after(node: GraphNode, scores: Value, index: Index) -> Any:
-    """Which of the sampled scores a masking node leaves as they are. None if that is not known."""
-    others = [each for each in node.inputs if each is not scores]
-    shapes = map(narrow_shape, others)
-    if any(
-        n > 1 and not np.ndim(i) for s in shapes for n, i in zip(s[::-1], index[::-1], strict=False)
-    ):
-        return None  # it differs by head or by example
-    if node.name == "call":  # a softmax, with its `where`
-        where = [sampled(each, index) for each in others if each.dtype == "bool"]
-        return None if len(where) != 1 or where[0] is None else np.asarray(where[0], bool)
-    masked = evaluated(node, [0 if x is scores else sampled(x, index) for x in node.inputs])
-    return None if masked is None or (masked[masked > HIDDEN] != 0).any() else masked > HIDDEN
-
-
-def band_of(visible: np.ndarray, queries: int) -> Band | None:
-    rows, keys = rows_of(queries), np.arange(visible.shape[1])
-    if not visible[0].any() or not visible[-1].any():
+    sizes = (enumerate(narrow_shape(each)) for each in operands)
+    if any(size > 1 and axis not in (axes[-1], key_axis) for own in sizes for axis, size in own):
         return None
-    offset, first = int(np.flatnonzero(visible[0])[-1]), int(visible[-1].argmax())
+    keeps = node.inputs[1] is scores
+
+    def index(rows: np.ndarray, keys: np.ndarray) -> Index:
+        return tuple({axes[-1]: rows, key_axis: keys}.get(axis, 0) for axis in range(len(shape)))
+
+    def selected(mask: np.ndarray, fill: np.ndarray) -> np.ndarray | None:
+        kept = np.equal(mask, keeps)
+        return kept if gain is None or np.all(kept | (fill * gain <= HIDDEN)) else None
+
+    def added(bias: np.ndarray) -> np.ndarray | None:
+        kept = np.equal(bias, 0)
+        return kept if np.all(kept | (bias * (gain or 0) <= HIDDEN)) else None
+
+    key = node.name, keeps, gain, shape, key_axis
+    return Masking(operands, index, selected if node.name == "select" else added, key)
+
+
+def of_operand(mask: Value) -> Masking:
+    """Returns the masking by the public function's booleans, which end in [queries, keys]."""
+    return Masking([mask], lambda *both: (*[0] * len(mask.shape), *both)[2:], np.asarray, "mask")
+
+
+CAUSAL = Masking((), lambda *both: both, np.asarray, "causal")
+"""The public function's `is_causal`."""
+
+
+class Bands:
+    """Finds bands, and remembers them, since a model's layers often have the same mask."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Band | None] = {}
+
+    def left_by(self, maskings: Sequence[Masking], queries: int, keys: int) -> Band | None:
+        """Returns the band that is all they leave. If they hide nothing, its offset is `keys`."""
+        guess = _guessed(maskings, queries, keys)
+        if guess is None:
+            return None
+        key = guess, queries, keys, *((m.key, *map(_structure, m.operands)) for m in maskings)
+        if key not in self._found:
+            blocks = _blocks(maskings, queries, keys)
+            holds = blocks and all(_agrees(guess, maskings, *block) for block in blocks)
+            self._found[key] = guess if holds else None
+        return self._found[key]
+
+
+def _guessed(maskings: Sequence[Masking], queries: int, keys: int) -> Band | None:
+    """Returns the only band that they can leave, from the first query and the last."""
+    ends = _visible(maskings, np.array([[0], [queries - 1]]), np.arange(keys)[None])
+    if ends is None or not ends.any(1).all():
+        return None
+    if ends.all():
+        return Band(keys, None)
+    offset, first = int(np.flatnonzero(ends[0])[-1]), int(ends[1].argmax())
     band = Band(offset, queries + offset - first if first else None)
-    if offset > len(keys) - queries and not (band.window and band.window < len(keys)):
+    if offset > keys - queries and not (band.window and band.window < keys):
         return None  # a kernel looks ahead only within a window
-    lag = rows + offset - keys
-    return band if (visible == (lag >= 0) & (lag < (band.window or np.inf))).all() else None
+    return band
 
 
-def sampled(value: Value, index: Index) -> Any:
-    """The value's elements there, if it is made of constants. Its axes of size 1 are broadcast."""
+def _blocks(maskings: Sequence[Masking], queries: int, keys: int) -> list[Index]:
+    """Returns the queries and the keys that decide the whole mask, or none if they are too many."""
+    rows, columns = np.arange(queries)[:, None], np.arange(keys)[None]
+    operands = [(x, each.index_at(rows, columns)) for each in maskings for x in each.operands]
+    if all(_is_by_lag(_pattern(*each)) for each in operands):
+        return [(rows[:1], columns), (rows, columns[:, :1])]
+    stored = max((x.size for operand, _ in operands for x in _stored(operand)), default=0)
+    if queries * keys > max(stored, _MOST_WORKED_OUT):
+        return []
+    step = max(_BLOCK // keys, 1)
+    return [(rows[start : start + step], columns) for start in range(0, queries, step)]
+
+
+def _agrees(band: Band, maskings: Sequence[Masking], rows: np.ndarray, keys: np.ndarray) -> bool:
+    visible = _visible(maskings, rows, keys)
+    return visible is not None and np.array_equal(visible, band.visible(rows, keys))
+
+
+def _visible(maskings: Sequence[Masking], rows: np.ndarray, keys: np.ndarray) -> np.ndarray | None:
+    visible = np.ones((rows.size, keys.size), bool)
+    for masking in maskings:
+        elements = [_elements(each, masking.index_at(rows, keys)) for each in masking.operands]
+        if any(each is None for each in elements):
+            return None
+        own = keys <= rows if masking is CAUSAL else masking.visible(*elements)
+        if own is None:
+            return None
+        visible &= own.astype(bool, copy=False)
+    return visible
+
+
+def _elements(value: Value, index: Index) -> Any:
+    """Returns the value's elements there, or None unless it is made of constants."""
+    return _walked(value, index, lambda data, own: np.asarray(data)[own], evaluated)
+
+
+def _pattern(value: Value, index: Index) -> Any:
+    """Returns its elements if they follow the query alone or the key alone, or else `_BY_LAG`.
+
+    Returns None if it is neither, and so never makes an array of queries by keys.
+    """
+
+    def read(data: Any, own: Index) -> Any:
+        return None if _is_matrix(own) else np.asarray(data)[own]
+
+    return _walked(value, index, read, _combined, only_vectors=True)
+
+
+def _combined(node: GraphNode, operands: Sequence[Any]) -> Any:
+    vectors = [each for each in operands if each is not _BY_LAG]
+    if len(vectors) == len(operands) and not _is_matrix(vectors):
+        return evaluated(node, vectors)
+    if all(map(_is_by_lag, operands)):
+        return _BY_LAG
+    if len(vectors) != 2 or len(operands) != 2 or node.name not in ("add", "sub", "compare"):
+        return None
+    first, second = (np.diff(each.ravel().astype(np.float64)) for each in vectors)
+    steps = np.concatenate([first, -second if node.name == "add" else second])
+    return _BY_LAG if (steps == steps[0]).all() else None
+
+
+def _is_by_lag(pattern: Any) -> bool:
+    if pattern is None or pattern is _BY_LAG:
+        return pattern is _BY_LAG
+    return bool(np.all(pattern == np.ravel(pattern)[0]))
+
+
+def _is_matrix(arrays: Sequence[Any]) -> bool:
+    return sum(size > 1 for size in np.broadcast_shapes(*map(np.shape, arrays))) > 1
+
+
+def _walked(
+    value: Value,
+    index: Index,
+    read: Callable[[Any, Index], Any],
+    combine: Callable[[GraphNode, Sequence[Any]], Any],
+    *,
+    only_vectors: bool = False,
+) -> Any:
+    """Follows an index back to the constants. Axes of size 1 are broadcast."""
+    back = functools.partial(_walked, read=read, combine=combine, only_vectors=only_vectors)
     own = zip(index[len(index) - len(value.shape) :], value.shape, strict=True)
     index = tuple(i if size > 1 else 0 for i, size in own)
     if value.scalar is not None or value.data is not None:
-        return value.scalar if value.data is None else np.asarray(value.data)[index]
+        return value.scalar if value.data is None else read(value.data, index)
     if (node := value.producer) is None or len(node.outputs) > 1:
         return None
     if node.name == "iota":
-        return index[node.params["dimension"]]
-    if node.name in RESHAPES or "start_indices" in node.params:
-        return sampled(node.inputs[0], _before(node, index))
+        return in_dtype(index[node.params["dimension"]], value.dtype)
+    if node.name in (*RESHAPES, "slice"):
+        if only_vectors and _regroups(node) and _is_matrix(index):
+            return None
+        return back(node.inputs[0], _before(node, index))
     given = []
     for each in node.inputs:
-        if len(each.shape) not in (0, len(index)) or (known := sampled(each, index)) is None:
+        if len(each.shape) not in (0, len(index)) or (known := back(each, index)) is None:
             return None
         given.append(known)
-    return evaluated(node, given)
+    return combine(node, given) if node.name in _TERMWISE else None
 
 
 def _before(node: GraphNode, index: Index) -> Index:
-    params, rank = node.params, len(node.inputs[0].shape)
-    picked: Callable[[int], Any] = index.__getitem__
-    if node.name == "transpose":
-        return tuple(map(picked, np.argsort(params["permutation"])))
-    if node.name == "broadcast_in_dim":
-        return tuple(map(picked, params["broadcast_dimensions"]))
+    params, shape = node.params, node.inputs[0].shape
     if node.name == "slice":
-        steps = zip(params["start_indices"], params["strides"] or [1] * rank, index, strict=True)
+        strides = params["strides"] or [1] * len(shape)
+        steps = zip(params["start_indices"], strides, index, strict=True)
         return tuple(start + stride * i for start, stride, i in steps)
-    flat = np.ravel_multi_index(np.broadcast_arrays(*index), node.outputs[0].shape) if index else 0
-    return np.unravel_index(flat, node.inputs[0].shape) if rank else ()
+    if _regroups(node):
+        return np.unravel_index(np.ravel_multi_index(index, node.outputs[0].shape), shape)
+    places = axis_map(node)
+    return tuple(index[places[axis]] if size > 1 else 0 for axis, size in enumerate(shape))
+
+
+def _regroups(node: GraphNode) -> bool:
+    """Returns whether it is a reshape that does more than add or drop axes of size 1."""
+    before, after = ([n for n in x.shape if n != 1] for x in (node.inputs[0], node.outputs[0]))
+    return node.name in ("reshape", "squeeze") and before != after
+
+
+def _stored(value: Value) -> Iterator[Value]:
+    """Yields the arrays of data that the value is made of."""
+    if value.data is not None:
+        yield value
+    elif value.scalar is None and value.producer:
+        for each in value.producer.inputs:
+            yield from _stored(each)
+
+
+def _structure(value: Value) -> Hashable:
+    """Returns a key that is equal for constants which are made in the same way."""
+    if value.scalar is not None or value.data is not None or not (node := value.producer):
+        return value.shape, value.scalar, id(value.data)
+    return node.name, value.shape, value.dtype, str(node.params), *map(_structure, node.inputs)

@@ -1,21 +1,21 @@
 """Recognises attention: a product, a softmax along its keys, and a product that sums over those."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._tensor import Tensor
-from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, narrow_shape
+from tessella.core.graph._algebra import VIEWS, arrays, axis_map, is_scaling, narrow_shape
+from tessella.core.graph._casts import behind_exactly, rounds
 from tessella.core.graph._graph import GraphNode, Subject, Value
-from tessella.ops.attention._masks import Band, band_of, index_of, rows_of, visible_after
+from tessella.core.graph._vocabulary import RETURNED
+from tessella.ops.attention._masks import Band, Bands, of_node
 from tessella.ops.softmax import _matches as softmax
 
 _SCALINGS = ("mul", "div")
-_ON_SCORES = (*VIEWS, *softmax.MASKING, *_SCALINGS, "tanh")
+_ON_SCORES = (*VIEWS, *softmax.MASKING, *_SCALINGS, RETURNED, "tanh")
 _WIDEST_HEAD = 576
 """Latent attention's. Anything wider is a pair of layers around a softmax, such as a router."""
 
@@ -29,47 +29,58 @@ class Found(NamedTuple):
     band: Band | None
 
 
-_Masking = tuple[GraphNode, Value, int]
-"""A node, the scores that it masks, and their keys' axis."""
+class _Mask(NamedTuple):
+    """A node that masks the scores, with the arguments that `of_node` takes for it."""
+
+    node: GraphNode
+    scores: Value
+    gain: float | None
+    key_axis: int | None
 
 
-def attentions(found: Subject) -> Iterator[Found]:
+def attentions(found: Subject, bands: Bands) -> Iterator[Found]:
     for exp in softmax.exponentials(found):
         # The smallest that will do, since what is around it is walked here.
         for core in sorted(softmax.softmaxes(found, exp), key=lambda each: len(each.inner)):
             if (before := _to_scores(core)) and (after := _to_values(core, found)):
-                yield from _sized(core, before, after)
+                yield from _sized(core, before, after, bands)
                 break
 
 
-def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Masking], int] | None:
-    """The nodes back to the first product, those that mask, and that product's axis of keys."""
-    own = {core.x, *(node.outputs[0] for node in core.inner)} & core.known.keys()  # no masks
-    masking = [
-        (node, scores, core.axis_in(scores))
-        for node in (*core.inner, core.last)
-        if node.name in (*softmax.MASKING, "call") and not own.issuperset(arrays(node))
-        for scores in own.intersection(node.inputs)
-        if scores.size == core.x.size
-    ]
-    x, axis, path = core.x, core.axis, []
+def factor_of(nodes: Sequence[GraphNode]) -> float:
+    """Returns the number that the scalings among the nodes multiply by together."""
+    numbers = (
+        (n, x.scalar) for n in filter(is_scaling, nodes) for x in n.inputs if x.scalar is not None
+    )
+    return math.prod(
+        number if n.name == "mul" else 1 / (number or math.nan) for n, number in numbers
+    )
+
+
+def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Mask], int] | None:
+    """Returns the nodes back to the first product, those that mask, and its axis of keys."""
+    masks = [_Mask(*each, core.axis_in(each.node.outputs[0])) for each in core.proof.masks]
+    x, axis, path, gain = core.x, core.axis, [], core.proof.slope
     while (node := x.producer) and node.name in _ON_SCORES:
         back = {new: old for old, new in axis_map(node).items()}
         scores = softmax.scores_of(node)
         if scores is None or axis not in back:
             return None
-        masking += [(node, scores, axis)] * (len(arrays(node)) > 1)
+        if node.name in softmax.MASKING and (node.name == "select" or len(arrays(node)) > 1):
+            masks.append(_Mask(node, scores, gain, axis))
+        # A soft cap brings a hidden score back up.
+        gain = 0 if node.name == "tanh" else gain * factor_of([node])
         x, axis = scores, back[axis]
         path.append(node)
-    return ([*path, node], masking, axis) if node and node.name == "dot_general" else None
+    return ([*path, node], masks, axis) if node and node.name == "dot_general" else None
 
 
 def _to_values(core: softmax.Found, found: Subject) -> tuple[list[GraphNode], Value] | None:
-    """The nodes on to the second product, and its values."""
+    """Returns the nodes on to the second product, and its values."""
     (p,), path = core.last.outputs, [core.last]
     axis = core.axis_in(p)
-    while (node := found.only_reader(p)) and node.name in (*VIEWS, *_SCALINGS):
-        if axis not in axis_map(node) or len(arrays(node)) > 1:
+    while (node := found.only_reader(p)) and (node.name in VIEWS or is_scaling(node)):
+        if axis not in axis_map(node) or "float" not in node.outputs[0].dtype:
             return None
         (p,), axis = node.outputs, axis_map(node)[axis]
         path.append(node)
@@ -82,8 +93,9 @@ def _to_values(core: softmax.Found, found: Subject) -> tuple[list[GraphNode], Va
 
 def _sized(
     core: softmax.Found,
-    before: tuple[list[GraphNode], list[_Masking], int],
+    before: tuple[list[GraphNode], list[_Mask], int],
     after: tuple[list[GraphNode], Value],
+    bands: Bands,
 ) -> Iterator[Found]:
     (back, masking, axis), ((*on, last), v), (result,) = before, after, after[0][-1].outputs
     product = back[-1]
@@ -105,11 +117,14 @@ def _sized(
     value_width = result.size // (heads * queries)
     if math.prod(free[1 - side]) != keys or max(width, value_width) > _WIDEST_HEAD:
         return
-    band, masks = _masks(masking, queries, keys)
+    dtypes = [behind_exactly(x, []).dtype for x in (q, k, v)]
+    if not all("float" in each for each in dtypes) or rounds([*back, *core.inner, *on], *dtypes):
+        return
+    band, masks = _masks(masking, queries, keys, bands)
     for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
         inner = [*back, *core.inner, *on]
-        inputs = [behind(x, inner, through) for x in (q, k, v)]
-        inputs += dict.fromkeys(behind(mask, inner, through) for mask in masks)
+        inputs = [behind_exactly(x, inner, through) for x in (q, k, v)]
+        inputs += dict.fromkeys(behind_exactly(mask, inner, through) for mask in masks)
         key_heads = max(inputs[1].size // (keys * width), 1)
         shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
         operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]
@@ -118,17 +133,15 @@ def _sized(
         yield Found(last, inputs, inner, tuple(operands), made, band)
 
 
-def _masks(masking: list[_Masking], queries: int, keys: int) -> tuple[Band | None, list[Value]]:
-    """The band that is all they leave, or else the largest, and all others that are data."""
-    visible: Any = np.ones((len(rows_of(queries)), keys), bool)
-    for node, scores, axis in masking:
-        index = index_of(scores.shape, axis, queries)
-        own = index and visible_after(node, scores, index)
-        visible = None if own is None or visible is None else visible & own
-    if visible is not None and visible.all():
+def _masks(
+    masks: list[_Mask], queries: int, keys: int, bands: Bands
+) -> tuple[Band | None, list[Value]]:
+    """Returns the band that is all they leave, or else the largest and all others that are data."""
+    given = [x for node, scores, *_ in masks for x in arrays(node) if x is not scores]
+    if not given:
         return None, []
-    if visible is not None and (band := band_of(visible, queries)):
+    maskings = [each for mask in masks if (each := of_node(*mask, queries))]
+    if len(maskings) == len(masks) and (band := bands.left_by(maskings, queries, keys)):
         return band, []
-    given = [x for node, scores, _ in masking for x in arrays(node) if x is not scores]
     first, *others = sorted(dict.fromkeys(given), key=lambda x: -math.prod(narrow_shape(x)))
     return None, [first, *(each for each in others if not each.is_constant)]

@@ -64,30 +64,33 @@ class Attention(StockOp, kw_only=True):
 
     @classmethod
     def fusions(cls, found: Subject) -> Iterator[Match]:
-        for each in attentions(found):
+        bands = _masks.Bands()
+        for each in attentions(found, bands):
             arrays = {"operands": each.operands, "result": each.result}
             price = cls.open(found.device, name="attention", **arrays)._in_band(each.band)
             yield Match(each.last, each.inputs, each.inner, price)
         for node in found.named(cls.kind):
             if isinstance(own := node.params.get("op"), Priced) and isinstance(own.price, cls):
-                yield from own.price._without_its_mask(node)
+                yield from own.price._without_its_mask(node, bands)
 
     def _in_band(self, band: _masks.Band | None) -> Self:
-        return dataclasses.replace(self, is_causal=True, **band._asdict()) if band else self
+        if band is None or band.offset >= self.k.shape[1]:
+            return self
+        return dataclasses.replace(self, is_causal=True, **band._asdict())
 
-    def _without_its_mask(self, node: GraphNode) -> Iterator[Match]:
+    def _without_its_mask(self, node: GraphNode, bands: _masks.Bands) -> Iterator[Match]:
         """For a call of the public function, if its mask turns out to be a band."""
         if self.is_backward or self.mask is None or node.inputs[3].dtype != "bool":
             return
-        mask = node.inputs[3]
-        rows, keys = _masks.rows_of(self.q.shape[1]), np.arange(self.k.shape[1])[None]
-        index = (*[0] * len(mask.shape), rows, keys)[2:]
+        mask, keys = node.inputs[3], self.k.shape[1]
+        maskings = [_masks.of_operand(mask)]
+        if self.is_causal:
+            maskings.append(_masks.CAUSAL)
         is_shared = len(mask.shape) > 1 and mask.size == math.prod(mask.shape[-2:])
-        if is_shared and (visible := _masks.sampled(mask, index)) is not None:
-            visible = np.logical_and(visible, (keys <= rows) | (not self.is_causal))
-            if band := _masks.band_of(visible, self.q.shape[1]):
-                price = self.relocated(self.operands[:3], self.results)._in_band(band)
-                yield Match(node, node.inputs[:3], [], price)
+        band = bands.left_by(maskings, self.q.shape[1], keys) if is_shared else None
+        if band:
+            price = self.relocated(self.operands[:3], self.results)
+            yield Match(node, node.inputs[:3], [], price._in_band(band))
 
     @property
     def _inputs(self) -> tuple[Tensor, ...]:
@@ -150,10 +153,8 @@ class Attention(StockOp, kw_only=True):
         )
         return dataclasses.replace(op, unset=(*op.unset, *map(_later, later)))
 
-    def recipe(self, body: Body) -> Recipe | None:
-        if self.is_backward:
-            return Unfused(body)
-        return Matched(body) if parts_of(body) else None
+    def recipe(self, body: Body) -> Recipe:
+        return Matched(body) if not self.is_backward and parts_of(body) else Unfused(body)
 
     @property
     def is_like_ttsims(self) -> bool:

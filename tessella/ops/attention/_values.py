@@ -1,7 +1,6 @@
 """Attention's values, for the public kernel and for one that was matched."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,16 +12,17 @@ from tessella._frozen import Frozen
 from tessella.core._body import Body
 from tessella.core.exact._chip import Chip, on_host, widened
 from tessella.core.exact._products import ALU
-from tessella.core.graph._algebra import VIEWS, arrays, behind
+from tessella.core.graph._algebra import VIEWS, arrays, behind, is_scaling
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._vocabulary import RESHAPES, SAME
 from tessella.core.graph._widened import bound_wide, value_of
 from tessella.numerics._amp import amp_products
 from tessella.numerics.tensix._attention import Flash
 from tessella.numerics.tensix._rounding import packed
+from tessella.ops.attention._matches import factor_of
 from tessella.ops.matmul._values import as_matrices
-from tessella.ops.softmax._matches import Found, hides, scores_of
-from tessella.ops.softmax._values import masked, plain_softmax, read
+from tessella.ops.softmax._matches import Found, scores_of
+from tessella.ops.softmax._values import hidden_by, logits_of, masked, plain_softmax, read
 
 _SCALINGS = ("mul", "div")
 
@@ -98,34 +98,17 @@ def parts_of(body: Body) -> _Parts | None:
     if core is None:
         return None
     x: Any = core.x
-    scale, after = core.slope, list[GraphNode]()
+    scale, after = core.proof.slope, list[GraphNode]()
     while x and (node := x.producer) and node.name != "dot_general":
-        scale, x = scale * _factor([node]), scores_of(node)
+        scale, x = scale * factor_of([node]), scores_of(node)
     (p,) = core.last.outputs
     while (reader := found.only_reader(p)) and (not after or after[-1].name != "dot_general"):
-        is_known = reader.name in (*VIEWS, "dot_general") or _is_scaling(reader)
-        if not is_known and not (hides(reader, core) and reader.inputs[2].scalar == 0):
+        if reader.name not in (*VIEWS, "select", "dot_general") and not is_scaling(reader):
             return None
         after.append(reader)
         (p,) = reader.outputs
     is_whole = x and x.producer and after and after[-1].name == "dot_general"
     return _Parts(x.producer, core, scale, after) if is_whole else None
-
-
-def _is_scaling(node: GraphNode) -> bool:
-    given = arrays(node)
-    is_by_a_number = node.name in _SCALINGS and len(given) == 1
-    return is_by_a_number and (node.name == "mul" or given[0] is node.inputs[0])
-
-
-def _factor(nodes: Sequence[GraphNode]) -> float:
-    """What those that scale by a number do together."""
-    numbers = (
-        (n, x.scalar) for n in filter(_is_scaling, nodes) for x in n.inputs if x.scalar is not None
-    )
-    return math.prod(
-        number if n.name == "mul" else 1 / (number or math.nan) for n, number in numbers
-    )
 
 
 class Matched(Frozen):
@@ -148,15 +131,19 @@ class Matched(Frozen):
         (made,) = first.outputs
         known[made] = scores.reshape(made.shape) * np.float32(factor_a * factor_b)
         scale = abs(scale * factor_a * factor_b) or 1
-        scores = _unscaled(value_of(core.x, known) * np.float32(core.slope), scale)
-        for node in (each for each in between if each.name in RESHAPES):
-            (scores,) = bound_wide(node.origin, scores)
+        (p,) = core.last.outputs
+        scores = core.known[p].strides.arranged(_unscaled(logits_of(core, known), scale), p.shape)
+        for node in between:
+            if node.name in RESHAPES:
+                (scores,) = bound_wide(node.origin, scores)
+            elif node.name == "select":  # it was proved to take only whole rows, or hidden keys
+                scores = hidden_by(node, scores, known)
         side = second.inputs.index((between or [core.last])[-1].outputs[0])
         v, factor = _without_scales(second.inputs[1 - side], known)
         sides = list(zip(*second.params["dimension_numbers"], strict=True))
         (scores, *_), (v, *_) = as_matrices(scores, sides[side]), as_matrices(v, sides[1 - side])
         y = attended(chip, scores, v.mT, scale)
-        factor *= _factor(between)
+        factor *= factor_of(between)
         y = y if factor == 1 else chip.stored(y * np.float32(factor))
         return [(y.mT if side else y).reshape(second.outputs[0].shape)]
 
@@ -164,11 +151,11 @@ class Matched(Frozen):
 def _without_scales(value: Value, known: dict[Value, Any]) -> tuple[jax.Array, float]:
     """An operand of a product, and the number that it was to be multiplied by."""
     steps: list[GraphNode] = []
-    while (node := value.producer) and (node.name in VIEWS or _is_scaling(node)) and arrays(node):
+    while (node := value.producer) and (node.name in VIEWS or is_scaling(node)) and arrays(node):
         steps.append(node)
         (value,) = arrays(node)
     x = value_of(value, known)
     for node in (each for each in reversed(steps) if each.name not in SAME):
         is_view = node.name in RESHAPES
         x = bound_wide(node.origin, x)[0] if is_view else jnp.broadcast_to(x, node.outputs[0].shape)
-    return x, _factor(steps)
+    return x, factor_of(steps)

@@ -1,26 +1,23 @@
-"""Recognises an activation by its values at a few points, and a dropout by its random mask."""
+"""Finds activations, and recognises a dropout by its random mask."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tessella.core.graph._algebra import PROBE, arrays, behind, cone, evaluated
+from tessella.core.graph._algebra import arrays, behind, cone
+from tessella.core.graph._casts import rounds
 from tessella.core.graph._graph import GraphNode, Subject, Value
-from tessella.core.graph._vocabulary import ELEMENTWISE, SAME, folded
+from tessella.core.graph._vocabulary import ELEMENTWISE, RETURNED, SAME, folded
+from tessella.ops.elementwise._proof import ACTIVATIONS, is_activation
 
-_ACTIVATIONS = {
-    "relu": np.maximum(PROBE, 0),
-    "relu6": np.clip(PROBE, 0, 6),
-    "reciprocal": 1 / PROBE,
-    **{name: folded(name, [PROBE]) for name in ("sigmoid", "tanh", "erf", "erfc")},
-    "silu": PROBE * folded("sigmoid", [PROBE]),
-    "gelu": PROBE * folded("erfc", [-PROBE / np.sqrt(2)]) / 2,
-}
+_PROBE = np.array([-30, -2.75, -1.5, -0.25, 0.5, 1.25, 2.75, 30])
+"""A function's values here are a quick filter: they say which activation to try to prove."""
+_AT_PROBE = np.stack([function(_PROBE) for function in ACTIVATIONS.values()])
+_NEAR = 5e-3
 _LONGEST_CHAIN = 40
 """JAX 0.12 spells erfc out as a polynomial."""
-_TOLERANCES = dict.fromkeys(_ACTIVATIONS, 1e-12) | dict.fromkeys(("erf", "erfc", "gelu"), 5e-3)
-"""The last three are spelled with constants, which bfloat16 rounds. Both GELUs pass as one."""
 _GATES = ("relu", "silu", "gelu", "gelu_tanh", "sigmoid")
 
 
@@ -45,11 +42,9 @@ def activations(found: Subject) -> Iterator[Chain]:
     functions = _functions(found)
     for result, own in functions.items():
         for root, (value, inner) in own.items():
-            name = _activation_with(value)
-            if not name or not result.producer or _has_spare_ops(name, inner, functions):
+            name = _proved_name(value, root, inner, result)
+            if not name or not result.producer:
                 continue
-            has_tanh = name == "gelu" and any(each.name == "tanh" for each in inner)
-            name = "gelu_tanh" if has_tanh else name
             yield Chain(name, result.producer, [root], list(inner - {result.producer}))
             if name in _GATES and (product := found.only_reader(result)) and product.name == "mul":
                 gated = [x for x in arrays(product) if x is not result and x is not root]
@@ -57,44 +52,50 @@ def activations(found: Subject) -> Iterator[Chain]:
                     gated
                     and gated[0].shape == root.shape
                     and root not in functions.get(gated[0], {})
+                    and not rounds(inner, root.dtype)
                 ):
                     yield Chain("mul", product, [root, *gated], list(inner), name)
 
 
 def _functions(found: Subject) -> _Functions:
     functions: _Functions = {}
-    for node in found.named(*ELEMENTWISE, *SAME, "call", "integer_pow"):
-        if len(node.outputs) != 1 or "int" in node.outputs[0].dtype:
+    for node in found.named(*ELEMENTWISE, *SAME, RETURNED, "integer_pow"):
+        if len(node.outputs) != 1 or not _is_real(node.outputs[0]):
             continue
-        options = {x: {x: (PROBE, frozenset()), **functions.get(x, {})} for x in arrays(node)}
+        options = {x: {x: (_PROBE, frozenset()), **functions.get(x, {})} for x in arrays(node)}
         (result,), own = node.outputs, {}
         for root in next(iter(options.values()), {}):
-            if root.shape == result.shape and all(root in each for each in options.values()):
+            is_alike = root.shape == result.shape and "float" in root.dtype
+            if is_alike and all(root in each for each in options.values()):
                 given = [options[x][root][0] if x in options else x.scalar for x in node.inputs]
                 inner = frozenset({node}).union(*(each[root][1] for each in options.values()))
-                value = evaluated(node, given)
-                if np.shape(value) == PROBE.shape and len(inner) <= _LONGEST_CHAIN:
+                value = folded(node.name, given, node.params)
+                if np.shape(value) == _PROBE.shape and len(inner) <= _LONGEST_CHAIN:
                     own[root] = value, inner
         functions[result] = own
     return functions
 
 
-def _activation_with(value: Any) -> str | None:
-    errors = ((name, abs(value - known).max()) for name, known in _ACTIVATIONS.items())
-    name = next((name for name, error in errors if error < _TOLERANCES[name]), None)
-    has_floor = name in ("relu", "relu6") and value.min() != 0  # as max(x, 1e-12) has
-    return None if has_floor else name
+def _is_real(value: Value) -> bool:
+    return "float" in value.dtype or value.dtype == "bool"
 
 
-def _has_spare_ops(name: str, inner: frozenset[GraphNode], functions: _Functions) -> bool:
-    """Whether a part of the chain is that activation already, as in `gelu(x) + 1e-6`."""
-    return any(
-        part < inner
-        and any(each.name not in SAME for each in inner - part)
-        and _activation_with(value) == name
-        for node in inner
-        for value, part in functions[node.outputs[0]].values()
-    )
+def _proved_name(at_probe: Any, x: Value, nodes: frozenset[GraphNode], result: Value) -> str | None:
+    """Returns the activation that the nodes are proved to make of x, if there is one."""
+    are_near = abs(_AT_PROBE - at_probe).max(1) < _NEAR
+    names = list(itertools.compress(ACTIVATIONS, are_near))
+    # Only the result may be rounded, since the kernel can write it in any format.
+    before_the_end = nodes - {result.producer} if _is_cast(result) else nodes
+    if not names or "float" not in result.dtype or rounds(before_the_end, x.dtype):
+        return None
+    # In 16 bits, both forms of GELU may be within rounding of the nodes.
+    if any(each.name in ("tanh", "sigmoid") for each in nodes):
+        names.reverse()
+    return next((name for name in names if is_activation(name, x, nodes, result)), None)
+
+
+def _is_cast(value: Value) -> bool:
+    return bool(value.producer and value.producer.name == "cast")
 
 
 def dropouts(found: Subject) -> Iterator[Chain]:

@@ -23,6 +23,11 @@ from tessella.sim._program import Program
 from tessella.sim.machines._stock_prices import SIMPLE
 
 _TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
+_WITH_RECIPES = (
+    *(*BINARY, "add_any", "square", "integer_pow", "cast"),
+    *("exp", "sqrt", "tanh", "sigmoid"),
+)
+_EXACT = ("simple", "cast", "copy", "relu", "relu6")
 _KEYS = ("random_seed", "random_split", "random_fold_in")
 
 
@@ -30,10 +35,7 @@ class Elementwise(StockOp):
     """Its `activation` is taken of the first operand of a product, or of the result of a sum."""
 
     kind, computes = "elementwise", tuple(ELEMENTWISE)
-    computes_exactly = (
-        *(*BINARY, "add_any", "square", "integer_pow", "cast"),
-        *("exp", "sqrt", "tanh", "sigmoid"),
-    )
+    computes_exactly = (*ELEMENTWISE, "integer_pow")
 
     @classmethod
     def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
@@ -67,10 +69,11 @@ class Elementwise(StockOp):
         is_free = node.name == "cast" and (
             node.settings.activations or node.inputs[0].dtype == node.outputs[0].dtype
         )
-        if is_free or node.params.get("y", 2) != 2 or "float" not in node.inputs[0].dtype:
+        if is_free or not node.inputs or "float" not in node.inputs[0].dtype:
             return None
         op = cls.select(node, name=ELEMENTWISE.get(node.name, "mul"))
-        return Match(node, node.inputs, [], op, function=elementwise)
+        is_known = node.name in _WITH_RECIPES and node.params.get("y", 2) == 2
+        return Match(node, node.inputs, [], op, function=elementwise if is_known else None)
 
     def recipe(self, body: Body) -> Recipe | None:
         is_known = self.name in (*UNARY, "mul") and len(body.closed.in_avals) == len(self.operands)
@@ -78,7 +81,7 @@ class Elementwise(StockOp):
 
     @property
     def rounds(self) -> bool:
-        return super().rounds and self.name not in (*SIMPLE, "cast", "copy", "relu", "relu6")
+        return super().rounds and self.name not in (*SIMPLE, *_EXACT)
 
     @property
     def is_like_ttsims(self) -> bool:

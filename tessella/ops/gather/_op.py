@@ -29,6 +29,7 @@ class Gather(StockOp, kw_only=True):
     """Its name is `gather`, `scatter` or `update_cache`, and its arrays are the rows that move."""
 
     kind, computes = "gather", ("gather", "scatter")
+    computes_exactly = ("scatter-add", "scatter-sub", "scatter-mul")
     table: Annotated[tuple[int, ...], "table"] = ()
     """The shape of what a gather reads from, and so of its gradient."""
     sequences: Annotated[int, "sequences"] = 1
@@ -48,7 +49,7 @@ class Gather(StockOp, kw_only=True):
         rows = _rows(updates, indices)
         arrays = {"operands": (updates.tensor(rows),), "result": node.outputs[0].tensor(rows)}
         blank = target.shape if target.view.shape != target.shape else ()
-        return super().select(node, **arrays, in_place=not blank, table=blank)
+        return super().select(node, name="scatter", **arrays, in_place=not blank, table=blank)
 
     @classmethod
     def of_update(cls, node: GraphNode) -> StockOp | None:
@@ -94,6 +95,11 @@ class Gather(StockOp, kw_only=True):
             price = cls.open(found.device, name="gather", table=table.shape, **arrays)
             yield Match(last, [table], cone(last, [ids], {*derived, result}), price)
             yield Match(node, [table], [], price)
+
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        op = cls.select(node)
+        return Match(node, node.inputs, [], op and dataclasses.replace(op, name="scatter"))
 
     @property
     def rounds(self) -> bool:

@@ -3,23 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-import numpy as np
-
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, Tiles, interleaved_l1, usual_shardings
-from tessella.core.graph._algebra import ROW, Spread, behind, cone, spread
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.ops.group_norm._matches import group_norms
 from tessella.sim import _program as ir
 
-_STANDARD = (ROW - ROW.mean()) / ROW.std()
-_LARGEST_EPS_EFFECT = 0.01
 _SWEEPS = (
     [("mul", 2), ("reduce", 1)],
     [("add", 1), ("mul", 2), ("square", 2), ("reduce", 1)],
@@ -35,23 +31,11 @@ class GroupNorm(StockOp, kw_only=True):
 
     @classmethod
     def fusions(cls, found: Subject) -> Iterator[Match]:
-        """Whatever standardises an array over more than its last axis, with a scale and a bias."""
-        sums = (n for n in found.named("reduce") if len(n.params.get("axes", ())) > 1)
-        for x in dict.fromkeys(behind(node.inputs[0], []) for node in sums):
-            known = spread(x, found, ("mul", "add"))
-            for y, function in known.items():
-                if y.size == x.size and y.producer and _standardises(function, x):
-                    inner = cone(y.producer, [x], known)
-                    statistics = min(n.outputs[0].size for n in inner if n.name == "reduce")
-                    examples = 1 if 0 in function.axes else x.shape[0]
-                    shape = examples, x.size // (examples * x.shape[-1]), x.shape[-1]
-                    fields = {
-                        "operands": (Tensor(shape, x.dtype),),
-                        "result": Tensor(shape, y.dtype),
-                    }
-                    groups = max(statistics // examples, 1)
-                    price = cls.open(found.device, name=cls.kind, groups=groups, **fields)
-                    yield Match(y.producer, [x], inner, price)
+        for x, last, inner, examples, groups in group_norms(found):
+            shape = examples, x.size // (examples * x.shape[-1]), x.shape[-1]
+            operand, result = (Tensor(shape, each.dtype) for each in (x, *last.outputs))
+            fields = {"groups": groups, "operands": (operand,), "result": result}
+            yield Match(last, [x], inner, cls.open(found.device, name=cls.kind, **fields))
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         return None if self.is_backward else self.differentiated([any(varied)])
@@ -121,11 +105,3 @@ class GroupNorm(StockOp, kw_only=True):
         )
         code = [*total, scalar, square, *total, scalar, affine]
         return vertices.Spread(workers, working, code * (1 + self.is_backward))
-
-
-def _standardises(function: Spread, x: Value) -> bool:
-    """Its scale and its bias may have no more elements than one axis."""
-    if len(function.axes) < 2 or np.shape(function.row) != ROW.shape:
-        return False
-    are_small = all(behind(each, []).size <= max(x.shape) for each in function.others)
-    return are_small and bool(abs(function.row - _STANDARD).max() < _LARGEST_EPS_EFFECT)

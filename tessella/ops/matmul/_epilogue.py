@@ -18,6 +18,7 @@ from tessella.core.graph._passes import followers
 from tessella.core.graph._vocabulary import FUSED_ACTIVATIONS, RESHAPES
 
 _SUMS, _SCALINGS = ("add", "add_any", "sub"), ("mul", "div")
+_COMMUTATIVE = ("add", "add_any", "mul")
 
 
 class Epilogue(Frozen):
@@ -85,7 +86,7 @@ class Chain:
             return dataclasses.replace(
                 grown, op=dataclasses.replace(self.op, activation=price.name)
             )
-        if node.name in (*_SUMS, *_SCALINGS) and (node.inputs[0] is y or node.name[0] in "am"):
+        if node.name in (*_SUMS, *_SCALINGS) and (node.inputs[0] is y or node.name in _COMMUTATIVE):
             return grown._with_row(node, y, found)
         return None
 

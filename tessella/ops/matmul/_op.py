@@ -7,11 +7,13 @@ from typing import Annotated, Any, Self
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home, Tensor, Tiles, sharded_home, usual_shardings
 from tessella.core._ttnn_text import compute_options
+from tessella.core.exact._chip import Recipe
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.graph._passes import matrix_sizes
 from tessella.core.programs._building import Code
@@ -20,6 +22,7 @@ from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._configs import described
 from tessella.ops.matmul._matches import contraction, termwise
+from tessella.ops.matmul._ragged import Ragged
 from tessella.ops.matmul._splits import Split, k_block, planned_k_block, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
 from tessella.ops.reduce._op import Reduce
@@ -75,10 +78,16 @@ class Matmul(StockOp, kw_only=True):
     @classmethod
     def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
         are_floats = all("float" in each.dtype for each in node.inputs)
-        op = cls.select(node) if are_floats else None
+        op = cls.select(node)
+        if not are_floats:
+            return Match(node, node.inputs, [], op)
         if isinstance(op, cls):
             return contraction(node, op, found)
         return termwise(node, op) if op else None
+
+    def recipe(self, body: Body) -> Recipe | None:
+        is_ragged = self.name == "ragged_dot" and not self.is_backward
+        return Ragged() if is_ragged and Ragged.fits(body) else None
 
     def within(self, settings: Settings) -> Self:
         op, is_open = super().within(settings), not (self.in0_block_w or self.splits_as_ttnn)
@@ -116,6 +125,10 @@ class Matmul(StockOp, kw_only=True):
         """JAX's own derivative of any other is matmuls already."""
         is_ragged = self.name == "ragged_dot" and not self.is_backward
         return self.differentiated(varied[:2]) if is_ragged else None
+
+    def is_matrix(self, operand: int) -> bool:
+        """A backward kernel takes the result's cotangent first."""
+        return operand == (2 if self.is_backward else 1)
 
     def expanded(self) -> Sequence[Op]:
         if not self.is_backward:

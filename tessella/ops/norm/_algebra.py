@@ -9,14 +9,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from tessella._frozen import Frozen
 from tessella.core.graph._graph import GraphNode, Value
-from tessella.core.graph._vocabulary import folded
+from tessella.core.graph._vocabulary import folded, holds
 
 _Factors = frozenset[tuple[Hashable, int]]
 
@@ -99,6 +99,30 @@ def _narrows(cast: GraphNode) -> bool:
     return bool(before != after and after.itemsize <= before.itemsize)
 
 
+def _is_callers(rounding: GraphNode, product: Product) -> bool:
+    """Returns whether a narrowing cast is part of the function, and so has to be kept.
+
+    The kernel may round the finished norm to 16 bits, and work in any type that holds x.
+    """
+    (out,) = rounding.outputs
+    if isinstance(product.only, Value) or jnp.dtype(out.dtype).itemsize < 2:
+        return True
+    made = [factor for factor, _ in product.factors if not isinstance(factor, Value)]
+    rows = _rows(made or [factor for factor, _ in product.factors])  # beside those is a gamma
+    return not norm_of(product, out.shape) and not all(holds(out.dtype, x.dtype) for x in rows)
+
+
+def _rows(factors: Iterable[Any]) -> Iterator[Value]:
+    """Yields the arrays that the factors are, or are made from."""
+    for factor in factors:
+        if isinstance(factor, _Mean):
+            yield from _rows(each for each, _ in factor.factors)
+        elif isinstance(factor, _Variance | _Centred):
+            yield from _rows([factor.row if isinstance(factor, _Variance) else factor.x])
+        elif isinstance(factor, Value):
+            yield factor
+
+
 def _is_plain(product: Product) -> bool:
     return all(isinstance(factor, Value) for factor, _ in product.factors)
 
@@ -161,9 +185,7 @@ def _applied(node: GraphNode, given: Sequence[Product]) -> Product | None:
         case "cast" if not first.factors:
             return first
         case "cast" if "float" in node.inputs[0].dtype:
-            # Rounding a variable, or anything to fewer than 16 bits, is the caller's to keep.
-            is_kept = isinstance(first.only, Value) or jnp.dtype(out.dtype).itemsize < 2
-            return None if is_kept and _narrows(node) else first
+            return None if _narrows(node) and _is_callers(node, first) else first
         case "mul" | "div" if given[1].number and sum(len(each.factors) for each in given) <= 4:
             product = first * given[1] ** (1 if name == "mul" else -1)
             is_square = [power for _, power in product.factors] == [2]

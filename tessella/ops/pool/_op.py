@@ -7,7 +7,7 @@ from typing import Any
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._stock import StockOp
-from tessella.core.graph._graph import GraphNode
+from tessella.core.graph._graph import GraphNode, Match, Subject
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._rings import emptied, filled, ring
@@ -20,10 +20,11 @@ class Pool(Windowed):
     """A maximum's gradient finds each window's largest again, and is priced as that and a write."""
 
     kind, computes, keeps_format = "pool", ("reduce_window", "select_and_scatter"), True
+    computes_exactly = ("reduce_window_sum",)
 
     @classmethod
     def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
-        params, x, is_backward = node.params, node.inputs[0], node.name != "reduce_window"
+        params, x, is_backward = node.params, node.inputs[0], node.name == "select_and_scatter"
         y, window = node.inputs[1] if is_backward else node.outputs[0], params["window_dimensions"]
         axes = [i for i, n in enumerate(window) if n > 1 or x.shape[i] != y.shape[i]]
         if len(axes) == 1 and x.shape == y.shape and window[axes[0]] == x.shape[axes[0]]:
@@ -53,6 +54,10 @@ class Pool(Windowed):
             dilation=plane(params["window_dilations"]),
             is_backward=is_backward,
         )
+
+    @classmethod
+    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
+        return Match(node, node.inputs, [], cls.select(node))
 
     @property
     def rounds(self) -> bool:

@@ -56,9 +56,11 @@ class Reduce(StockOp, kw_only=True):
     @classmethod
     def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
         """A sum takes in the number that it is then scaled by, and a cast."""
-        if node.params.get("by") not in ("sum", "max", "min") or not node.inputs[0].shape:
+        if "by" not in node.params or not node.inputs[0].shape:
             return None
         nodes, scale, op = [node], 1.0, cls.select(node)
+        if node.params["by"] not in ("sum", "max", "min"):
+            return Match(node, node.inputs, [], op)
         if node.params["by"] != "sum":
             recipe = Extreme(node.params["by"], node.params["axes"], _is_sought(node, found))
             return Match(node, node.inputs, [], op, function=recipe)

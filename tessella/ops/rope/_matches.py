@@ -1,10 +1,11 @@
-"""Recognises a rotary embedding: linear in one array, whose halves or neighbours two tables mix."""
+"""Finds a rotary embedding: one array, whose halves or neighbours two tables mix."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tessella.core.graph._algebra import VIEWS, arrays, behind
 from tessella.core.graph._graph import GraphNode, Subject, Value
+from tessella.ops.rope._proof import is_rotation
 
 _CUTS = ("slice", "split", "unstack", "rev")
 _JOINS = ("concatenate", "stack")
@@ -41,9 +42,9 @@ def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Fou
         frontier = frontier.difference(node.outputs).union(given)
         if len(frontier) == 1 and (x := next(iter(frontier))).size == size and tables:
             names = {each.name for each in nodes}
-            turns = names & {"sub", "negate", "complex"} and (len(tables) > 1 or "complex" in names)
-            products = sum(each.outputs[0].size for each in nodes if each.name == "mul")
-            if not (turns and names & set(_CUTS) and names & set(_JOINS)) or products > 2 * size:
+            if not (names & set(_CUTS) and names & set(_JOINS)):
+                return None
+            if not is_rotation(x, tables, nodes[::-1]):
                 return None
             by_twos = any(each.outputs[0].shape[-1:] == (2,) for each in nodes)
             return Found(last, x, tables, nodes[1:], by_twos)

@@ -11,6 +11,7 @@ from tessella.sim._program import Program
 
 class Scan(StockOp):
     kind = "scan"
+    primitive_name = "cumulative"  # JAX has a `scan` of its own
 
     @classmethod
     def fusions(cls, found: Subject) -> Iterator[Match]:

@@ -13,6 +13,7 @@ from tessella.core._tensor import Tensor, Tiles
 from tessella.core.exact._binding import Unfused
 from tessella.core.exact._chip import Recipe
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
+from tessella.core.graph._vocabulary import RETURNED
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
@@ -34,8 +35,8 @@ class Softmax(StockOp, kw_only=True):
     @classmethod
     def fusions(cls, found: Subject) -> Iterator[Match]:
         for each in (s for exp in exponentials(found) for s in softmaxes(found, exp)):
-            x, axis, masks, (y,) = each.x, each.axis, each.masks, each.last.outputs
-            if y.shape != x.shape and each.last.name != "call":  # a transpose has a price
+            x, axis, masks, (y,) = each.x, each.axis, each.others, each.last.outputs
+            if y.shape != x.shape and each.last.name != RETURNED:  # a transpose has a price
                 continue
             shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
             operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
@@ -47,10 +48,8 @@ class Softmax(StockOp, kw_only=True):
         is_wide = self.dtype == "float32"
         return super().defaults() | {"approximate": True, "fp32_accumulate": is_wide}
 
-    def recipe(self, body: Body) -> Recipe | None:
-        if self.is_backward:
-            return Unfused(body)
-        return Matched(body) if plain_softmax(body) else None
+    def recipe(self, body: Body) -> Recipe:
+        return Matched(body) if not self.is_backward and plain_softmax(body) else Unfused(body)
 
     @property
     def is_like_ttsims(self) -> bool:

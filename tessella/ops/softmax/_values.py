@@ -1,7 +1,7 @@
 """A softmax's values, and how the one inside a match is given them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,11 @@ from tessella.core._body import Body
 from tessella.core.exact._chip import Chip, on_host, widened
 from tessella.core.graph._algebra import subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
-from tessella.core.graph._graph import Graph, Subject
+from tessella.core.graph._graph import Graph, GraphNode, Subject, Value
 from tessella.core.graph._jaxprs import inlined
 from tessella.core.graph._widened import value_of
 from tessella.numerics.tensix._rows import SoftmaxSteps
-from tessella.ops.softmax._matches import Found, exponentials, is_plain, softmaxes, unshifted
+from tessella.ops.softmax._matches import Found, exponentials, softmaxes
 
 
 def masked(x: jax.Array, mask: jax.Array | None, rounded_to: str) -> jax.Array:
@@ -64,9 +64,26 @@ class Matched(Frozen):
         if core is None:
             raise ValueError("the body has no plain softmax")
         known = dict(zip(graph.arguments, (chip.loaded(0, x), *others), strict=True))
-        logits = in_format(value_of(core.x, known) * np.float32(core.slope), chip.op.dtype)
+        logits = in_format(logits_of(core, known), chip.op.dtype)
         y = jnp.moveaxis(probabilities(chip, jnp.moveaxis(logits, core.axis, -1)), -1, core.axis)
-        return [value_of(graph.results[0], known | {core.last.outputs[0]: y})]
+        (made,) = core.last.outputs
+        known[made] = core.known[made].strides.arranged(y, made.shape)
+        return [value_of(graph.results[0], known)]
+
+
+def logits_of(core: Found, known: Mapping[Value, Any]) -> jax.Array:
+    """Returns what a plain softmax is taken of, laid out as its x is."""
+    logits: jax.Array = value_of(core.x, known) * np.float32(core.proof.slope)
+    for mask in core.proof.masks:
+        logits = hidden_by(mask.node, logits, known)
+    return logits
+
+
+def hidden_by(select: GraphNode, logits: jax.Array, known: Mapping[Value, Any]) -> jax.Array:
+    """Returns the logits with minus infinity wherever the node takes its constant."""
+    mask, first, _ = select.inputs
+    chosen = value_of(mask, known)
+    return jnp.where(chosen if first.scalar is None else ~chosen, logits, -np.inf)
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,7 +94,21 @@ def read(body: Body) -> tuple[Graph, Subject]:
 
 @functools.lru_cache(maxsize=256)
 def plain_softmax(body: Body) -> Found | None:
-    """The smallest in the body that is a softmax of its operand and nothing else."""
-    _, found = read(body)
-    cores = (unshifted(each) for exp in exponentials(found) for each in softmaxes(found, exp))
-    return min(filter(is_plain, cores), key=lambda each: len(each.inner), default=None)
+    """Returns the softmax in the body that has no mask of its own, or only one that hides outright.
+
+    It starts as early as it can, since the kernel subtracts each row's maximum itself. It ends as
+    early as it can, since what follows is worked out as it is written.
+    """
+    graph, found = read(body)
+    cores = (each for exp in exponentials(found) for each in softmaxes(found, exp))
+
+    def start_and_end(core: Found) -> tuple[int, int]:
+        first = graph.nodes.index(core.x.producer) if core.x.producer else -1
+        return first, graph.nodes.index(core.last)
+
+    return min(filter(_is_plain, cores), key=start_and_end, default=None)
+
+
+def _is_plain(core: Found) -> bool:
+    masked = (mask.node.outputs[0] for mask in core.proof.masks)
+    return core.proof.is_plain and all(map(core.is_laid_out_as_x, masked))

@@ -18,7 +18,7 @@ from tessella.core._scope import Settings, settings_of
 from tessella.core.exact._chip import on_host, widened
 from tessella.core.exact._exact import Exact
 from tessella.core.graph import _widened
-from tessella.core.graph._jaxprs import names_of
+from tessella.core.graph._jaxprs import callee, names_of
 from tessella.errors import UnsupportedError, _ArgumentError
 
 Arrays = Sequence[Any]
@@ -121,7 +121,7 @@ class _Walk(Frozen):
         own, name = eqn.params.get("op"), eqn.primitive.name
         if op := _kernel_of(eqn):
             return self.visit(Step(eqn, op, "/".join(shown(scope)), key), given)
-        if body := own.body.closed if isinstance(own, Exact) else _widened.callee(eqn):
+        if body := own.body.closed if isinstance(own, Exact) else callee(eqn):
             return call(body, given)
         if name == "cond":
             branches = eqn.params["branches"]

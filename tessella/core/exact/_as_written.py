@@ -1,0 +1,34 @@
+"""The values of a kernel whose arithmetic is not known: XLA's, between the policy's formats."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from tessella._frozen import Frozen
+from tessella.core._body import Body
+from tessella.core.exact._chip import Chip, narrowed, on_host, widened
+
+
+class AsWritten(Frozen):
+    """The recipe that rounds the operands, runs the ops as they are, and rounds the results."""
+
+    body: Body
+    formats: tuple[str | None, ...]
+    """The format that each operand has yet to be brought to, if any."""
+    bits: str
+
+    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+        given = (
+            narrowed(on_host(widened(x), name), x.dtype) if name else x
+            for x, name in zip(operands, self.formats, strict=True)
+        )
+        return [_stored(chip, each) for each in self.body(*given)]
+
+
+def _stored(chip: Chip, y: jax.Array) -> jax.Array:
+    """A NaN stays one, as it does in JAX, since a guard may follow."""
+    if not jnp.issubdtype(y.dtype, jnp.floating):
+        return y
+    y = widened(y)
+    return jnp.where(jnp.isnan(y), y, chip.stored(y))

@@ -1,0 +1,41 @@
+"""Tells the casts that a fused kernel may leave out from those that are part of the function.
+
+A kernel keeps its own precision inside. So it may drop a cast to a type that holds all that its
+operands can be, as when a bfloat16 model works in float32 for a few steps. Any other cast rounds
+on purpose, or at least visibly, and has to stay.
+"""
+
+from collections.abc import Collection, Iterable
+
+import jax.numpy as jnp
+
+from tessella.core.graph._algebra import VIEWS, behind
+from tessella.core.graph._graph import GraphNode, Value
+from tessella.core.graph._vocabulary import holds
+
+
+def rounds(nodes: Iterable[GraphNode], *dtypes: str) -> bool:
+    """Returns whether a node makes an array of floats that holds none of these dtypes.
+
+    Arithmetic in fewer than 16 bits always counts as rounding.
+    """
+    made = (x for node in nodes for x in node.outputs if x.scalar is None and "float" in x.dtype)
+    return any(
+        jnp.finfo(each).bits < 16 or not any(holds(each, dtype) for dtype in dtypes)
+        for each in {x.dtype for x in made}
+    )
+
+
+def behind_exactly(value: Value, inner: list[GraphNode], names: Collection[str] = VIEWS) -> Value:
+    """Works as `behind` does, but stops at a cast that makes floats, unless it loses nothing."""
+    path: list[GraphNode] = []
+    source = behind(value, path, names)
+    dtype = source.dtype
+    for place in reversed(range(len(path))):
+        (made,) = path[place].outputs
+        if "float" in made.dtype and not (holds(made.dtype, dtype) and dtype == source.dtype):
+            source, path, dtype = made, path[:place], made.dtype
+        elif "float" not in made.dtype:
+            dtype = made.dtype
+    inner += path
+    return source
