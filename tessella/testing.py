@@ -15,7 +15,13 @@ from tessella.arrays._placement import block_float_of, is_placed, plain_arrays
 from tessella.arrays._tile_sharded import describe_tiles
 from tessella.chips._description import DeviceLike, whole_pages
 from tessella.errors import _ArgumentError
-from tessella.profiling.accuracy._agreement import Agreement, checked_pcc
+from tessella.profiling.accuracy._agreement import (
+    Agreement,
+    agreements,
+    check_reference,
+    checked_pcc,
+    has_numbers,
+)
 
 __all__ = [
     "assert_close_to_reference",
@@ -82,22 +88,37 @@ def assert_same_bits(first: Any, second: Any, *others: Any) -> None:
 def assert_pcc(actual: Any, expected: Any, min_pcc: float = 0.99) -> None:
     """Checks that each array of a pytree has at least that Pearson correlation with its match.
 
-    Dtypes and placements may differ, and shapes may not. A NaN or an infinity fails unless both
-    arrays have it. A constant array has no correlation, so it passes if it is within 1 - `min_pcc`
-    of the other, relatively.
+    Dtypes and placements may differ, and shapes may not. The measure is that of `tessella.compare`:
+
+    - A NaN or an infinity fails unless both arrays have it. A reference that is mostly NaN fails.
+    - What a mask has filled in, such as logits of -1e9, must agree, and so must the rest alone.
+    - Integers pass if that share of them are equal.
+    - Under 32 elements must also be near in value, and a constant array within 1 - `min_pcc`.
+    - An array that is zero but for rounding passes if its error is small beside the other arrays.
     """
     least = checked_pcc(min_pcc)
     actual, expected = plain_arrays((actual, expected))
     chex.assert_trees_all_equal_structs(actual, expected)
     chex.assert_trees_all_equal_shapes(actual, expected)
-    if not (leaves := jax.tree.leaves_with_path(actual)):
-        raise AssertionError(f"there is no array in {actual!r}")
-    for (path, got), wanted in zip(leaves, jax.tree.leaves(expected), strict=True):
-        if (found := Agreement.of([got], [wanted])).pcc < least:
-            raise AssertionError(
-                f"tree{jax.tree_util.keystr(path)} has a PCC of {found.pcc:.6f}, which is under "
-                f"{min_pcc}; its largest error is {found.max_abs_error:.3g}"
-            )
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+    named = ((f"tree{jax.tree_util.keystr(path)}", x, y) for (path, x), y in pairs)
+    leaves = [each for each in named if has_numbers(each[-1])]
+    if not leaves:
+        raise AssertionError(f"there is no array of numbers in {actual!r}")
+    names, arrays, references = zip(*leaves, strict=True)
+    for name, reference in zip(names, references, strict=True):
+        check_reference(name, reference)
+    name, found = min(zip(names, agreements(arrays, references), strict=True), key=_pcc_of)
+    if found.pcc < least:
+        measure = "agrees in a share" if found.is_share else "has a PCC"
+        raise AssertionError(
+            f"{name} {measure} of {found.pcc:.6f}, which is under {min_pcc}; its largest error is "
+            f"{found.max_abs_error:.3g}"
+        )
+
+
+def _pcc_of(named: tuple[str, Agreement]) -> float:
+    return named[1].pcc
 
 
 def assert_placement(tree: Any, tiles: Iterable[int], device: DeviceLike = None) -> None:
@@ -119,7 +140,7 @@ def assert_placement(tree: Any, tiles: Iterable[int], device: DeviceLike = None)
 
 
 def assert_cycle_budget(count: Any, max_cycles: float) -> None:
-    """Checks that the slowest tile takes at most `max_cycles`.
+    """Checks that the slowest tile takes at most `max_cycles`. It fails if no kernel ran at all.
 
     Args:
         count: a report or one of its ops, the count from `measure`, or the result of `elapsed`.
@@ -132,6 +153,11 @@ def assert_cycle_budget(count: Any, max_cycles: float) -> None:
         values = np.asarray(count)
         is_counter = values.dtype == np.uint32 and values.shape[-1:] == (2,)
         cycles, detail = int(np.max(ts.elapsed(values) if is_counter else values)), ""
+    if not cycles:
+        raise AssertionError(
+            "no kernel ran, so there are no cycles to hold to a budget; ordinary JAX ops cost "
+            "nothing unless tessella.offload(fn) puts them on the chip"
+        )
     if cycles > max_cycles:
         raise AssertionError(f"{cycles:,} cycles is over the budget of {max_cycles:,}{detail}")
 

@@ -13,15 +13,13 @@ import tessella as ts
 from tessella._files import user_path, write_whole
 from tessella.chips import _catalog
 from tessella.chips._description import Device
+from tessella.cli._policies import read_policy
 from tessella.cli._progress import progress
 from tessella.cli._targets import Target, add_target_argument
-from tessella.compiler._policy import FLAGS, OPTIONS
 from tessella.errors import _ArgumentError
 from tessella.profiling import _page, _sections, _summary
 
-_LONGEST_POLICY = 2**24
 _NOT_FUSED = "an export's norms are priced op by op; to have them fused, export offload(fn)"
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 Results = dict[Device, ts.Report | str]
 """For a card that cannot run the target, the reason."""
@@ -39,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Results:
     chips = _chips(arguments.device)
-    policy = None if arguments.policy is None else _policy(arguments.policy)
+    policy = None if arguments.policy is None else read_policy(arguments.policy)
     for path in (user_path(each) for each in (arguments.trace, arguments.html) if each is not None):
         check_writable(path)
     if os.path.basename(sys.argv[0]) == "tessella":  # or a library's ops get the launcher's line
@@ -91,21 +89,6 @@ def one_chip(name: str | None) -> Device:
 
 def _chips(text: str | None) -> list[Device]:
     return list(dict.fromkeys(map(one_chip, [None] if text is None else text.split(","))))
-
-
-def _policy(text: str) -> ts.Policy:
-    if text.lstrip().startswith("{"):
-        return ts.Policy.from_json(text)
-    if "=" not in text or user_path(text).exists():
-        with user_path(text).open("rb") as file:
-            return ts.Policy.from_json(file.read(_LONGEST_POLICY))
-    settings: dict[str, Any] = {}
-    for part in filter(str.strip, text.split(",")):
-        name, _, value = (word.strip() for word in part.partition("="))
-        if (name := name.lower().replace("-", "_")) not in (known := (*OPTIONS, "norm")):
-            raise _ArgumentError(f"a policy has no setting {name!r}; use {', '.join(known)}")
-        settings[name] = _TRUTHS.get(value.lower(), value) if name in FLAGS else value
-    return ts.Policy(**settings)
 
 
 def _report(

@@ -11,7 +11,7 @@ from flax import nnx
 
 import tessella as ts
 
-from support import mesh_of, normal, shaped
+from support import mesh_of, normal, pcc, shaped
 
 pytestmark = pytest.mark.unoptimised
 
@@ -30,10 +30,6 @@ def layers(weights, x):
 def port(fn, **overrides):
     narrow = {scope: ts.Policy(weights=weights) for scope, weights in overrides.items()}
     return ts.offload(fn, "n150", policy=ts.Policy(**HALVED, overrides=narrow))
-
-
-def pcc(actual, expected):
-    return np.corrcoef(np.float64(actual).ravel(), np.float64(expected).ravel())[0, 1]
 
 
 @functools.cache

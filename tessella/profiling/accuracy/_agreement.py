@@ -1,47 +1,155 @@
-"""How well arrays agree: Pearson's correlation coefficient (PCC), and the largest error."""
+"""How well arrays agree with a reference. `compare`, `tune` and `assert_pcc` all ask here.
 
+The measure is Pearson's correlation coefficient (PCC), wherever that means something. Each case in
+which it would be 1, or 0, whatever the array holds has a measure of its own on the same scale.
+"""
+
+import functools
 import numbers
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tessella._frozen import Frozen
-from tessella.errors import _ArgumentError
+from tessella.errors import TessellaError, _ArgumentError
+from tessella.profiling.accuracy._masks import masked
+
+_FEW = 32
+"""Fewer points than this can lie near a line by chance, so their distance counts too."""
+_FLOAT32_NOISE, _ANY_NOISE = 2.0**-18, 2.0**-10
+"""An array may be rounding noise if it is so much smaller than the largest beside it."""
+_LOUDER = 32
+"""A narrower format's noise is at least so many times float32's."""
+_STABLE = 0.9
+
+
+class _EmptyReferenceError(TessellaError, AssertionError, ValueError):
+    """There is nothing to compare with, which also fails an assertion."""
 
 
 class Agreement(Frozen):
     pcc: float
     max_abs_error: float
-
-    @classmethod
-    def of(cls, actual: Sequence[Any], expected: Sequence[Any]) -> Self:
-        """The worst over the pairs, so that a large array does not hide a small one."""
-        return cls.worst([cls(*_of_pair(*pair)) for pair in zip(actual, expected, strict=True)])
-
-    @classmethod
-    def worst(cls, several: Sequence[Self]) -> Self:
-        pcc = min((each.pcc for each in several), default=1.0)
-        return cls(pcc, max((each.max_abs_error for each in several), default=0.0))
+    is_share: bool = False
+    """Whether the arrays are integers, and `pcc` is the share of them that are equal."""
 
 
-def _of_pair(actual: Any, expected: Any) -> tuple[float, float]:
+def agreements(
+    actual: Sequence[Any],
+    expected: Sequence[Any],
+    *,
+    beside: Sequence[Any] = (),
+    again: Callable[[], Sequence[Any]] | None = None,
+) -> list[Agreement]:
+    """Returns the agreement of each pair, so that a large array does not hide a small one.
+
+    An expected array that is zero but for rounding correlates with nothing. Its error is measured
+    against the size of the other arrays instead.
+
+    Args:
+        beside: further arrays that give that size.
+        again: gives the expected arrays from inputs that differ in their last bits, which tells
+            noise from a small result. Without it, noise is known by growing in a narrower format.
+    """
+    found = [_of_pair(*pair) for pair in zip(actual, expected, strict=True)]
+    if len(expected) + len(beside) == 1 or all(each.pcc >= _STABLE for each in found):
+        return found
+    sizes = [_size(each) for each in (*expected, *beside)]
+    least = max(sizes) * (_ANY_NOISE if again else _FLOAT32_NOISE)
+    rerun = again and functools.cache(again)
+
+    def is_noise(place: int) -> bool:
+        if found[place].is_share or found[place].pcc >= _STABLE or not sizes[place] < least:
+            return False
+        if rerun and sizes[place]:
+            return _of_pair(rerun()[place], expected[place]).pcc < _STABLE
+        return _size(actual[place]) >= _LOUDER * sizes[place]
+
+    for place in filter(is_noise, range(len(found))):
+        error = found[place].max_abs_error
+        usual = float(np.median([each for each in sizes if each >= least]))
+        loss = (_size(_real(actual[place]) - _real(expected[place])) / usual) ** 2 / 2
+        found[place] = Agreement(max(1 - loss, 0.0) if np.isfinite(error) else 0.0, error)
+    return found
+
+
+def worst(several: Sequence[Agreement]) -> Agreement:
+    """Returns the least PCC, with the largest error among floats."""
+    errors = (each.max_abs_error for each in several if not each.is_share)
+    return Agreement(min((each.pcc for each in several), default=1.0), max(errors, default=0.0))
+
+
+def has_numbers(array: Any) -> bool:
+    """Returns whether it can be compared: a random key or an integer's gradient cannot."""
+    dtype = jax.typeof(array).dtype
+    return bool(np.size(array)) and any(jnp.issubdtype(dtype, kind) for kind in (jnp.number, bool))
+
+
+def check_reference(name: str, expected: Any) -> None:
+    """Refuses a reference whose NaNs leave too little, which any array would agree with."""
+    y = _real(expected)
+    nans, finite = np.count_nonzero(np.isnan(y)), y[np.isfinite(y)]
+    if nans and (nans > finite.size or np.ptp(finite) == 0):
+        raise _EmptyReferenceError(
+            f"{name} is NaN in {nans:,} of the {y.size:,} elements of its reference, which leaves "
+            "nothing to correlate; check the inputs and the weights, or leave that result out"
+        )
+
+
+def _of_pair(actual: Any, expected: Any) -> Agreement:
     x, y = _real(actual), _real(expected)
-    if not (np.isfinite(x).all() and np.isfinite(y).all()):
-        # A mask of float32's least value rounds to infinity in a narrower format.
-        x = np.where(np.isinf(x) & (np.sign(x) == np.sign(y)) & (abs(y) >= 2.0**127), y, x)
-        is_finite = np.isfinite(x) & np.isfinite(y)
-        if not np.array_equal(x[~is_finite], y[~is_finite], equal_nan=True):
-            return 0.0, np.inf
+    if _is_integer(actual) and _is_integer(expected):
+        are_equal = np.ravel(actual) == np.ravel(expected)
+        share = float(are_equal.mean()) if y.size else 1.0
+        return Agreement(share, float(abs(x - y).max(initial=0)), is_share=True)
+    if not (is_finite := np.isfinite(y)).all():
+        # The packer writes a NaN as an infinity.
+        if not np.all(np.where(np.isnan(y), ~np.isfinite(x), x == y)[~is_finite]):
+            return Agreement(0.0, np.inf)
         x, y = x[is_finite], y[is_finite]
-    if not (error := float(np.abs(x - y).max(initial=0))):
-        return 1.0, 0.0
+    is_masked = masked(y)
+    if not np.isfinite(x).all():  # a mask may be past the range of a narrower format
+        x = np.where((x == np.copysign(np.inf, y)) & (is_masked | (abs(y) >= 2.0**127)), y, x)
+        if not np.isfinite(x).all():
+            return Agreement(0.0, np.inf)
+    pcc = _correlation(x, y)
+    if is_masked.any():
+        x, y = x[~is_masked], y[~is_masked]
+        pcc = min(pcc, _correlation(x, y)) if np.ptp(y) or y.size == 1 else pcc
+    return Agreement(pcc, float(abs(x - y).max(initial=0)))
+
+
+def _correlation(x: np.ndarray, y: np.ndarray) -> float:
+    if not (error := float(abs(x - y).max(initial=0))):
+        return 1.0
     if np.ptp(x) == 0 or np.ptp(y) == 0:
-        return max(1 - error / float(max(np.abs(x).max(), np.abs(y).max())), 0.0), error
+        return max(1 - error / float(max(abs(x).max(), abs(y).max())), 0.0)
+    closeness = 2 * _dot(x, y) / (_dot(x, x) + _dot(y, y)) if y.size < _FEW else 1.0
+    if y.size == 2:  # which always correlate
+        return closeness
     x, y = x - x.mean(), y - y.mean()
-    # Not BLAS, whose threads would compete with XLA's.
-    xy, xx, yy = (np.einsum("i,i", *pair) for pair in ((x, y), (x, x), (y, y)))
-    return min(float(xy / np.sqrt(xx) / np.sqrt(yy)), 1.0), error
+    return min(float(_dot(x, y) / np.sqrt(_dot(x, x)) / np.sqrt(_dot(y, y))), closeness)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Does without BLAS, whose threads would compete with XLA's."""
+    return float(np.einsum("i,i", a, b))
+
+
+def _size(array: Any) -> float:
+    """Returns the root mean square of the floats that are finite and no mask."""
+    y = _real(array)
+    y = y[np.isfinite(y)]
+    y = y[~masked(y)]
+    return 0.0 if _is_integer(array) or not y.size else float(np.sqrt(_dot(y, y) / y.size))
+
+
+def _is_integer(array: Any) -> bool:
+    dtype = np.asarray(array).dtype
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.integer, bool))
 
 
 def _real(array: Any) -> np.ndarray:

@@ -1,26 +1,28 @@
 """`compare`: a function on the chip against the same in float32, as a whole and op by op."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from tessella.core._arguments import Arguments, check_callable
+from tessella.core._tags import XLA
 from tessella.errors import _ArgumentError
 from tessella.profiling import _sections
 from tessella.profiling._table import format_shape
-from tessella.profiling.accuracy._agreement import Agreement
+from tessella.profiling.accuracy._agreement import Agreement, agreements, has_numbers, worst
 from tessella.profiling.accuracy._plots import by_depth
+from tessella.profiling.accuracy._reference import Reference
 from tessella.profiling.accuracy._walk import Arrays, Step, Traced, floats
 
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_RESULTS, _MOST_NAMES = 12, 5, 6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OpComparison:
-    """One call of a kernel that has the chip's values."""
+    """One call of a kernel."""
 
     name: str
     scope: str
@@ -32,6 +34,15 @@ class OpComparison:
     """Of its result from exact inputs, so with its own error alone."""
     max_abs_error: float
     """In the whole run."""
+    bits: str = ""
+    """How its values are known, as in a report."""
+
+
+class _Result(NamedTuple):
+    name: str
+    agreement: Agreement
+    has_xlas_values: bool
+    """Whether it depends on an op that keeps them."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,10 +50,12 @@ class Comparison:
     """Print it for the ops with the largest errors of their own."""
 
     pcc: float
-    """The least over the function's floating-point results."""
+    """The least over the function's results. For integers it is the share that agree."""
     max_abs_error: float
     ops: tuple[OpComparison, ...]
     """In program order."""
+    _results: tuple[_Result, ...] = ()
+    """The worst comes first."""
     _keeps_xlas_values: bool = False
 
     def plot(self) -> Any:
@@ -51,18 +64,51 @@ class Comparison:
 
     @property
     def _heading(self) -> str:
-        return f"PCC {self.pcc:.6f} against float32, largest error {self.max_abs_error:.3g}"
+        where = f" in {self._results[0].name}" if len(self._results) > 1 else ""
+        return f"PCC {self.pcc:.6f}{where} against float32, largest error {self.max_abs_error:.3g}"
 
     def _parts(self) -> list[_sections.Section]:
-        worst = sorted(enumerate(self.ops), key=lambda each: each[1].local_pcc)[:_MOST_ROWS]
+        listed = sorted(enumerate(self.ops), key=lambda each: each[1].local_pcc)[:_MOST_ROWS]
         header = "depth", "scope", "op", "shape", "own PCC", "PCC so far", "largest error"
-        rows = [(depth, op.scope, op.name, format_shape(op.shape), *_of(op)) for depth, op in worst]
+        rows = [(i, op.scope, op.name, format_shape(op.shape), *_of(op)) for i, op in listed]
         parts: list[_sections.Section] = [self._heading, _sections.Table(header, rows, "rlllrrr")]
-        if len(worst) < len(self.ops):
-            parts.append(f"Those are the worst {len(worst)} of {len(self.ops):,} ops.")
+        if len(listed) < len(self.ops):
+            parts.append(f"Those are the worst {len(listed)} of {len(self.ops):,} ops.")
+        return [*parts, *self._about_results(), *self._about_xlas_values()]
+
+    def _about_results(self) -> list[_sections.Section]:
+        """Returns a table of the worst results and of those that are integers, if it says more."""
+        shown = [
+            each
+            for place, each in enumerate(self._results)
+            if place < _MOST_RESULTS or each.agreement.is_share
+        ][:_MOST_ROWS]
+        if len(shown) <= 1 and not any(each.agreement.is_share for each in shown):
+            return []
+        header = f"of {len(self._results):,}", "agreement", "largest error", "rests on"
+        rows = [
+            (name, _described(own), f"{own.max_abs_error:.3g}", "XLA's values" if is_xlas else "")
+            for name, own, is_xlas in shown
+        ]
+        width = len(header) if any(each.has_xlas_values for each in shown) else len(header) - 1
+        return [_sections.Table(header[:width], [row[:width] for row in rows], "lrrl"[:width])]
+
+    def _about_xlas_values(self) -> list[_sections.Section]:
         if self._keeps_xlas_values:
-            parts.append("Most ops kept XLA's values. For the chip's, pass offload values='chip'.")
-        return parts
+            return ["Most ops kept XLA's values. For the chip's, pass offload values='chip'."]
+        names = collections.Counter(op.name for op in self.ops if op.bits == XLA)
+        if not names:
+            return []
+        named = ", ".join(name for name, _ in names.most_common(_MOST_NAMES))
+        affected = sum(each.has_xlas_values for each in self._results)
+        return [
+            (
+                f"{names.total():,} of {len(self.ops):,} ops ({names.total() / len(self.ops):.0%}) "
+                f"keep XLA's values: {named}{', ...' if len(names) > _MOST_NAMES else ''}.",
+                f"{affected:,} of {len(self._results):,} results rest on them, so the chip's "
+                "errors there may be larger.",
+            )
+        ]
 
     def __repr__(self) -> str:
         return _sections.as_text(self._parts())
@@ -75,15 +121,20 @@ def _of(op: OpComparison) -> tuple[str, ...]:
     return f"{op.local_pcc:.6f}", f"{op.pcc:.6f}", f"{op.max_abs_error:.3g}"
 
 
+def _described(agreement: Agreement) -> str:
+    return f"{agreement.pcc:.2%} agree" if agreement.is_share else f"PCC {agreement.pcc:.6f}"
+
+
 def compare(f: Callable[..., Any]) -> Callable[..., Comparison]:
     """Makes a function that compares `f(*args)` with the same computation in float32.
 
     Its result has `pcc` and `max_abs_error` for the whole, and `ops`, each with `name`, `scope`,
     `pcc`, `local_pcc` and `max_abs_error`. Print it for the worst ops, or `plot()` it.
 
-    The whole's figures are the worst over the floating-point results, so that a large one hides
-    no small one. `ops` are the kernels with the chip's values, in program order, and also have a
-    `shape`. `plot()` needs the `plot` extra.
+    The whole's figures are the worst over the results, so that a large one hides no small one, and
+    printing names that result. `ops` are all kernels that work on floats, but for those that only
+    rearrange them, in program order. Each also has a `shape`, and `bits` as in a report. `plot()`
+    needs the `plot` extra.
 
     Args:
         f: an offloaded function, or one that calls such functions or Tessella's kernels.
@@ -92,7 +143,7 @@ def compare(f: Callable[..., Any]) -> Callable[..., Comparison]:
 
     def compared(*args: Any, **kwargs: Any) -> Comparison:
         traced = Traced(f, Arguments(args, kwargs))
-        if not (traced.offloads or traced.has_kernels):
+        if not (traced.offloads or traced.kernels):
             raise _ArgumentError(
                 "nothing of the function is on a chip; write compare(offload(fn, policy=...))"
             )
@@ -101,34 +152,40 @@ def compare(f: Callable[..., Any]) -> Callable[..., Comparison]:
 
         def on_its_own(step: Step, operands: Arrays) -> Arrays:
             made = step.in_float32(operands)
-            if own := floats(made):
-                exact[step.key] = own, Agreement.of(floats(step.alone(operands)), own).pcc
+            if any(map(has_numbers, made)):
+                exact[step.key] = made, _of_op(step.alone(operands), made, operands).pcc
             return made
 
         def so_far(step: Step, operands: Arrays) -> Arrays:
             made = step.on_chip(operands)
             if step.key in exact:  # else float32 took another branch
                 wanted, local_pcc = exact.pop(step.key)
-                found = vars(Agreement.of(floats(made), wanted))
-                about: Any = {"name": step.op.name, "scope": step.scope, "local_pcc": local_pcc}
-                shape = step.op.shape or np.shape(operands[0])
-                ops.append(OpComparison(shape=shape, **about, **found))
+                found = _of_op(made, wanted, operands)
+                figures = {"pcc": found.pcc, "max_abs_error": found.max_abs_error}
+                about: Any = {"scope": step.scope, "local_pcc": local_pcc, **figures}
+                ops.append(OpComparison(**step.kernel._asdict(), **about))
             return made
 
-        expected = reference_of(traced, on_its_own)
-        traced.on_chip(so_far)
+        reference = Reference(traced, on_its_own)
+        traced.on_chip(so_far, reference.limited_loops())
         result = Arguments(args, kwargs).apply(f)  # on copies, so that no module is changed
-        whole = Agreement.of(floats(jax.tree.leaves(result)), expected)
-        is_xlas = any(each.values == "xla" for each in traced.offloads)
-        return Comparison(**vars(whole), ops=tuple(ops), _keeps_xlas_values=is_xlas)
+        found = reference.agreements(jax.tree.leaves(result))
+        are_xlas = map(traced.kernels.results_with_xlas_values().__getitem__, reference.places)
+        results = map(_Result, reference.names, found, are_xlas)
+        return Comparison(
+            pcc=worst(found).pcc,
+            max_abs_error=worst(found).max_abs_error,
+            ops=tuple(ops),
+            _results=tuple(sorted(results, key=lambda each: each.agreement.pcc)),
+            _keeps_xlas_values=any(each.values == "xla" for each in traced.offloads),
+        )
 
     return compared
 
 
-def reference_of(traced: Traced, *visit: Any) -> Arrays:
-    if not (expected := floats(traced.in_float32(*visit))):
-        raise _ArgumentError(
-            "the function returns no floating-point array, so there is no PCC; return the logits "
-            "or scores that its results are chosen from"
-        )
-    return expected
+def _of_op(actual: Arrays, expected: Arrays, operands: Arrays) -> Agreement:
+    """An op's results are noise if they are far smaller than its operands, and then grow."""
+    pairs = [pair for pair in zip(actual, expected, strict=True) if has_numbers(pair[1])]
+    made, wanted = zip(*pairs, strict=True)
+    arrays = [each for each in floats(operands) if jax.typeof(each).ndim]
+    return worst(agreements(made, wanted, beside=arrays))

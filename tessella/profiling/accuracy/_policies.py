@@ -65,9 +65,6 @@ def mixed(chosen: Mapping[str, Policy]) -> Policy:
 
 
 def described(policy: Policy) -> str:
-    words = [f"weights {policy.weights}", f"activations {policy.activations}", policy.math_fidelity]
-    words += ["float32 sums"] * bool(policy.fp32_accumulate)
-    words += {True: ["approximate"], False: ["exact functions"], None: []}[policy.approximate]
-    words += ["ttnn's norms"] * (policy.norm == "ttnn")
-    words += [f"other settings in {len(policy.overrides)} scopes"] if policy.overrides else []
-    return ", ".join(filter(None, words))
+    """Returns a line of progress, which only counts the overrides."""
+    whole = dataclasses.replace(policy, overrides=None)
+    return f"{whole!r} with {len(policy.overrides)} overrides" if policy.overrides else repr(whole)

@@ -21,7 +21,6 @@ from tessella.profiling._report import Report
 from tessella.profiling.accuracy import _plots
 from tessella.profiling.accuracy._agreement import checked_pcc
 from tessella.profiling.accuracy._compare import Comparison, compare
-from tessella.profiling.accuracy._policies import described
 from tessella.profiling.accuracy._search import Search, Trial
 from tessella.profiling.accuracy._walk import Traced
 
@@ -36,7 +35,7 @@ class Tuned:
     comparison: Comparison
     """From a full run under that policy."""
     frontier: tuple[Trial, ...]
-    """The `cycles`, `pcc` and `policy` of each trial that no other beats in both, fastest first."""
+    """The `cycles`, `pcc` and `policy` of each trial that is worth its loss, fastest first."""
     _trials: tuple[Trial, ...]
     _min_pcc: float
 
@@ -51,11 +50,11 @@ class Tuned:
         tried = f"of the {len(self._trials)} policies that were tried on {self.report.device}"
         if self.comparison.pcc < self._min_pcc:
             return f"None {tried} reaches a PCC of {self._min_pcc}. The best has {figures}."
-        return f"The fastest {tried} that holds a PCC of {self._min_pcc} has {figures}."
+        return f"The best {tried} that holds a PCC of {self._min_pcc} has {figures}."
 
     def _parts(self) -> list[_sections.Section]:
         rows = [
-            ("*" * (policy == self.policy), cycles, f"{pcc:.6f}", described(policy))
+            ("*" * (policy == self.policy), cycles, f"{pcc:.6f}", repr(policy))
             for cycles, pcc, policy in self.frontier
         ]
         return [self._heading, _sections.Table(("", "cycles", "PCC", "policy"), rows, "lrrl")]
@@ -92,7 +91,10 @@ def tune(
        neighbours under one parent share a level.
     4. It tries the fast forms of functions, and checks the best policy with a full, compiled run.
 
-    The frontier has the `cycles`, `pcc` and `policy` of each trial that no other beats in both.
+    The frontier has the `cycles`, `pcc` and `policy` of each trial that is at least 0.5% faster
+    than all that are more accurate. Overrides must save 2% more, and a further 0.1% each. What an
+    op with XLA's values saves does not count. A policy under which a `while_loop` takes over three
+    times float32's trips, and 50 more, is given up.
 
     Args:
         fn: the model, not yet offloaded. Its Flax modules and named scopes are tuned one by one.
@@ -130,7 +132,7 @@ def tune(
             policy=best.policy,
             report=profile(port(best.policy), chip)(*args, **kwargs),
             comparison=checked[best.policy],
-            frontier=_frontier(trials),
+            frontier=tuple(search.frontier(trials)),
             _trials=trials,
             _min_pcc=least,
         )
@@ -143,11 +145,3 @@ def tune(
 
 def _say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
-
-
-def _frontier(trials: Sequence[Trial]) -> tuple[Trial, ...]:
-    kept: list[Trial] = []
-    for trial in sorted(trials, key=lambda each: (each.cycles, -each.pcc)):
-        if not kept or trial.pcc > kept[-1].pcc:
-            kept.append(trial)
-    return tuple(kept)

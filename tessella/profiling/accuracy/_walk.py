@@ -1,5 +1,6 @@
 """Runs a traced function op by op, so that each kernel can be looked at or replaced."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,31 +8,35 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from tessella._frozen import Frozen
 from tessella._jax_versions import scan_carries
 from tessella.core._arguments import Arguments
 from tessella.core._module_scopes import naming_modules, shown
-from tessella.core._op import Op
 from tessella.core._scope import Settings, settings_of
 from tessella.core.exact._chip import on_host, widened
 from tessella.core.exact._exact import Exact
 from tessella.core.graph import _widened
 from tessella.core.graph._jaxprs import callee, names_of
 from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.profiling.accuracy._kernels import Kernel, Kernels
 
 Arrays = Sequence[Any]
 Scope = tuple[str, ...]
+
+_PATIENCE, _SPARE_TRIPS = 3, 50
+_NUDGE = 2.0**-21
 
 _rounded = jax.jit(lambda x, name: on_host(widened(x), name), static_argnums=1)
 
 
 class Step(Frozen, eq=False):
-    """One call of a kernel that has the chip's values."""
+    """One call of a kernel."""
 
     eqn: Any
-    op: Op
+    kernel: Kernel
     scope: str
     key: tuple[int, ...]
     """The same in each walk that gets there, in whichever branch and trip."""
@@ -44,15 +49,37 @@ class Step(Frozen, eq=False):
 
     def alone(self, operands: Arrays) -> Arrays:
         """On the chip, of float32 operands that are first brought to its formats."""
-        given, own = list(operands), self.eqn.params["op"]
-        kernel = own.kernel if isinstance(own, Exact) else None
-        for i, converts in enumerate(kernel.chip.converts if kernel else ()):
-            if "float" in (name := self.op.operands[i].dtype) and not converts:
+        given, own = list(operands), self.eqn.params.get("op")
+        chip: Any = own.kernel.chip if isinstance(own, Exact) and own.kernel else None
+        for i, converts in enumerate(chip.converts if chip else ()):
+            if "float" in (name := chip.op.operands[i].dtype) and not converts:
                 given[i] = _rounded(given[i], name)
         return list(map(_widened.wide, self.on_chip(_widened.as_declared(given, self.eqn.invars))))
 
 
 Visit = Callable[[Step, Arrays], Arrays]
+
+
+class EndlessLoopError(UnsupportedError):
+    """A loop that ends in float32 does not end in the chip's formats."""
+
+
+@dataclasses.dataclass
+class Loops:
+    """Counts the trips of a run's `while_loop`s, and stops one that goes on far too long."""
+
+    expected: int | None = None
+    """The most trips that any took in float32, if that is known."""
+    longest: int = 0
+
+    def count(self, trips: int) -> None:
+        self.longest = max(self.longest, trips)
+        if self.expected is not None and trips > _PATIENCE * self.expected + _SPARE_TRIPS:
+            raise EndlessLoopError(
+                f"a while_loop had not ended after {trips:,} trips in the chip's formats, and none "
+                f"takes over {self.expected:,} in float32; its tolerance may be finer than those "
+                "formats, so loosen it or bound the number of trips"
+            )
 
 
 class Traced:
@@ -63,7 +90,10 @@ class Traced:
                 "accuracy depends on the data; pass real arrays, and call it outside jit"
             )
         with naming_modules(()):
-            self._closed = jax.make_jaxpr(lambda given: given.apply(fn))(arguments)
+            traced = jax.make_jaxpr(lambda given: given.apply(fn), return_shape=True)
+            self._closed, shapes = traced(arguments)
+        paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(shapes))
+        self.result_names = [f"result{path}" for path in paths]
         eqns = list(nested_equations(self._closed.jaxpr))
         if any(eqn.primitive.name == "shard_map" for eqn in eqns):
             raise UnsupportedError(
@@ -72,13 +102,31 @@ class Traced:
             )
         found = (settings_of(eqn.params["name"]) for eqn in eqns if eqn.primitive.name == "jit")
         self.offloads: list[Settings] = list(filter(None, found))
-        self.has_kernels = any(map(_kernel_of, eqns))
+        self.kernels = Kernels(self._closed.jaxpr)
+        made = (var.aval for eqn in eqns if self.kernels.at(eqn) for var in eqn.outvars)
+        self.computes_floats = any(jnp.issubdtype(each.dtype, jnp.inexact) for each in made)
 
-    def on_chip(self, visit: Visit = Step.on_chip) -> Arrays:
-        return _Walk(_widened.bound, visit).run(self._closed, self._operands)
+    def on_chip(self, visit: Visit = Step.on_chip, loops: Loops | None = None) -> Arrays:
+        walk = _Walk(self.kernels, _widened.bound, visit, loops or Loops())
+        return walk.run(self._closed, self._operands)
 
-    def in_float32(self, visit: Visit = Step.in_float32) -> Arrays:
-        return _Walk(_widened.bound_wide, visit).run(self._closed, self._operands)
+    def in_float32(self, visit: Visit = Step.in_float32, loops: Loops | None = None) -> Arrays:
+        walk = _Walk(self.kernels, _widened.bound_wide, visit, loops or Loops())
+        return walk.run(self._closed, self._operands)
+
+    def nudged(self, loops: Loops) -> Arrays:
+        """Returns the results in float32, from arguments whose last bits have been changed."""
+        rng = np.random.default_rng(0)
+
+        def nudged(x: Any) -> Any:
+            if not jnp.issubdtype(jax.typeof(x).dtype, jnp.floating):
+                return x
+            x = np.asarray(_widened.wide(x))
+            changed = x * (1 - _NUDGE * rng.random(x.shape, np.float32))
+            return jnp.where(x == np.round(x), x, changed)  # whole numbers may be masks or labels
+
+        walk = _Walk(self.kernels, _widened.bound_wide, Step.in_float32, loops)
+        return walk.run(self._closed, list(map(nudged, self._operands)))
 
 
 def floats(arrays: Arrays) -> list[Any]:
@@ -94,17 +142,12 @@ def nested_equations(jaxpr: Any) -> Iterator[Any]:
             yield from nested_equations(body)
 
 
-def _kernel_of(eqn: Any) -> Op | None:
-    own = eqn.params.get("op")
-    if isinstance(own, Exact):
-        return own.kernel.op if own.kernel else None
-    return own if isinstance(own, Op) and not own.only_moves else None
-
-
-class _Walk(Frozen):
+class _Walk(Frozen, eq=False):
+    kernels: Kernels
     bind: Callable[..., Arrays]
     """For all other equations."""
     visit: Visit
+    loops: Loops
 
     def run(self, closed: Any, operands: Arrays, scope: Scope = (), key: Any = ()) -> Arrays:
         places = itertools.count()
@@ -119,16 +162,18 @@ class _Walk(Frozen):
             return self.run(closed, operands, scope, (*key, *places))
 
         own, name = eqn.params.get("op"), eqn.primitive.name
-        if op := _kernel_of(eqn):
-            return self.visit(Step(eqn, op, "/".join(shown(scope)), key), given)
+        if kernel := self.kernels.at(eqn):
+            return self.visit(Step(eqn, kernel, "/".join(shown(scope)), key), given)
         if body := own.body.closed if isinstance(own, Exact) else callee(eqn):
             return call(body, given)
         if name == "cond":
             branches = eqn.params["branches"]
             index = min(max(int(given[0]), 0), len(branches) - 1)
             return call(branches[index], given[1:], index)
-        if name in _LOOPS and _has_floats(eqn) and eqn.params.get("length") != 0:
-            return _LOOPS[name](eqn, given, call)
+        if name == "scan" and _has_floats(eqn) and eqn.params["length"]:
+            return _scanned(eqn, given, call)
+        if name == "while" and _has_floats(eqn):
+            return _repeated(eqn, given, call, self.loops)
         return self.bind(eqn, *given)
 
 
@@ -148,7 +193,7 @@ def _scanned(eqn: Any, given: Arrays, call: Callable[..., Arrays]) -> Arrays:
     return [*state, *map(jnp.stack, zip(*stacked[::step], strict=True))]
 
 
-def _repeated(eqn: Any, given: Arrays, call: Callable[..., Arrays]) -> Arrays:
+def _repeated(eqn: Any, given: Arrays, call: Callable[..., Arrays], loops: Loops) -> Arrays:
     params = eqn.params
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     state = given[second:]
@@ -156,6 +201,7 @@ def _repeated(eqn: Any, given: Arrays, call: Callable[..., Arrays]) -> Arrays:
         (goes_on,) = call(params["cond_jaxpr"], [*given[:first], *state], trip, 0)
         if not jnp.any(goes_on):
             break
+        loops.count(trip + 1)
         made = call(params["body_jaxpr"], [*given[first:second], *state], trip, 1)
         state = list(map(functools.partial(_where, goes_on), made, state))
     return state
@@ -167,6 +213,3 @@ def _where(goes_on: Any, new: Any, old: Any) -> Any:
         return new
     chosen = jax.lax.broadcast_in_dim(goes_on, new.shape, range(rank))
     return jnp.where(chosen, new, jnp.asarray(old, new.dtype))
-
-
-_LOOPS = {"scan": _scanned, "while": _repeated}
