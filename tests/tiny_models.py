@@ -93,6 +93,20 @@ def save_tensors(folder, tensors):
     safetensors.numpy.save_file(arrays, folder / "model.safetensors")
 
 
+def save_shards(folder, pattern="{}.safetensors", index="model.safetensors.index.json"):
+    """Replaces model.safetensors with two shards and their index."""
+    tensors = load_tensors(folder)
+    (folder / "model.safetensors").unlink()
+    files = {name: pattern.format(i % 2) for i, name in enumerate(tensors)}
+    for file in (index, *files.values()):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+    for file in set(files.values()):
+        own = {name: each for name, each in tensors.items() if files[name] == file}
+        safetensors.numpy.save_file(own, folder / file)
+    (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder
+
+
 def save_tokenizer(folder, saved=(), **settings):
     model = {"type": "BPE", "vocab": {letter: i for i, letter in enumerate(LETTERS)}, "merges": []}
     files = {"": {"version": "1.0", "added_tokens": [], "model": model, **dict(saved)}}

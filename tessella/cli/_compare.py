@@ -4,18 +4,21 @@ import argparse
 from typing import Any
 
 import tessella as ts
-from tessella import llm
 from tessella._files import read_text
 from tessella.cli._estimate import DEVICE_HELP, FORMATS_HELP
 from tessella.errors import _ArgumentError
+from tessella.llm._checkpoints import read_model
 from tessella.llm._configs import check_positive
-from tessella.llm._files import extra
+from tessella.llm._files import Checkpoint, extra
 from tessella.llm._formats import Formats
 from tessella.llm._model import checked_tokens
 from tessella.llm._predictions import Predictions, predictions
+from tessella.llm._tokenizer import Tokenizer
+from tessella.llm.architectures._built_in import built_in_or_read
 from tessella.llm.architectures._reading import read_architecture
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._systems import system_of
+from tessella.llm.pricing._estimate import estimate_shapes
 from tessella.llm.serving._programs import Arithmetic
 from tessella.profiling._table import format_cell, format_table
 
@@ -40,15 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     check_positive("--max-tokens", arguments.max_tokens)
-    shapes, system = read_architecture(arguments.model), system_of(arguments.device)
+    checkpoint = Checkpoint(arguments.model)
+    shapes, system = read_architecture(checkpoint), system_of(arguments.device)
     most = min(arguments.max_tokens, shapes.max_positions)
     text, names = _read(arguments.text, most), arguments.formats or _USUAL[system.chip.family]
     context = min(128, shapes.max_positions) if arguments.context is None else arguments.context
     options = {"batch": arguments.batch, "context": context}
-    estimates = [
-        llm.estimate(arguments.model, arguments.device, formats=n, **options) for n in names
-    ]
-    ids = llm.load_tokenizer(arguments.model).encode(text)[:most]
+    estimated = built_in_or_read(checkpoint)
+    estimates = [estimate_shapes(estimated, arguments.device, formats=n, **options) for n in names]
+    ids = Tokenizer(checkpoint).encode(text)[:most]
     if len(ids) < 2:
         raise _ArgumentError(f"{len(ids)} tokens of {arguments.text} predict nothing; give more")
     checked_tokens(ids, shapes.vocabulary, most)
@@ -59,7 +62,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     def predicted(name: str, values: str, ops: Any) -> Predictions:
         deployment = Deployment(shapes, Formats.parse(name, shapes), system, "")
         arithmetic = Arithmetic.of(deployment, values, ops, None)
-        return predictions(llm.load_model(arguments.model, name), arithmetic, ids, bar.update)
+        return predictions(read_model(checkpoint, name), arithmetic, ids, bar.update)
 
     with bar:
         reference = predicted("float32", "xla", ts.reference)

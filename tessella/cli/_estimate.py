@@ -5,8 +5,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tessella import llm
+from tessella.llm._files import Checkpoint
+from tessella.llm.architectures._built_in import built_in_or_read
 from tessella.llm.port._deployment import gibibytes
+from tessella.llm.pricing._estimate import estimate_shapes
 from tessella.profiling._table import format_cell, format_table
 
 DEVICE_HELP = "a card, p150x4 for four, or t3k (default: $TESSELLA_DEVICE or p150)"
@@ -25,9 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    shapes = built_in_or_read(Checkpoint(arguments.model))
     estimates = (
-        llm.estimate(
-            arguments.model,
+        estimate_shapes(
+            shapes,
             device,
             batch=arguments.batch,
             context=arguments.context,

@@ -7,7 +7,9 @@ from typing import Any
 from tessella import llm
 from tessella._integers import ceil_div
 from tessella.cli._estimate import DEVICE_HELP, FORMATS_HELP, cycles_table
+from tessella.llm._checkpoints import read_model
 from tessella.llm._configs import check_positive
+from tessella.llm._files import Checkpoint
 from tessella.llm._formats import Formats
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length
 from tessella.llm._tokenizer import Tokenizer
@@ -36,14 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     check_positive("--max-tokens", arguments.max_tokens)
     sampling, system = _sampling(arguments), system_of(arguments.device)
-    formats = Formats.parse(arguments.formats, shapes := read_architecture(arguments.model))
+    checkpoint = Checkpoint(arguments.model)
+    formats = Formats.parse(arguments.formats, shapes := read_architecture(checkpoint))
     deployment = Deployment(shapes, formats, system, shapes.name)
     deployment.check_fit(deployment.memory(0, 0, 0))  # before anything large is downloaded
-    tokenizer = llm.load_tokenizer(arguments.model)
+    tokenizer = Tokenizer(checkpoint)
     chat = [{"role": "user", "content": arguments.prompt}]
     prompt = tokenizer.encode_chat(chat) if arguments.chat else tokenizer.encode(arguments.prompt)
     check_length(len(prompt), arguments.max_tokens, shapes.max_positions)
-    model = llm.load_model(arguments.model, arguments.formats)
+    model = read_model(checkpoint, arguments.formats)
     stops = model._architecture.stop_tokens + tokenizer._stop_tokens * arguments.chat
     model = dataclasses.replace(model, _architecture=dataclasses.replace(shapes, stop_tokens=stops))
     executor = _executor(arguments, model, len(prompt), sampling)

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from typing import Any
 
-from tessella.llm._files import Source, optional_json
+from tessella.llm._files import Checkpoint, Source, UnreachableError, read_json
 from tessella.llm._formats import Formats
 from tessella.llm._model import Model
 from tessella.llm._tokenizer import Tokenizer
@@ -42,17 +42,25 @@ def load_model(source: Source = DEFAULT_MODEL, formats: Any = "float32") -> Mode
         source: a hub name or a folder.
         formats: a dtype or `vendor`, then any exceptions, as in `vendor,ff1_3=bfloat8_b`.
     """
-    shapes = read_architecture(source)
+    return read_model(Checkpoint(source), formats)
+
+
+def read_model(checkpoint: Checkpoint, formats: Any) -> Model:
+    shapes = read_architecture(checkpoint)
     chosen = Formats.parse(formats, shapes)
-    generation = optional_json(source, "generation_config.json")
-    settings = generation or optional_json(source, "config.json")
-    weights = read_weights(source, shapes, chosen)
+    try:
+        generation = read_json(path) if (path := checkpoint.find("generation_config.json")) else {}
+    except UnreachableError as error:
+        warnings.warn(f"{error}. It is taken to be absent", stacklevel=3)
+        generation = {}
+    settings = generation or checkpoint.config
+    weights = read_weights(checkpoint, shapes, chosen)
     asked = (key for key, idle in _UNAPPLIED.items() if settings.get(key) not in (None, [], idle))
     if unapplied := ", ".join(f"{key}={settings[key]!r:.30}" for key in asked):
         warnings.warn(
-            f"{source} asks for {unapplied} in generating, which Tessella does not "
+            f"{checkpoint.name} asks for {unapplied} in generating, which Tessella does not "
             "apply, so its tokens may differ from Transformers'",
-            stacklevel=2,
+            stacklevel=3,
         )
     stops = stop_tokens(generation) or shapes.stop_tokens
     return Model(weights, dataclasses.replace(shapes, stop_tokens=stops), chosen)
@@ -60,4 +68,4 @@ def load_model(source: Source = DEFAULT_MODEL, formats: Any = "float32") -> Mode
 
 def load_tokenizer(source: Source = DEFAULT_MODEL) -> Tokenizer:
     """A model's tokenizer, from a hub name or a folder with tokenizer.json."""
-    return Tokenizer(source)
+    return Tokenizer(Checkpoint(source))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 import tessella as ts
 from tessella.llm._checkpoints import DEFAULT_MODEL
-from tessella.llm._files import Source, fetch, read_json
+from tessella.llm._files import Checkpoint, Source
 from tessella.llm._formats import Formats
 from tessella.llm._kernels import Kernels
 from tessella.llm._layout import layer_layout, weight_layout
@@ -62,11 +62,12 @@ class GPT2:
 
 def load_gpt2(source: Source = DEFAULT_MODEL) -> GPT2:
     """A GPT-2 in float32, from a hub name or a folder. An `Executor` takes `load_model`'s."""
-    config = read_json(fetch(source, "config.json"))
+    checkpoint = Checkpoint(source)
+    config = checkpoint.config
     settings = Settings(config, str(source))
     settings.require("activation_function", "gelu_new")
     shapes = described(config | {"model_type": settings.require("model_type", "gpt2")}, source)
-    layers, tensors = len(shapes.layers), Tensors(source)
+    layers, tensors = len(shapes.layers), Tensors(checkpoint)
     modules = ["ln_f", *(f"h.{layer}.{part}" for layer in range(layers) for part in _BLOCK_PARTS)]
     names = [_POSITIONS, *(f"{module}.{part}" for module in modules for part in shapes.norm_parts)]
     words, head = map(tensors.read, tensors.ends(_WORDS, is_tied=shapes.is_tied))

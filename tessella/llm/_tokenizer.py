@@ -9,7 +9,7 @@ from typing import Any, SupportsInt
 
 from tessella._files import read_text
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.llm._files import Source, damaged, extra, fetch, is_on_hub, optional_json
+from tessella.llm._files import Checkpoint, damaged, extra, read_json
 
 _JSON_FILES = ("tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens")
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
@@ -19,14 +19,16 @@ _TEMPLATE = "chat_template.jinja"
 class Tokenizer:
     """Get one from `load_tokenizer`."""
 
-    def __init__(self, source: Source) -> None:
-        path, self._source = fetch(source, "tokenizer.json"), source
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        path, self._source = checkpoint.fetch("tokenizer.json"), checkpoint.name
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is absent
-        load = extra("transformers").AutoTokenizer.from_pretrained
+        transformers = extra("transformers")
         with tempfile.TemporaryDirectory() as folder:
-            clean = source if is_on_hub(source) else _in_plain_utf8(path.parent, folder)
+            _copy_in_plain_utf8(checkpoint, folder)
             try:
-                self._tokenizer = load(clean, trust_remote_code=False)
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    folder, config=_named_config(folder, checkpoint.name), trust_remote_code=False
+                )
             except Exception as error:  # the libraries raise no narrower class
                 raise damaged(path, f"{type(error).__name__}: {error}") from None
 
@@ -69,14 +71,23 @@ class Tokenizer:
         return list(self._tokenizer.encode(text, **options))
 
 
-def _in_plain_utf8(source: pathlib.Path, folder: str) -> str:
+def _copy_in_plain_utf8(checkpoint: Checkpoint, folder: str) -> None:
     """Transformers takes no byte-order mark, and checks a config's unrelated keys."""
-    files = {name: optional_json(source, f"{name}.json") for name in _JSON_FILES}
-    config = optional_json(source, "config.json")
-    files["config"] = {key: config[key] for key in _CONFIG_KEYS if config.get(key)}
-    for name, content in files.items():
+    for name in (*_JSON_FILES, "config"):
+        content = read_json(path) if (path := checkpoint.find(f"{name}.json")) else {}
+        if name == "config":
+            content = {key: content[key] for key in _CONFIG_KEYS if content.get(key)}
         pathlib.Path(folder, f"{name}.json").write_text(json.dumps(content), "utf-8")
-    if (template := source / _TEMPLATE).is_file():
+    if template := checkpoint.find(_TEMPLATE):
         text = read_text(template, errors="replace")
         pathlib.Path(folder, _TEMPLATE).write_text(text, "utf-8")
-    return folder
+
+
+def _named_config(folder: str, name: str) -> Any:
+    """Transformers knows a few models' tokenizers by their names, which the copy has lost."""
+    try:
+        config = extra("transformers").AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except ValueError:  # it knows no such model_type
+        return None
+    config.name_or_path = name
+    return config

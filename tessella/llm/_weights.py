@@ -10,7 +10,7 @@ import numpy as np
 
 from tessella.core._conversions import converted
 from tessella.errors import UnsupportedError
-from tessella.llm._files import Source
+from tessella.llm._files import Checkpoint
 from tessella.llm._formats import Formats
 from tessella.llm._kernels import Weights
 from tessella.llm._layout import Weight, weight_layout
@@ -20,13 +20,14 @@ from tessella.llm.architectures._families import FAMILIES
 from tessella.planning import compute_padded_vocab_size
 
 
-def read_weights(source: Source, shapes: Architecture, formats: Formats) -> Weights:
+def read_weights(checkpoint: Checkpoint, shapes: Architecture, formats: Formats) -> Weights:
     """Each is rounded to its format."""
     if shapes.is_quantised:
         raise UnsupportedError(
-            f"{source} has a quantization_config; use unquantised weights, or only estimate"
+            f"{checkpoint.name} has a quantization_config; use unquantised weights, or only "
+            "estimate"
         )
-    tensors = Tensors(source)
+    tensors = Tensors(checkpoint)
     reader = Reader(shapes, tensors.read, tensors.__contains__)
     reader.ends = tensors.ends(reader.ends[0], is_tied=shapes.is_tied)
 

@@ -4,7 +4,7 @@ import os
 import re
 
 from tessella._files import user_path
-from tessella.llm._files import MissingFileError, Source
+from tessella.llm._files import Checkpoint, MissingFileError
 from tessella.llm.architectures._description import Architecture
 from tessella.llm.architectures._reading import described, read_architecture
 
@@ -25,13 +25,13 @@ _KEYS = (
 )
 
 
-def built_in_or_read(source: Source) -> Architecture:
-    """A Llama 3 size, however it is spelt, unless the source is on disk."""
-    typed = str(source).lower().removeprefix("meta-llama/")
+def built_in_or_read(checkpoint: Checkpoint) -> Architecture:
+    """A Llama 3 size, however it is spelt, unless the checkpoint is on disk."""
+    typed = checkpoint.name.lower().removeprefix("meta-llama/")
     name = next((name for name in _LLAMA_3 if _spells(typed, name.lower())), None)
-    if name is None or os.path.exists(user_path(source)):
+    if name is None or os.path.exists(user_path(checkpoint.name)):
         try:
-            return read_architecture(source)
+            return read_architecture(checkpoint)
         except MissingFileError as error:
             raise MissingFileError(f"{error}; built in are {', '.join(_LLAMA_3)}") from error
     config = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}

@@ -1,12 +1,10 @@
 """From a config.json to an `Architecture`."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from tessella._files import user_path
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.llm._files import Source, fetch, read_json
+from tessella.llm._files import Checkpoint, Source
 from tessella.llm.architectures._description import Architecture, Layer
 from tessella.llm.architectures._families import FAMILIES, TEXT_MODELS, Family
 from tessella.llm.architectures._rope import Rope, read_rope
@@ -19,11 +17,8 @@ _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "g
 _REQUIRED = {"is_causal": True, "per_layer_config": {}}
 
 
-def read_architecture(source: Source) -> Architecture:
-    """From a hub name, a folder, or a config.json under any name."""
-    path = user_path(source)
-    config = path if os.path.isfile(path) else fetch(source, "config.json")
-    return described(read_json(config), source)
+def read_architecture(checkpoint: Checkpoint) -> Architecture:
+    return described(checkpoint.config, checkpoint.name)
 
 
 def described(config: Mapping[str, Any], source: Source) -> Architecture:

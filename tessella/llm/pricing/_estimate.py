@@ -7,10 +7,11 @@ from tessella._integers import ceil_div
 from tessella.chips._description import DeviceLike
 from tessella.errors import TileMemoryError, _ArgumentError
 from tessella.llm._configs import check_positive
-from tessella.llm._files import Source
+from tessella.llm._files import Checkpoint, Source
 from tessella.llm._formats import Formats
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length, plan_prefill
 from tessella.llm.architectures._built_in import built_in_or_read
+from tessella.llm.architectures._description import Architecture
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._matmuls import prefetches
 from tessella.llm.port._systems import system_of
@@ -81,7 +82,20 @@ def estimate(
         device_sampling: if False, the logits go to the host. By default they do on one or two
             chips, as in the vendor's deployments (tt-metal's pull request 47342).
     """
-    shapes, system = built_in_or_read(source), system_of(device)
+    shapes = built_in_or_read(Checkpoint(source))
+    return estimate_shapes(shapes, device, batch, context, formats, dram_readers, device_sampling)
+
+
+def estimate_shapes(
+    shapes: Architecture,
+    device: DeviceLike,
+    batch: int,
+    context: int,
+    formats: Any,
+    dram_readers: int = 1,
+    device_sampling: bool | None = None,
+) -> Estimate:
+    system = system_of(device)
     check_positive("batch", batch)
     check_positive("context", context)
     if context > shapes.max_positions:
