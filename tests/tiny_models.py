@@ -72,6 +72,33 @@ CONFIGS = {
     | {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 4, "swiglu_limit": 2.0},
 }
 
+PENALTY = {"repetition_penalty": 1.1}
+SAMPLED = {"temperature": 0.7, "top_k": 8, "top_p": 0.95}
+SAMPLED_SETTINGS = {"repetition_penalty": 3.0, "min_p": 0.1, "suppress_tokens": [3]}
+GENERATIONS = {
+    "penalty": (PENALTY | {"do_sample": True, "temperature": 5.0, "top_k": 3}, {}),
+    "reward": ({"repetition_penalty": 0.6}, {}),
+    "penalty in the config": (None, {"repetition_penalty": 1.5}),
+    "the config's are ignored": ({}, {"repetition_penalty": 1.5, "eos_token_id": 21}),
+    "no repeated token": ({"no_repeat_ngram_size": 1}, {}),
+    "no repeated pair": ({"no_repeat_ngram_size": 2}, {}),
+    "bad words": ({"bad_words_ids": [[22, 3], [3, 17], [16], [21]], "eos_token_id": 21}, {}),
+    "biases": ({"sequence_bias": [[[5], 9.0], [[5], 1.5], [[27, 3], -4.0]]} | PENALTY, {}),
+    "min_length": ({"min_length": 13, "eos_token_id": [21, 39, 99]}, {}),
+    "min_new_tokens": ({"min_new_tokens": 3, "min_length": 20, "eos_token_id": [21, 3]}, {}),
+    "forced": ({"forced_bos_token_id": 4, "forced_eos_token_id": [7, 2]}, {}),
+    "suppressed": ({"suppress_tokens": [39, 99], "begin_suppress_tokens": [3]}, {}),
+    "suppressed after forced": ({"forced_bos_token_id": 3, "begin_suppress_tokens": [3, 16]}, {}),
+    "idle": ({"num_beams": 1, "typical_p": 0.2, "max_length": 5, "renormalize_logits": True}, {}),
+    "a window that is not outgrown": (None, {"sliding_window": 20}),
+    "a window with no cache": ({"use_cache": False}, {"sliding_window": 4}),
+    "a window on no layer": (None, {"sliding_window": 4, "layer_types": ["full_attention"] * 2}),
+}
+"""For each case, the llama's generation config if it has one, and more keys for its config."""
+GENERATION_PROMPTS = [TOKENS[:9], TOKENS[3:4], TOKENS[5:7]]
+RESTARTED = PENALTY | {"begin_suppress_tokens": list(range(1, VOCABULARY))}
+"""For phi3, whose request is prefilled again on the way."""
+
 
 def save_model(folder, name="llama", **settings):
     config, random = CONFIGS[name], np.random.default_rng(0)
@@ -85,6 +112,13 @@ def save_model(folder, name="llama", **settings):
     folder.mkdir(parents=True, exist_ok=True)
     save_tensors(folder, weights)
     (folder / "config.json").write_text(json.dumps(config | settings, indent=1))
+    return folder
+
+
+def save_generating_model(folder, generation, settings=(), name="llama"):
+    save_model(folder, name, **dict(settings))
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
     return folder
 
 

@@ -1,5 +1,9 @@
-"""Writes data/transformers_logits.npz. It needs PyTorch, which the tests do not."""
+"""Writes data/transformers_logits.npz and data/transformers_generation.json.
 
+It needs PyTorch, which the tests do not.
+"""
+
+import json
 import pathlib
 import tempfile
 
@@ -7,7 +11,19 @@ import numpy as np
 import torch
 import transformers
 
-from tiny_models import CONFIGS, TOKENS, save_model
+from tiny_models import (
+    CONFIGS,
+    GENERATION_PROMPTS,
+    GENERATIONS,
+    RESTARTED,
+    SAMPLED,
+    SAMPLED_SETTINGS,
+    TOKENS,
+    save_generating_model,
+    save_model,
+)
+
+DATA = pathlib.Path(__file__).parent / "data"
 
 found = {}
 for name in CONFIGS:
@@ -26,4 +42,31 @@ for name in CONFIGS:
         mask = torch.ones_like(prompt)
         found[f"{name} tokens"] = model.generate(prompt, attention_mask=mask, **options)[0, 9:]
         found[name] = model(torch.tensor([TOKENS])).logits[0, -4:]
-np.savez_compressed(pathlib.Path(__file__).parent / "data/transformers_logits.npz", **found)
+np.savez_compressed(DATA / "transformers_logits.npz", **found)
+
+
+def generated(ids, *checkpoint, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            save_generating_model(pathlib.Path(folder), *checkpoint),
+            dtype=torch.float32,
+            attn_implementation="eager",
+        )
+        prompt = torch.tensor([ids])
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+
+def greedy(ids, *checkpoint):
+    return generated(ids, *checkpoint, max_new_tokens=12, do_sample=False)[0, len(ids) :].tolist()
+
+
+cases = {
+    name: [greedy(ids, *checkpoint) for ids in GENERATION_PROMPTS]
+    for name, checkpoint in GENERATIONS.items()
+}
+cases["restarted"] = greedy(TOKENS[:9], RESTARTED, {}, "phi3")
+options = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True}
+(scores,) = generated(TOKENS, SAMPLED_SETTINGS, max_new_tokens=1, **options, **SAMPLED).scores
+cases["shares"] = [round(share, 4) for share in scores[0].softmax(0).tolist()]
+lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in cases.items())
+(DATA / "transformers_generation.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -7,17 +7,19 @@ from typing import Any
 from tessella import llm
 from tessella._integers import ceil_div
 from tessella.cli._estimate import DEVICE_HELP, FORMATS_HELP, cycles_table
-from tessella.llm._checkpoints import read_model
 from tessella.llm._configs import check_positive
 from tessella.llm._files import Checkpoint
 from tessella.llm._formats import Formats
+from tessella.llm._generation import read_generation
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length
 from tessella.llm._tokenizer import Tokenizer
+from tessella.llm._weights import read_weights
 from tessella.llm.architectures._reading import read_architecture
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._systems import system_of
 from tessella.llm.pricing._estimate import BLOCK_SIZE
 from tessella.llm.serving._generator import check_finite, check_length
+from tessella.llm.serving._sampling import is_greedy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +48,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     chat = [{"role": "user", "content": arguments.prompt}]
     prompt = tokenizer.encode_chat(chat) if arguments.chat else tokenizer.encode(arguments.prompt)
     check_length(len(prompt), arguments.max_tokens, shapes.max_positions)
-    model = read_model(checkpoint, arguments.formats)
-    stops = model._architecture.stop_tokens + tokenizer._stop_tokens * arguments.chat
-    model = dataclasses.replace(model, _architecture=dataclasses.replace(shapes, stop_tokens=stops))
+    generation = read_generation(checkpoint, shapes)
+    generation.check(len(prompt) + arguments.max_tokens - 1, is_greedy=is_greedy(sampling))
+    if arguments.chat:
+        stops = generation.stop_tokens + tokenizer._stop_tokens
+        generation = dataclasses.replace(generation, stop_tokens=stops)
+    model = llm.Model(read_weights(checkpoint, shapes, formats), shapes, formats, generation)
     executor = _executor(arguments, model, len(prompt), sampling)
     generator = llm.Generator(executor, progress=not arguments.json)
     request = generator.submit(prompt, arguments.max_tokens, sampling)

@@ -1,27 +1,16 @@
 """Loads models and tokenizers, from the Hugging Face hub or from a folder."""
 
-import dataclasses
-import warnings
 from typing import Any
 
-from tessella.llm._files import Checkpoint, Source, UnreachableError, read_json
+from tessella.llm._files import Checkpoint, Source
 from tessella.llm._formats import Formats
+from tessella.llm._generation import read_generation
 from tessella.llm._model import Model
 from tessella.llm._tokenizer import Tokenizer
 from tessella.llm._weights import read_weights
-from tessella.llm.architectures._reading import read_architecture, stop_tokens
+from tessella.llm.architectures._reading import read_architecture
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
-
-_UNAPPLIED = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "num_beams"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), ()),
-    **dict.fromkeys(("sequence_bias", "stop_strings", "exponential_decay_length_penalty"), ()),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
-    "guidance_scale": 1,
-}
-"""What would change Transformers' greedy tokens, unless it has this value."""
 
 
 def load_model(source: Source = DEFAULT_MODEL, formats: Any = "float32") -> Model:
@@ -37,6 +26,8 @@ def load_model(source: Source = DEFAULT_MODEL, formats: Any = "float32") -> Mode
     - Gemma 3's `final_logit_softcapping` is applied, though Transformers' multimodal wrapper
       omits it.
     - A stored `lm_head.weight` is the head, even if the config says that it is tied.
+    - The settings in generation_config.json are followed, or refused when a token is asked for.
+      Only `Sampling` decides the temperature, `top_k` and `top_p`.
 
     Args:
         source: a hub name or a folder.
@@ -48,22 +39,8 @@ def load_model(source: Source = DEFAULT_MODEL, formats: Any = "float32") -> Mode
 def read_model(checkpoint: Checkpoint, formats: Any) -> Model:
     shapes = read_architecture(checkpoint)
     chosen = Formats.parse(formats, shapes)
-    try:
-        generation = read_json(path) if (path := checkpoint.find("generation_config.json")) else {}
-    except UnreachableError as error:
-        warnings.warn(f"{error}. It is taken to be absent", stacklevel=3)
-        generation = {}
-    settings = generation or checkpoint.config
-    weights = read_weights(checkpoint, shapes, chosen)
-    asked = (key for key, idle in _UNAPPLIED.items() if settings.get(key) not in (None, [], idle))
-    if unapplied := ", ".join(f"{key}={settings[key]!r:.30}" for key in asked):
-        warnings.warn(
-            f"{checkpoint.name} asks for {unapplied} in generating, which Tessella does not "
-            "apply, so its tokens may differ from Transformers'",
-            stacklevel=3,
-        )
-    stops = stop_tokens(generation) or shapes.stop_tokens
-    return Model(weights, dataclasses.replace(shapes, stop_tokens=stops), chosen)
+    generation = read_generation(checkpoint, shapes)
+    return Model(read_weights(checkpoint, shapes, chosen), shapes, chosen, generation)
 
 
 def load_tokenizer(source: Source = DEFAULT_MODEL) -> Tokenizer:

@@ -14,6 +14,7 @@ from tessella.errors import _ArgumentError
 from tessella.llm._attention import Places
 from tessella.llm._decoder import hidden_states, logits_of
 from tessella.llm._formats import Formats
+from tessella.llm._generation import Generation
 from tessella.llm._kernels import Kernels, Weights
 from tessella.llm.architectures._description import Architecture, Stage
 
@@ -27,6 +28,9 @@ class Model:
     """As `_layout.weight_layout` has them."""
     _architecture: Architecture = dataclasses.field(repr=False, metadata={"static": True})
     _formats: Formats = dataclasses.field(metadata={"static": True})
+    _generation: Generation = dataclasses.field(
+        default=Generation(), repr=False, metadata={"static": True}
+    )
 
     def __call__(self, tokens: ArrayLike, *, ops: ModuleType = ts) -> jax.Array:
         """Float32 logits [..., length, vocabulary] for ids [..., length], with no cache.

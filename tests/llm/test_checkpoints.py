@@ -101,20 +101,6 @@ def test_experts_in_two_tensors(tmp_path):
     chex.assert_trees_all_equal(llm.load_model(tmp_path), wanted)
 
 
-def test_a_generation_setting_that_is_not_applied_is_named(tmp_path):
-    path = save_model(tmp_path) / "generation_config.json"
-    path.write_text(json.dumps({"repetition_penalty": 1.0, "suppress_tokens": [], "top_k": 3}))
-    llm.load_model(tmp_path)
-    path.write_text(json.dumps({"repetition_penalty": 1.1}))
-    with pytest.warns(UserWarning, match=r"repetition_penalty=1\.1"):
-        llm.load_model(tmp_path)
-    path.unlink()
-    config = path.with_name("config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"repetition_penalty": 1.5}))
-    with pytest.warns(UserWarning, match=r"repetition_penalty=1\.5"):
-        llm.load_model(tmp_path)
-
-
 def test_a_hub_that_does_not_answer_is_not_taken_for_no_file(tmp_path, monkeypatch):
     def download(source, name):
         if name == "generation_config.json":

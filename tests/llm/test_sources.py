@@ -201,6 +201,23 @@ def test_another_file_that_the_hub_refuses_is_named(hub, tmp_path, capsys, name)
     assert f"its {name} (" in line and "403" in line and INDEX not in line
 
 
+def test_a_generation_config_that_the_hub_refuses_stops_generating(hub, tmp_path):
+    hub.push(save_tokenizer(save_model(tmp_path / "model")))
+    hub.failures["generation_config.json"] = 500
+    with pytest.warns(UserWarning, match=r"its generation_config\.json .*500"):
+        model = llm.load_model(NAME)
+    with pytest.raises(ts.TessellaError, match="load the model again"):
+        model._generation.check(1, is_greedy=True)
+
+
+def test_generate_refuses_a_setting_before_the_weights_are_downloaded(hub, tmp_path, capsys):
+    hub.push(save_tokenizer(save_model(tmp_path / "model", num_beams=4)))
+    line = error_line(capsys, "generate", NAME, "--prompt", "a")
+    assert "num_beams=4" in line and f"hf download {NAME}" in line
+    cached = {path.name for path in (tmp_path / "cache").glob("*/snapshots/*/*")}
+    assert "config.json" in cached and "model.safetensors" not in cached
+
+
 @pytest.mark.parametrize("is_on_hub", [False, True])
 @pytest.mark.parametrize(
     ("named", "shards"),

@@ -53,7 +53,6 @@ class Architecture(Frozen, kw_only=True):
     is_tied: bool = False
     biased: tuple[str, ...] = ()
     """The matmuls that add a bias."""
-    stop_tokens: tuple[int, ...] = ()
     norm: str = "rms_norm"
     has_head_norms: bool = False
     """On the queries and the keys."""

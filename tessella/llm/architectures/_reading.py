@@ -11,7 +11,7 @@ from tessella.llm.architectures._rope import Rope, read_rope
 from tessella.llm.architectures._settings import Settings
 
 _MOST_LAYERS = 1024
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 _REQUIRED = {"is_causal": True, "per_layer_config": {}}
@@ -58,7 +58,6 @@ def described(config: Mapping[str, Any], source: Source) -> Architecture:
         eps=settings.get("rms_norm_eps", float),
         is_tied=settings.get("tie_word_embeddings", bool, False),
         biased=sum(flagged, family.always_biased),
-        stop_tokens=stop_tokens(config),
         embedding_scale=width**0.5 if family.scales_embedding else 1.0,
         score_scale=(optional("query_pre_attn_scalar") or size) ** -0.5,
         score_cap=optional("attn_logit_softcapping"),
@@ -72,9 +71,22 @@ def described(config: Mapping[str, Any], source: Source) -> Architecture:
     )
 
 
-def stop_tokens(config: Mapping[str, Any]) -> tuple[int, ...]:
-    ids = config.get("eos_token_id")
-    return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int)
+def cache_windows(checkpoint: Checkpoint, shapes: Architecture) -> dict[str, int]:
+    """Returns the keys that Transformers' model ignores, but by which `generate` cuts its cache."""
+    _, config = _text_model(checkpoint.config, checkpoint.name)
+    family, kinds = FAMILIES[shapes.family], config.get("layer_types")
+    if not isinstance(kinds, list):
+        if family.full_every or family.reads("max_window_layers") or shapes.layers[0].window:
+            return {}  # each layer then has a kind, which the model follows too
+        kinds = [_SLIDING, _CHUNKED]
+    keys = ["attention_chunk_size"] if _CHUNKED in kinds else []
+    if _SLIDING in kinds and not family.reads("sliding_window"):
+        keys.append("sliding_window")
+    return {key: int(config[key]) for key in keys if _is_size(config.get(key))}
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < 2**63
 
 
 def _text_model(config: Mapping[str, Any], source: str) -> tuple[str, Mapping[str, Any]]:
@@ -85,7 +97,7 @@ def _text_model(config: Mapping[str, Any], source: str) -> tuple[str, Mapping[st
         )
     if kind in FAMILIES:
         return kind, config
-    shared = ("eos_token_id", "tie_word_embeddings", "quantization_config")
+    shared = ("tie_word_embeddings", "quantization_config")
     outer = {key: config[key] for key in shared if config.get(key) is not None}
     return TEXT_MODELS[kind], Settings(config, source).get("text_config", dict, {}) | outer
 

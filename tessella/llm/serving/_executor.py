@@ -20,6 +20,7 @@ from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.llm import _configs
 from tessella.llm._configs import Llama3ExecutorConfig, PageTableLayout
 from tessella.llm._errors import _OrderError
+from tessella.llm._generation import Generation
 from tessella.llm._model import Model, checked_tokens
 from tessella.llm._prefill_plan import CHUNK_UNIT, Wave, chunk_length, plan_prefill
 from tessella.llm._step import POOL_SPEC, step_inputs
@@ -30,7 +31,14 @@ from tessella.llm.pricing._estimate import MOST_SLOTS
 from tessella.llm.serving import _programs
 from tessella.llm.serving._kv_cache import KVCache, live_entries
 from tessella.llm.serving._locking import exclusive
-from tessella.llm.serving._sampling import Sampling, checked_sampling, settings_of, variant_for
+from tessella.llm.serving._logit_rules import adjust, check_applicable
+from tessella.llm.serving._sampling import (
+    Sampling,
+    checked_sampling,
+    is_greedy,
+    settings_of,
+    variant_for,
+)
 from tessella.llm.serving._traces import Key, Traces, warmup_keys
 
 
@@ -94,7 +102,9 @@ class Executor:
         self._deployment = Deployment(
             shapes, formats, system, shapes.name, cache_in_l1=in_l1 and bool(system.chip.grid)
         )
-        self._model, self._config, self._mesh = model, config, mesh
+        # A step does not depend on how tokens are picked, so that is kept out of jit's key.
+        self._model = dataclasses.replace(model, _generation=Generation())
+        self._generation, self._config, self._mesh = model._generation, config, mesh
         self._arithmetic = _programs.Arithmetic.of(self._deployment, values, ops, mesh)
         self._slots, self._longest, self._chunk = max_batch_size, longest, max_prefill_chunk_size
         batches = not config.device_sampling_enabled or (
@@ -186,6 +196,8 @@ class Executor:
     ) -> np.ndarray:
         """Each prompt's next logits, or with `sampling` its next token.
 
+        The logits are the model's own. Only a token is subject to the checkpoint's penalties.
+
         Args:
             page_table: for each prompt, its blocks in order.
             cached: how many tokens of each are in the cache already, in whole blocks. A prompt
@@ -251,12 +263,16 @@ class Executor:
         program = self._traces.program(key._replace(variant=None))
         logits, cache.pools = program(self._model, cache.pools, inputs)
         self._unpriced[spent] += 1
+        for ids, start, _, blocks in rows:
+            cache._record(ids, start, blocks)
         if key.variant is None:
             return np.asarray(logits)[: len(rows), : self._deployment.shapes.vocabulary]
-        tokens = self._traces.program(key)(
-            np.asarray(logits), inputs[1].ends, settings_of(sampling, key.rows)
-        )
-        return np.asarray(tokens)[: len(rows)]
+        scores, ends = np.array(logits), inputs[1].ends
+        for row, (*_, blocks) in enumerate(rows):
+            ids = cache._ids_before(ends[row], blocks)
+            adjust(self._generation, scores[row], ids, sampling[row])
+        settings = settings_of(sampling, key.rows, self._generation.min_p)
+        return np.asarray(self._traces.program(key)(scores, ends, settings))[: len(rows)]
 
     def _waves(
         self, ends: Sequence[int], starts: Sequence[int], sampling: Sequence[Sampling] | None
@@ -314,8 +330,9 @@ class Executor:
                 raise _ArgumentError("sampling needs device_sampling_enabled; or take the logits")
             if not isinstance(sampling, Sequence) or len(sampling) != len(ends):
                 raise _ArgumentError(f"sampling is {sampling!r}; give a list of {len(ends)}")
-            for each in sampling:
-                checked_sampling(each)
+            for each, end in zip(sampling, ends, strict=True):
+                self._generation.check(end, is_greedy=is_greedy(checked_sampling(each)))
+                check_applicable(self._generation, each)
         return live_entries(table, starts, ends, self._blocks, self._block_size)
 
     def _require(self, action: str, *states: str) -> None:

@@ -11,8 +11,15 @@ from tessella.llm._configs import check_exactly, check_positive
 from tessella.llm._errors import CacheFullError, TraceCoverageError
 from tessella.llm.serving._executor import Executor
 from tessella.llm.serving._locking import exclusive
+from tessella.llm.serving._logit_rules import RequestSampling, adjust
 from tessella.llm.serving._programs import compile_sampler
-from tessella.llm.serving._sampling import Sampling, checked_sampling, settings_of, variant_for
+from tessella.llm.serving._sampling import (
+    Sampling,
+    checked_sampling,
+    is_greedy,
+    settings_of,
+    variant_for,
+)
 
 _GREEDY = Sampling()
 
@@ -107,7 +114,7 @@ class Generator:
 
     def _advance(self, requests: list[Request]) -> None:
         executor, table = self._executor, [self._running[request] for request in requests]
-        sampling = self._on_device([request.sampling for request in requests])
+        sampling = self._on_device([_sampling_of(request) for request in requests])
         if not self._needs_prefill(requests[0]):
             tokens = [request.tokens[-1] for request in requests]
             positions = [_length(request) - 1 for request in requests]
@@ -121,16 +128,18 @@ class Generator:
                 self._finish(request, "error")
                 continue
             request.tokens.append(token)
-            if token in executor._deployment.shapes.stop_tokens:
+            if token in executor._generation.stop_tokens:
                 self._finish(request, "stop")
             elif len(request.tokens) == request.max_tokens:
                 self._finish(request, "length")
 
     def _sample_on_host(self, request: Request, logits: np.ndarray) -> int:
         padding = self._executor._model._weights["head"].shape[-1] - len(logits)
-        inputs = np.pad(logits, (0, padding))[None], np.array([_length(request)], np.int32)
+        scores, rules = np.pad(logits, (0, padding)), self._executor._generation
+        adjust(rules, scores, np.array(request.prompt + request.tokens), _sampling_of(request))
+        inputs = scores[None], np.array([_length(request)], np.int32)
         sampler = self._host_samplers[variant_for([request.sampling])]
-        return int(np.asarray(sampler(*inputs, settings_of([request.sampling], 1)))[0])
+        return int(np.asarray(sampler(*inputs, settings_of([request.sampling], 1, rules.min_p)))[0])
 
     def _on_device(self, sampling: list[Sampling]) -> list[Sampling] | None:
         return None if self._host_samplers else sampling
@@ -142,6 +151,7 @@ class Generator:
         ids = executor._checked_prompt(prompt).tolist()
         request = Request(ids, max_tokens, checked_sampling(sampling))
         check_length(len(ids), max_tokens, executor._longest)
+        executor._generation.check(len(ids) + max_tokens - 1, is_greedy=is_greedy(sampling))
         if (needed := self._blocks_for(request)) > executor._blocks:
             raise CacheFullError(
                 f"the request needs {needed} blocks, and the whole cache has {executor._blocks}; "
@@ -188,9 +198,18 @@ def check_length(prompt: int, max_tokens: int, longest: int) -> None:
 def check_finite(request: Request) -> None:
     if request.finish_reason == "error":
         raise _ArgumentError(
-            f"the logits after {_length(request)} tokens are not finite; check the weights, or use "
-            "wider formats"
+            f"the logits after {_length(request)} tokens are not finite; check the weights and "
+            "that the checkpoint does not ban every token, or use wider formats"
         )
+
+
+def _sampling_of(request: Request) -> Sampling:
+    chosen = {
+        field.name: getattr(request.sampling, field.name) for field in dataclasses.fields(Sampling)
+    }
+    return RequestSampling(
+        **chosen, prompt_length=len(request.prompt), max_tokens=request.max_tokens
+    )
 
 
 def _length(request: Request) -> int:

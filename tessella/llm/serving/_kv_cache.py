@@ -28,6 +28,17 @@ class KVCache:
         self.pools: tuple[jax.Array, ...] = tuple(
             jnp.zeros(shape, dtype, device=sharding) for _ in "kv"
         )
+        # Penalties depend on the earlier tokens, which decode is not given again.
+        self._ids = np.full((blocks, block_size), -1, np.int32)
+
+    def _record(self, ids: Sequence[int], start: int, blocks: Sequence[int]) -> None:
+        columns, offsets = np.divmod(start + np.arange(len(ids)), self._ids.shape[1])
+        self._ids[np.asarray(blocks)[columns], offsets] = ids
+
+    def _ids_before(self, end: int, blocks: Sequence[int]) -> np.ndarray:
+        """Returns a request's tokens, without any position that was never written."""
+        ids: np.ndarray = self._ids[blocks].ravel()[:end]
+        return ids[ids >= 0]
 
 
 def live_entries(

@@ -17,6 +17,8 @@ from tessella.errors import _ArgumentError
 class Sampling:
     """How one request picks its tokens. The default is greedy.
 
+    The checkpoint's own penalties and bans, such as `repetition_penalty`, come first.
+
     Args:
         top_k: keeps so many of the likeliest tokens, or all if it is 0.
         top_p: of those, keeps the fewest that have this share of their probability.
@@ -44,15 +46,21 @@ def checked_sampling(sampling: object) -> Sampling:
     return sampling
 
 
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature == 0 or sampling.top_k == 1
+
+
 def variant_for(samplings: Sequence[Sampling]) -> str:
-    is_greedy = all(each.temperature == 0 or each.top_k == 1 for each in samplings)
-    return "argmax" if is_greedy else "top_k"
+    return "argmax" if all(map(is_greedy, samplings)) else "top_k"
 
 
-def settings_of(samplings: Sequence[Sampling], rows: int) -> dict[str, np.ndarray]:
+def settings_of(
+    samplings: Sequence[Sampling], rows: int, min_p: float = 0.0
+) -> dict[str, np.ndarray]:
     padded = [*samplings, *[Sampling()] * (rows - len(samplings))]
     kinds = {"temperature": np.float32, "top_k": np.int32, "top_p": np.float32, "seed": np.int32}
-    return {name: np.array([getattr(s, name) for s in padded], kinds[name]) for name in kinds}
+    settings = {name: np.array([getattr(s, name) for s in padded], kinds[name]) for name in kinds}
+    return settings | {"min_p": np.full(rows, min_p, np.float32)}
 
 
 def sample(
@@ -79,6 +87,7 @@ def _draw(
     top_k: jax.Array,
     top_p: jax.Array,
     seed: jax.Array,
+    min_p: jax.Array,
 ) -> jax.Array:
     order, ranks = jnp.argsort(-logits), np.arange(len(logits), dtype=np.int32)
     top_k = jnp.where(temperature > 0, top_k, 1)
@@ -86,6 +95,7 @@ def _draw(
     scaled = jnp.where((top_k == 0) | (ranks < top_k), scaled, -np.inf)
     shares = jax.nn.softmax(scaled)
     is_kept = (shares.cumsum() - shares < top_p) | (top_p == 1) | (ranks == 0)
+    is_kept &= shares >= min_p * shares[0]
     key = jax.random.fold_in(jax.random.key(seed), position)
     # The noise goes with the id, so that two near-equal logits changing places changes no draw.
     noise = jax.random.gumbel(key, logits.shape, np.float32)[order]
