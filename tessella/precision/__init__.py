@@ -4,7 +4,7 @@ from tessella.arrays._quantized import Quantized, Quantizer
 from tessella.ops.quantize._api import quantize
 from tessella.precision._collectives import all_gather_params, all_reduce_grads
 from tessella.precision._config import MixedPrecisionConfig
-from tessella.precision._delayed import DelayedState, Scaling, init_scaling, update_scaling
+from tessella.precision._delayed import Scaling, init_scaling, update_scaling
 from tessella.precision._loss_scaling import LossScaleState, loss_scaling
 from tessella.precision._matmul import attention, matmul, norm_dense
 from tessella.precision._recipes import (
@@ -26,6 +26,7 @@ from tessella.precision._recipes import (
     fp32,
 )
 from tessella.precision._saving import state_from_json, state_to_json
+from tessella.precision._state import DelayedState
 
 __all__ = [
     "RECIPES",

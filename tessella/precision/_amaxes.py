@@ -1,102 +1,102 @@
 """A gradient that carries an amax, and from whose sums the largest amax can be read.
 
 JAX adds the gradients of a state that is used more than once, as over microbatches, and a user may
-average them or take their maximum. The scale's gradient is the plain amax. The history's has:
+average them or take their maximum. The scale's gradient is the plain amax. Beside it is a *sketch*:
+a small copy of the amax, where a real history has 0, and then cells of two floats each.
 
-- First, the amax's square, where a real history has 0.
-- Then buckets by size. A use puts a steep power of its amax, and the next power, into its own.
+A use puts a weight, and that weight times its amax, into one cell of each of a few tables. However
+the uses are merged, a cell's ratio is at most the largest amax, and is that amax if it outweighs
+the rest of its cell. So the largest ratio is the answer.
 
-The sums of two powers give the larger of two amaxes exactly. Among more, the steeper the powers,
-the more the largest outweighs the others.
-
-All are positive, so a maximum keeps the largest use's, and small, so they add little to a norm.
+A table divides some octaves among its cells and then starts again, and weights rise steeply across
+a cell. A wide table bounds the error, and the narrow ones part amaxes that are close. Weights are
+powers of two, so a product is exact, and are at most 1, so they add little to a norm.
 """
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tessella.ops.quantize._op import Quantize
 
-_OCTAVES = 64
-"""The buckets span so many, around 1."""
-_WEIGHT_OCTAVES = 110
-"""What float32 has below 1, less room for averaging."""
-_SHRUNK = 2.0**-20
-_MOST_USES = 2.0**20
-_ROUNDING = 2.0**-18
-_NEGLIGIBLE = 2.0**-7
+_OCTAVES = np.array([64, 4.31, 0.713, 0.0233], np.float32)
+"""What each table spans. None divides another, so amaxes that meet in one are apart in the next."""
+_NARROW_SHARES = np.array([5, 3, 2]) / 32
+"""The part of the cells that each table after the first has."""
+_WEIGHT_OCTAVES = 100
+_LEAST_WEIGHT = 2.0**-112
+"""Averaging may take a weight down to this. Under it, a part of a sum may have underflowed."""
+_COPY = 2.0**-12
+_SHORTEST = 7
+"""A shorter history has too few cells, and holds the amax's square."""
+_ROOT = 2.0**-20
+"""This shrinks the amax before it is squared."""
 
 
-class Bucketed(Quantize, kw_only=True):
+class AmaxGradient(Quantize, kw_only=True):
     """A state's gradient for an amax. It is bookkeeping, which no chip would do."""
 
-    length: int
+    lengths: tuple[int, ...]
     share: float
 
     def xla_values(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        (amax,), count = operands, _count(self.length)
-        parts = [jnp.square(amax * _SHRUNK)[None]]
-        if count:
-            bucket = jnp.floor((jnp.log2(amax) / _OCTAVES + 0.5) * count).clip(0, count - 1)
-            part = amax / _ceiling(bucket, count)
-            weight = part.clip(2 ** (-_OCTAVES / count), 1) ** _power(count)
-            own = jnp.arange(count, dtype=jnp.float32) == bucket
-            parts += [jnp.where(own, weight, 0), jnp.where(own, weight * part, 0)]
-        history = jnp.pad(jnp.concatenate(parts), (0, self.length - 1 - 2 * count))
-        return [x if self.share == 1 else x * self.share for x in (amax, history)]
+        (amax,) = operands
+        leaves = [amax, *(_sketch(amax, length) for length in self.lengths)]
+        return [leaf if self.share == 1 else leaf * self.share for leaf in leaves]
 
 
-def _count(length: int) -> int:
-    """One bucket would be too wide for a steep power."""
-    return (length - 1) // 2 if length > 4 else 0
+def _sketch(amax: jax.Array, length: int) -> jax.Array:
+    if length < _SHORTEST:
+        return jnp.pad(jnp.square(amax * _ROOT)[None], (0, length - 1))
+    count = (length - 1) // 2
+    narrow = (_NARROW_SHARES * count).astype(int)
+    sizes = np.array([count - narrow.sum(), *narrow], np.float32)
+    sizes, octaves = sizes[sizes > 0], _OCTAVES[sizes > 0]
+
+    octave = jnp.log2(jnp.where(amax > 0, amax, 1)).clip(-128, 128)
+    places = octave * (sizes / octaves)
+    cells = (jnp.floor(places) % sizes + (sizes.cumsum() - sizes)).astype(jnp.int32)
+    # A small amax has less steep weights, or its products would underflow.
+    steepness = (_WEIGHT_OCTAVES + octave.clip(max=0)).clip(0)
+    halvings = ((1 - places % 1) * steepness).astype(jnp.int32)
+    weights = jnp.where(amax > 0, ((127 - halvings) << 23).view(jnp.float32), 0)
+
+    is_own = cells[:, None] == jnp.arange(count, dtype=jnp.int32)[None]
+    spread = jnp.where(is_own, weights[:, None], 0).sum(0)
+    parts = [(amax * _COPY)[None], spread, jnp.where(spread > 0, spread * amax, 0)]
+    return jnp.pad(jnp.concatenate(parts), (0, length - 1 - 2 * count))
 
 
-def _ceiling(bucket: jax.Array, count: int) -> jax.Array:
-    return jnp.exp2(((bucket + 1) / count - 0.5) * _OCTAVES)
+@jax.jit
+def largest(total: jax.Array, history: jax.Array, room: jax.Array | None) -> jax.Array:
+    """Returns the largest amax in a gradient. Of any other state, it returns `total`, the scale."""
+    read = _from_squares if history.shape[-1] < _SHORTEST else _from_cells
+    amax = read(total, history)
+    if room is not None:  # It is empty if the gradient was built again from its two fields.
+        amax = jnp.where(room[..., 0] > 0, _from_cells(total, room.astype(jnp.float32)), amax)
+    return jnp.where(jnp.isfinite(total), amax, total)
 
 
-def _power(count: int) -> float:
-    return _WEIGHT_OCTAVES * count / _OCTAVES - 1
+def _from_cells(total: jax.Array, sketch: jax.Array) -> jax.Array:
+    count, copy = (sketch.shape[-1] - 1) // 2, sketch[..., 0]
+    weights, products = sketch[..., 1 : count + 1], sketch[..., count + 1 : 2 * count + 1]
+    is_used = (weights >= _LEAST_WEIGHT) & (products >= _LEAST_WEIGHT)
+    amax = jnp.where(is_used, products / jnp.where(is_used, weights, 1), 0).max(-1)
+    is_gradient = (copy > 0) & (copy < total / 2) & (amax > 0)
+    # Of one use the scale is right, even if the user has changed it.
+    return jnp.where(is_gradient & (copy != amax * _COPY), amax, total)
 
 
-def largest(total: jax.Array, history: jax.Array) -> jax.Array:
-    """`total` itself, unless the history is such a gradient."""
-    squares = history[..., 0] / _SHRUNK**2
-    is_read = (total > 0) & (squares > 0) & (squares / _MOST_USES / total <= total)
-    is_read &= jnp.isfinite(total + squares)
-    first, second = (jnp.where(is_read, each, 1) for each in (total, squares))
-    found = _largest_of(first, second, 1)
-    if count := _count(history.shape[-1]):
-        weights, parts = history[..., 1 : count + 1], history[..., count + 1 : 2 * count + 1]
-        top = jnp.where(weights > 0, jnp.arange(count), 0).max(-1, keepdims=True)
-        weight, part = (jnp.take_along_axis(x, top, -1)[..., 0] for x in (weights, parts))
-        is_inside = is_read & (part < weight * (1 + _ROUNDING))
-        is_inside &= part > weight * 2 ** (-_OCTAVES / count) * (1 - _ROUNDING)
-        weight, part = (jnp.where(is_inside, x, 1) for x in (weight, part))
-        inside = _largest_of(weight, part, _power(count))
-        ceiling = _ceiling(top[..., 0].astype(jnp.float32), count)
-        found = jnp.where(is_inside, inside * ceiling, found)
-        # Of one use the scale is right, even if the user has changed it.
-        is_alone = abs(jnp.sqrt(second) - found) <= found * _ROUNDING
-        is_read &= ~is_alone | (abs(first - found) <= found * _NEGLIGIBLE)
-    return jnp.where(is_read & (abs(first - found) > found * _ROUNDING), found, total)
-
-
-def _largest_of(lower: jax.Array, higher: jax.Array, power: float) -> jax.Array:
-    """From the sums of two powers, with the fewest uses that give them, all but one equal."""
-    mean = higher / lower
-    uses = jnp.ceil(lower / mean**power * (1 - _ROUNDING * power)).clip(1)
-
-    def with_share(share: jax.Array, among: jax.Array | int = 1) -> jax.Array:
-        """A use, if so many have that share of the lower sum."""
-        return mean * (share / among * lower / mean**power) ** (1 / power)
-
-    def narrowed(step: jax.Array, share: jax.Array) -> jax.Array:
-        more = (share + 0.5 ** (step + 1).astype(share.dtype)).clip(max=1)
-        implied = more * with_share(more) + (1 - more) * with_share(1 - more, (uses - 1).clip(1))
-        return jnp.where(implied <= mean, more, share)
-
-    are_equal = (uses == 1) | (mean <= with_share(1 / uses) * (1 + _ROUNDING))
-    return jnp.where(are_equal, mean, with_share(jax.lax.fori_loop(0, 24, narrowed, 1 / uses)))
+def _from_squares(total: jax.Array, history: jax.Array) -> jax.Array:
+    """This assumes the fewest uses that give both sums, with all but one equal."""
+    squares = history[..., 0]
+    is_gradient = (squares > 0) & (squares < total * _ROOT * total)
+    first, second = (jnp.where(is_gradient, each, 1) for each in (total * _ROOT, squares))
+    uses = jnp.ceil(first / second * first * (1 - 2.0**-18))
+    variance = second / uses - jnp.square(first / uses)
+    variance = jnp.where(variance > second / uses * 2.0**-20, variance, 0)  # else it is rounding
+    amax = jnp.where(uses > 1, first / uses + jnp.sqrt((uses - 1) * variance), second / first)
+    is_alone = abs(amax - first) <= first * 2.0**-18
+    return jnp.where(is_gradient & ~is_alone, amax / _ROOT, total)

@@ -9,13 +9,7 @@ from tessella.errors import _ArgumentError
 from tessella.numerics._quantize import scale_for
 from tessella.precision import _amaxes
 from tessella.precision._config import ROLES, MixedPrecisionConfig, checked_config
-
-
-class DelayedState(NamedTuple):
-    """Of one tensor. The newest amax is last, and the first place is free for the next."""
-
-    scale: jax.Array
-    amax_history: jax.Array
+from tessella.precision._state import DelayedState
 
 
 class Scaling(NamedTuple):
@@ -70,7 +64,8 @@ def _updated(
             f"{config.fp8_amax_history_len}; use the config that it was made with"
         )
     if isinstance(seen, DelayedState):
-        amax = _amaxes.largest(*(jnp.asarray(each, jnp.float32) for each in seen))
+        total, sketch = (jnp.asarray(each, jnp.float32) for each in seen)
+        amax = _amaxes.largest(total, sketch, seen._room)
     else:
         amax = jnp.asarray(seen, jnp.float32)
     history = state.amax_history.at[..., 0].set(abs(amax))
@@ -80,7 +75,7 @@ def _updated(
     scale = scale_for(chosen, quantizer.dtype, state.scale, margin=config.fp8_margin)
     rolled = jnp.roll(history, -1, -1).at[..., 0].set(0)
     is_unused = bits[..., 0] == 0  # as an expert that no token chose, which keeps its window
-    return DelayedState(
+    return state._holding(
         jnp.where(is_unused, state.scale, scale),
         jnp.where(is_unused[..., None], state.amax_history, rolled),
     )

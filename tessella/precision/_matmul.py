@@ -21,10 +21,11 @@ from tessella.core._tensor import Tensor
 from tessella.errors import _ArgumentError
 from tessella.ops.norm._binding import norm as fused_norm
 from tessella.ops.quantize._api import cast_by_neighbour, quantize
-from tessella.precision._amaxes import Bucketed
+from tessella.precision._amaxes import AmaxGradient
 from tessella.precision._config import ROLES, MixedPrecisionConfig, checked_config
-from tessella.precision._delayed import DelayedState, Scaling
+from tessella.precision._delayed import Scaling
 from tessella.precision._products import Operand, product, rotated
+from tessella.precision._state import DelayedState
 
 
 def matmul(
@@ -240,16 +241,19 @@ def _observed(chip: Device, state: DelayedState, tensor: Any) -> DelayedState:
     """Under shard_map JAX sums this over the chips, so each gives its share of the largest."""
     axes = tuple(jax.typeof(tensor.amax).manual_axis_type.varying)
     amax = jax.lax.pmax(tensor.amax, axes) if axes else tensor.amax
-    op = Bucketed(
+    (_, *sketches), structure = jax.tree.flatten(state)
+    op = AmaxGradient(
         name="cast",
         operands=(Tensor((1,), "float32"),),
         result=Tensor(state.amax_history.shape, "float32"),
         device=chip,
         is_included=True,
-        length=len(state.amax_history),
+        lengths=tuple(map(len, sketches)),
         share=1 / jax.lax.axis_size(axes) if axes else 1,
     )
-    return DelayedState(*_meshes.varying_alike([*op.bind(amax), tensor.amax])[:2])
+    leaves = _meshes.varying_alike([*op.bind(amax), tensor.amax])[:-1]
+    gradient: DelayedState = jax.tree.unflatten(structure, leaves)
+    return gradient
 
 
 def _saved_forward(layer: _Layer, *arguments: Any) -> Any:

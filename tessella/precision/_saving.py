@@ -10,6 +10,7 @@ import numpy as np
 
 from tessella.core._arguments import opened
 from tessella.errors import _ArgumentError
+from tessella.precision._state import with_rooms, without_rooms
 
 FORMAT, VERSION = "tessella.scaling", 1
 
@@ -32,11 +33,12 @@ def state_from_json(text: str | bytes, like: Any) -> Any:
             "and the recipe that were saved"
         )
     arrays = [_decoded(path, leaves[path], jax.typeof(leaf)) for path, leaf in wanted.items()]
-    return jax.tree.unflatten(jax.tree.structure(like), arrays)
+    return with_rooms(jax.tree.unflatten(jax.tree.structure(without_rooms(like)), arrays), like)
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = jax.tree.leaves_with_path(without_rooms(tree))
+    return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
 
 def _encoded(array: np.ndarray) -> dict[str, Any]:
