@@ -8,13 +8,13 @@ import operator
 import pathlib
 import sys
 import traceback
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 from tessella._files import user_path
+from tessella.cli._importing import UserFile
 from tessella.core._arguments import Arguments
 from tessella.core._arrays import ARRAY_TYPES
 from tessella.core._scope import settings_of
@@ -26,7 +26,6 @@ _EXAMPLE = (
     "give model.py:target, where model.py has: "
     "import jax; target = lambda: (jax.nn.softmax, (jax.numpy.ones((32, 128)),))"
 )
-_MODULE = "_tessella_target"
 _LONGEST_MESSAGE = 300
 _LARGEST_EXPORT = 2**31
 """That of its format, FlatBuffers."""
@@ -67,18 +66,18 @@ class Target:
         self._stack = contextlib.ExitStack()
         if not self._path.is_file():
             raise _ArgumentError(f"there is no file {file!r}; {_EXAMPLE}")
+        is_source = bool(self._name) or self._path.suffix == ".py"
+        self._file = UserFile(self._path) if is_source else None
 
     def __enter__(self) -> "Target":
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-            sys.path.insert(0, folder := str(self._path.resolve().parent))
-            stack.callback(sys.path.remove, folder)
-            stack.callback(sys.modules.pop, _MODULE, None)
             stack.enter_context(contextlib.chdir("."))
             stack.callback(setattr, sys, "argv", sys.argv)
             sys.argv = [str(self._path)]
-            is_source = self._name or self._path.suffix == ".py"
-            self._found = self._defined() if is_source else _read_exported(self._path)
+            if self._file:
+                stack.enter_context(self._file.importable())
+            self._found = self._defined(self._file) if self._file else _read_exported(self._path)
             self._stack = stack.pop_all()
         return self
 
@@ -119,26 +118,35 @@ class Target:
         except (TessellaError, MemoryError):
             raise
         except (Exception, SystemExit) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [each.lineno for each in frames if each.filename == str(self._path)]
-            place = f" at {self._path.name}:{own[-1]}" if own else ""
+            place = _place_of(error, self._file) if self._file else ""
             message = str(error).partition("\n")[0][:_LONGEST_MESSAGE].rstrip(".")
             raise _ArgumentError(
                 f"{self.text} raised {type(error).__name__}{place}: {message}. For one that works, "
                 f"{_EXAMPLE}"
             ) from None
 
-    def _defined(self) -> Any:
-        module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
-        module.__file__ = str(self._path)
+    def _defined(self, file: UserFile) -> Any:
         with self.blamed():
-            exec(compile(self._path.read_bytes(), str(self._path), "exec"), vars(module))
+            module = file.module()
         if self._name not in vars(module):
-            own = (n for n, x in vars(module).items() if getattr(x, "__module__", "") == _MODULE)
+            homes = {n: str(getattr(x, "__module__", "")) for n, x in vars(module).items()}
+            own = (name for name, home in homes.items() if file.owns(home))
             names = ", ".join(own)[:120] or "nothing"
             wanted = f"has no {self._name!r}" if self._name else "needs a :NAME after it"
             raise _ArgumentError(f"{self._path} {wanted} (it defines {names}); {_EXAMPLE}")
         return vars(module)[self._name]
+
+
+def _place_of(error: BaseException, file: UserFile) -> str:
+    """Names the target's last line in the traceback, and a later one in the rest of its package."""
+    lines = [
+        (pathlib.Path(frame.f_code.co_filename), number)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if file.owns(str(frame.f_globals.get("__name__")))
+    ]
+    in_target = [(path, number) for path, number in lines if path == file.path]
+    named = dict.fromkeys(in_target[-1:] + lines[-1:])
+    return ", then".join(f" at {path.name}:{number}" for path, number in named)
 
 
 def _read_exported(path: pathlib.Path) -> jax.export.Exported:
