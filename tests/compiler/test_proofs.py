@@ -94,6 +94,7 @@ ROUNDED_ON_THE_WAY = {
     "softmax": lambda cut, x: jax.nn.softmax(cut(x * 16)),
     "product": lambda cut, x: cut(x @ np.eye(64, dtype=np.float32)) + 1,
     "sum": lambda cut, x: cut(x.sum(-1)) * 2,
+    "bias": lambda cut, x: jax.nn.softmax(x + cut(4 * x[0, ::-1] + 0.5)),
     "keys": lambda cut, x: jax.nn.softmax(x[None, :, ::-1] @ cut(x[None]).mT / 4) @ x[None],
 }
 

@@ -5,12 +5,12 @@ operands can be, as when a bfloat16 model works in float32 for a few steps. Any 
 on purpose, or at least visibly, and has to stay.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import jax.numpy as jnp
 
 from tessella.core.graph._algebra import VIEWS, behind
-from tessella.core.graph._graph import GraphNode, Value
+from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._vocabulary import holds
 
 
@@ -39,3 +39,21 @@ def behind_exactly(value: Value, inner: list[GraphNode], names: Collection[str] 
             dtype = made.dtype
     inner += path
     return source
+
+
+def followers(node: GraphNode, found: Subject) -> Iterator[tuple[GraphNode, Value]]:
+    """Yields each node that alone reads the one before, once and whole, with what it reads.
+
+    A kernel that takes these over rounds only its result. So they end before one that would
+    widen again what the function has rounded.
+    """
+    dtypes = [behind_exactly(x, [], ("cast",)).dtype for x in node.inputs]
+    y, taken = node.outputs[0], [node]
+    while (after := found.only_reader(y)) and after.inputs.count(y) == len(after.outputs) == 1:
+        (result,) = after.outputs
+        if result.size != y.size or "float" not in result.dtype:
+            return
+        if rounds(taken, result.dtype, *dtypes):
+            return
+        yield after, y
+        y, taken = result, [*taken, after]

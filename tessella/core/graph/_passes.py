@@ -2,12 +2,9 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import jax.numpy as jnp
-
-from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Subject, Value
-from tessella.core.graph._vocabulary import holds
+from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Value
 
 
 def inline(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
@@ -82,24 +79,6 @@ def matrix_sizes(dot: GraphNode) -> tuple[int, int, int, int]:
     k, batch = (math.prod(left[axis] for axis in axes) for axes in (contracted, batched))
     m, n = (math.prod(shape) // max(batch * k, 1) for shape in (left, right))
     return batch, m, k, n
-
-
-def followers(node: GraphNode, found: Subject) -> Iterator[tuple[GraphNode, Value]]:
-    """Yields each node that alone reads the one before, once and whole, with what it reads.
-
-    A kernel that takes these over rounds only its result. So they end before one that would
-    widen again what the function has rounded.
-    """
-    y = node.outputs[0]
-    is_rounded = not any(holds(y.dtype, x.dtype) for x in node.inputs)
-    while (after := found.only_reader(y)) and after.inputs.count(y) == len(after.outputs) == 1:
-        (result,) = after.outputs
-        if result.size != y.size or "float" not in result.dtype or jnp.finfo(y.dtype).bits < 16:
-            return
-        if is_rounded and not holds(y.dtype, result.dtype):
-            return
-        yield after, y
-        y, is_rounded = result, is_rounded or not holds(result.dtype, y.dtype)
 
 
 def by_last(matches: Iterable[Match]) -> Mapping[GraphNode, list[Match]]:

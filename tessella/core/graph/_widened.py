@@ -92,20 +92,23 @@ def run(closed: Any, operands: Sequence[Any], bind: Any) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
-def value_of(value: Value, known: Mapping[Value, Any]) -> Any:
-    """Works out a value of a jaxpr's graph in float32. A constant is rounded as it is written."""
-    found = dict(known)
+def value_of(value: Value, data: Mapping[Value, Any], others: Mapping[Value, Any]) -> Any:
+    """Works out a value of a jaxpr's graph, in float32 wherever it depends on a kernel's `data`.
+
+    What is made of the `others` and of constants alone, such as a mask, is rounded as written.
+    """
+    found, from_data = {**others, **data}, set(data)
 
     def visit(x: Value) -> Any:
-        if x not in found and x.producer:
-            given = {id(each.origin): visit(each) for each in x.producer.inputs}
-            eqn = x.producer.origin
-            operands = [given[id(var)] for var in eqn.invars]
-            if x.is_constant:
-                made = bound(eqn, *as_declared(operands, eqn.invars))
+        if x not in found and (node := x.producer):
+            given = {id(each.origin): visit(each) for each in node.inputs}
+            operands = [given[id(var)] for var in node.origin.invars]
+            if from_data.isdisjoint(node.inputs):
+                made = bound(node.origin, *as_declared(operands, node.origin.invars))
             else:
-                made = bound_wide(eqn, *operands)
-            found.update(zip(x.producer.outputs, made, strict=True))
+                made = bound_wide(node.origin, *operands)
+                from_data.update(node.outputs)
+            found.update(zip(node.outputs, made, strict=True))
         return wide(found[x] if x in found else _literal(x.origin))
 
     return visit(value)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._tensor import Tensor
-from tessella.core.graph._algebra import VIEWS, arrays, axis_map, is_scaling, narrow_shape
+from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, is_scaling, narrow_shape
 from tessella.core.graph._casts import behind_exactly, rounds
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._vocabulary import RETURNED
@@ -118,13 +118,14 @@ def _sized(
     if math.prod(free[1 - side]) != keys or max(width, value_width) > _WIDEST_HEAD:
         return
     dtypes = [behind_exactly(x, []).dtype for x in (q, k, v)]
-    if not all("float" in each for each in dtypes) or rounds([*back, *core.inner, *on], *dtypes):
+    on_scores = (node for node in core.inner if node.outputs[0] in core.known)
+    if not all("float" in each for each in dtypes) or rounds([*back, *on_scores, *on], *dtypes):
         return
     band, masks = _masks(masking, queries, keys, bands)
     for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
         inner = [*back, *core.inner, *on]
         inputs = [behind_exactly(x, inner, through) for x in (q, k, v)]
-        inputs += dict.fromkeys(behind_exactly(mask, inner, through) for mask in masks)
+        inputs += dict.fromkeys(behind(mask, inner, through) for mask in masks)
         key_heads = max(inputs[1].size // (keys * width), 1)
         shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
         operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]

@@ -22,7 +22,7 @@ from tessella.numerics.tensix._rounding import packed
 from tessella.ops.attention._matches import factor_of
 from tessella.ops.matmul._values import as_matrices
 from tessella.ops.softmax._matches import Found, scores_of
-from tessella.ops.softmax._values import hidden_by, logits_of, masked, plain_softmax, read
+from tessella.ops.softmax._values import Arrays, hidden_by, logits_of, masked, plain_softmax, read
 
 _SCALINGS = ("mul", "div")
 
@@ -122,8 +122,9 @@ class Matched(Frozen):
             raise ValueError("the body is no plain attention")
         first, core, scale, (*between, second) = parts
         loaded = (chip.loaded(*each) for each in enumerate(operands[:3]))
-        known = dict(zip(graph.arguments, (*loaded, *operands[3:]), strict=True))
-        (a, factor_a), (b, factor_b) = (_without_scales(x, known) for x in first.inputs)
+        known = dict(zip(graph.arguments[:3], loaded, strict=True))
+        masks = dict(zip(graph.arguments[3:], operands[3:], strict=True))
+        (a, factor_a), (b, factor_b) = (_without_scales(x, known, masks) for x in first.inputs)
         sides = list(zip(*first.params["dimension_numbers"], strict=True))
         (a, *_), (b, *_) = map(as_matrices, (a, b), sides)
         is_turned = behind(first.inputs[0], [], (*VIEWS, *_SCALINGS)) is not graph.arguments[0]
@@ -132,14 +133,15 @@ class Matched(Frozen):
         known[made] = scores.reshape(made.shape) * np.float32(factor_a * factor_b)
         scale = abs(scale * factor_a * factor_b) or 1
         (p,) = core.last.outputs
-        scores = core.known[p].strides.arranged(_unscaled(logits_of(core, known), scale), p.shape)
+        scores = _unscaled(logits_of(core, known, masks), scale)
+        scores = core.known[p].strides.arranged(scores, p.shape)
         for node in between:
             if node.name in RESHAPES:
                 (scores,) = bound_wide(node.origin, scores)
             elif node.name == "select":  # it was proved to take only whole rows, or hidden keys
-                scores = hidden_by(node, scores, known)
+                scores = hidden_by(node, scores, known, masks)
         side = second.inputs.index((between or [core.last])[-1].outputs[0])
-        v, factor = _without_scales(second.inputs[1 - side], known)
+        v, factor = _without_scales(second.inputs[1 - side], known, masks)
         sides = list(zip(*second.params["dimension_numbers"], strict=True))
         (scores, *_), (v, *_) = as_matrices(scores, sides[side]), as_matrices(v, sides[1 - side])
         y = attended(chip, scores, v.mT, scale)
@@ -148,13 +150,13 @@ class Matched(Frozen):
         return [(y.mT if side else y).reshape(second.outputs[0].shape)]
 
 
-def _without_scales(value: Value, known: dict[Value, Any]) -> tuple[jax.Array, float]:
+def _without_scales(value: Value, known: Arrays, masks: Arrays) -> tuple[jax.Array, float]:
     """An operand of a product, and the number that it was to be multiplied by."""
     steps: list[GraphNode] = []
     while (node := value.producer) and (node.name in VIEWS or is_scaling(node)) and arrays(node):
         steps.append(node)
         (value,) = arrays(node)
-    x = value_of(value, known)
+    x = value_of(value, known, masks)
     for node in (each for each in reversed(steps) if each.name not in SAME):
         is_view = node.name in RESHAPES
         x = bound_wide(node.origin, x)[0] if is_view else jnp.broadcast_to(x, node.outputs[0].shape)

@@ -13,8 +13,8 @@ from tessella.core._stock import StockOp
 from tessella.core.exact._chip import Chip, widened
 from tessella.core.exact._products import ALU
 from tessella.core.graph._algebra import behind, narrow_shape
+from tessella.core.graph._casts import followers
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
-from tessella.core.graph._passes import followers
 from tessella.core.graph._vocabulary import FUSED_ACTIVATIONS, RESHAPES
 
 _SUMS, _SCALINGS = ("add", "add_any", "sub"), ("mul", "div")

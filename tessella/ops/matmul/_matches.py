@@ -6,8 +6,8 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from tessella.core._stock import StockOp
+from tessella.core.graph._casts import followers
 from tessella.core.graph._graph import GraphNode, Match, Subject
-from tessella.core.graph._passes import followers
 from tessella.core.graph._vocabulary import RESHAPES
 from tessella.ops.matmul._epilogue import Chain
 from tessella.ops.matmul._values import Contraction, Termwise

@@ -11,8 +11,8 @@ from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, Tiles
 from tessella.core.graph._algebra import behind
+from tessella.core.graph._casts import followers
 from tessella.core.graph._graph import GraphNode, Match, Subject
-from tessella.core.graph._passes import followers
 from tessella.core.graph._vocabulary import RESHAPES
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices

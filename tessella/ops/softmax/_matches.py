@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tessella.core.graph._algebra import arrays, behind, cone, is_scaling, narrow_shape
-from tessella.core.graph._casts import behind_exactly
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._spread import Spread, is_whole, spread
 from tessella.core.graph._strides import Strides
@@ -56,7 +55,7 @@ def softmaxes(found: Subject, exp: GraphNode) -> Iterator[Found]:
             summed = next(node for node in inner if node.name == "reduce").params["axes"]
             axis = _axis_of(row, known[x].strides, x.shape, max(summed, default=0))
             if axis is not None:
-                others = dict.fromkeys(behind_exactly(each, inner) for each in function.others)
+                others = dict.fromkeys(behind(each, inner) for each in function.others)
                 yield Found(x, axis, last, inner, list(others), known, proof)
 
 

@@ -20,6 +20,8 @@ from tessella.core.graph._widened import value_of
 from tessella.numerics.tensix._rows import SoftmaxSteps
 from tessella.ops.softmax._matches import Found, exponentials, softmaxes
 
+Arrays = Mapping[Value, Any]
+
 
 def masked(x: jax.Array, mask: jax.Array | None, rounded_to: str) -> jax.Array:
     """A mask of floats is added, and the sum rounded."""
@@ -63,26 +65,27 @@ class Matched(Frozen):
         (graph, _), core = read(self.body), plain_softmax(self.body)
         if core is None:
             raise ValueError("the body has no plain softmax")
-        known = dict(zip(graph.arguments, (chip.loaded(0, x), *others), strict=True))
-        logits = in_format(logits_of(core, known), chip.op.dtype)
+        known = {graph.arguments[0]: chip.loaded(0, x)}
+        masks = dict(zip(graph.arguments[1:], others, strict=True))
+        logits = in_format(logits_of(core, known, masks), chip.op.dtype)
         y = jnp.moveaxis(probabilities(chip, jnp.moveaxis(logits, core.axis, -1)), -1, core.axis)
         (made,) = core.last.outputs
         known[made] = core.known[made].strides.arranged(y, made.shape)
-        return [value_of(graph.results[0], known)]
+        return [value_of(graph.results[0], known, masks)]
 
 
-def logits_of(core: Found, known: Mapping[Value, Any]) -> jax.Array:
+def logits_of(core: Found, known: Arrays, masks: Arrays) -> jax.Array:
     """Returns what a plain softmax is taken of, laid out as its x is."""
-    logits: jax.Array = value_of(core.x, known) * np.float32(core.proof.slope)
+    logits: jax.Array = value_of(core.x, known, masks) * np.float32(core.proof.slope)
     for mask in core.proof.masks:
-        logits = hidden_by(mask.node, logits, known)
+        logits = hidden_by(mask.node, logits, known, masks)
     return logits
 
 
-def hidden_by(select: GraphNode, logits: jax.Array, known: Mapping[Value, Any]) -> jax.Array:
+def hidden_by(select: GraphNode, logits: jax.Array, known: Arrays, masks: Arrays) -> jax.Array:
     """Returns the logits with minus infinity wherever the node takes its constant."""
     mask, first, _ = select.inputs
-    chosen = value_of(mask, known)
+    chosen = value_of(mask, known, masks)
     return jnp.where(chosen if first.scalar is None else ~chosen, logits, -np.inf)
 
 
