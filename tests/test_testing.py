@@ -77,3 +77,8 @@ class AssertionTest(parameterized.TestCase):
             testing.assert_cycle_budget(count, report.cycles)
             with self.assertRaisesRegex(AssertionError, f"{report.cycles:,} cycles is over"):
                 testing.assert_cycle_budget(count, report.cycles - 1)
+
+    def test_cycle_budget_fails_if_no_kernel_ran(self):
+        for count in (ts.profile(jax.nn.softmax)(X), ts.measure(jax.nn.softmax)(X)[1]):
+            with self.assertRaisesRegex(AssertionError, "no kernel ran.*offload"):
+                testing.assert_cycle_budget(count, max_cycles=1)

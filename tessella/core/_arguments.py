@@ -79,16 +79,20 @@ def opened(text: str | bytes, name: str, newest: int, what: str, writer: str) ->
     try:
         stored = dict(parsed_json(text))
     except json.JSONDecodeError as error:
-        if error.doc.lstrip().startswith("{"):
+        if name in error.doc or error.doc.lstrip().startswith("{"):
             raise _ArgumentError(f"{what} must be JSON, but {_mistake(error)}") from None
         stored, text = {}, error.doc
     except (ValueError, TypeError, RecursionError):
         stored = {}
-    if stored.get("format") != name or type(version := stored.get("version")) is not int:
+    if stored.get("format") != name:
         text = text.decode(errors="replace") if isinstance(text, bytes) else text
         raise _ArgumentError(
             f"{str(text)[:40]!r} is not {what}; pass the text that {writer} returned, not a "
             "file's name"
+        )
+    if type(version := stored.get("version")) is not int:
+        raise _ArgumentError(
+            f"the version of {what} is {version!r:.40}; write a whole number such as {newest}"
         )
     if not 1 <= version <= newest:
         raise _ArgumentError(

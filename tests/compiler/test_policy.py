@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import jax
@@ -6,8 +7,9 @@ import pytest
 from flax import linen
 
 import tessella as ts
+from tessella.cli._policies import read_policy
 
-from support import DATA, assert_close, normal, shaped, unrounded
+from support import DATA, assert_close, halved, normal, shaped, unrounded
 
 pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 
@@ -61,8 +63,8 @@ def test_a_policy_sets_the_formats_and_the_fidelity():
 
 def test_none_is_ttnns_default():
     assert set(matmuls(ops_under(ts.Policy())).values()) == {("float32", "HiFi4")}
-    halved = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16)
-    assert set(matmuls(ops_under(halved)).values()) == {("bfloat16", "HiFi2")}
+    narrow = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16)
+    assert set(matmuls(ops_under(narrow)).values()) == {("bfloat16", "HiFi2")}
 
 
 def test_an_override_inherits_what_it_leaves_out():
@@ -170,3 +172,45 @@ def test_a_scope_may_hold_a_collective():
     mapped = jax.shard_map(total, mesh=mesh, in_specs=spec("chips"), out_specs=spec())
     policy = ts.Policy(overrides={"sum": ts.Policy(math_fidelity="LoFi")})
     assert_close(ts.offload(mapped, "p150", policy=policy)(x), jax.jit(mapped)(x))
+
+
+OVERLAPPING = halved(
+    fp32_accumulate=False,
+    overrides={"mlp*": ts.Policy(weights="bfloat4_b"), "*'up\"": ts.Policy(weights="bfloat8_b")},
+)
+
+
+def test_a_policy_is_the_same_once_it_is_printed_or_its_keys_are_sorted():
+    assert read_policy(repr(OVERLAPPING)) == OVERLAPPING
+    resaved = json.dumps(json.loads(OVERLAPPING.to_json()), sort_keys=True, indent=2)
+    assert ts.Policy.from_json(resaved) == OVERLAPPING
+
+
+def test_sorted_keys_are_refused_if_they_lost_an_order_that_counts():
+    def resaved(overrides):
+        stored = {"format": "tessella.policy", "version": 1, "overrides": overrides}
+        return json.dumps(stored, sort_keys=True)
+
+    narrow, wide = {"weights": "bfloat4_b"}, {"weights": "bfloat16"}
+    assert len(ts.Policy.from_json(resaved({"up": narrow, "down": wide})).overrides) == 2
+    with pytest.raises(ts.TessellaError, match=r"sorted, so which of '\*up' and 'mlp\*' wins"):
+        ts.Policy.from_json(resaved({"mlp*": narrow, "*up": wide}))
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        (",\n}", "remove the last comma of line 3"),
+        ('\n"weights": 1}', "line 4 is not"),
+        (".0}", "is 2.0; write a whole"),
+    ],
+)
+def test_a_mistake_in_a_policys_file_is_given_its_line(ending, message):
+    with pytest.raises(ts.TessellaError, match=message):
+        ts.Policy.from_json(f'{{\n"format": "tessella.policy",\n"version": 2{ending}'.encode())
+
+
+@pytest.mark.parametrize("text", ["Policy(weights=", "Policy(1)", "Policy(weights=exit())"])
+def test_a_printed_policy_is_never_run(text):
+    with pytest.raises(ts.TessellaError):
+        read_policy(text)

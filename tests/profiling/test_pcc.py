@@ -1,7 +1,5 @@
 """`compare`, `tune` and `assert_pcc` vouch for no bad port, and blame no good one."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -155,11 +153,10 @@ def test_the_gradient_of_a_narrow_embedding_is_compared():
 
 
 def test_tune_gains_nothing_from_xlas_values():
-    fn, x = lambda x: jnp.log(abs(x)).cumsum(-1), normal(256, 512)
+    fn, x = lambda x: jnp.log(x).cumsum(-1), abs(normal(256, 512)) + 1
     plain, narrow = (ts.profile(port(fn, activations=f))(x) for f in ("bfloat16", "bfloat8_b"))
     assert narrow.cycles < 0.95 * plain.cycles
-    only_xlas = lambda x: jnp.log(x).cumsum(-1)
-    tuned = ts.tune(only_xlas, "n150", 0.9, progress=False)(abs(x) + 1)
+    tuned = ts.tune(fn, "n150", 0.9, progress=False)(x)
     assert tuned.policy.activations == "bfloat16"
 
 
@@ -199,50 +196,3 @@ def test_an_override_that_gains_little_is_left_out_and_rows_can_be_typed_back():
     rows = [line[line.index("Policy(") :] for line in str(tuned).splitlines()[2:]]
     assert list(map(read_policy, rows)) == [each.policy for each in tuned.frontier]
     assert [eval(row, vars(ts)) for row in rows] == [each.policy for each in tuned.frontier]
-
-
-OVERLAPPING = halved(
-    fp32_accumulate=False,
-    overrides={"mlp*": ts.Policy(weights="bfloat4_b"), "*'up\"": ts.Policy(weights="bfloat8_b")},
-)
-
-
-def test_a_policy_is_the_same_once_it_is_printed_or_its_keys_are_sorted():
-    assert read_policy(repr(OVERLAPPING)) == OVERLAPPING
-    resaved = json.dumps(json.loads(OVERLAPPING.to_json()), sort_keys=True, indent=2)
-    assert ts.Policy.from_json(resaved) == OVERLAPPING
-
-
-def test_sorted_keys_are_refused_if_they_lost_an_order_that_counts():
-    def resaved(overrides):
-        stored = {"format": "tessella.policy", "version": 1, "overrides": overrides}
-        return json.dumps(stored, sort_keys=True)
-
-    narrow, wide = {"weights": "bfloat4_b"}, {"weights": "bfloat16"}
-    assert len(ts.Policy.from_json(resaved({"up": narrow, "down": wide})).overrides) == 2
-    with pytest.raises(ts.TessellaError, match=r"sorted, so which of '\*up' and 'mlp\*' wins"):
-        ts.Policy.from_json(resaved({"mlp*": narrow, "*up": wide}))
-
-
-@pytest.mark.parametrize(
-    ("ending", "message"),
-    [
-        (",\n}", "remove the last comma of line 3"),
-        ('\n"weights": 1}', "line 4 is not"),
-    ],
-)
-def test_a_mistake_in_a_policys_file_is_given_its_line(ending, message):
-    with pytest.raises(ts.TessellaError, match=message):
-        ts.Policy.from_json(f'{{\n"format": "tessella.policy",\n"version": 2{ending}'.encode())
-
-
-@pytest.mark.parametrize("text", ["Policy(weights=", "Policy(1)", "Policy(weights=exit())"])
-def test_a_printed_policy_is_never_run(text):
-    with pytest.raises(ts.TessellaError):
-        read_policy(text)
-
-
-def test_a_budget_fails_if_no_kernel_ran():
-    for count in (ts.profile(logits)(WEIGHTS, X), ts.measure(logits)(WEIGHTS, X)[1]):
-        with pytest.raises(AssertionError, match=r"no kernel ran.*offload"):
-            ts.testing.assert_cycle_budget(count, max_cycles=1)
