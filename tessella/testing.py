@@ -92,7 +92,7 @@ def assert_pcc(actual: Any, expected: Any, min_pcc: float = 0.99) -> None:
 
     - A NaN or an infinity fails unless both arrays have it. A reference that is mostly NaN fails.
     - What a mask has filled in, such as logits of -1e9, must agree, and so must the rest alone.
-    - Integers pass if that share of them are equal.
+    - Ids, which are integers of 32 bits or more, pass if that share of them are equal.
     - Under 32 elements must also be near in value, and a constant array within 1 - `min_pcc`.
     - An array that is zero but for rounding passes if its error is small beside the other arrays.
     """

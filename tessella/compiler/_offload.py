@@ -203,18 +203,21 @@ def _checked_argnums(given: Any) -> tuple[int, ...] | None:
     )
 
 
-def _marked(x: Any, is_weight: bool) -> Any:
+def _marked(x: Any, is_weight: bool, *, is_guessed: bool = False) -> Any:
+    marks: dict[str, Any] = {"is_weight": is_weight, "is_guessed": is_weight and is_guessed}
     if is_placed(x):
-        return Locate(location(x, is_weight=is_weight))(x.array)
+        return Locate(location(x, **marks))(x.array)
     is_value = hasattr(x, "dtype") and not isinstance(x, jax.Ref)
     has_numbers = is_value and jnp.issubdtype(x.dtype, jnp.number)
-    return Locate(Located(is_weight=True))(x) if is_weight and has_numbers else x
+    return Locate(Located(**marks))(x) if has_numbers else x
 
 
-def _held(x: Any, is_weight: bool) -> Held:
+def _held(x: Any, is_weight: bool, *, is_guessed: bool) -> Held:
+    held = Held(is_weight=is_weight, is_guessed=is_weight and is_guessed)
     if not is_placed(x):
-        return Held(is_weight=is_weight)
-    return Held(str(block_float_of(x) or x.array.dtype), is_weight, where=location(x))
+        return held
+    stored = str(block_float_of(x) or x.array.dtype)
+    return dataclasses.replace(held, format=stored, where=location(x))
 
 
 def _run(
@@ -251,16 +254,19 @@ def _run(
             "measure(offload(fn)), or read the counter outside"
         )
     leaves, given = leaves_of(fn, args, kwargs), [given[i] for i in traced]
-    if argnums is None and _calls_an_export(graph):
+    if _calls_an_export(graph):
         graph = _lowered_graph(closed, settings)
     are_weights = weights_among(
         [leaves[i] for i in traced], graph, argnums, are_narrowed=stage.narrows_weights
     )
-    arrays = list(map(_marked, given, are_weights))
+    marked, held = (
+        functools.partial(each, is_guessed=argnums is None) for each in (_marked, _held)
+    )
+    arrays = list(map(marked, given, are_weights))
     placed = {place: x for place, x in enumerate(given) if is_placed(x)}
     results, changes = map(jax.tree.leaves, shapes)
     stored = [*map(wanted, results), *[UNKNOWN] * len(changes)]
-    closed = stage.run(closed, placed, list(map(_held, given, are_weights)), stored)
+    closed = stage.run(closed, placed, list(map(held, given, are_weights)), stored)
     if stage.is_differentiated:
         warnings.warn(
             "the function takes a gradient itself, so its derivatives are ordinary ops and are not "
@@ -280,7 +286,7 @@ def _run(
         return jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, weights))(*arrays)
 
     def run_alone(consts: Any, arrays: Any) -> Any:
-        return run(consts, list(map(_marked, arrays, are_weights)))
+        return run(consts, list(map(marked, arrays, are_weights)))
 
     if settings.strict:
         _check_kernels(run_alone, settings, closed.consts, arrays)

@@ -13,7 +13,7 @@ from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tags import MODELLED, XLA, Located
 from tessella.core.graph._graph import Graph, GraphNode, Value, View
-from tessella.core.graph._passes import deciding_inputs, takes_one_layer
+from tessella.core.graph._passes import deciding_inputs, rests_on_a_guess, takes_one_layer
 from tessella.core.graph._vocabulary import COLLECTIVES, ELEMENTWISE, ON_DATA
 from tessella.ops.copy._op import Copy
 
@@ -131,7 +131,7 @@ class Storage:
 
     def _located(self, node: GraphNode, tag: Located) -> list[GraphNode]:
         x, (result,) = node.inputs[-1], node.outputs
-        where = dataclasses.replace(tag, is_result=False, is_weight=False)
+        where = dataclasses.replace(tag, is_result=False, is_weight=False, is_guessed=False)
         own, stored = x.stored.location, x.stored
         if result.is_weight:  # it is loaded as it is wanted
             result.location = where if where != Located() else own
@@ -172,15 +172,18 @@ def _mark_weights(graph: Graph) -> None:
             for region in node.regions:
                 shards = zip(region.arguments, node.inputs, strict=False)
                 for shard, whole in shards if node.name == "shard_map" else ():
-                    shard.is_weight = whole.is_weight
+                    shard.is_weight, shard.is_guessed = whole.is_weight, whole.is_guessed
                 mark(region)
             if isinstance(tag, Located) and tag.is_weight:
                 given[-1].is_weight = True
+                given[-1].is_guessed |= tag.is_guessed
             is_data = node.name == "constant" and not node.outputs[0].is_constant
             is_fixed = all(each.is_weight or each.is_constant for each in given)
+            is_fixed &= not rests_on_a_guess(node)
             can_move = tag.can_move if isinstance(tag, Op) else node.name not in COLLECTIVES
             for value in node.outputs if is_fixed and can_move and not node.regions else ():
                 value.is_weight = is_data or any(each.is_weight for each in given)
+                value.is_guessed = any(each.is_guessed for each in given)
                 value.is_constant |= (
                     bool(given) and not value.is_weight and node.name not in ON_DATA
                 )

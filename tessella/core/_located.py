@@ -44,7 +44,7 @@ class Locate(Linear):
         return [Locate(dataclasses.replace(self.where, home=home), self.rounds)(x)], [axis]
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
-        of_tangent = Locate(dataclasses.replace(self.where, is_weight=False))
+        of_tangent = Locate(dataclasses.replace(self.where, is_weight=False, is_guessed=False))
         return [self(*primals)], [of_tangent(*tangents)]
 
     def reverse(self, aval: Any) -> Linear:

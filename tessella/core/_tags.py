@@ -28,7 +28,7 @@ COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
 DEVICES = "devices"
 """The attribute that says for how many devices the program was lowered."""
-VERSION = 6
+VERSION = 7
 """Each format adds kinds, and keys that have defaults."""
 TTSIM, MODELLED, XLA = "matches ttsim", "modelled", "XLA's"
 """How an op's bits are known."""
@@ -72,6 +72,8 @@ class Located(Tag, kw_only=True):
     is_result: Annotated[bool, "is_result"] = False
     """Then it is copied there, unless the kernel that makes it can write it there."""
     is_weight: Annotated[bool, "is_weight"] = False
+    is_guessed: Annotated[bool, "is_guessed"] = False
+    """Whether it is only inferred to be a weight. A product of it is then always launched."""
 
 
 class OnHost(Tag):

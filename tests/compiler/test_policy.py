@@ -102,7 +102,8 @@ def test_overrides_hold_in_a_scan_under_grad_and_in_an_export():
 
 def test_it_is_frozen_hashable_and_stored_whole():
     assert NESTED == ts.Policy.from_json(NESTED.to_json()) == pickle.loads(pickle.dumps(NESTED))
-    assert ts.Policy.from_json((DATA / "policy_format_1.json").read_text()) == NESTED
+    for version in (1, 2):
+        assert ts.Policy.from_json((DATA / f"policy_format_{version}.json").read_text()) == NESTED
     assert len({NESTED, NARROW, ts.Policy(), ts.Policy(norm="fused"), ts.Policy(weights=None)}) == 3
     assert ts.Policy(weights="bfloat16", math_fidelity="lofi") == ts.Policy(
         weights=jnp.bfloat16, math_fidelity="LoFi"

@@ -90,6 +90,20 @@ def test_a_guarded_softmax_gives_zeros_for_a_row_that_is_all_masked(guarded):
     np.testing.assert_allclose(sums, [0, 1, 1, 1], atol=0.02)
 
 
+def test_a_guard_finds_the_nans_of_a_row_that_is_all_masked():
+    fn = lambda x, kept: jnp.nan_to_num(jax.nn.softmax(jnp.where(kept, x, -jnp.inf)))
+    kept = np.repeat(np.arange(4) > 0, 64).reshape(4, 64)
+    np.testing.assert_allclose(port(fn)(normal(4, 64), kept).sum(-1), [0, 1, 1, 1], atol=0.05)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mask_may_be_integers_and_scores_float64(dtype):
+    fn = lambda x, hidden: jax.nn.softmax(lax.select_n(hidden, x / 2, jnp.full_like(x, -jnp.inf)))
+    with jax.enable_x64():
+        arguments = normal(4, 64, dtype=dtype), np.int32(normal(4, 64, seed=1) > 0)
+        assert relative_error(port(fn)(*arguments), fn(*arguments)) < 0.04
+
+
 ROUNDED_ON_THE_WAY = {
     "softmax": lambda cut, x: jax.nn.softmax(cut(x * 16)),
     "product": lambda cut, x: cut(x @ np.eye(64, dtype=np.float32)) + 1,
@@ -172,6 +186,13 @@ def with_a_two_way_block(tokens):
     return (positions[:, None] >= positions) | (is_image[:, None] & is_image)
 
 
+def made_in_many_steps(tokens):
+    mask = earlier = jnp.tri(tokens, dtype=bool)
+    for _ in range(40):
+        mask = jnp.where(earlier, mask, ~mask & mask)
+    return mask
+
+
 def with_one_element_changed(tokens):
     mask = np.tri(tokens, dtype=bool)
     mask[tokens - 3, 5] = False
@@ -188,6 +209,7 @@ def with_one_element_changed(tokens):
         (lambda n: jnp.tri(n, dtype=bool) | jnp.eye(n, k=77, dtype=bool)[::-1], 512, False),
         (lambda n: (at := jnp.arange(n, dtype=jnp.bfloat16))[:, None] >= at, 512, False),
         (lambda n: np.tri(n, dtype=bool), 2048, True),
+        (made_in_many_steps, 128, True),
         (lambda n: jnp.tri(n, dtype=bool), 32768, True),
         (lambda n: jnp.tri(2 * n, dtype=bool)[:n, :n], 32768, True),
         (lambda n: jnp.asarray(np.arange(n))[:, None] - np.arange(n) >= 0, 32768, True),

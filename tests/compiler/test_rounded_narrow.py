@@ -69,12 +69,17 @@ def test_its_gradient_is_jaxs_and_is_rounded(name):
 
 @pytest.mark.parametrize(
     "fn",
-    [jnp.floor, lambda x: x > 1.5, lambda x: x.argmax(-1), lambda x: lax.map(jnp.floor, x)],
+    [jnp.floor, lambda x: x.argmax(-1), lambda x: lax.map(jnp.floor, x)],
 )
 def test_an_op_that_only_chooses_reads_a_rounded_argument(fn):
     x = np.float32([[1.999, 1.501, 2.001, 2.002]] * 2)
     assert_same_bits(ts.offload(fn, policy=halved())(x), jax.jit(fn)(to_bfloat16(x)))
     assert np.any(fn(x) != fn(to_bfloat16(x)))
+
+
+def test_a_sentinel_in_an_argument_is_still_found():
+    fn, x = lambda x: jnp.floor(jnp.where(x == -999, 0, x)), np.float32([[-999, 2.5]])
+    assert ts.offload(fn, policy=halved())(x).tolist() == [[0, 2]]
 
 
 def test_a_gradient_that_is_a_sum_is_rounded():

@@ -39,10 +39,11 @@ CALLS = {
     "second": (lambda d, p: two_layers(d, *p), X, [A, B]),
     "bare": (two_layers, X, A, B),
     "bare, before the data": (lambda w1, w2, x: two_layers(x, w1, w2), A, B, X),
-    "two containers": (lambda p, q, d: two_layers(d, p[0], q[0]), [A], [B], X),
+    "two containers": (lambda p, q, d: two_layers(d, p[0], q[0]), [A], [B, A[0]], X),
     "after a batch": (lambda d, p: two_layers(d["v"], *p), {"v": X}, [A, B]),
     "closed over": (lambda d, t: two_layers(d["v"], A, B) * t, {"v": X}, np.float32(1)),
     "beside closed ones": (lambda d, w: two_layers(d, A, w), X, B),
+    "around closed data": (lambda p: two_layers(X, *p), [A, B]),
     "on the left": (lambda d, p: jax.vmap(lambda v: p[1] @ jnp.tanh(p[0] @ v))(d), X, [A.T, B.T]),
     "as columns": (lambda w1, w2, x: (w2 @ jnp.tanh(w1 @ x.T)).T, A.T, B.T, X),
     "in a checkpoint": (jax.checkpoint(two_layers), X, A, B),
@@ -105,9 +106,41 @@ def test_attentions_operands_are_no_weights():
     assert matrix_formats(fn, *[shaped(2, 32, 64)] * 3) == [["bfloat16"] * 2] * 2
 
 
+BESIDE_WEIGHTS = {
+    "documents": lambda p, d: (d["a"] @ p[0]) @ (d["b"] / d["b"].sum(-1, keepdims=True)).T,
+    "a graph": lambda p, d: d["b"][None, :, :32] @ (d["a"] @ p[0])[None],
+    "a pooling": lambda p, d: jnp.einsum("bt,bd->btd", d["b"][:, :2], d["a"] @ p[0]),
+    "experts": lambda p, d: jnp.einsum("td,tdf->tf", d["a"], p[1][(d["a"] @ p[0]).argmax(-1) % 2]),
+    "a cache": lambda p, d: jax.nn.softmax((d["a"] @ p[0]) @ jnp.tanh(d["b"]).T) @ d["b"],
+    "two towers": lambda p, d: p[0][d["a"].argmax(-1)] @ p[0][d["b"].argmax(-1)].T,
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_WEIGHTS)
+def test_data_that_meets_an_activation_is_no_weights(name):
+    arguments = BESIDE_WEIGHTS[name], [A, np.stack([A, B])], {"a": X, "b": X[::-1]}
+    guessed, named = (launches(*arguments, policy=NARROW, weight_argnums=n) for n in (None, 0))
+    assert guessed == named
+
+
+def test_a_matrix_keeps_its_format_where_its_product_would_have_been_free():
+    unrolled = lambda p, x: jnp.tanh(jnp.zeros_like(x) @ p[0] + x) @ p[0]
+    assert [each[1] for each in matrix_formats(unrolled, [A], X)] == ["bfloat4_b"] * 2
+
+
+def test_a_batch_of_any_size_can_be_exported():
+    fn = ts.offload(lambda p, x: jnp.sin(x @ p[0]))
+    exported = jax.export.export(jax.jit(fn))([A], shaped(*jax.export.symbolic_shape("n, 64")))
+    np.testing.assert_allclose(exported.call([A], X), fn([A], X), atol=1e-5)
+
+
 def test_a_batch_norms_rows_are_weights_without_any_product():
     fn = lambda p, x: x * (p[0] * lax.rsqrt(p[1]))
     assert [op.name for op in launches(fn, [A[0], B[0]], X)] == ["mul"]
+
+
+def trained_in_a_scan(p, xs):
+    return lax.scan(lambda w, x: (w - (x @ w).mean(), None), p[0], xs)[0]
 
 
 @pytest.mark.parametrize(
@@ -115,9 +148,12 @@ def test_a_batch_norms_rows_are_weights_without_any_product():
     [
         (lambda p, x: x @ (p[0] + p[1] @ p[2]), ([A, A, B], X), r"a product of p\[0\], p\[1\]"),
         (lambda c, d: c[0] @ d[0], ([X], [A]), r"either of c\[0\] and d\[0\]"),
-        (lambda params: two_layers(X, *params), ([A, B],), "pass the data as an argument"),
+        (lambda params: params[0] @ X.T, ([A],), "pass the data as an argument"),
+        (lambda p, d, q: two_layers(d, p[0], q[0]), ([A], X, [B]), r"q\[0\] may be weights"),
+        (lambda p, x, t: x @ (p[0] * t), ([A], X, np.float32(2)), "made of weights alone"),
         (lambda g, x, a: g @ jnp.tanh(x @ a), (A[:32, :32], X, A), "g may be weights or data"),
-        (lambda both: both[0] @ both[1], ([X, A],), "no operand of a product is surely"),
+        (trained_in_a_scan, ([A], np.stack([X, X])), "made of weights alone"),
+        (lambda both: both[0] @ both[1], ([X, A],), "made of weights alone"),
     ],
 )
 def test_what_is_ambiguous_is_refused_if_the_format_depends_on_it(fn, args, cause):

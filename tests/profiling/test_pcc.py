@@ -47,7 +47,8 @@ MASKS = {
     "added, small": lambda y: y - 100 * IS_BANNED,
     "added twice": lambda y: y - 1e9 * IS_BANNED - 1e9 * (np.arange(256) < 2),
     "two kinds": lambda y: y - 1e4 * IS_BANNED - 1e9 * (np.arange(256) < 2),
-    "padding": lambda y: np.where(IS_BANNED, 0, y + 100),
+    "tiny": lambda y: np.where(IS_BANNED, -15, y),
+    "counted": lambda y: y - 1e9 * IS_BANNED * np.arange(1, 257),
 }
 
 
@@ -62,7 +63,12 @@ def test_masked_positions_do_not_count(name):
 
 
 @pytest.mark.parametrize(
-    "of", [jax.nn.relu, jax.nn.softmax, lambda y: jax.nn.log_softmax(20 * y), lambda y: y * 1e6]
+    "of",
+    [
+        *(jax.nn.relu, jax.nn.softmax, lambda y: jax.nn.log_softmax(20 * y), lambda y: y * 1e6),
+        lambda y: np.where(IS_BANNED, 0, 1 + y / 100),
+        lambda y: np.int8(y * 16),
+    ],
 )
 def test_what_has_no_mask_has_pearsons_pcc(of):
     y = normal(32, 256)
@@ -78,6 +84,11 @@ def test_compare_and_tune_see_past_a_mask():
     assert wanted < 0.995 and found.max_abs_error < 1
     tuned = ts.tune(banned, "n150", 0.999, progress=False)(WEIGHTS, X)
     assert tuned.policy.weights != ts.bfloat4_b
+
+
+def test_a_sparse_mask_that_is_lost_fails():
+    with pytest.raises(AssertionError):
+        assert_pcc(np.zeros((256, 256), bool), np.eye(256, dtype=bool))
 
 
 @pytest.mark.parametrize("count", [2, 3, 10])
@@ -130,6 +141,9 @@ def test_a_gradient_that_is_zero_but_for_noise_is_not_blamed():
 def test_a_small_result_that_is_wrong_is_no_noise():
     with pytest.raises(AssertionError, match=r"tree\[1\]"):
         assert_pcc([X, 1e-9 * X[::-1]], [X, 1e-9 * X])
+    for garbage, small in ((X[::-1] / 10, 1e-7 * X), (X[::-1] / 100, 0 * X), (1e-3, 1e-9)):
+        with pytest.raises(AssertionError, match=r"tree\[1\]"):
+            assert_pcc([X, garbage], [X, small])
     both = lambda x: [x + x, ((x + 300) - 300) * 1e-9]
     assert ts.compare(port(both))(X).pcc < 0.9
 
@@ -142,6 +156,15 @@ def test_compare_says_which_results_rest_on_xlas_values():
     marked = [line for line in str(found).splitlines() if line.endswith("XLA's values")]
     assert [line.split()[0] for line in marked] == ["result['unknown']"]
     assert "XLA" not in str(ts.compare(port(jnp.tanh))(X))
+
+
+def test_a_function_with_a_ref_or_a_callback_is_compared():
+    def fn(x):
+        ref = jax.new_ref(jnp.tanh(x))
+        ref[0] += 1
+        return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), ref[...])
+
+    assert 0.999 < ts.compare(port(fn))(X.astype(jnp.bfloat16)).pcc < 1
 
 
 def test_the_gradient_of_a_narrow_embedding_is_compared():

@@ -66,7 +66,7 @@ class Binding:
                 eqns.append(rounding)
             results.append(rounding.outvars[0] if rounding else value.origin)
         jaxpr = graph.origin.replace(eqns=eqns, outvars=results)
-        jaxpr = with_rounded_arguments(jaxpr, graph, self._formats, self._too_fine.angles)
+        jaxpr = with_rounded_arguments(jaxpr, graph, self._formats)
         return _jaxprs.pruned(jaxpr)
 
     def of_body(self) -> Any:
@@ -99,8 +99,13 @@ class Binding:
         return matches
 
     def _held(self, value: Value) -> Held:
-        is_drawn = value in self._too_fine.drawn
-        return Held(self._formats.get(value), value.is_weight, value.is_constant, is_drawn=is_drawn)
+        return Held(
+            self._formats.get(value),
+            value.is_weight,
+            value.is_constant,
+            is_guessed=value.is_guessed,
+            is_drawn=value in self._too_fine.drawn,
+        )
 
     def operands_of(self, eqn: Any) -> list[Held]:
         """Returns what is known of the operands of an equation that has bodies."""

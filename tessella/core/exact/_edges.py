@@ -1,6 +1,6 @@
 """Rounds the arguments and the results of an offloaded call where no kernel does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.extend.core import Var
@@ -12,25 +12,36 @@ from tessella.core.exact._exact import Rounded, RoundedCotangent
 from tessella.core.graph._flow import Flow
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._passes import readers_of
-from tessella.core.graph._vocabulary import COPIES, RESHAPES, SAME
-from tessella.sim.machines._stock_prices import SIMPLE
+from tessella.core.graph._vocabulary import COPIES, ELEMENTWISE, RESHAPES, SAME
 
-_CHOOSING = frozenset((*SIMPLE, "sort", "top_k", "argmax", "argmin", "cast"))
-"""These have no arithmetic, so they have no recipe that would round what they read."""
+_STEPPING = ("floor", "ceil", "round_nearest_even", "round_nearest_afz")
+_RANKING = ("sort", "top_k", "argmax", "argmin")
+_CHOOSING = (*_STEPPING, *_RANKING)
+"""These have no recipe that would round what they read, and rounding later is not the same."""
+_NEED_ALL_BITS = ("compare", "sine", "cosine")
+"""An argument that is compared may hold a sentinel, such as -999, or positions."""
 _MOVING = frozenset((*RESHAPES, *SAME, *COPIES, "gather", "pvary"))
 
 
-def with_rounded_arguments(
-    jaxpr: Any, graph: Graph, formats: Mapping[Value, str | None], angles: set[Value]
-) -> Any:
-    """Returns the jaxpr with the arguments rounded first that an op compares or chooses from.
+def with_rounded_arguments(jaxpr: Any, graph: Graph, formats: Mapping[Value, str | None]) -> Any:
+    """Returns the jaxpr with the arguments rounded first that an op ranks or takes whole parts of.
 
     An argument that is read twice gets its gradient rounded, since that is a sum which no kernel
     has been bound to.
     """
+    if not any(
+        node.settings.values == "chip" and node.settings.activations for node in graph.nodes
+    ):
+        return jaxpr
     flow, readers = Flow(graph), readers_of(graph.nodes, graph.results)
-    compared = (x for node in flow.nodes if _chooses(node) for x in node.inputs)
-    chosen_from = flow.before(compared, lambda node: node.name in _MOVING) - angles
+
+    def read_by(names: Sequence[str]) -> Iterator[Value]:
+        return (x for node in flow.nodes if node.name in names for x in node.inputs)
+
+    chosen_from = flow.before(read_by(_CHOOSING), lambda node: node.name in _MOVING)
+    chosen_from -= flow.before(
+        read_by(_NEED_ALL_BITS), lambda node: node.name in _MOVING or node.name in ELEMENTWISE
+    )
     invars, eqns = list(jaxpr.invars), []
     for place, x in enumerate(graph.arguments):
         reader = next(filter(None, readers[x]), None)
@@ -55,10 +66,6 @@ def rounded_result(value: Value, formats: Mapping[Value, str | None]) -> Any:
     if name == value.dtype or (is_placed_or_exact and not node.regions):
         return None
     return _applied(Rounded(name), node, value.origin, Var(value.origin.aval))
-
-
-def _chooses(node: GraphNode) -> bool:
-    return node.name in _CHOOSING and not (node.name == "cast" and "float" in node.outputs[0].dtype)
 
 
 def _has_format(node: GraphNode, value: Value) -> bool:

@@ -15,7 +15,7 @@ from tessella.core._scope import Settings
 from tessella.core._tags import Located
 from tessella.core.graph._algebra import behind
 from tessella.core.graph._graph import Graph, GraphNode, Value
-from tessella.core.graph._passes import deciding_inputs
+from tessella.core.graph._passes import deciding_inputs, rests_on_a_guess
 from tessella.core.graph._vocabulary import COLLECTIVES, COPIES, ON_DATA, RESHAPES, SAME
 
 
@@ -26,6 +26,8 @@ class Held(Frozen):
     is_constant: bool = False
     where: Located | None = None
     """If the caller has placed it. ttnn's own choice of a K block depends on that."""
+    is_guessed: bool = False
+    """Whether it is made from weights that the caller did not name."""
     is_drawn: bool = False
     """Whether it is random numbers that are still being shaped."""
     is_angle: bool = False
@@ -39,6 +41,7 @@ def mark_loaded(graph: Graph, given: Sequence[Held]) -> None:
     """Marks the weights and the constants, with all that is made of them alone."""
     for value, held in zip(graph.arguments, given, strict=True):
         value.is_weight, value.is_constant = held.is_weight, held.is_constant
+        value.is_guessed = held.is_guessed
     for value in graph.constants:
         value.is_weight = True
     for node in graph.nodes:
@@ -50,6 +53,7 @@ def mark_loaded(graph: Graph, given: Sequence[Held]) -> None:
         if is_fixed and (not isinstance(op, Op) or op.can_move) and not _runs_on_the_chip(node):
             for value in node.outputs:
                 value.is_weight = any(x.is_weight for x in node.inputs)
+                value.is_guessed = any(x.is_guessed for x in node.inputs)
                 value.is_constant = not value.is_weight and node.name not in ON_DATA
 
 
@@ -64,7 +68,8 @@ def unmark_returned(graph: Graph) -> None:
 
 
 def _runs_on_the_chip(node: GraphNode) -> bool:
-    return node.name in ("scan", "while", "cond", "shard_map", *COLLECTIVES)
+    is_flow = node.name in ("scan", "while", "cond", "shard_map")
+    return is_flow or node.name in COLLECTIVES or rests_on_a_guess(node)
 
 
 def format_after(node: GraphNode, formats: Mapping[Value, str | None]) -> str | None:

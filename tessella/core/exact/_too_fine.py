@@ -47,7 +47,7 @@ def _drawn(graph: Graph, flow: Flow, draws: list[Value]) -> set[Value]:
     others = (x for x in _sources(graph, flow) if x not in draws)
 
     def spreads(node: GraphNode) -> bool:
-        return _is_termwise(node) and node.outputs[0].size > 1
+        return _is_termwise(node) and node.outputs[0].size != 1
 
     return flow.after(draws, _is_termwise) - flow.after(others, spreads)
 
@@ -68,7 +68,7 @@ def _sources(graph: Graph, flow: Flow) -> list[Value]:
     """Returns the arrays that termwise arithmetic starts from, but for constants."""
     made = (x for node in flow.nodes if not _is_termwise(node) for x in node.outputs)
     arrays = (*graph.arguments, *graph.constants, *made)
-    return [x for x in arrays if x.size > 1 and not x.is_constant]
+    return [x for x in arrays if x.size != 1 and not x.is_constant]
 
 
 def _draws(node: GraphNode) -> bool:

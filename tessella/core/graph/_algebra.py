@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,21 +65,27 @@ def behind(value: Value, inner: list[GraphNode], names: Collection[str] = VIEWS)
 
 
 def narrow_shape(value: Value) -> tuple[int, ...]:
-    """With 1 along the axes that it is a broadcast over."""
-    node = value.producer
+    """Returns its shape with 1 along the axes that it is a broadcast over."""
+    known: dict[Value, tuple[int, ...]] = {}
+
+    def visit(value: Value) -> tuple[int, ...]:
+        if value not in known:
+            known[value] = _narrow_shape(value, visit)
+        return known[value]
+
+    return visit(value)
+
+
+def _narrow_shape(value: Value, of_operand: Callable[[Value], tuple[int, ...]]) -> tuple[int, ...]:
+    node, ones = value.producer, (1,) * len(value.shape)
     if value.scalar is not None:
-        return (1,) * len(value.shape)
-    if (
-        node
-        and node.name in ELEMENTWISE
-        and node.inputs
-        and (value.dtype == "bool" or len(arrays(node)) == 1)
-    ):
-        ones = (1,) * len(value.shape)
-        return np.broadcast_shapes(ones, *map(narrow_shape, arrays(node)))
-    if node is None or node.name not in VIEWS:
+        return ones
+    is_termwise = node and node.name in ELEMENTWISE and node.inputs
+    if node and is_termwise and (value.dtype == "bool" or len(arrays(node)) == 1):
+        return np.broadcast_shapes(ones, *map(of_operand, arrays(node)))
+    if node is None or node.name not in (*VIEWS, RETURNED):
         return value.shape
-    before = narrow_shape(node.inputs[0])
+    before = of_operand(node.inputs[0])
     if before == node.inputs[0].shape and node.name != "broadcast_in_dim":
         return value.shape
     sizes = {new: before[old] for old, new in axis_map(node).items()}

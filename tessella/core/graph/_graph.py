@@ -39,6 +39,8 @@ class Value:
     """Its elements, if it is a constant that the function closes over."""
     is_weight: bool = False
     """Then it is worked out when the model is loaded."""
+    is_guessed: bool = False
+    """Whether it is made from weights that the caller did not name."""
     location: Located = dataclasses.field(default_factory=Located)
     is_placed: bool = False
     """Then its location is the user's choice."""

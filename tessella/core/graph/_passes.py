@@ -3,8 +3,11 @@
 import collections
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Value
+
+_CONTRACTIONS = ("conv_general_dilated", "convolution", "ragged_dot", "ragged_dot_general")
 
 
 def inline(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
@@ -79,6 +82,30 @@ def matrix_sizes(dot: GraphNode) -> tuple[int, int, int, int]:
     k, batch = (math.prod(left[axis] for axis in axes) for axes in (contracted, batched))
     m, n = (math.prod(shape) // max(batch * k, 1) for shape in (left, right))
     return batch, m, k, n
+
+
+def kernel_of(node: GraphNode) -> Any:
+    """Returns the op that the node has been bound to already, or None if it is an ordinary one."""
+    bound = node.params.get("tag") or node.params.get("op")
+    bound = getattr(bound, "priced", None) or bound
+    return getattr(bound, "price", bound)
+
+
+def is_contraction(node: GraphNode) -> bool:
+    """Returns whether it is a matmul, a convolution or attention. An outer product is none."""
+    if kernel := kernel_of(node):
+        return bool(getattr(kernel, "contracts", False) and not kernel.is_backward)
+    if node.name != "dot_general":
+        return node.name in _CONTRACTIONS
+    if not all(isinstance(size, int) for x in node.inputs for size in x.shape):
+        return True
+    _, m, k, n = matrix_sizes(node)
+    return k > 1 and m * n > 1
+
+
+def rests_on_a_guess(node: GraphNode) -> bool:
+    """Returns whether it is a product of guessed weights, which is never taken to be loaded."""
+    return any(x.is_guessed for x in node.inputs) and is_contraction(node)
 
 
 def by_last(matches: Iterable[Match]) -> Mapping[GraphNode, list[Match]]:

@@ -14,7 +14,13 @@ from tessella.core.graph._jaxprs import callee
 
 _DTYPE_PARAMETERS = ("new_dtype", "dtype", "preferred_element_type")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
-_NEED_THEIR_DTYPES = ("bitcast_convert_type", "nextafter")
+_NEED_THEIR_DTYPES = (
+    "bitcast_convert_type",
+    "nextafter",
+    "pure_callback",
+    "io_callback",
+    "ffi_call",
+)
 
 
 def is_narrow(dtype: Any) -> bool:
@@ -106,12 +112,17 @@ def value_of(value: Value, data: Mapping[Value, Any], others: Mapping[Value, Any
             if from_data.isdisjoint(node.inputs):
                 made = bound(node.origin, *as_declared(operands, node.origin.invars))
             else:
-                made = bound_wide(node.origin, *operands)
+                made = bound_wide(node.origin, *map(_single, operands))
                 from_data.update(node.outputs)
             found.update(zip(node.outputs, made, strict=True))
         return wide(found[x] if x in found else _literal(x.origin))
 
-    return visit(value)
+    return _single(visit(value))
+
+
+def _single(x: Any) -> Any:
+    """A chip has no wider float than float32."""
+    return jnp.asarray(x, jnp.float32) if jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) else x
 
 
 def _literal(var: Any) -> Any:

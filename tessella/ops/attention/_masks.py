@@ -4,8 +4,7 @@ Every element counts. A mask that is made of positions is shown to depend only o
 lags behind its query, so two of its edges stand for all of it. Any other is read whole.
 """
 
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +102,8 @@ class Bands:
         guess = _guessed(maskings, queries, keys)
         if guess is None:
             return None
-        key = guess, queries, keys, *((m.key, *map(_structure, m.operands)) for m in maskings)
+        operands = [x for each in maskings for x in each.operands]
+        key = guess, queries, keys, *(each.key for each in maskings), _structure(operands)
         if key not in self._found:
             blocks = _blocks(maskings, queries, keys)
             holds = blocks and all(_agrees(guess, maskings, *block) for block in blocks)
@@ -131,7 +131,8 @@ def _blocks(maskings: Sequence[Masking], queries: int, keys: int) -> list[Index]
     operands = [(x, each.index_at(rows, columns)) for each in maskings for x in each.operands]
     if all(_is_by_lag(_pattern(*each)) for each in operands):
         return [(rows[:1], columns), (rows, columns[:, :1])]
-    stored = max((x.size for operand, _ in operands for x in _stored(operand)), default=0)
+    making = _making(operand for operand, _ in operands)
+    stored = max((x.size for x in making if x.data is not None), default=0)
     if queries * keys > max(stored, _MOST_WORKED_OUT):
         return []
     step = max(_BLOCK // keys, 1)
@@ -205,25 +206,31 @@ def _walked(
     only_vectors: bool = False,
 ) -> Any:
     """Follows an index back to the constants. Axes of size 1 are broadcast."""
-    back = functools.partial(_walked, read=read, combine=combine, only_vectors=only_vectors)
-    own = zip(index[len(index) - len(value.shape) :], value.shape, strict=True)
-    index = tuple(i if size > 1 else 0 for i, size in own)
-    if value.scalar is not None or value.data is not None:
-        return value.scalar if value.data is None else read(value.data, index)
-    if (node := value.producer) is None or len(node.outputs) > 1:
-        return None
-    if node.name == "iota":
-        return in_dtype(index[node.params["dimension"]], value.dtype)
-    if node.name in (*RESHAPES, "slice"):
-        if only_vectors and _regroups(node) and _is_matrix(index):
+    seen: dict[Hashable, tuple[Index, Any]] = {}
+
+    def visit(value: Value, index: Index) -> Any:
+        own = zip(index[len(index) - len(value.shape) :], value.shape, strict=True)
+        index = tuple(i if size > 1 else 0 for i, size in own)
+        if (key := (value, *map(id, index))) not in seen:
+            seen[key] = index, work_out(value, index)  # the index is kept, so that its ids are too
+        return seen[key][1]
+
+    def work_out(value: Value, index: Index) -> Any:
+        if value.scalar is not None or value.data is not None:
+            return value.scalar if value.data is None else read(value.data, index)
+        if (node := value.producer) is None or len(node.outputs) > 1:
             return None
-        return back(node.inputs[0], _before(node, index))
-    given = []
-    for each in node.inputs:
-        if len(each.shape) not in (0, len(index)) or (known := back(each, index)) is None:
+        if node.name == "iota":
+            return in_dtype(index[node.params["dimension"]], value.dtype)
+        if node.name in (*RESHAPES, "slice"):
+            is_too_large = only_vectors and _regroups(node) and _is_matrix(index)
+            return None if is_too_large else visit(node.inputs[0], _before(node, index))
+        if node.name not in _TERMWISE:
             return None
-        given.append(known)
-    return combine(node, given) if node.name in _TERMWISE else None
+        given = [visit(each, index) for each in node.inputs]
+        return None if any(each is None for each in given) else combine(node, given)
+
+    return visit(value, index)
 
 
 def _before(node: GraphNode, index: Index) -> Index:
@@ -244,17 +251,28 @@ def _regroups(node: GraphNode) -> bool:
     return node.name in ("reshape", "squeeze") and before != after
 
 
-def _stored(value: Value) -> Iterator[Value]:
-    """Yields the arrays of data that the value is made of."""
-    if value.data is not None:
-        yield value
-    elif value.scalar is None and value.producer:
-        for each in value.producer.inputs:
-            yield from _stored(each)
+def _making(values: Iterable[Value]) -> list[Value]:
+    """Returns the constants with all that they are made from, each once and in a fixed order."""
+    found, pending = dict[Value, None](), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found[value] = None
+            pending += _operands(value)
+    return list(found)
 
 
-def _structure(value: Value) -> Hashable:
+def _operands(value: Value) -> list[Value]:
+    is_made = value.scalar is None and value.data is None
+    return value.producer.inputs if value.producer and is_made else []
+
+
+def _structure(values: Sequence[Value]) -> Hashable:
     """Returns a key that is equal for constants which are made in the same way."""
-    if value.scalar is not None or value.data is not None or not (node := value.producer):
-        return value.shape, value.scalar, id(value.data)
-    return node.name, value.shape, value.dtype, str(node.params), *map(_structure, node.inputs)
+    places = {value: place for place, value in enumerate(_making(values))}
+
+    def described(value: Value) -> Hashable:
+        node = value.producer if value.scalar is None else None
+        how = (node.name, str(node.params)) if node else (value.scalar, id(value.data))
+        return value.shape, value.dtype, how, *(places[each] for each in _operands(value))
+
+    return *(places[each] for each in values), *map(described, places)

@@ -69,6 +69,8 @@ class Matched(Frozen):
         masks = dict(zip(graph.arguments[1:], others, strict=True))
         logits = in_format(logits_of(core, known, masks), chip.op.dtype)
         y = jnp.moveaxis(probabilities(chip, jnp.moveaxis(logits, core.axis, -1)), -1, core.axis)
+        # JAX's NaN stays where a row is all hidden, since a guard may look for it.
+        y = jnp.where(jnp.isfinite(logits.max(core.axis, keepdims=True)), y, np.nan)
         (made,) = core.last.outputs
         known[made] = core.known[made].strides.arranged(y, made.shape)
         return [value_of(graph.results[0], known, masks)]
@@ -85,7 +87,7 @@ def logits_of(core: Found, known: Arrays, masks: Arrays) -> jax.Array:
 def hidden_by(select: GraphNode, logits: jax.Array, known: Arrays, masks: Arrays) -> jax.Array:
     """Returns the logits with minus infinity wherever the node takes its constant."""
     mask, first, _ = select.inputs
-    chosen = value_of(mask, known, masks)
+    chosen = jnp.asarray(value_of(mask, known, masks), bool)
     return jnp.where(chosen if first.scalar is None else ~chosen, logits, -np.inf)
 
 

@@ -19,10 +19,13 @@ from tessella.profiling.accuracy._masks import masked
 
 _FEW = 32
 """Fewer points than this can lie near a line by chance, so their distance counts too."""
-_FLOAT32_NOISE, _ANY_NOISE = 2.0**-18, 2.0**-10
+_FLOAT32_NOISE, _ANY_NOISE = 2.0**-21, 2.0**-10
 """An array may be rounding noise if it is so much smaller than the largest beside it."""
 _LOUDER = 32
 """A narrower format's noise is at least so many times float32's."""
+_QUIET, _QUIET_BESIDE_ZEROS = 2.0**-5, 2.0**-10
+"""Where nothing else shows it to be noise, it is at most this share of the usual array's size."""
+_MOSTLY = 0.9
 _STABLE = 0.9
 
 
@@ -34,14 +37,14 @@ class Agreement(Frozen):
     pcc: float
     max_abs_error: float
     is_share: bool = False
-    """Whether the arrays are integers, and `pcc` is the share of them that are equal."""
+    """Whether the arrays are ids, and `pcc` is the share of them that are equal."""
 
 
 def agreements(
     actual: Sequence[Any],
     expected: Sequence[Any],
     *,
-    beside: Sequence[Any] = (),
+    operands: Sequence[Any] = (),
     again: Callable[[], Sequence[Any]] | None = None,
 ) -> list[Agreement]:
     """Returns the agreement of each pair, so that a large array does not hide a small one.
@@ -50,27 +53,29 @@ def agreements(
     against the size of the other arrays instead.
 
     Args:
-        beside: further arrays that give that size.
+        operands: those of the one op that made the arrays. They give that size too.
         again: gives the expected arrays from inputs that differ in their last bits, which tells
             noise from a small result. Without it, noise is known by growing in a narrower format.
     """
     found = [_of_pair(*pair) for pair in zip(actual, expected, strict=True)]
-    if len(expected) + len(beside) == 1 or all(each.pcc >= _STABLE for each in found):
+    if len(expected) + len(operands) == 1 or all(each.pcc >= _STABLE for each in found):
         return found
-    sizes = [_size(each) for each in (*expected, *beside)]
-    least = max(sizes) * (_ANY_NOISE if again else _FLOAT32_NOISE)
+    sizes = [_size(each) for each in (*expected, *operands)]
+    least = max(sizes) * (_ANY_NOISE if again or operands else _FLOAT32_NOISE)
+    usual = float(np.median([each for each in sizes if each >= least]))
     rerun = again and functools.cache(again)
 
     def is_noise(place: int) -> bool:
-        if found[place].is_share or found[place].pcc >= _STABLE or not sizes[place] < least:
+        size = sizes[place]
+        if found[place].is_share or found[place].pcc >= _STABLE or not size < least:
             return False
-        if rerun and sizes[place]:
+        if rerun and size:
             return _of_pair(rerun()[place], expected[place]).pcc < _STABLE
-        return _size(actual[place]) >= _LOUDER * sizes[place]
+        loudest = usual * (1 if operands else _QUIET if size else _QUIET_BESIDE_ZEROS)
+        return np.size(expected[place]) > 1 and _LOUDER * size <= _size(actual[place]) <= loudest
 
     for place in filter(is_noise, range(len(found))):
         error = found[place].max_abs_error
-        usual = float(np.median([each for each in sizes if each >= least]))
         loss = (_size(_real(actual[place]) - _real(expected[place])) / usual) ** 2 / 2
         found[place] = Agreement(max(1 - loss, 0.0) if np.isfinite(error) else 0.0, error)
     return found
@@ -92,7 +97,7 @@ def check_reference(name: str, expected: Any) -> None:
     """Refuses a reference whose NaNs leave too little, which any array would agree with."""
     y = _real(expected)
     nans, finite = np.count_nonzero(np.isnan(y)), y[np.isfinite(y)]
-    if nans and (nans > finite.size or np.ptp(finite) == 0):
+    if nans and (nans > _MOSTLY * y.size or not finite.size or np.ptp(finite) == 0):
         raise _EmptyReferenceError(
             f"{name} is NaN in {nans:,} of the {y.size:,} elements of its reference, which leaves "
             "nothing to correlate; check the inputs and the weights, or leave that result out"
@@ -101,9 +106,11 @@ def check_reference(name: str, expected: Any) -> None:
 
 def _of_pair(actual: Any, expected: Any) -> Agreement:
     x, y = _real(actual), _real(expected)
-    if _is_integer(actual) and _is_integer(expected):
+    if _are_ids(actual) and _are_ids(expected):
         are_equal = np.ravel(actual) == np.ravel(expected)
         share = float(are_equal.mean()) if y.size else 1.0
+        if np.asarray(expected).dtype.kind == "b":  # nearly all of a sparse mask would agree
+            share = min(share, _correlation(x, y))
         return Agreement(share, float(abs(x - y).max(initial=0)), is_share=True)
     if not (is_finite := np.isfinite(y)).all():
         # The packer writes a NaN as an infinity.
@@ -144,12 +151,13 @@ def _size(array: Any) -> float:
     y = _real(array)
     y = y[np.isfinite(y)]
     y = y[~masked(y)]
-    return 0.0 if _is_integer(array) or not y.size else float(np.sqrt(_dot(y, y) / y.size))
+    return 0.0 if _are_ids(array) or not y.size else float(np.sqrt(_dot(y, y) / y.size))
 
 
-def _is_integer(array: Any) -> bool:
+def _are_ids(array: Any) -> bool:
+    """Returns whether it holds booleans or wide integers. Narrow ones are pixels and the like."""
     dtype = np.asarray(array).dtype
-    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.integer, bool))
+    return dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 2)
 
 
 def _real(array: Any) -> np.ndarray:

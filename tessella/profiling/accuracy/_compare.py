@@ -188,4 +188,4 @@ def _of_op(actual: Arrays, expected: Arrays, operands: Arrays) -> Agreement:
     pairs = [pair for pair in zip(actual, expected, strict=True) if has_numbers(pair[1])]
     made, wanted = zip(*pairs, strict=True)
     arrays = [each for each in floats(operands) if jax.typeof(each).ndim]
-    return worst(agreements(made, wanted, beside=arrays))
+    return worst(agreements(made, wanted, operands=arrays))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jax.core import ShapedArray
+
 from tessella.core._op import Op
 from tessella.core._priced import Priced
 from tessella.core._scope import Settings, settings_of
@@ -103,7 +105,8 @@ def _bound(node: GraphNode) -> Kernel | None:
 def _unbound(node: GraphNode, settings: Settings, varying: set[Value]) -> Kernel | None:
     """Returns the kernel that an ordinary op of an offloaded function is priced as, if any."""
     op, arrays = node.params.get("op"), [x for x in (*node.inputs, *node.outputs) if x.size > 1]
-    if varying.isdisjoint(node.inputs) or not any("float" in x.dtype for x in arrays):
+    has_floats = any("float" in x.dtype for x in arrays)
+    if varying.isdisjoint(node.inputs) or not has_floats or _has_state(node):
         return None
     if isinstance(op, Priced) and isinstance(op.price, Op):
         name, shape = op.price.name, op.price.shape
@@ -115,3 +118,9 @@ def _unbound(node: GraphNode, settings: Settings, varying: set[Value]) -> Kernel
         only_chooses = node.name in _WITHOUT_ARITHMETIC or name == "simple"
         is_known = settings.values == "chip" and only_chooses
     return Kernel(name, shape, MODELLED if is_known else XLA)
+
+
+def _has_state(node: GraphNode) -> bool:
+    """Returns whether it has an effect, as on a Ref, and so must not be run twice."""
+    are_arrays = (isinstance(x.origin.aval, ShapedArray) for x in (*node.inputs, *node.outputs))
+    return bool(node.origin.effects) or not all(are_arrays)
