@@ -97,7 +97,10 @@ def assert_pcc(actual: Any, expected: Any, min_pcc: float = 0.99) -> None:
     - An array that is zero but for rounding passes if its error is small beside the other arrays.
     """
     least = checked_pcc(min_pcc)
-    actual, expected = plain_arrays((actual, expected))
+    actual, expected = jax.tree.map(
+        lambda x: np.asarray(x) if isinstance(x, numbers.Number) else x,
+        plain_arrays((actual, expected)),
+    )
     chex.assert_trees_all_equal_structs(actual, expected)
     chex.assert_trees_all_equal_shapes(actual, expected)
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)

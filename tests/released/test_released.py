@@ -66,7 +66,7 @@ def test_the_fixtures_hold_each_released_tag_format():
         calls.load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS
     )
     versions = [set(re.findall(r'"tessella.op".*version = (\d+)', each)) for each in modules]
-    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}, {"5"}, {"6"}, {"6"}]
+    assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}, {"5"}, {"6"}, {"6"}, {"7"}]
 
 
 @LATEST
