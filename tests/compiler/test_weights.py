@@ -175,6 +175,11 @@ def test_a_collective_is_priced_without_a_warning_even_of_weights(collective, st
         assert sum(op.name.startswith("all_") for op in ops) == 1
 
 
+def test_a_sum_over_a_vmaps_axis_is_not_refused():
+    port = ts.offload(lambda x: lax.psum(x, "members"), strict=True)
+    np.testing.assert_allclose(jax.vmap(port, axis_name="members")(X)[0], X.sum(0), atol=1e-5)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_step_around_an_offloaded_gradient_is_quiet(strict):
     model = ts.offload(lambda p, x: two_layers(x, *p), strict=strict)

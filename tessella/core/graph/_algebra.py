@@ -22,6 +22,8 @@ from tessella.core.graph._vocabulary import (
 
 VIEWS = (*RESHAPES, *SAME)
 _LONGEST_WAY_BACK = 24
+_LOGICAL = ("and", "or", "not")
+"""On integers these work on bits, which is not followed."""
 
 
 def subject(
@@ -44,11 +46,12 @@ def _fold(nodes: Iterable[GraphNode]) -> None:
 
 def evaluated(node: GraphNode, given: Sequence[Any]) -> Any:
     """Returns an elementwise node's value, as its dtype holds it. None if that is not known."""
-    if not node.outputs or (value := folded(node.name, given, node.params)) is None:
-        return None
     dtype = node.outputs[0].dtype
-    is_bitwise = node.name in ("and", "or", "not") and dtype != "bool"
-    return None if is_bitwise else in_dtype(value, dtype)
+    if dtype == "bool":  # a large mask is worked out far sooner as booleans
+        truths = (bool(x) if node.name in _LOGICAL and np.isscalar(x) else x for x in given)
+        return folded(node.name, list(truths), node.params, bool)
+    value = None if node.name in _LOGICAL else folded(node.name, given, node.params)
+    return None if value is None else in_dtype(value, dtype)
 
 
 def arrays(node: GraphNode) -> list[Value]:

@@ -90,7 +90,7 @@ _NUMPY: dict[str, Any] = {
 }
 
 
-def folded(name: str, operands: Sequence[Any], params: Any = None) -> Any:
+def folded(name: str, operands: Sequence[Any], params: Any = None, dtype: type = np.float64) -> Any:
     """The node's value, if it and its operands' values are known here."""
     if name == "integer_pow":
         name, operands = "power", [*operands, float(params["y"])]
@@ -100,7 +100,7 @@ def folded(name: str, operands: Sequence[Any], params: Any = None) -> Any:
     if name == "select" and len(operands) != 3:
         return None
     with np.errstate(all="ignore"):
-        return np.asarray(_NUMPY[name](*operands), np.float64)[()]
+        return np.asarray(_NUMPY[name](*operands), dtype)[()]
 
 
 def in_dtype(value: Any, dtype: str) -> Any:

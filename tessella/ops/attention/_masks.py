@@ -72,7 +72,8 @@ def of_node(
 
     def selected(mask: np.ndarray, fill: np.ndarray) -> np.ndarray | None:
         kept = np.equal(mask, keeps)
-        return kept if gain is None or np.all(kept | (fill * gain <= HIDDEN)) else None
+        hides = gain is None or fill * gain <= HIDDEN
+        return kept if np.all(hides) or np.all(kept | hides) else None
 
     def added(bias: np.ndarray) -> np.ndarray | None:
         kept = np.equal(bias, 0)
@@ -127,7 +128,10 @@ def _guessed(maskings: Sequence[Masking], queries: int, keys: int) -> Band | Non
 
 def _blocks(maskings: Sequence[Masking], queries: int, keys: int) -> list[Index]:
     """Returns the queries and the keys that decide the whole mask, or none if they are too many."""
-    rows, columns = np.arange(queries)[:, None], np.arange(keys)[None]
+    rows, columns = (
+        np.arange(queries, dtype=np.int32)[:, None],
+        np.arange(keys, dtype=np.int32)[None],
+    )
     operands = [(x, each.index_at(rows, columns)) for each in maskings for x in each.operands]
     if all(_is_by_lag(_pattern(*each)) for each in operands):
         return [(rows[:1], columns), (rows, columns[:, :1])]
@@ -159,7 +163,16 @@ def _visible(maskings: Sequence[Masking], rows: np.ndarray, keys: np.ndarray) ->
 
 def _elements(value: Value, index: Index) -> Any:
     """Returns the value's elements there, or None unless it is made of constants."""
-    return _walked(value, index, lambda data, own: np.asarray(data)[own], evaluated)
+    return _walked(value, index, _taken, evaluated)
+
+
+def _taken(data: Any, index: Index) -> Any:
+    """Indexes an array. NumPy copies whole rows many times faster than it picks elements."""
+    array, (*leading, keys) = np.asarray(data), index or [0]
+    are_columns = all(np.shape(each)[1:] in ((), (1,)) for each in leading)
+    if are_columns and np.array_equal(keys, np.arange(array.shape[-1] if index else 0)[None]):
+        return array[tuple(map(np.ravel, leading))].reshape(-1, array.shape[-1])
+    return array[index]
 
 
 def _pattern(value: Value, index: Index) -> Any:
