@@ -61,6 +61,16 @@ def test_a_rotation_does_not_hide_more_products():
     assert "rope" not in names(mixed, X, *[half(1024, 512)] * 4)
 
 
+def test_a_long_chain_of_sums_is_no_rotation():
+    def doubled(x, table):
+        left, right = jnp.split(x, 2, -1)
+        for _ in range(34):
+            left += left
+        return jnp.concatenate([left * table, right * table], -1)
+
+    assert "rope" not in names(doubled, X, half(1024, 512))
+
+
 def test_a_matmul_does_not_take_its_rows_apart_for_nothing():
     shuffled = lambda x: (x @ x).reshape(32, 32, 32, 32).transpose(3, 1, 2, 0)
     assert names(shuffled, X) == ["matmul", "transpose"]

@@ -98,8 +98,8 @@ class PrimitiveTest(parameterized.TestCase):
         )
         cycles = only_op(ts.layer_norm, X, strategy="rows").cycles
         self.assertEqual(timing(_tags.decode(stored, 1)).cycles, cycles)
-        with self.assertRaisesRegex(ts.ClockError, "format 7.*upgrade"):
-            _tags.decode(stored, 7)
+        with self.assertRaisesRegex(ts.ClockError, f"format {_tags.VERSION + 1}.*upgrade"):
+            _tags.decode(stored, _tags.VERSION + 1)
 
     def test_no_private_jax_module_is_used(self):
         sources = list(pathlib.Path(ts.__file__).parent.rglob("*.py"))

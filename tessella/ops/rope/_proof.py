@@ -14,6 +14,11 @@ from tessella.core.graph._algebra import arrays
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._vocabulary import SAME
 
+_WIDEST_ROW = 1 << 14
+"""Following a row takes time for each element, and heads are far narrower than this."""
+_MOST_TERMS = 4
+"""A complex product has this many. Without a bound, each addition could double them."""
+
 
 class _Term(NamedTuple):
     position: int
@@ -34,10 +39,13 @@ class _Row(NamedTuple):
 
 def is_rotation(x: Value, tables: Collection[Value], nodes: Sequence[GraphNode]) -> bool:
     """Returns whether the nodes, in order, turn the halves or the neighbours of x's rows."""
-    for leading in (len(x.shape) - 1, len(x.shape) - 2):
-        if leading >= 0 and x.size and _rotates(_last_row(x, leading, tables, nodes)):
-            return True
-    return False
+    # A row is the last axis, or the last two where one of them counts the halves of a pair.
+    rows = [x.shape[-1:], x.shape[-2:]] if 2 in x.shape[-2:] else [x.shape[-1:]]
+    return any(
+        _rotates(_last_row(x, len(x.shape) - len(row), tables, nodes))
+        for row in rows
+        if x.size and math.prod(row) <= _WIDEST_ROW
+    )
 
 
 def _last_row(
@@ -52,6 +60,8 @@ def _last_row(
         if len({row[1:] for row in given}) != 1 or any(each not in tables for each in others):
             return None
         if (made := _after(node, given, x.size // positions.size)) is None:
+            return None
+        if any(len(terms) > _MOST_TERMS for row in made for terms in row.elements.flat):
             return None
         known.update(zip(node.outputs, made, strict=True))
     return known[nodes[-1].outputs[0]]
