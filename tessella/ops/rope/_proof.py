@@ -4,16 +4,20 @@ The nodes only move elements, add them and multiply them by tables. So one row s
 each of its elements is a short sum of x's elements with signs.
 """
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tessella.core.graph._algebra import arrays
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._vocabulary import SAME
 
+_PARAMS = (
+    *("axis", "dimension", "dimensions", "permutation", "sizes"),
+    *("start_indices", "limit_indices", "strides"),
+)
 _WIDEST_ROW = 1 << 14
 """Following a row takes time for each element, and heads are far narrower than this."""
 _MOST_TERMS = 4
@@ -37,69 +41,101 @@ class _Row(NamedTuple):
     """The transposes that those axes have been through."""
 
 
+class _Array(NamedTuple):
+    number: int
+    shape: tuple[int, ...]
+    scalar: float | None
+    is_table: bool
+    is_complex: bool
+
+
+class _Step(NamedTuple):
+    """All that the proof reads of a node. A model's layers have equal steps, and share a proof."""
+
+    name: str
+    inputs: tuple[_Array, ...]
+    outputs: tuple[_Array, ...]
+    params: tuple[tuple[str, Any], ...]
+
+
 def is_rotation(x: Value, tables: Collection[Value], nodes: Sequence[GraphNode]) -> bool:
     """Returns whether the nodes, in order, turn the halves or the neighbours of x's rows."""
+    numbers: dict[Value, int] = {}
+
+    def array(value: Value) -> _Array:
+        number = numbers.setdefault(value, len(numbers))
+        return _Array(number, value.shape, value.scalar, value in tables, "complex" in value.dtype)
+
+    def step(node: GraphNode) -> _Step:
+        given = [(name, node.params[name]) for name in _PARAMS if name in node.params]
+        params = tuple((name, tuple(each) if np.ndim(each) else each) for name, each in given)
+        inputs, outputs = tuple(map(array, node.inputs)), tuple(map(array, node.outputs))
+        return _Step(node.name, inputs, outputs, params)
+
+    return x.size > 0 and _is_rotation(array(x), tuple(map(step, nodes)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_rotation(x: _Array, steps: tuple[_Step, ...]) -> bool:
     # A row is the last axis, or the last two where one of them counts the halves of a pair.
     rows = [x.shape[-1:], x.shape[-2:]] if 2 in x.shape[-2:] else [x.shape[-1:]]
     return any(
-        _rotates(_last_row(x, len(x.shape) - len(row), tables, nodes))
+        _rotates(_last_row(x, len(x.shape) - len(row), steps))
         for row in rows
-        if x.size and math.prod(row) <= _WIDEST_ROW
+        if math.prod(row) <= _WIDEST_ROW
     )
 
 
-def _last_row(
-    x: Value, leading: int, tables: Collection[Value], nodes: Sequence[GraphNode]
-) -> _Row | None:
+def _last_row(x: _Array, leading: int, steps: Sequence[_Step]) -> _Row | None:
     shape = (1,) * leading + x.shape[leading:]
     positions = np.arange(math.prod(shape)).reshape(shape)
     known = {x: _Row(_each(lambda i: (_Term(i, 1, 0),), positions), leading)}
-    for node in nodes:
-        given = [known[each] for each in node.inputs if each in known]
-        others = [each for each in arrays(node) if each not in known]
-        if len({row[1:] for row in given}) != 1 or any(each not in tables for each in others):
+    for step in steps:
+        given = [known[each] for each in step.inputs if each in known]
+        others = [each for each in step.inputs if each.scalar is None and each not in known]
+        if len({row[1:] for row in given}) != 1 or not all(each.is_table for each in others):
             return None
-        if (made := _after(node, given, x.size // positions.size)) is None:
+        if (made := _after(step, given, math.prod(x.shape[:leading]))) is None:
             return None
         if any(len(terms) > _MOST_TERMS for row in made for terms in row.elements.flat):
             return None
-        known.update(zip(node.outputs, made, strict=True))
-    return known[nodes[-1].outputs[0]]
+        known.update(zip(step.outputs, made, strict=True))
+    return known[steps[-1].outputs[0]]
 
 
-def _after(node: GraphNode, given: list[_Row], rows: int) -> list[_Row] | None:
-    (elements, leading, order), shape = given[0], node.outputs[0].shape
-    if node.name in ("reshape", "squeeze", "broadcast_in_dim"):
+def _after(step: _Step, given: list[_Row], rows: int) -> list[_Row] | None:
+    (elements, leading, order), shape = given[0], step.outputs[0].shape
+    if step.name in ("reshape", "squeeze", "broadcast_in_dim"):
         counts = (n for n in reversed(range(len(shape))) if math.prod(shape[:n]) == rows)
-        if (leading := next(counts, -1)) < 0 or node.outputs[0].size != node.inputs[0].size:
+        if (leading := next(counts, -1)) < 0 or math.prod(shape) != math.prod(step.inputs[0].shape):
             return None
         return [_Row(elements.reshape((1,) * leading + shape[leading:]), leading, order)]
-    if node.name == "transpose":
-        permutation = tuple(node.params["permutation"])
+    if step.name == "transpose":
+        permutation = dict(step.params)["permutation"]
         if sorted(permutation[:leading]) != list(range(leading)):
             return None
         if permutation[:leading] != tuple(range(leading)):
-            order += (node.inputs[0].shape[:leading], permutation[:leading])
+            order += (step.inputs[0].shape[:leading], permutation[:leading])
         return [_Row(elements.transpose(permutation), leading, order)]
-    if any(each.shape[:leading] != node.inputs[0].shape[:leading] for each in node.outputs):
-        is_product = node.name == "mul" and math.prod(shape[:leading]) == rows
+    if any(each.shape[:leading] != step.inputs[0].shape[:leading] for each in step.outputs):
+        is_product = step.name == "mul" and math.prod(shape[:leading]) == rows
         if not is_product:
             return None
     operands = [each.elements for each in given]
-    made = _moved(node, operands, leading) or [_combined(node, operands)]
-    shapes = ((1,) * leading + each.shape[leading:] for each in node.outputs)
+    made = _moved(step, operands, leading) or [_combined(step, operands)]
+    shapes = ((1,) * leading + each.shape[leading:] for each in step.outputs)
     if [np.shape(each) for each in made] != list(shapes):
         return None
     return [_Row(each, leading, order) for each in made]
 
 
-def _moved(node: GraphNode, operands: list[np.ndarray], leading: int) -> list[Any] | None:
-    params = node.params
+def _moved(step: _Step, operands: list[np.ndarray], leading: int) -> list[Any] | None:
+    params = dict(step.params)
     x: Any = operands[0]
     axis = params.get("axis", params.get("dimension", min(params.get("dimensions") or [leading])))
-    if axis < leading or len(operands) != len(node.inputs):
+    if axis < leading or len(operands) != len(step.inputs):
         return None
-    match node.name:
+    match step.name:
         case "slice":
             strides = params["strides"] or [1] * x.ndim
             cuts = list(map(slice, params["start_indices"], params["limit_indices"], strides))
@@ -114,26 +150,26 @@ def _moved(node: GraphNode, operands: list[np.ndarray], leading: int) -> list[An
             return [np.concatenate(operands, axis)]
         case "stack":
             return [np.stack(operands, axis)]
-    return [x] if node.name in SAME else None
+    return [x] if step.name in SAME else None
 
 
-def _combined(node: GraphNode, operands: list[np.ndarray]) -> Any:
-    numbers = [each.scalar for each in node.inputs if each.scalar is not None]
-    applied: list[Any] = [node.name, *operands]
+def _combined(step: _Step, operands: list[np.ndarray]) -> Any:
+    numbers = [each.scalar for each in step.inputs if each.scalar is not None]
+    applied: list[Any] = [step.name, *operands]
     match applied:
         case "add", a, b:
             return a + b
         case "sub" | "complex", a, b:
-            return a + _times(b, -1 if node.name == "sub" else 1j)
+            return a + _times(b, -1 if step.name == "sub" else 1j)
         case "negate", a:
             return _times(a, -1)
         case "mul", a if numbers:
             return _times(a, numbers[0])
         case "mul", a:
-            is_complex = "complex" in node.outputs[0].dtype  # a table is then two real ones
+            is_complex = step.outputs[0].is_complex  # a table is then two real ones
             return _times(a, 1, 1) + _times(a, 1j, 1) if is_complex else _times(a, 1, 1)
         case "real" | "imag", a:
-            return _each(_real_part, _times(a, 1 if node.name == "real" else -1j))
+            return _each(_real_part, _times(a, 1 if step.name == "real" else -1j))
     return None
 
 
