@@ -40,7 +40,7 @@ def activation(change, rng):
     fn, scale = {
         "constant": (lambda x: jax.nn.softplus(far * x) / far, 1 / far),
         "guard": (lambda x: jnp.where(x >= near, x, 0), near),
-        "clamp": (lambda x: lax.clamp(0.0, x, far), 2 * far),
+        "clamp": (lambda x: lax.clamp(np.float32(0), x, np.float32(far)), 2 * far),
         "far guard": (lambda x: jnp.where(x > far, 0, smooth(x)), 2 * far),
         "cast": (lambda x: smooth(rounded(x)), 2),
     }[change]
@@ -177,23 +177,23 @@ def tolerance(family):
     return 0.035 if family in ("softmax", "attention") else 0.015
 
 
-def sweep(first, marks):
-    """Each case has these marks inside one kind of control flow, and is slow in the others."""
+def sweep(first):
+    """CI runs each case inside one kind of control flow, and `make test` a third of those."""
     for number, (family, change) in enumerate(CASES):
         for place, around in enumerate(AROUND):
+            marks = pytest.mark.extended if number % 3 else ()
             own = marks if place == (first + number) % len(AROUND) else pytest.mark.slow
             yield pytest.param(family, change, around, first + place, marks=own)
 
 
-@pytest.mark.parametrize(("family", "change", "around", "seed"), list(sweep(0, ())))
+@pytest.mark.parametrize(("family", "change", "around", "seed"), list(sweep(0)))
 def test_it_has_jaxs_values(family, change, around, seed):
     port, fn, args = near_miss(family, change, around, seed)
     assert error(port(*args), fn(*args)) < tolerance(family)
 
 
-@pytest.mark.parametrize(
-    ("family", "change", "around", "seed"), list(sweep(5, pytest.mark.extended))
-)
+@pytest.mark.extended
+@pytest.mark.parametrize(("family", "change", "around", "seed"), list(sweep(5)))
 def test_it_has_jaxs_gradients(family, change, around, seed):
     port, fn, args = near_miss(family, change, around, seed)
     found, wanted = (jit_pulled_back(each, *args)[1] for each in (port, fn))

@@ -30,7 +30,7 @@ def names(fn, *args):
 
 
 def test_a_clamp_keeps_its_ceiling_even_if_strict():
-    clamped = port(lambda x: lax.clamp(0.0, x, 255.0), strict=True)
+    clamped = port(lambda x: lax.clamp(np.float32(0), x, np.float32(255)), strict=True)
     assert clamped(np.float32([[-3, 7, 920, 1e30]])).tolist() == [[0, 7, 255, 255]]
 
 
@@ -40,7 +40,7 @@ def test_a_clamp_keeps_its_ceiling_even_if_strict():
         ("relu", lambda x: jnp.where(x >= 1e-30, x, 0)),
         ("relu", lambda x: jnp.where(x == np.float32(0.30001), 5, jnp.maximum(x, 0))),
         ("relu", lambda x: jnp.where(abs(3 * x - 1) < 1e-6, 5, jnp.maximum(x, 0))),
-        ("relu", lambda x: lax.clamp(0.0, x, 1e38)),
+        ("relu", lambda x: lax.clamp(np.float32(0), x, np.float32(1e38))),
         ("relu", lambda x: jnp.where(jnp.isfinite(x), jnp.maximum(x, 0), 0)),
         ("relu6", lambda x: jnp.clip(x, 0, 6.001)),
         ("sigmoid", lambda x: jax.nn.sigmoid(jnp.clip(x, -50, 50))),
@@ -115,6 +115,7 @@ ROUNDED_ON_THE_WAY = {
 
 @pytest.mark.parametrize("name", ROUNDED_ON_THE_WAY)
 @pytest.mark.parametrize("dtype", [jnp.float8_e5m2, jnp.int32])
+@pytest.mark.extended
 def test_a_cast_that_rounds_is_kept(name, dtype):
     x, fn = np.float32(normal(64, 64, dtype="bfloat16")), ROUNDED_ON_THE_WAY[name]
     kept = functools.partial(fn, lambda y: y.astype(dtype).astype(y.dtype))
@@ -153,6 +154,7 @@ def turned_in_a_loop(x, angles, trips):
     ],
     ids=["sine inside", "sine outside", "cond", "scan", "while", "complex", "looked up", "shared"],
 )
+@pytest.mark.extended
 def test_angles_are_not_rounded_wherever_their_sine_is(fn):
     x, positions = normal(1024, 64), np.arange(1024, dtype=np.int32)
     assert relative_error(port(fn)(x, positions), jax.jit(fn)(x, positions)) < 0.01
@@ -237,6 +239,7 @@ def test_a_mask_that_leaves_some_weight_is_read(masked):
 
 @pytest.mark.parametrize("fill", [-jnp.inf, -1e9])
 @pytest.mark.parametrize("kept_of", [lambda mask: mask.any(-1, keepdims=True), lambda mask: mask])
+@pytest.mark.extended
 def test_attention_that_zeroes_empty_rows_has_the_kernels_bits(kept_of, fill):
     def attend(q, k, v, mask):
         weights = jax.nn.softmax(jnp.where(mask, q @ k.mT / 8, fill))

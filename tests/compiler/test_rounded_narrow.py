@@ -36,6 +36,7 @@ def to_bfloat16(x):
 
 
 @pytest.mark.parametrize("name", UNKNOWN)
+@pytest.mark.extended
 def test_an_op_without_a_recipe_is_xlas_between_two_roundings(name):
     fn = jax.jit(lambda x: UNKNOWN[name](UNKNOWN[name](x) if name == "rsqrt" else x))
     port = ts.offload(fn, "n150", policy=halved())

@@ -378,7 +378,8 @@ class TrainingTest(parameterized.TestCase):
         for bad, like, message in (
             (text, precision.init_scaling(DELAYED), r"shape \(3,\).*\(1024,\)"),
             (text, [state], "in only one"),
-            (text[:-9], state, "not scaling state"),
+            (text[:-9], state, "scaling state must be JSON, but line 1 is not"),
+            ("[1, 2]", state, "not scaling state"),
             (text.replace('"leaves"', '"other"'), {}, "damaged"),
             (text.replace('"version": 1', '"version": 2'), state, "upgrade"),
         ):
