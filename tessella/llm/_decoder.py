@@ -23,8 +23,9 @@ import numpy as np
 
 from tessella._textbook import ACTIVATIONS
 from tessella.llm._attention import Places, Scoring, attend_in_full, soft_capped
-from tessella.llm._kernels import COLUMNS, ROWS, Kernels, Weights
+from tessella.llm._kernels import COLUMNS, ROWS, Kernels, Maker, Weights
 from tessella.llm.architectures._description import Layer, Stage
+from tessella.ops.collective._programs import Kind
 
 part = jax.named_scope
 
@@ -69,13 +70,15 @@ def hidden_states(
 def logits_of(kernels: Kernels, weights: Weights, y: jax.Array) -> jax.Array:
     """Over this chip's part of the padded vocabulary."""
     with part("head"):
-        y = kernels.shared("all_gather", y, COLUMNS)
+        y = kernels.shared("all_gather", y, COLUMNS, made_by="residual")
         logits = kernels.linear(y, weights["head"], None, "head", "head")
         return soft_capped(logits, kernels.shapes.logit_cap)
 
 
 def _for_every_row(kernels: Kernels, y: jax.Array) -> Any:
-    return kernels.shared("all_gather", y, ROWS) if kernels.spreads_residual else y
+    if not kernels.spreads_residual:
+        return y
+    return kernels.shared("all_gather", y, ROWS, made_by="residual")
 
 
 def _embedded(kernels: Kernels, weights: Weights, tokens: jax.Array, places: Places) -> jax.Array:
@@ -104,16 +107,18 @@ class _Block:
         h, y = kernels.resumed(h), kernels.resumed(y)
         self.weights, turn = kernels.prefetched(self.weights, turn, y)
         attended, pools = self._attention(y, pools)
-        h, y = self._added(h, attended, "attention post norm", "mlp norm")
+        h, y = self._added(h, attended, "matmul", "attention post norm", "mlp norm")
         mixed = self._experts(y) if self.layer.experts else self._mlp(y, self.weights)
+        maker: Maker = "residual" if self.layer.experts else "matmul"
         turn = kernels.after(turn, y)
-        return *self._added(h, mixed, "mlp post norm", "next norm"), pools, turn
+        return *self._added(h, mixed, maker, "mlp post norm", "next norm"), pools, turn
 
-    def _added(self, h: jax.Array, partial: jax.Array, post_norm: str, norm: str) -> Any:
+    def _added(
+        self, h: jax.Array, partial: jax.Array, maker: Maker, post_norm: str, norm: str
+    ) -> Any:
         kernels, weights = self.kernels, self.weights
-        x = kernels.shared(
-            "reduce_scatter" if kernels.spreads_residual else "all_reduce", partial, ROWS
-        )
+        summing: Kind = "reduce_scatter" if kernels.spreads_residual else "all_reduce"
+        x = kernels.shared(summing, partial, ROWS, made_by=maker)
         with part("norms"):
             x = kernels.norm(weights[post_norm], x) if post_norm in weights else x
             h, y = kernels.norm(weights[norm], h, x)
@@ -132,7 +137,8 @@ class _Block:
         kernels, shapes, w, places = self.kernels, self.kernels.shapes, self.weights, self.places
         shares_rows = len(places.positions) < len(y)
         qkv = self._linear(y, "qkv")
-        qkv = kernels.shared("reduce_scatter" if shares_rows else "all_reduce", qkv, COLUMNS, 0)
+        summing: Kind = "reduce_scatter" if shares_rows else "all_reduce"
+        qkv = kernels.shared(summing, qkv, COLUMNS, 0, made_by="matmul")
         with part("attention"):
             q, k, v = kernels.split_heads(qkv)
         if shapes.has_head_norms:
@@ -160,9 +166,11 @@ class _Block:
         kernels, shapes, gate = self.kernels, self.kernels.shapes, None
         if shapes.is_gated:
             gate = self._linear(x, "gate", weights)
-            gate = kernels.shared("reduce_scatter", gate, COLUMNS, may_overlap=True)
+            gate = kernels.shared(
+                "reduce_scatter", gate, COLUMNS, made_by="matmul", may_overlap=True
+            )
         up = self._linear(x, "up", weights)
-        up = kernels.shared("reduce_scatter", kernels.after(up, gate), COLUMNS)
+        up = kernels.shared("reduce_scatter", kernels.after(up, gate), COLUMNS, made_by="matmul")
         with part("activation"):
             if gate is None:
                 hidden = ACTIVATIONS[shapes.activation](up)
@@ -181,7 +189,7 @@ class _Block:
             self.layer.experts,
             self.kernels.shapes.active_experts,
         )
-        scores = kernels.shared("all_reduce", self._linear(y, "router"), COLUMNS)
+        scores = kernels.shared("all_reduce", self._linear(y, "router"), COLUMNS, made_by="matmul")
         with part("routing"):
             x, scores = y.reshape(-1, y.shape[-1]), scores.reshape(-1, count)
             if kernels.shapes.normalises_routing:

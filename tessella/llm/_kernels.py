@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ ROWS, COLUMNS = "rows", "columns"
 """A mesh's axes. Its rows share the heads and the MLP, and its columns the width."""
 
 Weights = dict[str, Any]
+Maker = Literal["matmul", "gather", "residual", "other"]
+"""The kind of step that made an array. `residual` is any whose result lies as the residual does."""
 
 
 @dataclasses.dataclass
@@ -112,9 +114,21 @@ class Kernels:
         return _attention.attend_in_pages(scoring, q, pools, layer, places, *sinks)
 
     def shared(
-        self, name: Kind, x: jax.Array, over: str, axis: int = -1, *, may_overlap: bool = False
+        self,
+        name: Kind,
+        x: jax.Array,
+        over: str,
+        axis: int = -1,
+        *,
+        made_by: Maker = "other",
+        may_overlap: bool = False,
     ) -> Any:
-        """A collective. One that `may_overlap` is not read by the next kernel."""
+        """Returns the result of a collective over that axis of the mesh.
+
+        Args:
+            made_by: tells a port in which memory to read x. If x is elsewhere, that costs a copy.
+            may_overlap: whether the next kernel leaves the result unread.
+        """
         if self.parts(over) == 1:
             return x
         if name == "all_gather":

@@ -43,7 +43,8 @@ def step(
 
 def gathered(kernels: Kernels, x: jax.Array) -> Any:
     """Every chip's part of the last axis."""
-    return kernels.shared("all_gather", kernels.shared("all_gather", x, COLUMNS), ROWS)
+    x = kernels.shared("all_gather", x, COLUMNS)
+    return kernels.shared("all_gather", x, ROWS, made_by="gather")
 
 
 def on_a_mesh(fn: Callable[..., Any], mesh: Any, layout: Any, *, shares_users: bool) -> Any:

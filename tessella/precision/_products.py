@@ -39,7 +39,7 @@ def product(
         operands=(Tensor((1, m, k), left), Tensor((1, k, n), right)),
         result=Tensor((1, m, n), jnp.dtype(dtype).name),
         device=chip,
-        math_fidelity=_fidelity(left, right),
+        math_fidelity=lossless_fidelity(left, right),
         fp32_accumulate=True,
         turned=turned,
         scales=structure,
@@ -91,8 +91,11 @@ def _format(operand: Operand) -> str:
     )
 
 
-def _fidelity(*formats: str) -> str:
-    """The fewest phases that read every bit. One takes 5 of an operand, and 7 of the other."""
+def lossless_fidelity(*formats: str) -> str:
+    """Returns the fidelity with the fewest phases that reads every bit of such operands.
+
+    One phase reads 5 bits of one operand, and 7 of the other.
+    """
     if all(name.startswith("bfloat8_b") for name in formats):
         return "HiFi2"
     return "LoFi" if all("float8" in name or "float4" in name for name in formats) else "HiFi4"

@@ -19,18 +19,22 @@ from tessella.core.exact._chip import Chip, widened
 from tessella.llm import _attention
 from tessella.llm._attention import Places, Scoring
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._matmuls import fidelity
-from tessella.llm.port._placing import Placing, launched
+from tessella.llm.port._placing import Placing, launched, leaving_open
 from tessella.ops.attention._op import CHUNKS, Attention
 from tessella.ops.attention._values import attended, products
 from tessella.ops.copy._op import Copy
 from tessella.ops.gather._op import Gather
 from tessella.ops.heads._op import Heads
 from tessella.ops.rope._op import Rope
+from tessella.precision._products import lossless_fidelity
 
 
 class HeadKernels:
-    """Each takes arrays of [rows, length, heads, size], and the function that gives its values."""
+    """Each method takes arrays of [rows, length, heads, size], and the function for its values.
+
+    These kernels have fixed memories, because their layouts in decode do not join up: each is
+    priced on the layout that ttnn's takes, and no launch converts between them.
+    """
 
     def __init__(self, placing: Placing, deployment: Deployment, context: int) -> None:
         self._placing, self._deployment, self._context = placing, deployment, context
@@ -38,32 +42,30 @@ class HeadKernels:
         self._are_sharded = placing.is_decode and placing.is_tensix
 
     def split(self, fn: Callable[..., Any], qkv: jax.Array) -> Any:
-        x = self._placing.found(qkv, self._placing.interleaved(qkv.shape))
+        qkv = self._placing.put(qkv, self._placing.interleaved(qkv.shape))
         parts = tuple(self._apart(each.shape) for each in jax.eval_shape(fn, qkv))
         fields: Any = {"operands": parts, "result": parts[0], "more_results": parts[1:]}
         op = Heads(name="create_heads", sequences=len(qkv), device=self._chip, **fields)
-        return launched(op, fn, self._placing.plain(x))
+        return launched(op, fn, qkv)
 
-    def join(self, fn: Callable[..., Any], x: jax.Array) -> jax.Array:
+    def join(self, fn: Callable[..., Any], x: jax.Array) -> Any:
         own = self._apart(x.shape)
         source = own.at(self._by_user(x.shape).home)
         op = Heads(
             name="concat_heads", operands=(source,), result=own, sequences=len(x), device=self._chip
         )
-        return self._placing.left(launched(op, fn, x), self._placing.interleaved(x.shape))
+        return launched(op, fn, x)
 
-    def normalised(self, fn: Callable[..., Any], x: jax.Array) -> jax.Array:
+    def normalised(self, fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         """The norm takes no shards by height, so decode moves the heads out and back."""
         if not self._are_sharded:
-            return self._placing.plain(
-                fn(self._placing.left(x, self._placing.interleaved(x.shape)))
-            )
+            return fn(x)
         ends = (own := self._by_user(x.shape)), own.at(interleaved_l1(self._chip))
         out, back = (
             Copy(name="copy", operands=(a,), result=b, device=self._chip)
             for a, b in (ends, ends[::-1])
         )
-        y = fn(self._placing.left(launched(out, lambda x: x, x), ts.L1_MEMORY_CONFIG))
+        y = self._placing.put(fn(launched(out, lambda x: x, x)), ts.L1_MEMORY_CONFIG)
         return launched(back, lambda y: y, y)  # type: ignore[no-any-return]
 
     def rotated(self, fn: Callable[..., Any], x: jax.Array, *tables: jax.Array) -> Any:
@@ -100,14 +102,12 @@ class HeadKernels:
             device=self._chip,
             is_causal=True,
             window=scoring.window,
-            math_fidelity=fidelity("bfloat8_b" if is_narrow else "float32"),
+            math_fidelity=lossless_fidelity("bfloat8_b" if is_narrow else "float32"),
             fp32_accumulate=True,
             exp_approx_mode=False,
-            unset=CHUNKS,
         )
-        op = dataclasses.replace(
-            with_context(op, self._context).within(Settings(self._chip)), unset=()
-        )
+        op = leaving_open(with_context(op, self._context), *CHUNKS)
+        op = leaving_open(op.within(Settings(self._chip)))  # it keeps the compiler's chunks
         fn = functools.partial(_attention.attend_in_pages, scoring)
         return launched(op, fn, q, pools, layer, places, *sinks, recipe=_PagedFlash(scoring))
 

@@ -1,29 +1,35 @@
 """The decoder's steps as the chip's kernels."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import tessella as ts
+from tessella.arrays._memory_config import MemoryConfig
+from tessella.arrays._placement import plain_arrays
 from tessella.core._tags import Included
 from tessella.core._tensor import Tensor
 from tessella.llm._attention import Places, Scoring
-from tessella.llm._kernels import ROWS, Kernels, Weights
+from tessella.llm._kernels import ROWS, Kernels, Maker, Weights
+from tessella.llm._layout import Weight
 from tessella.llm.architectures._rope import Rope
 from tessella.llm.port import _matmuls, _norms
 from tessella.llm.port._attention import HeadKernels
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._placing import Placing, held, launched
+from tessella.llm.port._placing import RING, Placing, launched
 from tessella.ops.collective._api import collective
 from tessella.ops.collective._programs import Kind, result_shape
 from tessella.ops.gather._op import Gather
 
-_WORKERS_FOR_A_LINK = 2
-"""In each direction (tt-metal's tt_transformers/tt/ccl.py)."""
+_WORKERS_FOR_A_DIRECTION = 2
+"""tt_transformers asks for so many on each link, as `num_workers_per_link` in its tt/ccl.py.
+
+A collective outside a port asks for none, and takes the larger default of `ops/collective`.
+"""
 
 
 def on_the_chip(
@@ -36,45 +42,44 @@ def on_the_chip(
     """
     chip, formats = deployment.system.chip, deployment.formats
     has_prefetcher = is_decode and _matmuls.prefetches(deployment)
+    placing = Placing(chip=chip, is_decode=is_decode, has_prefetcher=has_prefetcher)
     cache = ts.L1_MEMORY_CONFIG if deployment.cache_in_l1 else ts.DRAM_MEMORY_CONFIG
 
     def with_port(*args: Any) -> Any:
-        port = Port(deployment, context, is_decode, has_prefetcher)
+        port = Port(deployment, placing, context)
         port.spreads_residual = ROWS in jax.tree.leaves(layout["first norm"][0].axes)
         return fn(port, *args)
 
-    def loaded(x: jax.Array, weight: Any) -> Any:
-        return held(x, ts.DRAM_MEMORY_CONFIG, chip, getattr(formats, weight.group))
+    def loaded(x: jax.Array, weight: Weight) -> Any:
+        config = _matmuls.weight_memory(placing, weight, x.shape)
+        return placing.as_placed(x, config, getattr(formats, weight.group))
 
     cores = chip.num_tiles - chip._dram_banks if has_prefetcher else None
     offloaded = ts.offload(with_port, chip, values="chip", weight_argnums=0, max_cores=cores)
 
     def placed(weights: Weights, pools: Any, *inputs: Any) -> Any:
-        pools = tuple(held(pool, cache, chip, formats.kv_cache) for pool in pools)
+        pools = tuple(placing.as_placed(pool, cache, formats.kv_cache) for pool in pools)
         return offloaded(jax.tree.map(loaded, weights, layout), pools, *inputs)
 
     return placed
 
 
 class Port(Kernels):
-    def __init__(
-        self, deployment: Deployment, context: int, is_decode: bool, has_prefetcher: bool
-    ) -> None:
+    def __init__(self, deployment: Deployment, placing: Placing, context: int) -> None:
         super().__init__(deployment.padded, deployment.formats, mesh=deployment.mesh)
-        self.deployment, self.chip = deployment, deployment.system.chip
-        self.placing = Placing(self.chip, is_decode=is_decode)
-        self._heads = HeadKernels(self.placing, deployment, context)
-        self._has_prefetcher = has_prefetcher
+        self.deployment, self.chip, self.placing = deployment, placing.chip, placing
+        self._heads = HeadKernels(placing, deployment, context)
 
     def placed(self, x: jax.Array) -> jax.Array:
-        return self.placing.plain(self.placing.found(x, self.placing.stream(x.shape)))
+        return self.placing.put(x, self.placing.stream(x.shape))
 
     def resumed(self, x: jax.Array) -> jax.Array:
-        return self.placing.located(x, self.placing.stream(x.shape))
+        """The compiler would otherwise take what a loop carries to be in DRAM."""
+        return self.placing.declared(x, self.placing.stream(x.shape))
 
     def prefetched(self, weights: Weights, turn: Any, y: jax.Array) -> tuple[Weights, Any]:
         """The buffer has room for each half's weights once the half before it has begun."""
-        if not self._has_prefetcher:
+        if not self.placing.has_prefetcher:
             return weights, turn
         weights, matrices = dict(weights), self.shapes.matrices(self.shapes.layers[0])
         for name, (group, _) in matrices.items():
@@ -85,12 +90,9 @@ class Port(Kernels):
         return weights, turn
 
     def after(self, x: Any, earlier: jax.Array | None) -> Any:
-        if not self._has_prefetcher or earlier is None:
+        if not self.placing.has_prefetcher or earlier is None:
             return x
-        if not np.ndim(x):
-            return jax.lax.optimization_barrier((x, earlier))[0]
-        config = self.placing.config_of(self.placing.found(x))
-        return self.placing.left(jax.lax.optimization_barrier((x, earlier))[0], config)
+        return jax.lax.optimization_barrier((x, earlier))[0]
 
     def lookup(self, table: jax.Array, ids: jax.Array, mode: str) -> jax.Array:
         fn = functools.partial(super().lookup, mode=mode)
@@ -101,13 +103,13 @@ class Port(Kernels):
         shape = *places.positions.shape, 4 * len(rope.frequencies)
         return self._looked_up(rope.tables, shape, places.positions, places.lengths)
 
-    def _looked_up(self, fn: Any, shape: tuple[int, ...], *operands: Any) -> list[jax.Array]:
-        rows, config = Tensor(shape, self.formats.activation), self.placing.interleaved(shape)
-        rows = Tensor((rows.size // shape[-1], shape[-1]), rows.dtype)
-        result = self.placing.tensor(rows.shape, rows.dtype, config)
+    def _looked_up(
+        self, fn: Callable[..., Any], shape: tuple[int, ...], *operands: jax.Array
+    ) -> list[jax.Array]:
+        rows = Tensor((math.prod(shape[:-1]), shape[-1]), self.formats.activation)
+        result = self.placing.tensor(rows.shape, rows.dtype, self.placing.interleaved(shape))
         op = Gather(name="gather", operands=(rows,), result=result, device=self.chip)
-        found = jax.tree.leaves(launched(op, fn, *operands))
-        return [self.placing.left(each, config) for each in found]
+        return jax.tree.leaves(launched(op, fn, *operands))
 
     def norm(self, weights: Sequence[jax.Array], *terms: jax.Array) -> Any:
         """ttnn adds in a launch of its own."""
@@ -119,16 +121,12 @@ class Port(Kernels):
             chips, routing = self.parts(axes[0]), self._routing(axes[0])
             y = _norms.spread(placing, deployment, super().norm, weights, h, chips, routing)
         else:
-            y = self.normalised(weights, [placing.found(h)], **_norms.options(deployment))
-        return (h, placing.plain(y)) if len(terms) > 1 else placing.plain(y)
+            y = self.normalised(weights, [h], **_norms.options(deployment))
+        return (h, self.placed(y)) if len(terms) > 1 else self.placed(y)
 
     def head_norm(self, weights: Sequence[jax.Array], x: jax.Array) -> Any:
-        def norm(x: jax.Array) -> jax.Array:
-            placed = [self.placing.found(x)]
-            made = self.normalised(weights, placed, **_norms.options(self.deployment))
-            return self.placing.plain(made)
-
-        return self._heads.normalised(norm, x)
+        options = _norms.options(self.deployment)
+        return self._heads.normalised(lambda x: self.normalised(weights, [x], **options), x)
 
     def linear(self, x: jax.Array, weight: Any, bias: Any, name: str, group: str) -> jax.Array:
         return _matmuls.linear(self.placing, self.deployment, x, weight, bias, name, group)
@@ -140,7 +138,7 @@ class Port(Kernels):
     def split_heads(self, qkv: jax.Array) -> Any:
         return self._heads.split(super().split_heads, qkv)
 
-    def join_heads(self, x: jax.Array) -> jax.Array:
+    def join_heads(self, x: jax.Array) -> Any:
         return self._heads.join(super().join_heads, x)
 
     def rotated(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> Any:
@@ -155,18 +153,39 @@ class Port(Kernels):
         return self._heads.attended(scoring, q, pools, layer, places, *sinks)
 
     def shared(
-        self, name: Kind, x: jax.Array, over: str, axis: int = -1, *, may_overlap: bool = False
-    ) -> jax.Array:
+        self,
+        name: Kind,
+        x: jax.Array,
+        over: str,
+        axis: int = -1,
+        *,
+        made_by: Maker = "other",
+        may_overlap: bool = False,
+    ) -> Any:
+        """The compiler cannot open a collective's memory, so both of its ends are fixed here."""
         if (chips := self.parts(over)) == 1:
             return x
         placing, shape = self.placing, result_shape(name, x.shape, axis, chips)
-        is_for_the_ring = self._has_prefetcher and name == "all_gather"
-        is_sharded = is_for_the_ring or (name == "all_reduce" and over == ROWS)
-        config = (placing.stream if is_sharded else placing.interleaved)(shape)
-        routing = self._routing(over) | {"is_overlapped": may_overlap and self._has_prefetcher}
+        source = self._memory_of(made_by, x.shape)
+        if name == "all_gather":
+            target = self._memory_of("gather", shape)
+        elif name == "all_reduce" and over == ROWS:
+            target = placing.stream(shape)
+        else:
+            target = placing.interleaved(shape)
+        routing = self._routing(over) | {"is_overlapped": may_overlap and placing.has_prefetcher}
         with jax.named_scope("collectives"):
-            made = collective(name, placing.found(x), over, axis, config, self.chip, **routing)
-        return placing.plain(made)
+            operand = placing.as_placed(placing.put(x, source), source)
+            return plain_arrays(collective(name, operand, over, axis, target, self.chip, **routing))
+
+    def _memory_of(self, maker: Maker, shape: tuple[int, ...]) -> MemoryConfig | None:
+        """Returns where such a step leaves its result, on a mesh."""
+        placing = self.placing
+        if maker == "matmul" and placing.has_prefetcher:
+            return placing.ring(shape)
+        if maker == "residual" or (maker == "gather" and placing.has_prefetcher):
+            return placing.stream(shape)
+        return placing.interleaved(shape)
 
     def _routing(self, over: str) -> dict[str, Any]:
         """Only Galaxy keeps its connections open."""
@@ -174,7 +193,7 @@ class Port(Kernels):
         if not self.placing.is_tensix or not links:
             return {}
         is_ring = self.deployment.is_ring(self.parts(over))
-        count = _WORKERS_FOR_A_LINK * links.count * (1 + is_ring)
-        first = _matmuls.RING.num_cores * self._has_prefetcher
+        count = _WORKERS_FOR_A_DIRECTION * links.count * (2 if is_ring else 1)
+        first = RING.num_cores if self.placing.has_prefetcher else 0
         workers = tuple(range(first, first + count))
         return {"is_ring": is_ring, "workers": workers, "has_barrier": not system.is_galaxy}

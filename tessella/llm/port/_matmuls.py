@@ -1,38 +1,44 @@
 """A port's matmuls, with the configs of tt-metal's tt_transformers and of its Galaxy port."""
 
+import functools
 import math
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import tessella as ts
+from tessella import _textbook
 from tessella._integers import ceil_div
-from tessella.arrays._grid_sharded import GridShardedArray
 from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import size_in_bytes
+from tessella.core._calls import Call
 from tessella.core._tensor import Tensor
+from tessella.llm._layout import Weight
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._placing import Placing, held, launched
+from tessella.llm.port._placing import RING, Placing, launched
 from tessella.ops.copy._op import Copy
+from tessella.ops.matmul._op import Matmul
+from tessella.ops.matmul._splits import Split
+from tessella.ops.matmul._values import Broadcasting
 from tessella.planning._rules import even_shard_grid
+from tessella.precision._products import lossless_fidelity
 
-RING = ts.CoreGrid(x=8, y=3)
-"""On Galaxy, the cores that get the prefetched weights and multiply by them."""
 _PREFETCH_BYTES = 728 * 1088
-"""On each of those (llama3_70b_galaxy/tt/prefetcher_common.py)."""
+"""Each core of the ring has a buffer of this size (llama3_70b_galaxy/tt/prefetcher_common.py)."""
 _LARGEST_BLOCK, _LARGEST_SIDE = 8, 8
-_FIDELITY = {"bfloat4_b": "LoFi", "bfloat8_b": "HiFi2"}
+_BUFFERS_SHARE_OF_L1 = Fraction(2, 3)
+"""Assumed: a DRAM reader's buffers leave a third of its L1 to the activations.
 
-
-def fidelity(stored: str) -> str:
-    """The fewest phases that read all of such an operand."""
-    return _FIDELITY.get(stored, "HiFi4")
+tt_transformers instead limits the head's columns to counts that were found to fit.
+"""
 
 
 def prefetches(deployment: Deployment) -> bool:
-    """On Galaxy, if the buffer holds either half of a dense layer."""
+    """Returns whether it is a Galaxy whose buffer holds either half of a dense layer."""
     if not deployment.system.is_galaxy or any(each.experts for each in deployment.shapes.layers):
         return False
     shapes, halves = deployment.padded, [0, 0]
@@ -46,73 +52,113 @@ def prefetches(deployment: Deployment) -> bool:
     return max(halves) <= _PREFETCH_BYTES
 
 
-def prefetched(placing: Placing, weight: jax.Array, stored: str, turn: Any) -> tuple[Any, Any]:
-    """The weight in the ring's L1 once it is its turn, and the next weight's turn."""
-    config = ts.create_sharded_memory_config(weight.shape, RING, ts.ShardStrategy.WIDTH)
+def prefetched(
+    placing: Placing, weight: jax.Array, stored: str, turn: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the weight in the ring's L1 once it is its turn, and the next weight's turn."""
     op = Copy(
         name="prefetch",
         operands=(Tensor(weight.shape, stored, in_banks=True),),
-        result=placing.tensor(weight.shape, stored, config),
+        result=placing.tensor(weight.shape, stored, placing.ring(weight.shape)),
         device=placing.chip,
     )
     weight, turn = launched(op, lambda *given: given, weight, turn)
-    return held(weight, config, placing.chip, stored), turn
+    return weight, turn
+
+
+def weight_memory(placing: Placing, weight: Weight, shape: tuple[int, ...]) -> MemoryConfig:
+    """Returns the memory that one chip's part of the weight is loaded into.
+
+    The matrices of attention, of a dense MLP and of the head are sharded over the DRAM banks.
+    """
+    is_sharded = placing.is_tensix and weight.group != "activation" and len(weight.shape) == 2
+    return placing.banks(shape) if is_sharded else ts.DRAM_MEMORY_CONFIG
 
 
 def linear(
-    placing: Placing, deployment: Deployment, x: Any, weight: Any, bias: Any, name: str, group: str
+    placing: Placing,
+    deployment: Deployment,
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    name: str,
+    group: str,
 ) -> jax.Array:
-    """Only attention's sums and the router's are float32."""
+    """Returns `x @ weight + bias`. Only attention's sums and the router's are float32."""
     chip, formats = placing.chip, deployment.formats
     stored, shape = getattr(formats, group), (*x.shape[:-1], weight.shape[-1])
     is_wide = formats.activation == "float32" or name in ("qkv", "out", "router")
-    joins_stream = name in ("out", "down") and weight.ndim == 2 and deployment.system.chips == 1
-    config = (placing.stream if joins_stream else placing.interleaved)(shape)
-    options: dict[str, Any] = {"fp32_accumulate": is_wide, "device": chip, "memory_config": config}
-    options |= {"math_fidelity": fidelity(stored)} if placing.is_tensix else {}
-    x = placing.found(x)
-    if isinstance(weight, GridShardedArray):
-        options["memory_config"] = ts.create_sharded_memory_config(
-            shape, RING, ts.ShardStrategy.WIDTH
-        )
-        return placing.plain(ts.matmul(x, weight, bias, **options))
-    if weight.ndim > 2 or name == "router" or not placing.is_tensix:
-        weight = held(weight, ts.DRAM_MEMORY_CONFIG, chip, stored)
-        if weight.ndim == 2 or bias is None:
-            return placing.plain(ts.matmul(x, weight, bias, **options))
-        return placing.plain(ts.matmul(x, weight, **options)) + bias[:, None]  # type: ignore[no-any-return]
-    if math.prod(shape[:-1]) > PAGE:
-        return placing.plain(ts.matmul(x, _in_banks(weight, chip, stored), bias, **options))
+    options: dict[str, Any] = {"fp32_accumulate": is_wide}
+    if placing.is_tensix:
+        options["math_fidelity"] = lossless_fidelity(stored)
+    matmul: Callable[..., jax.Array] = functools.partial(ts.matmul, device=chip, **options)
+    if placing.has_prefetcher and name != "head":
+        return placing.put(matmul(x, weight, bias), placing.ring(shape))
+    if name == "down" or weight.ndim > 2:  # no other step has placed these inputs
+        x = placing.put(x, placing.interleaved(x.shape))
+    if weight.ndim > 2:
+        # The compiler loses the format of the experts that `Port.chosen` picks.
+        weight = placing.declared(weight, ts.DRAM_MEMORY_CONFIG, stored)
+        y = placing.put(matmul(x, weight), placing.interleaved(shape))
+        return y if bias is None else y + bias[:, None]
+    joins_stream = name in ("out", "down") and deployment.system.chips == 1
+    config = placing.stream(shape) if joins_stream else placing.interleaved(shape)
+    if name == "router" or not placing.is_tensix or math.prod(shape[:-1]) > PAGE:
+        return placing.put(matmul(x, weight, bias), config)
     depth, readers = _k_block(deployment, name, *weight.shape), deployment.readers(group, shape[-1])
-    program = ts.MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(
-        in0_block_w=depth, per_core_M=1, per_core_N=1, num_workers_per_dram_bank=readers
-    )
-    # A reader buffers three blocks of its columns. More columns are made in several launches.
-    page, made = (size_in_bytes(PAGE * PAGE, each) for each in (stored, formats.activation))
-    own = chip._usable_memory * 2 // 3 // (3 * depth * page + made)
-    launches = ceil_div(shape[-1], own * chip._dram_banks * readers * PAGE)
-    width = ceil_div(shape[-1], launches * PAGE) * PAGE
+    matmul = functools.partial(_dram_sharded_matmul, chip, depth, readers, options)
+    launches = ceil_div(shape[-1], readers * _most_columns(deployment, stored, depth))
     if launches == 1:
-        weight = _in_banks(weight, chip, stored)
-        return placing.plain(ts.matmul(x, weight, bias, program_config=program, **options))
-    options |= {"program_config": program, "memory_config": placing.interleaved(shape)}
+        return placing.put(matmul(x, weight, bias), config)
+    width = ceil_div(shape[-1], launches * PAGE) * PAGE
     cuts = (slice(first, first + width) for first in range(0, shape[-1], width))
-    pairs = (
-        (_in_banks(weight[:, cut], chip, stored), bias if bias is None else bias[cut])
-        for cut in cuts
+    parts = (matmul(x, weight[:, cut], None if bias is None else bias[cut]) for cut in cuts)
+    return jnp.concatenate([placing.put(y, placing.interleaved(shape)) for y in parts], -1)
+
+
+def _dram_sharded_matmul(
+    chip: Device,
+    depth: int,
+    readers: int,
+    options: dict[str, Any],
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+) -> jax.Array:
+    """Binds the kernel of ttnn's DRAM-sharded config, with its memory open.
+
+    `ts.matmul` takes that config only with a placed weight, which would fix every array's memory.
+    """
+    rows, (k, n) = math.prod(x.shape[:-1]), weight.shape
+    y: jax.Array = Call({"a": x, "b": weight, "bias": bias}, chip, interpret=False).bound(
+        Matmul,
+        functools.partial(_textbook.matmul, activation=None),
+        lambda op: Broadcasting(op.takes_batched_kernel),
+        {"a": (1, rows, k), "b": (1, k, n), "bias": (1, n)},
+        (1, rows, n),
+        options,
+        memory_config=None,
+        name="matmul",
+        split=Split(1, ceil_div(n, PAGE), "banks"),
+        in0_block_w=depth,
+        dram_readers=readers,
     )
-    return jnp.concatenate([ts.matmul(x, *pair, **options).array for pair in pairs], -1)
+    return y
 
 
-def _in_banks(weight: jax.Array, chip: Device, stored: str) -> Any:
-    banks = ts.CoreGrid(x=chip._dram_banks, y=1)
-    spec = ts.create_sharded_memory_config(weight.shape, banks, ts.ShardStrategy.WIDTH).shard_spec
-    config = MemoryConfig(ts.TensorMemoryLayout.WIDTH_SHARDED, ts.BufferType.DRAM, spec)
-    return held(weight, config, chip, stored)
+def _most_columns(deployment: Deployment, stored: str, depth: int) -> int:
+    """Returns how many columns one launch can make, with one reader for each bank.
+
+    A reader buffers three blocks of K and the result for each of its columns.
+    """
+    chip, activation = deployment.system.chip, deployment.formats.activation
+    weight_page, result_page = (size_in_bytes(PAGE * PAGE, name) for name in (stored, activation))
+    pages = chip._usable_memory * _BUFFERS_SHARE_OF_L1 // (3 * depth * weight_page + result_page)
+    return pages * PAGE * chip._dram_banks
 
 
 def _k_block(deployment: Deployment, name: str, k: int, n: int) -> int:
-    """It divides what each core has of the input, on the grid that tt_transformers gives that."""
+    """Returns a block of K that divides each core's share of the input in tt_transformers."""
     k, n = ceil_div(k, PAGE), ceil_div(n, PAGE)
     if name == "out":
         share = ceil_div(deployment.shapes.head_size, PAGE)

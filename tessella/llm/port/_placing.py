@@ -1,12 +1,18 @@
-"""Where a step's arrays are on the chip, and binding a kernel that has no public function."""
+"""The constraints that a port puts on `offload`, and tt-metal's rules for where an array goes.
 
+The compiler knows where each array is, and a kernel whose memory is open reads it there. So a port
+works on plain arrays, and only says where a result goes and how a weight is loaded.
+"""
+
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 import tessella as ts
+from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.arrays._grid_sharded import GridShardedArray
 from tessella.arrays._memory_config import MemoryConfig
@@ -15,85 +21,95 @@ from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._body import Body
 from tessella.core._located import Locate, location
 from tessella.core._priced import Priced
+from tessella.core._stock import StockOp
 from tessella.core._tags import Tag
 from tessella.core._tensor import Tensor, home_of
 from tessella.core.exact._chip import Recipe
 from tessella.planning._rules import even_shard_grid
 
+RING = ts.CoreGrid(x=8, y=3)
+"""On Galaxy, these cores get the prefetched weights and multiply by them."""
 _LARGEST_SHARE_OF_L1 = 8
 """An activation takes at most one part in so many."""
 
+_Stock = TypeVar("_Stock", bound=StockOp)
 
-class Placing:
-    """For one trace. Decode keeps its activations in L1, and an IPU has no choice of memory."""
 
-    def __init__(self, chip: Device, *, is_decode: bool) -> None:
-        self.chip, self.is_decode, self.is_tensix = chip, is_decode, chip.family == "tensix"
-        self._known: dict[int, Any] = {}
+class Placing(Frozen, kw_only=True):
+    """The memories of one step. An IPU has no choice of memory, so there each config is None."""
+
+    chip: Device
+    is_decode: bool
+    has_prefetcher: bool
+
+    @property
+    def is_tensix(self) -> bool:
+        return self.chip.family == "tensix"
 
     def interleaved(self, shape: Sequence[int]) -> MemoryConfig | None:
+        """Returns the usual memory of an activation: L1 for a small one in decode, else DRAM."""
+        if not self.is_tensix:
+            return None
         rows = math.prod(shape[:-2]) * ceil_div(shape[-2], PAGE) * PAGE if shape[-2] > 1 else 0
         size = 4 * max(rows, math.prod(shape[:-1])) * shape[-1] * _LARGEST_SHARE_OF_L1
         is_small = size <= self.chip.num_tiles * self.chip._usable_memory
-        config = ts.L1_MEMORY_CONFIG if self.is_decode and is_small else ts.DRAM_MEMORY_CONFIG
-        return config if self.is_tensix else None
+        return ts.L1_MEMORY_CONFIG if self.is_decode and is_small else ts.DRAM_MEMORY_CONFIG
 
     def stream(self, shape: Sequence[int]) -> MemoryConfig | None:
-        """For the residual, and all that is added to it."""
+        """Returns the memory of the residual, and of all that is added to it."""
         config = self.interleaved(shape)
         if config != ts.L1_MEMORY_CONFIG or shape[-1] % PAGE or not self.chip.grid:
             return config
         grid = even_shard_grid(shape[-1] // PAGE, self.chip.grid)
         is_narrow = shape[-1] // grid.num_cores <= PAGE * PAGE
-        return (
-            ts.create_sharded_memory_config(shape, grid, ts.ShardStrategy.WIDTH)
-            if is_narrow
-            else config
-        )
+        return _by_width(shape, grid) if is_narrow else config
 
-    def found(self, x: jax.Array, config: MemoryConfig | None = None) -> Any:
-        """x as a placed array: where a kernel left it, unless it is wanted in `config`."""
-        known = self._known.get(id(x))
-        if known is not None and config in (None, known.memory_config):
-            return known
-        config = config or self.interleaved(x.shape)
-        return ts.grid_put(x, config, device=self.chip) if config else x
+    def ring(self, shape: Sequence[int]) -> MemoryConfig:
+        """Returns the memory of a prefetched weight, and of a product by it."""
+        return _by_width(shape, RING)
 
-    def plain(self, placed: Any) -> jax.Array:
-        if not isinstance(placed, GridShardedArray):
-            return placed  # type: ignore[no-any-return]
-        self._known[id(placed.array)] = placed
-        return placed.array
+    def banks(self, shape: Sequence[int]) -> MemoryConfig:
+        """Returns the memory of a weight of which each DRAM bank has some columns."""
+        spec = _by_width(shape, ts.CoreGrid(x=self.chip._dram_banks, y=1)).shard_spec
+        return MemoryConfig(ts.TensorMemoryLayout.WIDTH_SHARDED, ts.BufferType.DRAM, spec)
 
-    def left(self, x: jax.Array, config: MemoryConfig | None) -> jax.Array:
-        """Notes that x is there already."""
-        return self.plain(held(x, config, self.chip))
+    def put(self, x: jax.Array, config: MemoryConfig | None) -> jax.Array:
+        """Has the kernel that makes x write it to that memory, or else has x copied there."""
+        return ts.grid_put(x, config, device=self.chip).array if config else x
 
-    def located(self, x: jax.Array, config: MemoryConfig | None) -> jax.Array:
-        """The same for what a loop carries, which `offload` takes to be in DRAM."""
-        placed = held(x, config, self.chip)
-        return self.left(Locate(location(placed))(x), config) if config else x
+    def declared(self, x: jax.Array, config: MemoryConfig | None, stored: str = "") -> jax.Array:
+        """Tells the compiler, at no cost, that x is in that memory and format already."""
+        placed = self.as_placed(x, config, stored)
+        return Locate(location(placed))(x) if isinstance(placed, GridShardedArray) else x
 
-    def tensor(self, shape: Sequence[int], dtype: Any, config: MemoryConfig | None) -> Tensor:
-        return Tensor(tuple(shape), str(dtype), home_of("x", config, self.chip, shape, 0))
+    def as_placed(
+        self, x: jax.Array, config: MemoryConfig | None, stored: str = ""
+    ) -> jax.Array | GridShardedArray:
+        """Wraps x for a call that takes placed arrays. Its values have that format already."""
+        if config is None or not self.is_tensix:
+            return x
+        placed = GridShardedArray(x, config, self.chip)
+        placed._block_float = BLOCK_FLOATS.get(stored)
+        return placed
 
-    def config_of(self, placed: Any) -> MemoryConfig | None:
-        return placed.memory_config if isinstance(placed, GridShardedArray) else None
+    def tensor(self, shape: Sequence[int], dtype: str, config: MemoryConfig | None) -> Tensor:
+        """Describes an array of a kernel whose memory is fixed."""
+        return Tensor(tuple(shape), dtype, home_of("x", config, self.chip, shape, 0))
 
 
-def held(x: Any, config: MemoryConfig | None, chip: Device, stored: str = "") -> Any:
-    """x, whose values have that format already."""
-    if config is None or chip.family != "tensix":
-        return x
-    placed = GridShardedArray(x, config, chip)
-    placed._block_float = BLOCK_FLOATS.get(stored)
-    return placed
+def _by_width(shape: Sequence[int], grid: ts.CoreGrid) -> MemoryConfig:
+    return ts.create_sharded_memory_config(shape, grid, ts.ShardStrategy.WIDTH)
+
+
+def leaving_open(op: _Stock, *options: str) -> _Stock:
+    """Returns a copy of the op that leaves these options to the compiler, and no others."""
+    return dataclasses.replace(op, unset=options)
 
 
 def launched(
     price: Tag, fn: Callable[..., Any], *operands: Any, recipe: Recipe | None = None
 ) -> Any:
-    """`fn(*operands)`, as that one kernel. The kernel's own operands come first."""
+    """Returns `fn(*operands)`, priced as that one kernel. The kernel's own operands come first."""
     leaves, structure = jax.tree.flatten(operands)
     body = Body.of(
         lambda *given: jax.tree.leaves(fn(*jax.tree.unflatten(structure, given))), *leaves

@@ -9,10 +9,11 @@ import numpy as np
 from tessella import planning
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.core._tensor import Tensor
 from tessella.llm._prefill_plan import power_of_two
 from tessella.llm._step import gathered
 from tessella.llm.port._kernels import Port
-from tessella.llm.port._placing import launched
+from tessella.llm.port._placing import launched, leaving_open
 from tessella.ops.copy._op import Copy
 
 _WIDEST_SORT = 32768
@@ -32,14 +33,15 @@ def sampled(port: Port, logits: jax.Array, variant: str | None) -> Any:
 
 def _in_rows(port: Port, logits: jax.Array) -> Any:
     """The host and the argmax read rows, and not pages."""
-    placing, placed = port.placing, port.placing.found(logits)
+    placing = port.placing
     if not placing.is_tensix:
         return logits
     cores = min(port.chip.num_tiles, ceil_div(logits.shape[-1], PAGE))  # each takes some columns
     shape = cores * ceil_div(len(logits), PAGE) * PAGE, ceil_div(logits.shape[-1], cores)
-    x = placing.tensor(shape, logits.dtype, placed.memory_config)
-    op = Copy(name="untilize", operands=(x,), result=x.at(None), device=port.chip)
-    return launched(op, lambda x: x, placed.array)
+    x = Tensor(shape, logits.dtype.name)
+    op = Copy(name="untilize", operands=(x,), result=x, device=port.chip)
+    logits = placing.put(logits, placing.interleaved(logits.shape))
+    return launched(leaving_open(op, "memory"), lambda x: x, logits)
 
 
 def _top_k(port: Port, logits: jax.Array) -> list[jax.Array]:
