@@ -5,9 +5,9 @@ On a mesh it is one chip's program. The scopes are the parts that cycles are cou
 There is only this one, with its repeating layers under `scan`. It is written on the steps of
 `Kernels`, which are plain JAX, and `Model`, `GPT2` and an `Executor` run it on those.
 
-`port/` has the same steps as the chip's kernels: `ts.matmul` and the norms on placed arrays, and
-for paging, which has no public function, the plain step bound to ttnn's kernel. What lies between
-steps is ordinary JAX, which `offload` prices. `values="chip"` and `tessella compare` run the port.
+`port/` has the same steps as the chip's kernels: `ts.matmul` and the norms, and for paging, which
+has no public function, the plain step bound to ttnn's kernel. It tells `offload` where results go,
+and what lies between steps is ordinary JAX. `values="chip"` and `tessella compare` run the port.
 `estimate` and an executor's `cycles` trace it from shapes, on an abstract mesh. A step's context
 changes only its attention, so an executor traces each program once, and times that kernel again
 for each context.

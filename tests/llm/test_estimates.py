@@ -141,6 +141,18 @@ def test_systems(device, chips, topology):
     assert any(each.endswith(f"joined as a {topology}") for each in found.assumptions)
 
 
+@pytest.mark.parametrize(
+    ("model", "device"), [("llama-3.1-70b", "galaxy"), ("llama-3.2-1b", "T3K")]
+)
+def test_decode_finds_each_operand_where_the_step_before_left_it(model, device):
+    ops = estimate(model, device).report.ops
+    copied_for = {op.scope.rpartition("/")[2] for op in ops if op.name == "copy"}
+    assert copied_for <= {"embedding", "sampling"}
+    for op in (op for op in ops if op.name == "matmul"):
+        x, weight = op._request.operands
+        assert x.home and op._request.result.home and (weight.in_banks or weight.shard)
+
+
 def test_heads_that_do_not_divide_are_named(saved):
     said = "\n".join(llm.estimate(saved(QWEN_7B), "t3k").assumptions)
     assert "4x2 chips, joined as a line and a line" in said

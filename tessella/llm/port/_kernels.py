@@ -65,6 +65,8 @@ def on_the_chip(
 
 
 class Port(Kernels):
+    """Takes and returns plain arrays. It constrains the compiler to tt-metal's choices."""
+
     def __init__(self, deployment: Deployment, placing: Placing, context: int) -> None:
         super().__init__(deployment.padded, deployment.formats, mesh=deployment.mesh)
         self.deployment, self.chip, self.placing = deployment, placing.chip, placing
@@ -99,7 +101,7 @@ class Port(Kernels):
         return self._looked_up(fn, (*ids.shape, table.shape[-1]), table, ids)[0]
 
     def tables(self, rope: Rope, places: Places) -> Sequence[jax.Array]:
-        """A port has them for every position."""
+        """A port has these tables for every position, and looks up their rows."""
         shape = *places.positions.shape, 4 * len(rope.frequencies)
         return self._looked_up(rope.tables, shape, places.positions, places.lengths)
 
@@ -112,7 +114,7 @@ class Port(Kernels):
         return jax.tree.leaves(launched(op, fn, *operands))
 
     def norm(self, weights: Sequence[jax.Array], *terms: jax.Array) -> Any:
-        """ttnn adds in a launch of its own."""
+        """ttnn adds the terms in a launch of its own."""
         placing, deployment, axes = self.placing, self.deployment, self.residual_axes
         if not placing.is_tensix:
             return super().norm(weights, *terms)
@@ -122,7 +124,8 @@ class Port(Kernels):
             y = _norms.spread(placing, deployment, super().norm, weights, h, chips, routing)
         else:
             y = self.normalised(weights, [h], **_norms.options(deployment))
-        return (h, self.placed(y)) if len(terms) > 1 else self.placed(y)
+        y = self.placed(y)
+        return (h, y) if len(terms) > 1 else y
 
     def head_norm(self, weights: Sequence[jax.Array], x: jax.Array) -> Any:
         options = _norms.options(self.deployment)
@@ -132,7 +135,7 @@ class Port(Kernels):
         return _matmuls.linear(self.placing, self.deployment, x, weight, bias, name, group)
 
     def chosen(self, weight: jax.Array, experts: jax.Array) -> jax.Array:
-        """The kernel reads them where they are."""
+        """Choosing is free, since the matmul reads the experts where they are."""
         return launched(Included(), super().chosen, weight, experts)  # type: ignore[no-any-return]
 
     def split_heads(self, qkv: jax.Array) -> Any:

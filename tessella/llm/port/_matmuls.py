@@ -13,6 +13,7 @@ import tessella as ts
 from tessella import _textbook
 from tessella._integers import ceil_div
 from tessella.arrays._memory_config import MemoryConfig
+from tessella.arrays._placement import plain_arrays
 from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import size_in_bytes
 from tessella.core._calls import Call
@@ -94,13 +95,11 @@ def linear(
     matmul: Callable[..., jax.Array] = functools.partial(ts.matmul, device=chip, **options)
     if placing.has_prefetcher and name != "head":
         return placing.put(matmul(x, weight, bias), placing.ring(shape))
-    if name == "down" or weight.ndim > 2:  # no other step has placed these inputs
-        x = placing.put(x, placing.interleaved(x.shape))
     if weight.ndim > 2:
-        # The compiler loses the format of the experts that `Port.chosen` picks.
-        weight = placing.declared(weight, ts.DRAM_MEMORY_CONFIG, stored)
-        y = placing.put(matmul(x, weight), placing.interleaved(shape))
+        y = _by_experts(placing, matmul, x, weight, stored)
         return y if bias is None else y + bias[:, None]
+    if name == "down":  # the activation function writes its result there
+        x = placing.put(x, placing.interleaved(x.shape))
     joins_stream = name in ("out", "down") and deployment.system.chips == 1
     config = placing.stream(shape) if joins_stream else placing.interleaved(shape)
     if name == "router" or not placing.is_tensix or math.prod(shape[:-1]) > PAGE:
@@ -114,6 +113,24 @@ def linear(
     cuts = (slice(first, first + width) for first in range(0, shape[-1], width))
     parts = (matmul(x, weight[:, cut], None if bias is None else bias[cut]) for cut in cuts)
     return jnp.concatenate([placing.put(y, placing.interleaved(shape)) for y in parts], -1)
+
+
+def _by_experts(
+    placing: Placing, matmul: Callable[..., Any], x: jax.Array, weight: jax.Array, stored: str
+) -> jax.Array:
+    """Multiplies each of a batch of inputs by its own expert.
+
+    Its memories are fixed, because the compiler loses the format of what `Port.chosen` picks.
+    """
+    source = placing.interleaved(x.shape)
+    y: jax.Array = plain_arrays(
+        matmul(
+            placing.as_placed(placing.put(x, source), source),
+            placing.as_placed(weight, ts.DRAM_MEMORY_CONFIG, stored),
+            memory_config=placing.interleaved((*x.shape[:-1], weight.shape[-1])),
+        )
+    )
+    return y
 
 
 def _dram_sharded_matmul(

@@ -77,10 +77,9 @@ class Placing(Frozen, kw_only=True):
         """Has the kernel that makes x write it to that memory, or else has x copied there."""
         return ts.grid_put(x, config, device=self.chip).array if config else x
 
-    def declared(self, x: jax.Array, config: MemoryConfig | None, stored: str = "") -> jax.Array:
-        """Tells the compiler, at no cost, that x is in that memory and format already."""
-        placed = self.as_placed(x, config, stored)
-        return Locate(location(placed))(x) if isinstance(placed, GridShardedArray) else x
+    def declared(self, x: jax.Array, config: MemoryConfig | None) -> jax.Array:
+        """Tells the compiler, at no cost, that x is in that memory already."""
+        return Locate(location(self.as_placed(x, config)))(x) if config else x
 
     def as_placed(
         self, x: jax.Array, config: MemoryConfig | None, stored: str = ""
