@@ -112,6 +112,16 @@ def test_one_trace_serves_every_context():
     )
 
 
+@pytest.mark.extended
+def test_one_trace_serves_every_context_while_weights_are_prefetched():
+    shapes = described(CONFIGS["llama"], "")
+    deployment = Deployment(shapes, Formats.parse("vendor"), system_of("galaxy"), "")
+    call = Call.of_decode(deployment, 32, 3000, "argmax", is_traced=True)
+    report = report_of(dataclasses.replace(call.step, context=call.context))
+    assert any(op.name == "prefetch" for op in report.ops)
+    assert call.cycles() == cycles_of(call, report)
+
+
 @pytest.mark.both_jax
 def test_galaxy_fetches_weights_and_scatters_beside_other_kernels():
     report = estimate("llama-3.1-70b", "galaxy").report

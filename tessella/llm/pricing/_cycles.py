@@ -13,6 +13,7 @@ from tessella.llm.port._attention import with_context
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.pricing._reports import Step, report_of
 from tessella.ops.attention._op import Attention
+from tessella.profiling._op_report import OpReport
 from tessella.profiling._report import Report
 
 Cycles = collections.Counter[str]
@@ -61,9 +62,10 @@ _traced = functools.lru_cache(maxsize=32)(report_of)
 
 
 def cycles_of(call: Call, report: Report) -> Cycles:
-    """A launch counts for as long as it holds the clock up.
+    """Returns the call's cycles by part, from a report of its step at any context.
 
-    The host dispatches ahead of the chip, which waits only if it runs out of work.
+    A launch counts for as long as it holds the clock up. The host dispatches ahead of the chip,
+    which waits only if it runs out of work.
     """
     step, chip, cycles, before, now = call.step, report.device, Cycles(), 0, 0
     dispatch = round(_DISPATCH_SECONDS * chip.clock_hz)
@@ -72,15 +74,23 @@ def cycles_of(call: Call, report: Report) -> Cycles:
         if op._request and op._request.runs_beside:
             continue
         end = max(start + op.cycles, before)
-        own, before = end - before, end
-        if isinstance(op._request, Attention):
-            own += timing(with_context(op._request, call.context)).cycles - op.cycles
+        duration, before = end - before + _added_by_context(op, call.context), end
         waiting = max(dispatch * (1 if is_one_program else index + 1) - now, 0)
-        cycles.update({HOST: waiting, op.scope.rpartition("/")[2]: own})
-        now += waiting + own
+        cycles.update({HOST: waiting, op.scope.rpartition("/")[2]: duration})
+        now += waiting + duration
     if step.has_head:
         deployment = step.deployment
         logits = size_in_bytes(deployment.padded_vocabulary, deployment.formats.activation)
         size = step.users * (4 if step.variant else logits // deployment.system.chips)
         cycles[HOST] += dispatch + round(size / _READ_BACK_RATE * chip.clock_hz)
     return cycles
+
+
+def _added_by_context(op: OpReport, context: int) -> int:
+    """Returns how much longer the launch takes at that context than at the one it was traced for.
+
+    The clock cannot replace one launch of a schedule, and a new trace would be far slower.
+    """
+    if not isinstance(op._request, Attention):
+        return 0
+    return timing(with_context(op._request, context)).cycles - op.cycles
