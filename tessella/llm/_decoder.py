@@ -3,7 +3,7 @@
 On a mesh it is one chip's program. The scopes are the parts that cycles are counted under.
 
 There is only this one, with its repeating layers under `scan`. It is written on the steps of
-`Kernels`, which are plain JAX, and `Model`, `GPT2` and an `Executor` run it on those.
+`DecoderKernels`, which are plain JAX, and `Model`, `GPT2` and an `Executor` run it on those.
 
 `port/` has the same steps as the chip's kernels: `ts.matmul` and the norms, and for paging, which
 has no public function, the plain step bound to ttnn's kernel. It tells `offload` where results go,
@@ -23,20 +23,20 @@ import numpy as np
 
 from tessella._textbook import ACTIVATIONS
 from tessella.llm._attention import Places, Scoring, attend_in_full, soft_capped
-from tessella.llm._kernels import COLUMNS, ROWS, Kernels, Maker, Weights
-from tessella.llm.architectures._description import Layer, Stage
+from tessella.llm._kernels import COLUMNS, ROWS, DecoderKernels, Maker, Weights
+from tessella.llm.architectures._description import DecoderLayer, DecoderStage
 from tessella.ops.collective._programs import Kind
 
 part = jax.named_scope
 
 
 def hidden_states(
-    kernels: Kernels,
+    kernels: DecoderKernels,
     weights: Weights,
     tokens: jax.Array,
     places: Places,
     pools: Any = (),
-    stages: tuple[Stage, ...] = (),
+    stages: tuple[DecoderStage, ...] = (),
 ) -> tuple[jax.Array, Any]:
     """The last norm's result for [rows, length] tokens, and the cache's pools after them.
 
@@ -51,7 +51,7 @@ def hidden_states(
         y = _for_every_row(kernels, kernels.norm(weights["first norm"], h))
     carried = h, y, pools, np.int32(0)
 
-    def run(pattern: tuple[Layer, ...], carried: Any, own: Any) -> tuple[Any, None]:
+    def run(pattern: tuple[DecoderLayer, ...], carried: Any, own: Any) -> tuple[Any, None]:
         for layer, (index, w) in zip(pattern, own, strict=True):
             turns = tables[layer.rope] if layer.rope else ()
             carried = _Block(kernels, layer, w, index, places, turns)(*carried)
@@ -67,7 +67,7 @@ def hidden_states(
     return kernels.resumed(carried[1]), carried[2]
 
 
-def logits_of(kernels: Kernels, weights: Weights, y: jax.Array) -> jax.Array:
+def logits_of(kernels: DecoderKernels, weights: Weights, y: jax.Array) -> jax.Array:
     """Over this chip's part of the padded vocabulary."""
     with part("head"):
         y = kernels.shared("all_gather", y, COLUMNS, made_by="residual")
@@ -75,13 +75,15 @@ def logits_of(kernels: Kernels, weights: Weights, y: jax.Array) -> jax.Array:
         return soft_capped(logits, kernels.shapes.logit_cap)
 
 
-def _for_every_row(kernels: Kernels, y: jax.Array) -> Any:
+def _for_every_row(kernels: DecoderKernels, y: jax.Array) -> Any:
     if not kernels.spreads_residual:
         return y
     return kernels.shared("all_gather", y, ROWS, made_by="residual")
 
 
-def _embedded(kernels: Kernels, weights: Weights, tokens: jax.Array, places: Places) -> jax.Array:
+def _embedded(
+    kernels: DecoderKernels, weights: Weights, tokens: jax.Array, places: Places
+) -> jax.Array:
     h, shapes = kernels.lookup(weights["words"], tokens, "fill"), kernels.shapes
     if h.shape[-1] * kernels.parts(COLUMNS) < shapes.width and not kernels.spreads_residual:
         h = kernels.shared("all_gather", h, ROWS)
@@ -94,8 +96,8 @@ def _embedded(kernels: Kernels, weights: Weights, tokens: jax.Array, places: Pla
 
 @dataclasses.dataclass
 class _Block:
-    kernels: Kernels
-    layer: Layer
+    kernels: DecoderKernels
+    layer: DecoderLayer
     weights: Weights
     index: Any
     places: Places

@@ -10,7 +10,7 @@ from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.llm._files import Checkpoint, UnreachableError, read_json
 from tessella.llm.architectures._description import Architecture
 from tessella.llm.architectures._reading import cache_windows
-from tessella.llm.architectures._settings import Settings
+from tessella.llm.architectures._settings import ConfigValues
 
 _FILE = "generation_config.json"
 _REFUSED = {
@@ -74,11 +74,11 @@ def read_generation(checkpoint: Checkpoint, shapes: Architecture) -> Generation:
     if path:
         filename, given = _FILE, read_json(path)
     else:
-        text_config = Settings(checkpoint.config, checkpoint.name).get("text_config", dict, {})
+        text_config = ConfigValues(checkpoint.config, checkpoint.name).get("text_config", dict, {})
         outer = {key: value for key, value in checkpoint.config.items() if value is not None}
         filename, given = "config.json", text_config | outer
     try:
-        followed = _followed(Settings(given, f"{checkpoint.name}, in {filename},"), shapes)
+        followed = _followed(ConfigValues(given, f"{checkpoint.name}, in {filename},"), shapes)
     except _ArgumentError as error:
         return Generation(refusals=(Refusal(str(error)),))
     ends = given.get("eos_token_id")
@@ -87,7 +87,7 @@ def read_generation(checkpoint: Checkpoint, shapes: Architecture) -> Generation:
     return Generation(stop_tokens=stops, refusals=refusals, **followed)
 
 
-def _followed(settings: Settings, shapes: Architecture) -> dict[str, Any]:
+def _followed(settings: ConfigValues, shapes: Architecture) -> dict[str, Any]:
     def ids(key: str, value: Any) -> Ids:
         is_list = isinstance(value, list) and value
         if not is_list or not all(type(i) is int and 0 <= i < shapes.vocabulary for i in value):

@@ -13,14 +13,14 @@ import tessella as ts
 from tessella.llm._checkpoints import DEFAULT_MODEL
 from tessella.llm._files import Checkpoint, Source
 from tessella.llm._formats import Formats
-from tessella.llm._kernels import Kernels
+from tessella.llm._kernels import DecoderKernels
 from tessella.llm._layout import layer_layout, weight_layout
 from tessella.llm._model import uncached_logits
 from tessella.llm._tensors import HEAD, Tensors
-from tessella.llm._weights import Reader
-from tessella.llm.architectures._description import Stage
+from tessella.llm._weights import WeightReader
+from tessella.llm.architectures._description import DecoderStage
 from tessella.llm.architectures._reading import described
-from tessella.llm.architectures._settings import Settings
+from tessella.llm.architectures._settings import ConfigValues
 
 _BLOCK_PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 _WORDS, _POSITIONS = "wte.weight", "wpe.weight"
@@ -49,14 +49,16 @@ class GPT2:
         config |= {"n_head": int(self.num_heads), "layer_norm_epsilon": float(self.eps)}
         config |= {"vocab_size": vocabulary, "n_positions": len(named[_POSITIONS])}
         shapes = described(config, "GPT2")
-        reader = Reader(shapes, lambda name, *_: jnp.asarray(named[name]), named.__contains__)
+        reader = WeightReader(shapes, lambda name, *_: jnp.asarray(named[name]), named.__contains__)
         reader.ends = _WORDS, HEAD if HEAD in named else _WORDS
         # Each layer is a stage of its own, since stacking them would copy the weights.
-        stages = tuple(Stage(index, (layer,), 1) for index, layer in enumerate(shapes.layers))
+        stages = tuple(
+            DecoderStage(index, (layer,), 1) for index, layer in enumerate(shapes.layers)
+        )
         layers = [[layer_layout(shapes, each.pattern[0], each.indices(0))] for each in stages]
         layout = weight_layout(shapes, vocabulary) | {"layers": layers}
         weights = jax.tree.map(lambda each: reader.array(each, (each.layers or [0])[0]), layout)
-        kernels = Kernels(shapes=shapes, formats=Formats.parse("float32"), ops=ops)
+        kernels = DecoderKernels(shapes=shapes, formats=Formats.parse("float32"), ops=ops)
         return uncached_logits(kernels, weights, tokens, stages).astype(weights["head"].dtype)
 
 
@@ -64,7 +66,7 @@ def load_gpt2(source: Source = DEFAULT_MODEL) -> GPT2:
     """A GPT-2 in float32, from a hub name or a folder. An `Executor` takes `load_model`'s."""
     checkpoint = Checkpoint(source)
     config = checkpoint.config
-    settings = Settings(config, str(source))
+    settings = ConfigValues(config, str(source))
     settings.require("activation_function", "gelu_new")
     shapes = described(config | {"model_type": settings.require("model_type", "gpt2")}, source)
     layers, tensors = len(shapes.layers), Tensors(checkpoint)

@@ -15,7 +15,7 @@ from tessella.llm import _attention
 from tessella.llm._attention import Places, Scoring
 from tessella.llm._formats import Formats
 from tessella.llm.architectures._description import Architecture
-from tessella.llm.architectures._rope import Rope
+from tessella.llm.architectures._rope import RotaryEncoding
 from tessella.ops.collective._programs import Kind
 
 ROWS, COLUMNS = "rows", "columns"
@@ -27,7 +27,7 @@ Maker = Literal["matmul", "gather", "residual", "other"]
 
 
 @dataclasses.dataclass
-class Kernels:
+class DecoderKernels:
     """A `Port` has the same steps as the chip's kernels."""
 
     shapes: Architecture
@@ -95,7 +95,7 @@ class Kernels:
     def join_heads(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:2], -1)
 
-    def tables(self, rope: Rope, places: Places) -> Sequence[jax.Array]:
+    def tables(self, rope: RotaryEncoding, places: Places) -> Sequence[jax.Array]:
         return rope.tables(places.positions, places.lengths)
 
     def rotated(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.llm._formats import Formats
 from tessella.llm._kernels import COLUMNS, ROWS
-from tessella.llm.architectures._description import Architecture, Layer
+from tessella.llm.architectures._description import Architecture, DecoderLayer
 
 _SHARED = {"out": (ROWS, COLUMNS), "down": (ROWS, COLUMNS), "router": (COLUMNS, None)}
 
@@ -73,7 +73,7 @@ def weight_layout(
 
 
 def layer_layout(
-    shapes: Architecture, layer: Layer, layers: range, residual: Any = COLUMNS
+    shapes: Architecture, layer: DecoderLayer, layers: range, residual: Any = COLUMNS
 ) -> dict[str, Any]:
     own: dict[str, Any] = {}
     for name, size in shapes.norms.items():

@@ -15,8 +15,8 @@ from tessella.llm._attention import Places
 from tessella.llm._decoder import hidden_states, logits_of
 from tessella.llm._formats import Formats
 from tessella.llm._generation import Generation
-from tessella.llm._kernels import Kernels, Weights
-from tessella.llm.architectures._description import Architecture, Stage
+from tessella.llm._kernels import DecoderKernels, Weights
+from tessella.llm.architectures._description import Architecture, DecoderStage
 
 
 @jax.tree_util.register_dataclass
@@ -39,12 +39,15 @@ class Model:
             tokens: under `jax.jit`, where it cannot be refused, an unknown id gives NaN.
             ops: `tessella`, on the default device, or `tessella.reference`.
         """
-        kernels = Kernels(shapes=self._architecture, formats=self._formats, ops=ops)
+        kernels = DecoderKernels(shapes=self._architecture, formats=self._formats, ops=ops)
         return uncached_logits(kernels, self._weights, tokens)
 
 
 def uncached_logits(
-    kernels: Kernels, weights: Weights, tokens: ArrayLike, stages: tuple[Stage, ...] = ()
+    kernels: DecoderKernels,
+    weights: Weights,
+    tokens: ArrayLike,
+    stages: tuple[DecoderStage, ...] = (),
 ) -> jax.Array:
     shapes = kernels.shapes
     ids = checked_tokens(tokens, shapes.vocabulary, shapes.max_positions)

@@ -12,7 +12,7 @@ import tessella as ts
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.llm._decoder import hidden_states, logits_of
-from tessella.llm._kernels import Kernels
+from tessella.llm._kernels import DecoderKernels
 from tessella.llm._model import Model
 from tessella.llm._prefill_plan import SHORTEST
 from tessella.llm._step import step_inputs
@@ -60,7 +60,9 @@ def predictions(
 
 @functools.partial(jax.jit, static_argnames="arithmetic", donate_argnames="pools")
 def _chunk(model: Model, pools: Any, inputs: Any, following: Any, arithmetic: Arithmetic) -> Any:
-    def every_logit(kernels: Kernels, weights: Any, pools: Any, tokens: Any, places: Any) -> Any:
+    def every_logit(
+        kernels: DecoderKernels, weights: Any, pools: Any, tokens: Any, places: Any
+    ) -> Any:
         y, pools = hidden_states(kernels, weights, tokens, places, pools)
         return logits_of(kernels, weights, y), pools
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from tessella.llm._attention import Places
 from tessella.llm._decoder import hidden_states, logits_of
-from tessella.llm._kernels import COLUMNS, ROWS, Kernels, Weights
+from tessella.llm._kernels import COLUMNS, ROWS, DecoderKernels, Weights
 
 POOL_SPEC = PartitionSpec(None, COLUMNS, ROWS)
 """A column has the blocks of its own users."""
@@ -30,7 +30,7 @@ def step_inputs(size: int, length: int, width: int, rows: Sequence[Row] = ()) ->
 
 
 def step(
-    kernels: Kernels, weights: Weights, pools: Any, tokens: jax.Array, places: Places
+    kernels: DecoderKernels, weights: Weights, pools: Any, tokens: jax.Array, places: Places
 ) -> tuple[jax.Array, Any]:
     """This chip's logits after each row's last real token, and the pools."""
     y, pools = hidden_states(kernels, weights, tokens, places, pools)
@@ -41,7 +41,7 @@ def step(
     return logits_of(kernels, weights, y), pools
 
 
-def gathered(kernels: Kernels, x: jax.Array) -> Any:
+def gathered(kernels: DecoderKernels, x: jax.Array) -> Any:
     """Every chip's part of the last axis."""
     x = kernels.shared("all_gather", x, COLUMNS)
     return kernels.shared("all_gather", x, ROWS, made_by="gather")

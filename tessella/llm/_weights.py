@@ -28,7 +28,7 @@ def read_weights(checkpoint: Checkpoint, shapes: Architecture, formats: Formats)
             "estimate"
         )
     tensors = Tensors(checkpoint)
-    reader = Reader(shapes, tensors.read, tensors.__contains__)
+    reader = WeightReader(shapes, tensors.read, tensors.__contains__)
     reader.ends = tensors.ends(reader.ends[0], is_tied=shapes.is_tied)
 
     def stored(weight: Weight) -> Any:
@@ -42,7 +42,7 @@ def read_weights(checkpoint: Checkpoint, shapes: Architecture, formats: Formats)
     return weights
 
 
-class Reader:
+class WeightReader:
     """`read` takes a tensor's name and the shape that it must have."""
 
     def __init__(

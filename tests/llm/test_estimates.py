@@ -13,7 +13,7 @@ from tessella.llm._formats import Formats
 from tessella.llm.architectures._reading import described
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._systems import system_of
-from tessella.llm.pricing._cycles import Call, cycles_of
+from tessella.llm.pricing._cycles import StepRun, cycles_of
 from tessella.llm.pricing._reports import report_of
 
 from support import error_line, run_json
@@ -104,7 +104,7 @@ def test_one_token_reads_only_its_own_experts(saved):
 def test_one_trace_serves_every_context():
     shapes = described(CONFIGS["gemma2"], "")
     deployment = Deployment(shapes, Formats.parse("vendor"), system_of("n300"), "")
-    call = Call.of_decode(deployment, 32, 3000, None, is_traced=False)
+    call = StepRun.of_decode(deployment, 32, 3000, None, is_traced=False)
     report = report_of(dataclasses.replace(call.step, context=call.context))
     assert call.cycles() == cycles_of(call, report)
     assert (
@@ -116,7 +116,7 @@ def test_one_trace_serves_every_context():
 def test_one_trace_serves_every_context_while_weights_are_prefetched():
     shapes = described(CONFIGS["llama"], "")
     deployment = Deployment(shapes, Formats.parse("vendor"), system_of("galaxy"), "")
-    call = Call.of_decode(deployment, 32, 3000, "argmax", is_traced=True)
+    call = StepRun.of_decode(deployment, 32, 3000, "argmax", is_traced=True)
     report = report_of(dataclasses.replace(call.step, context=call.context))
     assert any(op.name == "prefetch" for op in report.ops)
     assert call.cycles() == cycles_of(call, report)

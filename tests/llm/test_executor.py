@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import tessella as ts
 from tessella import llm
-from tessella.llm._kernels import Kernels
+from tessella.llm._kernels import DecoderKernels
 from tessella.llm._layout import weight_layout
 from tessella.llm._step import gathered, on_a_mesh, step, step_inputs
 from tessella.llm.serving import _programs, _sampling
@@ -146,7 +146,7 @@ def test_the_program_that_is_priced_on_a_mesh_gives_the_logits(models, name):
     pools = (np.zeros((len(shapes.layers), 8, 2, 32, shapes.head_size), np.float32),) * 2
 
     def run(pools, rows, spreads):
-        kernels = Kernels(shapes, model._formats, mesh=(2, 2), spreads_residual=spreads)
+        kernels = DecoderKernels(shapes, model._formats, mesh=(2, 2), spreads_residual=spreads)
         layout = weight_layout(shapes, 128, 4, kernels.residual_axes)
 
         def whole(*given):

@@ -5,24 +5,24 @@ import functools
 from typing import NamedTuple
 
 from tessella._frozen import Frozen
-from tessella.llm.architectures._rope import Rope
+from tessella.llm.architectures._rope import RotaryEncoding
 
 _LONGEST_PATTERN = 8
 
 
-class Layer(Frozen, kw_only=True):
+class DecoderLayer(Frozen, kw_only=True):
     hidden: int
     experts: int = 0
     window: int | None = None
     """How many tokens it looks back over, or None for all."""
-    rope: Rope | None = None
+    rope: RotaryEncoding | None = None
 
 
-class Stage(NamedTuple):
+class DecoderStage(NamedTuple):
     """Layers that repeat, and so are compiled once."""
 
     first: int
-    pattern: tuple[Layer, ...]
+    pattern: tuple[DecoderLayer, ...]
     repeats: int
 
     def indices(self, place: int) -> range:
@@ -43,7 +43,7 @@ class Architecture(Frozen, kw_only=True):
     family: str
     """Its `model_type`."""
     width: int
-    layers: tuple[Layer, ...]
+    layers: tuple[DecoderLayer, ...]
     heads: int
     kv_heads: int
     head_size: int
@@ -76,7 +76,7 @@ class Architecture(Frozen, kw_only=True):
     """Then its checkpoint cannot be run."""
 
     @functools.cached_property
-    def stages(self) -> tuple[Stage, ...]:
+    def stages(self) -> tuple[DecoderStage, ...]:
         stages, first = [], 0
         while first < len(self.layers):
             repeating = (self._stage(first, period + 1) for period in range(_LONGEST_PATTERN))
@@ -85,18 +85,18 @@ class Architecture(Frozen, kw_only=True):
             first += len(stage.pattern) * stage.repeats
         return tuple(stages)
 
-    def _stage(self, first: int, period: int) -> Stage:
+    def _stage(self, first: int, period: int) -> DecoderStage:
         rest, repeats = self.layers[first:], 1
         while rest[repeats * period : (repeats + 1) * period] == rest[:period]:
             repeats += 1
-        return Stage(first, rest[:period], repeats)
+        return DecoderStage(first, rest[:period], repeats)
 
     @property
-    def ropes(self) -> list[Rope]:
+    def ropes(self) -> list[RotaryEncoding]:
         kinds = (layer for stage in self.stages for layer in stage.pattern)
         return list(dict.fromkeys(layer.rope for layer in kinds if layer.rope))
 
-    def matrices(self, layer: Layer) -> dict[str, Matrix]:
+    def matrices(self, layer: DecoderLayer) -> dict[str, Matrix]:
         """In the order in which the layer uses them."""
         width, size, experts = self.width, self.head_size, (layer.experts,) * bool(layer.experts)
         up = Matrix("ff1_3", (*experts, width, layer.hidden))

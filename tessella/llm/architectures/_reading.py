@@ -5,10 +5,10 @@ from typing import Any
 
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.llm._files import Checkpoint, Source
-from tessella.llm.architectures._description import Architecture, Layer
+from tessella.llm.architectures._description import Architecture, DecoderLayer
 from tessella.llm.architectures._families import FAMILIES, TEXT_MODELS, Family
-from tessella.llm.architectures._rope import Rope, read_rope
-from tessella.llm.architectures._settings import Settings
+from tessella.llm.architectures._rope import RotaryEncoding, read_rope
+from tessella.llm.architectures._settings import ConfigValues
 
 _MOST_LAYERS = 1024
 _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
@@ -24,7 +24,7 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
 def described(config: Mapping[str, Any], source: Source) -> Architecture:
     kind, config = _text_model(config, str(source))
     family = FAMILIES[kind]
-    settings = Settings(_respelt(config, family, str(source)), str(source), family.defaults)
+    settings = ConfigValues(_respelt(config, family, str(source)), str(source), family.defaults)
     for key, wanted in (_REQUIRED | dict(family.required)).items():
         settings.require(key, wanted)
 
@@ -99,7 +99,7 @@ def _text_model(config: Mapping[str, Any], source: str) -> tuple[str, Mapping[st
         return kind, config
     shared = ("tie_word_embeddings", "quantization_config")
     outer = {key: config[key] for key in shared if config.get(key) is not None}
-    return TEXT_MODELS[kind], Settings(config, source).get("text_config", dict, {}) | outer
+    return TEXT_MODELS[kind], ConfigValues(config, source).get("text_config", dict, {}) | outer
 
 
 def _respelt(config: Mapping[str, Any], family: Family, source: str) -> dict[str, Any]:
@@ -115,14 +115,14 @@ def _respelt(config: Mapping[str, Any], family: Family, source: str) -> dict[str
     return found
 
 
-def _layers(settings: Settings, family: Family, head_size: int) -> tuple[Layer, ...]:
+def _layers(settings: ConfigValues, family: Family, head_size: int) -> tuple[DecoderLayer, ...]:
     count = settings.size("num_hidden_layers", most=_MOST_LAYERS)
     slides = family.reads("sliding_window") and "sliding_window" in settings
     slides &= not family.reads("use_sliding_window") or settings.get("use_sliding_window", bool)
     kinds = _attention_kinds(settings, family, count, slides)
     ropes = {kind: _rope(settings, family, kind, head_size) for kind in set(kinds)}
     return tuple(
-        Layer(
+        DecoderLayer(
             window=settings.size("sliding_window") if slides and kind == _SLIDING else None,
             rope=ropes[kind],
             **_mlp(settings, family, index),
@@ -131,7 +131,7 @@ def _layers(settings: Settings, family: Family, head_size: int) -> tuple[Layer, 
     )
 
 
-def _attention_kinds(settings: Settings, family: Family, count: int, slides: bool) -> list[str]:
+def _attention_kinds(settings: ConfigValues, family: Family, count: int, slides: bool) -> list[str]:
     if family.reads("layer_types") and "layer_types" in settings:
         kinds: list[str] = settings.get("layer_types", list)
         if len(kinds) < count or any(each not in (_FULL, _SLIDING) for each in kinds):
@@ -145,7 +145,7 @@ def _attention_kinds(settings: Settings, family: Family, count: int, slides: boo
     return [_SLIDING if slides and index >= first else _FULL for index in range(count)]
 
 
-def _mlp(settings: Settings, family: Family, index: int) -> dict[str, int]:
+def _mlp(settings: ConfigValues, family: Family, index: int) -> dict[str, int]:
     usual = None if family.defaults["intermediate_size"] else 4 * settings.size("hidden_size")
     hidden = settings.size("intermediate_size", usual)
     if not family.reads("num_local_experts") or not settings.get("num_local_experts", int):
@@ -158,7 +158,9 @@ def _mlp(settings: Settings, family: Family, index: int) -> dict[str, int]:
     return {"hidden": hidden, "experts": settings.size("num_local_experts")}
 
 
-def _rope(settings: Settings, family: Family, kind: str, head_size: int) -> Rope | None:
+def _rope(
+    settings: ConfigValues, family: Family, kind: str, head_size: int
+) -> RotaryEncoding | None:
     """Transformers 5 saves in `rope_parameters` what 4 saves in `rope_scaling` and beside it."""
     if family.parts.get("has_learned_positions"):
         return None
@@ -166,7 +168,7 @@ def _rope(settings: Settings, family: Family, kind: str, head_size: int) -> Rope
     fields, theta = scaling or saved, "rope_theta"
     if family.reads("rope_local_base_freq"):
         is_local = kind == _SLIDING
-        fields = Settings(saved, settings.source).get(kind, dict, {}) | (
+        fields = ConfigValues(saved, settings.source).get(kind, dict, {}) | (
             {} if is_local else scaling
         )
         theta = "rope_local_base_freq" if is_local else theta
@@ -179,7 +181,7 @@ def _rope(settings: Settings, family: Family, kind: str, head_size: int) -> Rope
         "head_dim": head_size,
     }
     fields = fields | ({original: settings.size(original)} if original in settings else {})
-    rope = Settings(fields, settings.source, beside)
+    rope = ConfigValues(fields, settings.source, beside)
     if not family.reads("partial_rotary_factor"):
         rope.require("partial_rotary_factor", 1)
     if (share := rope.positive("partial_rotary_factor")) > 1:

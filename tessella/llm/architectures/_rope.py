@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from tessella._frozen import Frozen
-from tessella.llm.architectures._settings import Settings
+from tessella.llm.architectures._settings import ConfigValues
 
 _ORIGINAL = "original_max_position_embeddings"
 _WIDEST_HEAD = 2**14
 
 
-class Rope(Frozen, kw_only=True):
+class RotaryEncoding(Frozen, kw_only=True):
     frequencies: tuple[float, ...]
     """One for each pair. The rest of a head is not turned."""
     positions: int
@@ -44,39 +44,41 @@ class Rope(Frozen, kw_only=True):
         return [wave(angles) * np.float32(self.amplitude) for wave in (jnp.cos, jnp.sin)]
 
 
-def read_rope(settings: Settings, kind: str, size: int, positions: int) -> Rope:
+def read_rope(settings: ConfigValues, kind: str, size: int, positions: int) -> RotaryEncoding:
     """`settings` has the RoPE's own keys, and `size` is how much of a head is turned."""
     if size % 2 or not 0 < size <= _WIDEST_HEAD:
         raise settings.wrong("head_dim", f"one that turns an even number up to {_WIDEST_HEAD}")
     frequencies = settings.positive("rope_theta") ** -(np.arange(0, size, 2) / size)
-    kind = Settings({"rope_type": kind}, settings.source).require("rope_type", *_STRETCHES)
-    return _STRETCHES[kind](Rope(frequencies=tuple(frequencies), positions=positions), settings)
+    kind = ConfigValues({"rope_type": kind}, settings.source).require("rope_type", *_STRETCHES)
+    return _STRETCHES[kind](
+        RotaryEncoding(frequencies=tuple(frequencies), positions=positions), settings
+    )
 
 
-def _slowed(rope: Rope, factor: Any, kept: Any = 0, **fields: Any) -> Rope:
+def _slowed(rope: RotaryEncoding, factor: Any, kept: Any = 0, **fields: Any) -> RotaryEncoding:
     frequencies = np.array(rope.frequencies) * (kept + (1 - kept) / factor)
     return dataclasses.replace(rope, frequencies=tuple(frequencies), **fields)
 
 
-def _linear(rope: Rope, settings: Settings) -> Rope:
+def _linear(rope: RotaryEncoding, settings: ConfigValues) -> RotaryEncoding:
     factor = settings.positive("factor")
     return _slowed(rope, factor, positions=_served(rope, rope.positions * factor))
 
 
-def _dynamic(rope: Rope, settings: Settings) -> Rope:
+def _dynamic(rope: RotaryEncoding, settings: ConfigValues) -> RotaryEncoding:
     factor, short = settings.positive("factor"), rope.positions
     served = _served(rope, short * factor)
     return dataclasses.replace(rope, growth=factor, short=short, positions=served)
 
 
-def _llama3(rope: Rope, settings: Settings) -> Rope:
+def _llama3(rope: RotaryEncoding, settings: ConfigValues) -> RotaryEncoding:
     """Slows the long waves, keeps the short ones, and blends between."""
     turns = settings.size(_ORIGINAL, rope.positions) * np.array(rope.frequencies) / (2 * np.pi)
     ends = [settings.positive(f"{each}_freq_factor") for each in ("low", "high")]
     return _slowed(rope, settings.positive("factor"), np.interp(turns, ends, [0, 1]))
 
 
-def _yarn(rope: Rope, settings: Settings) -> Rope:
+def _yarn(rope: RotaryEncoding, settings: ConfigValues) -> RotaryEncoding:
     """The same, blending by the pair's number (Peng et al., arXiv:2309.00071)."""
     original, pairs = settings.size(_ORIGINAL, rope.positions), len(rope.frequencies)
     factor = settings.positive("factor", rope.positions / original)
@@ -100,7 +102,7 @@ def _yarn(rope: Rope, settings: Settings) -> Rope:
     return _slowed(rope, factor, kept, amplitude=amplitude, positions=served)
 
 
-def _longrope(rope: Rope, settings: Settings) -> Rope:
+def _longrope(rope: RotaryEncoding, settings: ConfigValues) -> RotaryEncoding:
     original, pairs = settings.size(_ORIGINAL, rope.positions), len(rope.frequencies)
 
     def factors(key: str) -> np.ndarray:
@@ -120,12 +122,12 @@ def _longrope(rope: Rope, settings: Settings) -> Rope:
     )
 
 
-def _served(rope: Rope, stretched: float) -> int:
+def _served(rope: RotaryEncoding, stretched: float) -> int:
     """Float32 holds no later position exactly."""
     return min(max(rope.positions, int(stretched)), 2**24)
 
 
-_STRETCHES: dict[str, Callable[[Rope, Settings], Rope]] = {
+_STRETCHES: dict[str, Callable[[RotaryEncoding, ConfigValues], RotaryEncoding]] = {
     "default": lambda rope, _: rope,
     "linear": _linear,
     "dynamic": _dynamic,

@@ -16,7 +16,7 @@ _NULL_IS_NONE = (
 )
 
 
-class Settings:
+class ConfigValues:
     """An absent key has its default. So has a null one, unless null is a value of its own."""
 
     def __init__(

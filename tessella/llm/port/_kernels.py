@@ -14,9 +14,9 @@ from tessella.arrays._placement import plain_arrays
 from tessella.core._tags import Included
 from tessella.core._tensor import Tensor
 from tessella.llm._attention import Places, Scoring
-from tessella.llm._kernels import ROWS, Kernels, Maker, Weights
+from tessella.llm._kernels import ROWS, DecoderKernels, Maker, Weights
 from tessella.llm._layout import Weight
-from tessella.llm.architectures._rope import Rope
+from tessella.llm.architectures._rope import RotaryEncoding
 from tessella.llm.port import _matmuls, _norms
 from tessella.llm.port._attention import HeadKernels
 from tessella.llm.port._deployment import Deployment
@@ -64,7 +64,7 @@ def on_the_chip(
     return placed
 
 
-class Port(Kernels):
+class Port(DecoderKernels):
     """Takes and returns plain arrays. It constrains the compiler to tt-metal's choices."""
 
     def __init__(self, deployment: Deployment, placing: Placing, context: int) -> None:
@@ -100,7 +100,7 @@ class Port(Kernels):
         fn = functools.partial(super().lookup, mode=mode)
         return self._looked_up(fn, (*ids.shape, table.shape[-1]), table, ids)[0]
 
-    def tables(self, rope: Rope, places: Places) -> Sequence[jax.Array]:
+    def tables(self, rope: RotaryEncoding, places: Places) -> Sequence[jax.Array]:
         """A port has these tables for every position, and looks up their rows."""
         shape = *places.positions.shape, 4 * len(rope.frequencies)
         return self._looked_up(rope.tables, shape, places.positions, places.lengths)

@@ -11,7 +11,7 @@ from tessella.core._plans import timing
 from tessella.llm._prefill_plan import Wave
 from tessella.llm.port._attention import with_context
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.pricing._reports import Step, report_of
+from tessella.llm.pricing._reports import StepShapes, report_of
 from tessella.ops.attention._op import Attention
 from tessella.profiling._op_report import OpReport
 from tessella.profiling._report import Report
@@ -28,25 +28,25 @@ HOST_ASSUMPTIONS = (
 )
 
 
-class Call(Frozen):
+class StepRun(Frozen):
     """One run of a step. Its context changes only attention, so one trace serves for all."""
 
-    step: Step
+    step: StepShapes
     context: int
     is_traced: bool
 
     @classmethod
     def of_decode(
         cls, deployment: Deployment, users: int, context: int, variant: str | None, is_traced: bool
-    ) -> "Call":
-        step = Step(deployment, users, 1, PAGE, variant)
+    ) -> "StepRun":
+        step = StepShapes(deployment, users, 1, PAGE, variant)
         return cls(step, ceil_div(context, PAGE) * PAGE, is_traced)
 
     @classmethod
     def of_wave(
         cls, deployment: Deployment, wave: Wave, is_last: bool, variant: str | None, is_traced: bool
-    ) -> "Call":
-        step = Step(deployment, wave.size, wave.length, wave.length, variant, is_last)
+    ) -> "StepRun":
+        step = StepShapes(deployment, wave.size, wave.length, wave.length, variant, is_last)
         return cls(step, wave.start + wave.length, is_traced)
 
     def cycles(self) -> Cycles:
@@ -54,14 +54,14 @@ class Call(Frozen):
 
 
 @functools.lru_cache(maxsize=1024)
-def _remembered(call: Call) -> Cycles:
+def _remembered(call: StepRun) -> Cycles:
     return cycles_of(call, _traced(call.step))
 
 
 _traced = functools.lru_cache(maxsize=32)(report_of)
 
 
-def cycles_of(call: Call, report: Report) -> Cycles:
+def cycles_of(call: StepRun, report: Report) -> Cycles:
     """Returns the call's cycles by part, from a report of its step at any context.
 
     A launch counts for as long as it holds the clock up. The host dispatches ahead of the chip,

@@ -15,7 +15,7 @@ from tessella.llm.architectures._description import Architecture
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._matmuls import prefetches
 from tessella.llm.port._systems import system_of
-from tessella.llm.pricing._cycles import HOST, HOST_ASSUMPTIONS, Call, Cycles, cycles_of
+from tessella.llm.pricing._cycles import HOST, HOST_ASSUMPTIONS, Cycles, StepRun, cycles_of
 from tessella.llm.pricing._reports import report_of
 from tessella.ops.matmul._configs import checked_readers
 from tessella.profiling._report import Report
@@ -156,9 +156,9 @@ def _timed(found: Estimate, deployment: Deployment, batch: int, context: int) ->
 
 def _prefill(deployment: Deployment, context: int, variant: str | None) -> tuple[Cycles, Report]:
     *earlier, last = plan_prefill([context], [0], CHUNK_UNIT, 1)
-    cycles, report = _reported(Call.of_wave(deployment, last, True, variant, is_traced=False))
+    cycles, report = _reported(StepRun.of_wave(deployment, last, True, variant, is_traced=False))
     for wave in earlier:
-        cycles += Call.of_wave(deployment, wave, False, None, is_traced=False).cycles()
+        cycles += StepRun.of_wave(deployment, wave, False, None, is_traced=False).cycles()
     return cycles, report
 
 
@@ -167,14 +167,14 @@ def _decode(
 ) -> tuple[Cycles, Report]:
     """Users past a step's slots take their turn in further steps."""
     steps, rest = divmod(batch, users := min(batch, MOST_SLOTS))
-    each, report = _reported(Call.of_decode(deployment, users, context, variant, is_traced=True))
+    each, report = _reported(StepRun.of_decode(deployment, users, context, variant, is_traced=True))
     cycles = Cycles({part: steps * own for part, own in each.items()})
     if rest:
-        cycles += Call.of_decode(deployment, rest, context, variant, is_traced=True).cycles()
+        cycles += StepRun.of_decode(deployment, rest, context, variant, is_traced=True).cycles()
     return cycles, report
 
 
-def _reported(call: Call) -> tuple[Cycles, Report]:
+def _reported(call: StepRun) -> tuple[Cycles, Report]:
     report = report_of(dataclasses.replace(call.step, context=call.context))
     if not report.fits:
         deployment = call.step.deployment

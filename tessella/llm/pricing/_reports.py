@@ -19,7 +19,7 @@ from tessella.llm.port._sampling import sampled
 from tessella.profiling._report import Report
 
 
-class Step(Frozen):
+class StepShapes(Frozen):
     """`users` rows of `length` tokens, the last of which sees `context` keys."""
 
     deployment: Deployment
@@ -31,7 +31,7 @@ class Step(Frozen):
     has_head: bool = True
 
 
-def report_of(priced: Step) -> Report:
+def report_of(priced: StepShapes) -> Report:
     deployment, is_decode = priced.deployment, priced.length == 1
     shapes, formats = deployment.shapes, deployment.formats
     layout = deployment.layout(spreads_residual=deployment.spreads_prefill and not is_decode)

@@ -26,7 +26,7 @@ from tessella.llm._prefill_plan import CHUNK_UNIT, Wave, chunk_length, plan_pref
 from tessella.llm._step import POOL_SPEC, step_inputs
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._systems import system_of
-from tessella.llm.pricing._cycles import Call, Cycles
+from tessella.llm.pricing._cycles import Cycles, StepRun
 from tessella.llm.pricing._estimate import MOST_SLOTS
 from tessella.llm.serving import _programs
 from tessella.llm.serving._kv_cache import KVCache, live_entries
@@ -117,7 +117,7 @@ class Executor:
         listed = warmup_keys(config, self._slots, self._largest_wave, longest, self._chunk)
         self._traces = Traces(config, listed, self._compile)
         self._lock = threading.RLock()
-        self._cycles, self._unpriced = Cycles(), collections.Counter[Call]()
+        self._cycles, self._unpriced = Cycles(), collections.Counter[StepRun]()
 
     @property
     @exclusive
@@ -223,7 +223,7 @@ class Executor:
             rows = [(ids[row][span], wave.start, ends[row], blocks[row]) for row in wave.rows]
             own = sampling and [sampling[row] for row in wave.rows]
             is_last, is_traced = span.stop >= ends[wave.rows[0]], self._traces.is_traced(key)
-            spent = Call.of_wave(self._deployment, wave, is_last, key.variant, is_traced)
+            spent = StepRun.of_wave(self._deployment, wave, is_last, key.variant, is_traced)
             results[list(wave.rows)] = self._run(key, rows, own, spent)
         return results
 
@@ -257,7 +257,7 @@ class Executor:
                     stacklevel=4,
                 )
 
-    def _run(self, key: Key, rows: Any, sampling: Any, spent: Call) -> np.ndarray:
+    def _run(self, key: Key, rows: Any, sampling: Any, spent: StepRun) -> np.ndarray:
         cache: Any = self._cache
         inputs = self._inputs(key, rows)
         program = self._traces.program(key._replace(variant=None))
@@ -289,8 +289,8 @@ class Executor:
         variant = None if sampling is None else variant_for(sampling)
         return self._traces.covered(Key(self._slots, 1, variant))
 
-    def _decode_call(self, key: Key, context: int) -> Call:
-        return Call.of_decode(
+    def _decode_call(self, key: Key, context: int) -> StepRun:
+        return StepRun.of_decode(
             self._deployment, key.rows, context, key.variant, self._traces.is_traced(key)
         )
 

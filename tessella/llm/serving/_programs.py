@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from tessella._frozen import Frozen
 from tessella.errors import _ArgumentError
 from tessella.llm._attention import Places
-from tessella.llm._kernels import COLUMNS, ROWS, Kernels
+from tessella.llm._kernels import COLUMNS, ROWS, DecoderKernels
 from tessella.llm._layout import Weight, weight_layout
 from tessella.llm._model import Model
 from tessella.llm._step import gathered, on_a_mesh, step
@@ -52,7 +52,7 @@ class Arithmetic(Frozen):
             fn = on_the_chip(fn, deployment, layout, context, is_decode=tokens.shape[1] == 1)
         else:
             fn = functools.partial(
-                fn, Kernels(shapes, deployment.formats, self.ops, deployment.mesh)
+                fn, DecoderKernels(shapes, deployment.formats, self.ops, deployment.mesh)
             )
         fn = on_a_mesh(fn, self.mesh, layout, shares_users=False) if self.mesh else fn
         return fn(model._weights, pools, tokens, places)
@@ -64,7 +64,7 @@ def last_logits(
 ) -> Any:
     """Of each row's last real token, and the pools."""
 
-    def whole(kernels: Kernels, *given: Any) -> Any:
+    def whole(kernels: DecoderKernels, *given: Any) -> Any:
         logits, pools = step(kernels, *given)
         return gathered(kernels, logits), pools
 
