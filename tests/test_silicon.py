@@ -15,7 +15,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 ROWS = silicon.read_rows(silicon.OPS)
 CEILINGS = {
     "IPU": (0.02, 0.11),
-    "attention": (0.07, 0.2),
+    "attention": (0.07, 0.17),
     "cache": (0.1, 0.21),
     "collective": (0.08, 0.21),
     "concat": (0.1, 0.4),

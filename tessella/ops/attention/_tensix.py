@@ -1,8 +1,10 @@
 """ttnn's flash attention: keys pass a chunk of queries in chunks, and the softmax is kept running.
 
-In prefill the chunks of queries are dealt to the cores. Causal ones go in pairs, an early one with
-a late one, so that all cores take as many steps. Where all chunks see the same keys, the first core
-of each head reads them, and each passes them on to the next.
+In prefill each core takes the next few chunks of queries. Causal ones are in zigzag order, an early
+one and then a late one, and go in pairs if a head has an even number of them. Without a causal
+mask, the first core of each head reads the keys, and each passes them on to the next. With one,
+every core reads its own, so where DRAM is the limit the mask can cost more than it saves. All that
+is as in tt-metal's sdpa_program_factory.cpp, but chunks that each have a core are not paired here.
 
 In decode, the heads that share keys are the rows of one chunk. If there are more cores than chunks,
 a team shares one chunk's keys, and each of its cores is priced as the one that merges the results.
@@ -11,7 +13,7 @@ a team shares one chunk's keys, and each of its cores is priced as the one that 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -42,16 +44,41 @@ def steps_of(op: Attention, queries: int, keys: int) -> np.ndarray:
     return steps
 
 
-def _loads(op: Attention, steps: np.ndarray, heads: int) -> list[tuple[int, int, list[int]]]:
-    """Chunks of queries, the steps of each, and the cores that take so many."""
+class _Load(NamedTuple):
+    """The work of each of some cores."""
+
+    chunks: int
+    steps: int
+    """Those of all its chunks of queries together."""
+    cores: list[int]
+
+    def runs(self) -> list[tuple[int, int]]:
+        """Returns numbers of chunks with the steps of each, as even as their total allows."""
+        each, longer = divmod(self.steps, self.chunks)
+        return [run for run in ((self.chunks - longer, each), (longer, each + 1)) if run[0]]
+
+
+def _loads(op: Attention, steps: np.ndarray, heads: int) -> list[_Load]:
     chunks, mean, most = heads * len(steps), int(np.ceil(steps.mean())), int(steps.max())
     if chunks <= op.cores:
         busiest = chunks if mean == most else ceil_div(chunks, 2)
         groups = [(most, range(busiest)), (max(2 * mean - most, 1), range(busiest, chunks))]
-        return [(1, count, list(cores)) for count, cores in groups if cores]
-    together = 1 if mean == most else 2
-    shares = pieces.by_share(ceil_div(chunks, together), range(op.cores))
-    return [(share * together, mean, cores) for share, cores in shares.items()]
+        return [_Load(1, count, list(cores)) for count, cores in groups if cores]
+    together = 2 if op.is_causal and len(steps) % 2 == 0 else 1
+    zigzag = np.stack([steps, steps[::-1]], 1).ravel()[: len(steps)]
+    before = np.cumsum([0, *zigzag])
+    loads, dealt = [], 0
+    for share, cores in pieces.by_share(chunks // together, range(op.cores)).items():
+        own = share * together
+        whole_heads, rest = np.divmod(dealt + own * np.arange(len(cores) + 1), len(steps))
+        totals = np.sort(np.diff(whole_heads * before[-1] + before[rest]))
+        dealt += own * len(cores)
+        # The busiest decide when it ends. The others only load DRAM, so they take their mean.
+        others = int(np.argmax(totals))
+        loads.append(_Load(own, int(totals[-1]), cores[others:]))
+        if others:
+            loads.append(_Load(own, round(totals[:others].mean()), cores[:others]))
+    return loads
 
 
 def program(op: Attention, more_products: int = 0) -> ir.Program:
@@ -97,13 +124,15 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
         step = [ir.Configure(), *(each for each in step if not isinstance(each, ir.Configure))]
     divide = passes([("reduce", 1), ("reciprocal", 1)], m) + passes([("mul", 2)], m * value_width)
     loads = _loads(op, steps, heads)
-    working = sum(len(cores) for _, _, cores in loads)
+    working = sum(len(load.cores) for load in loads)
 
     def read(buffer: ir.Buffer, array: Tensor, pages: int) -> Code:
         at_once = max(_BYTES_IN_FLIGHT // working // array.page_bytes, 1)
         return pieces.read(buffer, array, pages, buffer.name, at_once)
 
-    def cohort(chunks: int, count: int, cores: list[int], is_sent: bool, sends: bool) -> ir.Cohort:
+    def threads(count: int, is_sent: bool, sends: bool) -> dict[str, Code]:
+        """Returns the code for one chunk of queries that takes so many steps."""
+
         def fetch(buffer: ir.Buffer, array: Tensor, pages: int) -> Code:
             if buffer is value_ring and op.values_in_keys:
                 return filled([buffer], pages, [])
@@ -126,15 +155,17 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
             *filled([out], m * value_width, divide),
         ]
         reader = read(queries, op.q, m * width) + repeat("step", count, lambda _: each)
-        code = pieces.threads(reader, compute, pieces.written(out, op.result, m * value_width))
-        return pieces.cohort(op, cores, [*rings, scratch], pieces.looped(chunks, code))
+        return pieces.threads(reader, compute, pieces.written(out, op.result, m * value_width))
+
+    def cohort(load: _Load, cores: list[int], is_sent: bool, sends: bool) -> ir.Cohort:
+        runs = [pieces.looped(n, threads(count, is_sent, sends)) for n, count in load.runs()]
+        code = {name: [each for run in runs for each in run[name]] for name in runs[0]}
+        return pieces.cohort(op, cores, [*rings, scratch], code)
 
     cohorts = []
-    for chunks, count, cores in loads:
-        passes_on = not (op.is_causal or op.is_decode)
-        reading = ceil_div(len(cores), max(len(steps) // chunks, 1) if passes_on else 1)
+    for load in loads:
+        cores, passes_on = load.cores, not (op.is_causal or op.is_decode)
+        reading = ceil_div(len(cores), max(len(steps) // load.chunks, 1) if passes_on else 1)
         groups = ((cores[:reading], False), (cores[reading:], True))
-        cohorts += [
-            cohort(chunks, count, *each, reading < len(cores)) for each in groups if each[0]
-        ]
+        cohorts += [cohort(load, *each, reading < len(cores)) for each in groups if each[0]]
     return pieces.program(op, cohorts)
