@@ -15,6 +15,7 @@ from tessella.core.graph._algebra import cone
 from tessella.core.graph._casts import behind_exactly
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._spread import Other, is_whole, spread
+from tessella.ops.norm._algebra import EXPONENTS
 
 _MOST_TERMS = 16
 _DIGITS = 6
@@ -23,6 +24,7 @@ _DIGITS = 6
 _Monomial = frozenset[tuple[Hashable, int]]
 """Symbols with their powers. A `Value` among them is another array."""
 _Polynomial = frozenset[tuple[_Monomial, float]]
+_CONSTANT: _Monomial = frozenset()
 
 
 class _Moment(Frozen):
@@ -75,7 +77,7 @@ def _of(symbol: Hashable, power: int = 1) -> _Polynomial:
 
 
 def _number(number: float) -> _Polynomial:
-    return _sum([(frozenset(), number)])
+    return _sum([(_CONSTANT, number)])
 
 
 def _product(a: _Polynomial, b: _Polynomial) -> _Polynomial:
@@ -136,28 +138,40 @@ def _applied(node: GraphNode, operands: Sequence[_Polynomial]) -> _Polynomial | 
             return _product(a, _number(-1))
         case "mul", a, b:
             return _product(a, b)
-        case "div", a, b if len(b) == 1:
-            ((monomial, coefficient),) = b
-            inverse = frozenset((symbol, -power) for symbol, power in monomial)
-            return _product(a, _sum([(inverse, 1 / coefficient)]))
-        case "square" | "integer_pow", a if node.params.get("y", 2) == 2:
-            return _product(a, a)
-        case "power", a, b if b == _number(2):
-            return _product(a, a)
+        case "div", a, b if inverse := _power(b, -1):
+            return _product(a, inverse)
+        case "square" | "sqrt" | "rsqrt", a:
+            return _power(a, EXPONENTS[node.name])
+        case "integer_pow", a:
+            return _power(a, node.params["y"])
+        case "power", a, b if dict(b).keys() == {_CONSTANT}:
+            return _power(a, dict(b)[_CONSTANT])
         case "maximum", a, b if not a or not b:  # rounding may have made the variance negative
-            return a | b if _eps(a | b) is not None else None
-        case "sqrt" | "rsqrt", a if (eps := _eps(a)) is not None:
-            return _of(_Deviation(eps), 1 if node.name == "sqrt" else -1)
-        case "power", a, b if b in (_number(0.5), _number(-0.5)) and (eps := _eps(a)) is not None:
-            return _of(_Deviation(eps), 1 if b == _number(0.5) else -1)
+            return a | b if _as_variance(a | b) else None
     return None
 
 
-def _eps(polynomial: _Polynomial) -> float | None:
-    """Returns the number that it adds to the variance, or None if it is something else."""
-    eps = dict(polynomial).get(frozenset(), 0.0)
-    is_variance = _rounded(_difference(polynomial, _number(eps))) == _VARIANCE
-    return eps if is_variance and eps >= 0 else None
+def _power(base: _Polynomial, exponent: float) -> _Polynomial | None:
+    if exponent == 2:
+        return _product(base, base)
+    if exponent == -1 and len(base) == 1:
+        ((monomial, coefficient),) = base
+        return _sum([(frozenset((symbol, -power) for symbol, power in monomial), 1 / coefficient)])
+    if abs(exponent) == 0.5 and (variance := _as_variance(base)):
+        scale, eps = variance
+        return _product(_number(scale**exponent), _of(_Deviation(eps), 1 if exponent > 0 else -1))
+    return None
+
+
+def _as_variance(polynomial: _Polynomial) -> tuple[float, float] | None:
+    """Returns the scale and the eps with which it is scale * (variance + eps), if there are any."""
+    ((squares, _),) = _of(_Moment(2))
+    if (scale := dict(polynomial).get(squares, 0.0)) <= 0:
+        return None
+    unscaled = _product(polynomial, _number(1 / scale))
+    eps = dict(unscaled).get(_CONSTANT, 0.0)
+    is_variance = _rounded(_difference(unscaled, _number(eps))) == _VARIANCE
+    return (scale, eps) if is_variance and eps >= 0 else None
 
 
 def _standardises(polynomial: _Polynomial) -> bool:

@@ -16,9 +16,11 @@ import jax.numpy as jnp
 
 from tessella._frozen import Frozen
 from tessella.core.graph._graph import GraphNode, Value
-from tessella.core.graph._vocabulary import folded, holds
+from tessella.core.graph._vocabulary import folded, holds, in_dtype
 
 _Factors = frozenset[tuple[Hashable, int]]
+_ON_NUMBERS = ("add", "sub", "compare", "power", "integer_pow", "sqrt", "rsqrt")
+EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 
 
 class Product(Frozen):
@@ -166,12 +168,37 @@ def _variance(product: Product) -> _Variance | None:
     return factor if isinstance(factor, _Variance) and not factor.is_root else None
 
 
+def _scaled_variance(product: Product) -> _Variance | None:
+    """Returns the variance that it is a positive multiple of, as a sum of squares is."""
+    return _variance(Product(1, product.factors)) if 0 < product.number < math.inf else None
+
+
+def _power(base: Product, exponent: float) -> Product | None:
+    if exponent == 2:
+        return base**2
+    if exponent == -1 and base.number and _is_statistic(base):
+        return base**-1
+    if abs(exponent) == 0.5 and (variance := _scaled_variance(base)):
+        root = dataclasses.replace(variance, is_root=True)
+        return Product(base.number**exponent) * _of(root, 1 if exponent > 0 else -1)
+    return None
+
+
+def _unrounded(factor: Product, other: Product, dtype: str) -> Product:
+    """Reads a number as the root of the other's width, or its inverse, if that rounds to it."""
+    rows = _rows(each for each, _ in other.factors if isinstance(each, _Mean | _Variance))
+    if factor.factors or (row := next(rows, None)) is None or not row.shape[-1]:
+        return factor
+    given, roots = in_dtype(factor.number, dtype), (row.shape[-1] ** p for p in (0.5, -0.5))
+    return next((Product(root) for root in roots if in_dtype(root, dtype) == given), factor)
+
+
 def _applied(node: GraphNode, given: Sequence[Product]) -> Product | None:
     name, (out,), params = node.name, node.outputs, node.params
     if not given:
         return None
     first, numbers = given[0], [each.number for each in given if not each.factors]
-    if len(numbers) == len(given) and name in ("add", "sub", "compare"):
+    if len(numbers) == len(given) and name in _ON_NUMBERS:
         return None if (number := folded(name, numbers, params)) is None else Product(float(number))
     if name == "select" and not first.factors:
         return given[-1 - int(first.number)]
@@ -187,17 +214,20 @@ def _applied(node: GraphNode, given: Sequence[Product]) -> Product | None:
         case "cast" if "float" in node.inputs[0].dtype:
             return None if _narrows(node) and _is_callers(node, first) else first
         case "mul" | "div" if given[1].number and sum(len(each.factors) for each in given) <= 4:
-            product = first * given[1] ** (1 if name == "mul" else -1)
+            a, b = _unrounded(first, given[1], out.dtype), _unrounded(given[1], first, out.dtype)
+            product = a * b ** (1 if name == "mul" else -1)
             is_square = [power for _, power in product.factors] == [2]
             return None if product.factors and _is_plain(product) and not is_square else product
-        case "square" | "integer_pow" if params.get("y", 2) == 2:
-            return first**2
+        case "square" | "sqrt" | "rsqrt":
+            return _power(first, EXPONENTS[name])
+        case "integer_pow":
+            return _power(first, params["y"])
+        case "power" if not given[1].factors and out.shape == node.inputs[0].shape:
+            return _power(first, given[1].number)
         case "reduce" if first.factors and params == {"axes": (len(out.shape),), "by": "sum"}:
             return _mean(first, node.inputs[0].shape)
-        case "sqrt" | "rsqrt" if variance := _variance(first):
-            return _of(dataclasses.replace(variance, is_root=True), 1 if name == "sqrt" else -1)
         case "maximum" if numbers == [0]:  # guards against a variance that rounding made negative
-            return next((each for each in given if _variance(each)), None)
+            return next((each for each in given if _scaled_variance(each)), None)
         case "sub":
             return _difference(*given)
         case "add":
@@ -240,8 +270,11 @@ def _difference(a: Product, b: Product) -> Product | None:
 
 
 def _sum(a: Product, b: Product, shape: tuple[int, ...]) -> Product | None:
-    if (variance := _variance(a)) and not b.factors and 0 <= b.number < math.inf:
-        return _of(dataclasses.replace(variance, eps=variance.eps + b.number))
+    if (variance := _scaled_variance(a)) and not b.factors and 0 <= b.number < math.inf:
+        # A mean's own rounded 1 / n must not move eps, which is a part of the kernel's identity.
+        scale = 1 if a.only else a.number
+        eps = variance.eps + b.number / scale
+        return Product(scale) * _of(dataclasses.replace(variance, eps=eps))
     if (norm := norm_of(a, shape)) and norm.beta is None and _is_row(b.only, shape):
         return _of(dataclasses.replace(norm, beta=b.only))
     return None
