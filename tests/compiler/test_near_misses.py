@@ -101,6 +101,49 @@ def attention(change, rng):
     return attend, [q * 0.75, k, drawn(rng, 2, SIZE, SIZE)]
 
 
+def guarded(change, rng, *, attends=False):
+    """PyTorch's guard for rows that see nothing, with a test that picks other rows or weights."""
+    kept = rng.random((SIZE, SIZE)) < 0.7
+    kept[:, 0], kept[: SIZE // 4], kept[SIZE // 2 :, -2:] = True, True, False
+    other = kept & (np.arange(SIZE) % 3 > 0)[:, None]
+
+    def softmax(x):
+        scores = jnp.where(kept, x, -jnp.inf)
+        hidden = scores == -jnp.inf
+        empty = {
+            "any": lambda: hidden.any(-1, keepdims=True),
+            "inverted": lambda: ~hidden[:, ::-1].any(-1, keepdims=True),
+            "threshold": lambda: (scores <= 3).all(-1, keepdims=True),
+            "least": lambda: scores.min(-1, keepdims=True) == -jnp.inf,
+            "axis": lambda: (jnp.where(other.T, x, -jnp.inf) == -jnp.inf).all(0, keepdims=True),
+            "other mask": lambda: jnp.isneginf(jnp.where(other, x, -jnp.inf)).all(1, keepdims=True),
+            "shifted": lambda: (scores + scores.min(-1, keepdims=True) == -jnp.inf).all(-1)[
+                :, None
+            ],
+        }[change]()
+        return jnp.where(empty, 0, jax.nn.softmax(scores))
+
+    if not attends:
+        return softmax, [drawn(rng, SIZE, SIZE, scale=1.5)]
+    q, k = (np.float32(rng.integers(-1, 2, (SIZE, SIZE))) for _ in "qk")
+    return lambda q, k, v: softmax(q @ k.T) @ v, [q * 0.5, k, drawn(rng, SIZE, SIZE)]
+
+
+def powers(change, rng, axes=(-1,)):
+    """A norm that is written with powers."""
+    width = SIZE ** len(axes)
+
+    def fn(x):
+        squares = (abs(x) ** 2.5 if change == "exponent" else x**2.0).sum(axes, keepdims=True)
+        if change == "eps outside":
+            return x / (squares**0.5 / width**0.5 + 0.25)
+        root = (squares + 1e-5) ** (-0.45 if change == "root" else -0.5)
+        return x * root * (width * 1.25 if change == "width" else width) ** 0.5
+
+    centred = lambda x: fn(x - x.mean(axes, keepdims=True))
+    return fn if len(axes) == 1 else centred, [drawn(rng, 4, SIZE, SIZE)]
+
+
 def norm(change, rng, axes=(-1,)):
     floor, most = float(rng.uniform(2, 4)), float(rng.uniform(3.1, 4))
 
@@ -138,6 +181,8 @@ def rope(change, rng):
 _OF_ONE_NUMBER = ("constant", "guard", "far guard", "clamp", "cast")
 _OF_ROWS = ("constant", "guard", "other guard", "zeroed", "clamp", "cast", "axis")
 _OF_NORMS = ("constant", "guard", "clamp", "cast", "axis")
+_OF_GUARDS = ("any", "inverted", "threshold", "least", "axis", "other mask", "shifted")
+_OF_POWERS = ("exponent", "eps outside", "root", "width")
 FAMILIES = {
     "activation": (activation, _OF_ONE_NUMBER),
     "gated": (gated, _OF_ONE_NUMBER),
@@ -147,6 +192,10 @@ FAMILIES = {
     "norm": (norm, _OF_NORMS),
     "group norm": (functools.partial(norm, axes=(1, 2)), _OF_NORMS),
     "rope": (rope, ("constant", "sign", "clamp", "cast", "axis")),
+    "guarded softmax": (guarded, _OF_GUARDS),
+    "guarded attention": (functools.partial(guarded, attends=True), _OF_GUARDS),
+    "norm by powers": (powers, _OF_POWERS),
+    "group norm by powers": (functools.partial(powers, axes=(1, 2)), _OF_POWERS),
 }
 AROUND = {
     "flat": lambda fn: fn,
@@ -174,7 +223,7 @@ def near_miss(family, change, around, seed):
 
 def tolerance(family):
     """The kernels' exponential is rough. A rounding to FP8's two bits moves 5% or more."""
-    return 0.035 if family in ("softmax", "attention") else 0.015
+    return 0.035 if family.endswith(("softmax", "attention")) else 0.015
 
 
 def sweep(first):

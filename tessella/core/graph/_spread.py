@@ -112,7 +112,8 @@ def _combined(
     missing = [x for x in arrays(node) if x not in known]
     rounded_to = next((each.rounded_to for each in given if each.rounded_to), None)
     rows = {each.row for each in given} - {None}
-    if len(rows) > 1 or (rounded_to and (node.name != "select" or len(given) > 1)):
+    only_picks = node.name == "select" and sum(x in known for x in node.inputs[1:]) == 1
+    if len(rows) > 1 or (rounded_to and not only_picks):
         return None
     strides: Strides | None = Strides.of([(result.size, 0)])
     for x in (each for each in node.inputs if each in known):

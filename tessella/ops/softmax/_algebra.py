@@ -3,6 +3,8 @@
 Each value is read as a sum of atoms with coefficients, or as the exponential of such a sum. Summing
 exp(logits + shift) along a row gives exp(shift + LogSum(logits)), so a shift cancels whatever it
 is. A value is a softmax if it comes to exp(logits - LogSum(logits)) and nothing else.
+
+It may then be set to 0 in the rows whose logits are all minus infinity, as PyTorch's is.
 """
 
 from __future__ import annotations
@@ -21,6 +23,8 @@ from tessella.core.graph._strides import Strides
 HIDDEN = -1e3
 """A score that is this far down has no weight."""
 _ROUNDING = 1e-6
+_TRUTH_IF_HIDDEN = {"EQ": True, "NE": False, "LE": True, "GT": False}
+_TRUTH_IF_HIDDEN_REVERSED = {"EQ": True, "NE": False, "GE": True, "LT": False}
 
 Terms = frozenset[tuple[Hashable, float]]
 """Atoms with their coefficients. A `Value` among them is some statistic of each row."""
@@ -59,6 +63,31 @@ class _LogSum(Frozen):
     logits: Terms
 
 
+class _Largest(Frozen):
+    """A row's maximum of these terms."""
+
+    value: Value
+    of: Terms
+
+
+class _Hidden(Frozen):
+    """Booleans that have the value `truth` just where these terms come to minus infinity."""
+
+    terms: Terms
+    truth: bool
+
+
+class _Empty(_Hidden):
+    """The same for rows in which they do so throughout."""
+
+
+class _Guarded(Frozen):
+    """This is `form`, but 0 in the rows that are empty. No arithmetic may follow it."""
+
+    form: Form
+    empty: _Empty
+
+
 class Form(Frozen):
     terms: Terms
     is_exponential: bool = False
@@ -86,7 +115,14 @@ class Exponentials:
 
     root = Form(frozenset([(_ROOT, 1.0)]))
 
-    def reduced(self, node: GraphNode, form: Form, terms: int) -> Form | None:
+    def reduced(self, node: GraphNode, form: Hashable, terms: int) -> Hashable | None:
+        if type(form) is _Hidden and node.params["by"] == ("and" if form.truth else "or"):
+            return _Empty(form.terms, form.truth)
+        if not isinstance(form, Form):
+            return None
+        has_no_floor = all(start.scalar == -math.inf for start in node.inputs[1:])
+        if node.params["by"] == "max" and has_no_floor and not form.is_exponential:
+            return Form(frozenset([(_Largest(node.outputs[0], form.terms), 1.0)]))
         if node.params["by"] in ("max", "min"):
             return _statistic(node)
         if node.params["by"] != "sum" or not form.is_exponential:
@@ -94,8 +130,13 @@ class Exponentials:
         logits = form.varying()
         return Form(form.terms - logits, True).plus([(_LogSum(logits), 1.0)])
 
-    def applied(self, node: GraphNode, operands: Sequence[Any]) -> Form | None:
-        varies = any(x.varying() for x in operands if isinstance(x, Form))
+    def applied(self, node: GraphNode, operands: Sequence[Any]) -> Hashable | None:
+        varies = any(map(_varies, operands))
+        if step := _guarding(node, operands):
+            return step
+        if any(isinstance(x, _Hidden | _Guarded) for x in operands):
+            is_of_rows = not varies and not any(isinstance(x, Other) for x in operands)
+            return _statistic(node) if is_of_rows else None
         if others := [x for x in operands if isinstance(x, Other)]:
             is_placed = varies and all(each.strides for each in others)
             return _masked(node, operands) if is_placed else None
@@ -104,6 +145,38 @@ class Exponentials:
 
 def _statistic(node: GraphNode) -> Form:
     return Form(frozenset([(node.outputs[0], 1.0)]))
+
+
+def _varies(x: Any) -> bool:
+    """Returns whether an operand's form may differ along a row."""
+    return bool(x.varying()) if isinstance(x, Form) else type(x) in (_Hidden, _Guarded)
+
+
+def _compared(x: Form, truth: bool | None) -> _Hidden | None:
+    """Returns a comparison with minus infinity that has that value there, and the other above."""
+    if truth is None or x.is_exponential:
+        return None
+    match list(x.terms):
+        case [(_Largest(of=terms), 1.0)]:
+            return _Empty(terms, truth)
+    return _Hidden(x.terms, truth) if x.varying() else None
+
+
+def _guarding(node: GraphNode, operands: Sequence[Any]) -> _Hidden | _Guarded | None:
+    """Returns the form of a step of a guard for empty rows, or None if the node is no such step."""
+    applied: list[Any] = [node.name, *operands]
+    match applied:
+        case "compare", Form() as x, float(bound) if bound == -math.inf:
+            return _compared(x, _TRUTH_IF_HIDDEN.get(node.params["direction"]))
+        case "compare", float(bound), Form() as x if bound == -math.inf:
+            return _compared(x, _TRUTH_IF_HIDDEN_REVERSED.get(node.params["direction"]))
+        case "not", _Hidden() as hidden:
+            return dataclasses.replace(hidden, truth=not hidden.truth)
+        case "select", _Empty(truth=True) as empty, 0, Form() as x if x.varying():
+            return _Guarded(x, empty)
+        case "select", _Empty(truth=False) as empty, Form() as x, 0 if x.varying():
+            return _Guarded(x, empty)
+    return None
 
 
 def _arithmetic(node: GraphNode, operands: Sequence[Any]) -> Form | None:
@@ -196,11 +269,16 @@ class Proof(NamedTuple):
     """Whether its masks only hide outright, before the sum."""
 
 
-def proved(form: Form, row: Strides, size: int) -> Proof | None:
+def proved(form: Hashable, row: Strides, size: int) -> Proof | None:
     """Returns what the softmax of so many elements is taken of, or None if the form is none.
 
     It may then be set to 0 in whole rows, and where its own masks have left it no weight.
     """
+    guard = None
+    if isinstance(form, _Guarded):
+        guard, form = form.empty, form.form
+    if not isinstance(form, Form):
+        return None
     sums = [atom for atom, coefficient in form.terms if isinstance(atom, _LogSum)]
     if not form.is_exponential or len(sums) != 1:
         return None
@@ -210,6 +288,8 @@ def proved(form: Form, row: Strides, size: int) -> Proof | None:
     is_exact = all(a in hidings or (a == _ONE and abs(c) < _ROUNDING) for a, c in rest.terms)
     if not is_exact or not logits <= form.terms or not (slope := _slope(logits)):
         return None
+    if guard and not _is_positive_multiple(logits, guard.terms):
+        return None
     masks = list(_masks(logits, 1.0))
     zeroings = [atom for atom in hidings if (atom, 1.0) not in logits]
     without_weight = {(atom.other, atom.keeps) for atom, gain in masks if _hides(atom, gain)}
@@ -218,12 +298,21 @@ def proved(form: Form, row: Strides, size: int) -> Proof | None:
             if _varies_along(row, atom.other, size):
                 return None
             masks.append((atom, 1.0))
-    is_plain = not zeroings and all(isinstance(atom, _Hiding) for atom, _ in masks)
+    is_plain = not (zeroings or guard) and all(isinstance(atom, _Hiding) for atom, _ in masks)
     return Proof(
         [Mask(a.node, a.scores, None if isinstance(a, _Hiding) else gain) for a, gain in masks],
         slope,
         is_plain,
     )
+
+
+def _is_positive_multiple(logits: Terms, tested: Terms) -> bool:
+    """Returns whether the logits are so but for a constant, and so are hidden where those are."""
+    own, other = dict(logits), {atom: c for atom, c in tested if atom != _ONE}
+    if own.keys() != other.keys():
+        return False
+    first, *rest = (c / other[atom] for atom, c in own.items() if not isinstance(atom, _Hiding))
+    return first > 0 and all(math.isclose(each, first, rel_tol=_ROUNDING) for each in rest)
 
 
 def _slope(terms: Terms) -> float:

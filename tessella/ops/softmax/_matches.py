@@ -43,6 +43,14 @@ def exponentials(found: Subject) -> Iterator[GraphNode]:
 
 def softmaxes(found: Subject, exp: GraphNode) -> Iterator[Found]:
     """Yields those that take this exponential, each with more or less of what is around it."""
+    cores = list(_from_each_root(found, exp))
+    # From a late root, a guard that tests the scores themselves looks like one more mask.
+    for core in cores:
+        if not any(each.last is core.last and {*each.others} < {*core.others} for each in cores):
+            yield core
+
+
+def _from_each_root(found: Subject, exp: GraphNode) -> Iterator[Found]:
     for x in _roots(exp):
         known = spread(x, found, Exponentials())
         for y, function in known.items():
