@@ -27,27 +27,14 @@ from tessella.core._stock import FIDELITIES
 from tessella.core.exact._held import UNKNOWN, Held
 from tessella.errors import UnsupportedError, _ArgumentError
 
-_HIFI4 = "".join(("HiFi", "4"))
-"""The default, which no caller's string is."""
-
-
-class _NotAsked:
-    """The default of `fp32_accumulate`, which leaves each kernel the sums that ttnn gives it."""
-
-    def __repr__(self) -> str:
-        return "False"
-
-
-_NOT_ASKED: Any = _NotAsked()
-
 
 def offload(
     fn: Callable[..., Any],
     device: DeviceLike = None,
     *,
     fuse: bool = True,
-    math_fidelity: str = _HIFI4,
-    fp32_accumulate: bool = _NOT_ASKED,
+    math_fidelity: str | None = None,
+    fp32_accumulate: bool | None = None,
     max_cores: int | None = None,
     memory_config: memory.MemoryConfig | None = None,
     data_format: DTypeLike | BlockFloat | None = None,
@@ -68,9 +55,9 @@ def offload(
         device: the chip; if None, that of the placed arguments, else the default device.
         fuse: replace each LayerNorm and RMSNorm, with a residual add before it, by the fused
             primitive, which has the chip's bits.
-        math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`, on Tensix.
-        fp32_accumulate: keep partial sums in float32, or in 16 bits. If it is left out, the
-            chip's values have ttnn's sums, which are float32 for reductions and float32 operands.
+        math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`, on Tensix. If None, `HiFi4`.
+        fp32_accumulate: keep partial sums in float32, or in 16 bits. If None, they have 16 bits,
+            but the chip's values have ttnn's sums: float32 for reductions and float32 operands.
         max_cores: the most tiles that a stock kernel may use.
         memory_config: where the results go, on Tensix. They are then `GridShardedArray`s.
         data_format: the format of the floating-point results, as for `grid_put`.
@@ -87,17 +74,18 @@ def offload(
     check_callable(fn, "offload")
     fuse, values = checked_flag("fuse", fuse), _checked_values(values, policy)
     accumulates = None if values == "chip" else False
-    if fp32_accumulate is not _NOT_ASKED:
+    if fp32_accumulate is not None:
         accumulates = checked_flag("fp32_accumulate", fp32_accumulate)
+    fidelity = "HiFi4" if math_fidelity is None else math_fidelity
     options: dict[str, Any] = {
-        "math_fidelity": checked_choice("math_fidelity", math_fidelity, FIDELITIES),
+        "math_fidelity": checked_choice("math_fidelity", fidelity, FIDELITIES),
         "fp32_accumulate": accumulates,
         "max_cores": None if max_cores is None else checked_integer("max_cores", max_cores, 1),
         "optimize": checked_flag("optimize", optimize),
         "strict": checked_flag("strict", strict),
         "values": values,
     }
-    _check_policy(policy, has_options=math_fidelity is not _HIFI4 or bool(accumulates))
+    _check_policy(policy, has_options=math_fidelity is not None or bool(accumulates))
     argnums = _checked_argnums(weight_argnums)
     places_results = memory_config is not None or data_format is not None
     config = (

@@ -25,13 +25,7 @@ FLAGS = ("fp32_accumulate", "packer_l1_acc", "approximate")
 OPTIONS = (*FORMATS, "math_fidelity", *FLAGS)
 
 
-class _Unstated(str):
-    """A default that an override does not impose."""
-
-    __slots__ = ()
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Policy:
     """The formats and the compute settings of an offloaded function. None is ttnn's default.
 
@@ -43,7 +37,7 @@ class Policy:
         fp32_accumulate: keep partial sums in float32.
         packer_l1_acc: add up a matmul's blocks of K in L1.
         approximate: take the fast forms of GELU, of exponentials and of a multiply.
-        norm: `fused`, or `ttnn` for Tenstorrent's own kernel.
+        norm: `fused`, or `ttnn` for Tenstorrent's own kernel. If no policy names one, `fused`.
         overrides: policies by scope. A key is a pattern such as `"*mlp*"`, for a report's `scope`
             or the start of one. Each inherits what it leaves out, and later ones come last.
     """
@@ -54,8 +48,8 @@ class Policy:
     fp32_accumulate: bool | None = None
     packer_l1_acc: bool | None = None
     approximate: bool | None = None
-    norm: str | None = _Unstated("fused")
-    overrides: Mapping[str, Policy] | None = dataclasses.field(default=None, compare=False)
+    norm: str | None = None
+    overrides: Mapping[str, Policy] | None = None
     _in_order: tuple[tuple[str, Policy], ...] = dataclasses.field(default=(), init=False)
 
     def __post_init__(self) -> None:
@@ -70,10 +64,7 @@ class Policy:
                 f"overrides={given!r} does not map patterns to policies; write it as "
                 '{"*mlp*": Policy(weights=bfloat4_b)}'
             )
-        own = {
-            key: dataclasses.replace(each, norm=None) if isinstance(each.norm, _Unstated) else each
-            for key, each in given.items()
-        }
+        own = dict(given)
         checked |= {"overrides": types.MappingProxyType(own), "_in_order": tuple(own.items())}
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -98,12 +89,23 @@ class Policy:
         given = self._plain() | ({"overrides": dict(self._in_order)} if self._in_order else {})
         return f"Policy({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Policy) and self._meaning() == other._meaning()
+
+    def __hash__(self) -> int:
+        return hash(self._meaning())
+
+    def _meaning(self, default_norm: str | None = "fused") -> tuple[Any, ...]:
+        """Returns what equal policies share. An override has no default norm, since it inherits."""
+        overrides = tuple((key, each._meaning(None)) for key, each in self._in_order)
+        return *(getattr(self, name) for name in OPTIONS), self.norm or default_norm, overrides
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Policy.from_json, (self.to_json(),)
 
     def _stated(self) -> dict[str, Any]:
         values = ((name, getattr(self, name)) for name in (*OPTIONS, "norm"))
-        return {n: v for n, v in values if v is not None and not isinstance(v, _Unstated)}
+        return {name: value for name, value in values if value is not None}
 
     def _plain(self) -> dict[str, Any]:
         return {n: str(v) if n in FORMATS else v for n, v in self._stated().items()}
@@ -168,4 +170,4 @@ def _checked(name: str, value: Any) -> Any:
             )
         return BLOCK_FLOATS.get(own, own)
     choices = FIDELITIES if name == "math_fidelity" else ("fused", "ttnn")
-    return value if isinstance(value, _Unstated) else checked_choice(name, value, choices)
+    return checked_choice(name, value, choices)

@@ -112,6 +112,27 @@ def test_it_is_frozen_hashable_and_stored_whole():
         NESTED.overrides["*"] = NARROW
 
 
+def test_only_an_override_that_names_a_norm_imposes_one():
+    silent, fused = (
+        ts.Policy(norm="ttnn", overrides={"*": ts.Policy(norm=norm)}) for norm in (None, "fused")
+    )
+    assert silent != fused and ts.Policy.from_json(fused.to_json()) == fused
+    is_ttnns = lambda policy: [
+        op.strategy == "ttnn" for op in ops_under(policy) if "norm" in op.name
+    ]
+    assert (is_ttnns(silent), is_ttnns(fused), is_ttnns(ts.Policy())) == ([True], [False], [False])
+
+
+def test_offload_without_options_is_hifi4_with_narrow_sums():
+    def config(**options):
+        (op,) = ts.profile(ts.offload(lambda x: x @ x, "n150", **options))(shaped(64, 64)).ops
+        return op.config
+
+    named = config(math_fidelity="HiFi4", fp32_accumulate=False)
+    assert config() == config(math_fidelity=None, fp32_accumulate=None) == named
+    assert config(values="chip") == config(values="chip", fp32_accumulate=True) != named
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

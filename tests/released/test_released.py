@@ -1,5 +1,6 @@
 """What users wrote against a release, or stored with one, still works and gives the same."""
 
+import dataclasses
 import json
 import re
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tessella as ts
+from tessella.core import _scope
 
 import released_calls as calls
 
@@ -21,6 +23,11 @@ EXPORTS = [
     for fn in functions
 ]
 LATEST = pytest.mark.parametrize("fn", calls.ALL, ids=lambda fn: fn.__name__)
+NOW_NONE = {
+    "tessella.offload": {"math_fidelity": "'HiFi4'", "fp32_accumulate": "False"},
+    "tessella.Policy.__init__": {"norm": "'fused'"},
+}
+"""Released defaults that None has replaced, where None means what leaving them out meant."""
 
 
 def frozen_count(commit, fn):
@@ -69,6 +76,30 @@ def test_the_fixtures_hold_each_released_tag_format():
     assert versions == [{"1"}, {"2"}, {"2"}, {"3"}, {"4"}, {"5"}, {"6"}, {"6"}, {"7"}]
 
 
+def test_an_offloaded_functions_name_keeps_its_spelling_and_holds_every_setting():
+    name = "tessella_offload3_n150_4x2_LoFi__1__6__0__1__bfloat4_b__bfloat8_b__1__1__chip_end"
+    fields = {
+        "device": ts.device("n150", grid=(4, 2)),
+        "math_fidelity": "LoFi",
+        "fp32_accumulate": True,
+        "max_cores": 6,
+        "packer_l1_acc": False,
+        "approximate": True,
+        "weights": "bfloat4_b",
+        "activations": "bfloat8_b",
+        "optimize": True,
+        "strict": True,
+        "values": "chip",
+    }
+    assert fields.keys() == {field.name for field in dataclasses.fields(_scope.Settings)}
+    assert _scope.function_name(_scope.Settings(**fields)) == name
+    assert _scope.settings_of(name) == _scope.Settings(**fields)
+    flags = ("fp32_accumulate", "packer_l1_acc", "approximate", "optimize", "strict")
+    for flag, place in zip(flags, (1, 3, 4, 7, 8), strict=True):
+        alone = _scope.Settings(fields["device"], **{flag: True})
+        assert _scope.function_name(alone).split("__").index("1") == place
+
+
 @LATEST
 def test_a_call_keeps_its_cycles(fn):
     assert calls.summary(ts.profile(jax.jit(fn))(calls.X)) == COUNTS[fn.__name__]
@@ -111,9 +142,11 @@ def test_scaling_state_opens_whole(commit):
 def test_every_public_name_takes_the_calls_that_it_took(commit):
     released, now = json.loads((DATA / f"{commit}_names.json").read_text()), calls.public_names()
     assert not released.keys() - now.keys()
-    for name, before in released.items():
-        if before is None:
+    for name, frozen in released.items():
+        if frozen is None:
             continue
+        replaced = NOW_NONE.get(name, {}).items()
+        before = [[n, kind, "None" if (n, d) in replaced else d] for n, kind, d in frozen]
         by_position = [each for each in before if each[1].startswith("POSITIONAL")]
         assert now[name][: len(by_position)] == by_position, name
         assert [each for each in now[name] if each in before] == before, name
