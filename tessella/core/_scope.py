@@ -39,17 +39,39 @@ _NAME = re.compile(r"tessella_offload(1|2|3)_([a-z0-9]+)_(\d+)x(\d+)_(\w+?)_end"
 _SEPARATORS = {"1": "_", "2": "__", "3": "__"}
 """The first spelling has three options. A format's name has underscores, so the second has two.
 The third adds `values`."""
-_READERS: list[Callable[[str], Any]] = [
-    *(str, "1".__eq__, lambda cores: int(cores) or None),
-    *("1".__eq__, "1".__eq__, str, str, "1".__eq__, "1".__eq__, str),
-]
+_UNSET = "x"
+
+
+def _flag(word: str) -> bool:
+    return word == "1"
+
+
+_OPTIONS: dict[str, Callable[[str], Any]] = {
+    "math_fidelity": str,
+    "fp32_accumulate": _flag,
+    "max_cores": lambda word: int(word) or None,
+    "packer_l1_acc": _flag,
+    "approximate": _flag,
+    "weights": str,
+    "activations": str,
+    "optimize": _flag,
+    "strict": _flag,
+    "values": str,
+}
+"""The fields that a name holds, with their readers. This order is stored, so it never changes.
+An older spelling has only the first few."""
+
+
+def _word(value: object) -> str:
+    if value is None:
+        return _UNSET
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def function_name(settings: Settings) -> str:
-    device, *options = vars(settings).values()
-    columns, rows = device.grid or (0, 0)
-    words = ("x" if o is None else str(int(o) if isinstance(o, bool) else o) for o in options)
-    return f"tessella_offload3_{device.name}_{columns}x{rows}_{'__'.join(words)}_end"
+    columns, rows = settings.device.grid or (0, 0)
+    words = "__".join(_word(getattr(settings, field)) for field in _OPTIONS)
+    return f"tessella_offload3_{settings.device.name}_{columns}x{rows}_{words}_end"
 
 
 def settings_of(function: str) -> Settings | None:
@@ -57,9 +79,11 @@ def settings_of(function: str) -> Settings | None:
         return None
     version, name, columns, rows, options = match.groups()
     device = _catalog.device(name, grid=(int(columns), int(rows)) if int(columns) else None)
-    words = zip(_READERS, options.split(_SEPARATORS[version]), strict=False)
-    values: list[Any] = [None if word == "x" else read(word) for read, word in words]
-    return Settings(device, *values)
+    words = zip(_OPTIONS, options.split(_SEPARATORS[version]), strict=False)
+    fields: dict[str, Any] = {
+        field: None if word == _UNSET else _OPTIONS[field](word) for field, word in words
+    }
+    return Settings(device, **fields)
 
 
 def without_settings(function: str) -> str:
