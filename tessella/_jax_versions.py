@@ -24,6 +24,21 @@ def is_jitted() -> bool:
     return isinstance(jax.lax.add(0, 0), jax.core.Tracer)
 
 
+def names_in_stack(eqn: JaxprEqn, kind: str) -> list[str]:
+    """Returns the names of each `Scope` around the equation, or of each `Transform`."""
+    stack: Any = eqn.source_info.name_stack.stack
+    return [each.name for each in stack if type(each).__name__ == kind]
+
+
+def is_unspecified(sharding: object) -> bool:
+    """Returns whether a jit leaves that sharding to the compiler."""
+    return type(sharding).__name__ == "UnspecifiedValue"
+
+
+def is_checkify_effect(effect: object) -> bool:
+    return type(effect).__name__ == "ErrorEffect"
+
+
 def fusion_barrier(arrays: _T) -> _T:
     """Before JAX 0.12, XLA drops a barrier before it fuses, but keeps a loop of no trips."""
     if jax.__version_info__ >= (0, 12):

@@ -3,7 +3,6 @@
 import abc
 import functools
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from tessella._frozen import Frozen
 from tessella._jax_versions import register_dce
-from tessella.core._checks import checked
+from tessella.core._checks import CheckedPrimitive
 from tessella.core._emit import lower_tagged
 from tessella.core._tags import Tag
 
@@ -127,17 +126,11 @@ class Linear(Rules):
         ]
 
 
-class _Checked(Primitive):
-    def bind(self, *operands: Any, **params: Any) -> Any:
-        bind = functools.partial(super().bind, *operands, **params)
-        return bind() if params["op"].hands_on else checked(self.name, sys._getframe(1), bind)
-
-
 def primitive(name: str, *, lowers_in_place: bool = False) -> Primitive:
     """The one of that name. With `lowers_in_place`, it sees the block that it is emitted into."""
     if name in _primitives:
         return _primitives[name]
-    made: Primitive = _Checked(name)
+    made: Primitive = CheckedPrimitive(name)
     made.multiple_results = True
     made.def_impl(_eagerly)
     made.def_abstract_eval(lambda *avals, op: op.check(*avals) or op.result_types(*avals))

@@ -1,5 +1,8 @@
 """State, checks and checkpoints: JAX's and Flax's transformations around the chip's ops."""
 
+import subprocess
+import sys
+
 import chex
 import equinox as eqx
 import jax
@@ -196,6 +199,24 @@ BAD_AT_99 = {
 def test_checkify_reports_an_offloaded_index_or_divisor(fn):
     checked = jax.jit(checkify.checkify(fn, checkify.index_checks | checkify.div_checks))
     assert [checked(X, np.int32([i]))[0].get() is None for i in (3, 99)] == [True, False]
+
+
+@pytest.mark.extended
+def test_checkify_is_left_alone_until_the_program_imports_it():
+    script = """
+import sys
+import jax.numpy as jnp
+import tessella as ts
+
+norm, x = lambda x: ts.layer_norm(x, eps=0), jnp.zeros((32, 32))
+ts.offload(norm)(x)
+assert "jax.experimental.checkify" not in sys.modules
+from jax.experimental import checkify
+
+for fn in (norm, ts.offload(norm)):
+    assert "nan generated" in checkify.checkify(fn, checkify.nan_checks)(x)[0].get()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_checkify_repeats_no_side_effect():

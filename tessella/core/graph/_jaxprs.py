@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
-from tessella._jax_versions import REMAT_PRIMITIVES
+from tessella._jax_versions import REMAT_PRIMITIVES, is_unspecified, names_in_stack
 from tessella.core._scope import settings_of
 
 _CONTAINERS = ("jit", "scan", "while", "cond", *REMAT_PRIMITIVES, "closed_call", "shard_map")
@@ -16,7 +16,7 @@ _CALLS = ("jit", "closed_call", *CUSTOM, *REMAT_PRIMITIVES)
 
 def names_of(eqn: Any, kind: str = "Scope") -> list[str]:
     """Those of the scopes around it, or of the `Transform`s."""
-    return [each.name for each in eqn.source_info.name_stack.stack if type(each).__name__ == kind]
+    return names_in_stack(eqn, kind)
 
 
 def callee(eqn: Any) -> Any:
@@ -68,8 +68,7 @@ def _is_plain_jit(eqn: Any) -> bool:
     if eqn.primitive.name != "jit" or settings_of(eqn.params["name"]) or eqn.effects:
         return False
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    is_free = all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
-    return is_free and not eqn.params["jaxpr"].consts
+    return all(map(is_unspecified, shardings)) and not eqn.params["jaxpr"].consts
 
 
 def without_transposed_operands(jaxpr: Any) -> Any:
