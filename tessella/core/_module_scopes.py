@@ -1,6 +1,8 @@
 """Names the calls of nnx and Equinox modules by their attributes, as linen names its own.
 
 Neither library has a hook for that, so their `__call__`s are wrapped while a function is traced.
+Every loaded class is wrapped, since a function may build its modules or reach them through any
+global. A wrapper does nothing in other threads, and goes when the last trace ends.
 """
 
 import contextlib
@@ -18,9 +20,7 @@ UNSHOWN = f"{_MARK}-checked"
 """A scope that is only a mark on an equation."""
 _LIBRARIES = ("flax.nnx", "equinox")
 
-_lock, _thread = threading.Lock(), threading.local()
-_originals: dict[type, Any] = {}
-_users = 0
+_thread = threading.local()
 
 
 def shown(names: Iterable[str]) -> list[str]:
@@ -42,28 +42,54 @@ def as_written(names: Iterable[str]) -> list[str]:
 @contextlib.contextmanager
 def naming_modules(arguments: Any) -> Iterator[None]:
     """For this thread. Modules among `arguments` name their parts even if they are not called."""
-    global _users
     bases = tuple(sys.modules[name].Module for name in _LIBRARIES if name in sys.modules)
     if not bases:
         yield
         return
-    with _lock:
-        _users += 1
-        for cls in _model_classes(bases) - _originals.keys():
-            _originals[cls] = vars(cls)["__call__"]
-            type.__setattr__(cls, "__call__", _named(_originals[cls], bases))
     outer = getattr(_thread, "calls", None)
     given = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, bases))
     _thread.calls = outer or [_Call([x for x in given if isinstance(x, bases)], bases, True)]
     try:
-        yield
+        with _WRAPPERS.in_place(bases):
+            yield
     finally:
         _thread.calls = outer
-        with _lock:
-            _users -= 1
-            while _originals and not _users:
-                cls, original = _originals.popitem()
-                type.__setattr__(cls, "__call__", original)
+
+
+class _Wrappers:
+    """All the changes to other libraries' classes, which the traces of every thread share."""
+
+    def __init__(self) -> None:
+        self._lock, self._traces = threading.Lock(), 0
+        self._by_class: dict[type, Any] = {}
+
+    @contextlib.contextmanager
+    def in_place(self, bases: tuple[type, ...]) -> Iterator[None]:
+        with self._lock:
+            self._traces += 1
+        try:
+            self._wrap(bases)
+            yield
+        finally:
+            self._release()
+
+    def _wrap(self, bases: tuple[type, ...]) -> None:
+        with self._lock:
+            for cls in _model_classes(bases) - self._by_class.keys():
+                self._by_class[cls] = _named(vars(cls)["__call__"], bases)
+                type.__setattr__(cls, "__call__", self._by_class[cls])
+
+    def _release(self) -> None:
+        with self._lock:
+            self._traces -= 1
+            while self._by_class and not self._traces:
+                cls, wrapper = self._by_class.popitem()
+                original = wrapper.__wrapped__
+                if wrapper is vars(cls).get("__call__"):  # or else someone has replaced it since
+                    type.__setattr__(cls, "__call__", original)
+
+
+_WRAPPERS = _Wrappers()
 
 
 def _model_classes(bases: Sequence[type]) -> set[type]:

@@ -126,6 +126,27 @@ def test_classes_are_as_they_were_after_threads_and_errors():
     assert vars(nnx.Linear)["__call__"] is before
 
 
+def test_a_trace_gives_no_scopes_to_other_threads_and_undoes_no_one_elses_change():
+    class Negated(nnx.Module):
+        def __call__(self, x):
+            return -x
+
+    def scope_of_a_call():
+        (eqn,) = jax.make_jaxpr(lambda x: Negated()(x))(X).eqns
+        return str(eqn.source_info.name_stack)
+
+    scopes, replacement = [], lambda self, x: x
+
+    def fn():
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            scopes.extend([scope_of_a_call(), pool.submit(scope_of_a_call).result()])
+        Negated.__call__ = replacement
+
+    ts.profile(fn)()
+    assert "Negated" in scopes[0] and not scopes[1]
+    assert vars(Negated)["__call__"] is replacement
+
+
 def test_24_layers_fit_on_a_screen_and_lead_with_the_answer():
     report = report_of(in_linen, 24)
     lines, total = str(report).splitlines(), sum(op.cycles for op in report.ops)
