@@ -46,6 +46,33 @@ class Total(Frozen):
         return range(self.device.num_tiles + len(self.tallied))
 
 
+class _Place(Frozen):
+    """Where a counter is being lowered.
+
+    A jit is lowered after the call that traced it has returned, and JAX's transformations rebuild
+    it. Only its name comes through both, so that is how a measured function is known.
+    """
+
+    function: str
+    """The function whose own block it is in. It is empty in a loop, a branch or a `shard_map`."""
+    program: str
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext, block: Block) -> "_Place":
+        owner = block.owner.operation
+        function = _hlo.attribute(owner, "sym_name") if owner.name == "func.func" else ""
+        return cls(function, _hlo.attribute(ctx.module_context.module.operation, "sym_name", ""))
+
+    @property
+    def is_measured_function(self) -> bool:
+        """The outermost function is always `main`, and its jit names the program."""
+        return MEASURE_SCOPE in (self.program if self.function == "main" else self.function)
+
+    @property
+    def may_read_the_clock(self) -> bool:
+        return self.function == "main" or PROFILE_SCOPE in self.program
+
+
 class Count(Rules):
     primitive_name = "cycle_count"
     hands_on = True
@@ -72,18 +99,16 @@ class Count(Rules):
         if (counter := self.counter) is None:
             return xs
         block = ir.InsertionPoint.current.block
-        owner = block.owner.operation
-        function = _hlo.attribute(owner, "sym_name") if owner.name == "func.func" else ""
-        program = _hlo.attribute(ctx.module_context.module.operation, "sym_name", "")
+        place = _Place.of(ctx, block)
         if isinstance(counter, Total):
-            if MEASURE_SCOPE not in (program if function == "main" else function):
+            if not place.is_measured_function:
                 raise ClockError("a transformation has taken measure() apart; apply measure last")
             reader = Reader(ctx, block, counter.device, counts_reads=False, tallied=counter.tallied)
             done = reader.tiles_done()
             if not counter.tallied:  # `profile` has looked already
                 reader.check_memory(xs)
             return *xs, counter_words(done, counter.tiles)
-        if function != "main" and PROFILE_SCOPE not in program:
+        if not place.may_read_the_clock:
             raise ClockError(
                 "cycle_count must be in the outermost jitted function; in an inner jit, loop, "
                 "cond, checkpoint or shard_map, use tessella.measure(fn)(*args)"
