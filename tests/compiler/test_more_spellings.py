@@ -203,6 +203,15 @@ def test_a_guarded_softmax_is_one_kernel_with_zeros_in_its_empty_rows():
     assert relative_error(y, jax.jit(fn)(np.float32(s))) < 0.035
 
 
+@pytest.mark.parametrize("guard", [unguarded, decomposed])
+def test_a_softmax_takes_in_the_mask_before_it(guard):
+    def fn(x, kept):
+        s = jnp.where(kept, x, -jnp.inf)
+        return guard(s, jax.nn.softmax(s))
+
+    assert [name for name, _ in launches(fn, half(TOKENS, TOKENS), KEPT)] == ["softmax"]
+
+
 def test_a_shift_that_is_guarded_still_cancels():
     def softmax(s):
         largest = s.max(-1, keepdims=True)

@@ -45,12 +45,14 @@ def softmaxes(found: Subject, exp: GraphNode) -> Iterator[Found]:
     """Yields those that take this exponential, each with more or less of what is around it."""
     cores = list(_from_each_root(found, exp))
     # From a late root, a guard that tests the scores themselves looks like one more mask.
-    for core in cores:
-        if not any(each.last is core.last and {*each.others} < {*core.others} for each in cores):
+    for place, core in enumerate(cores):
+        earlier = (each for each in cores[place:] if each.last is core.last)
+        if not any({*each.others} < {*core.others} for each in earlier):
             yield core
 
 
 def _from_each_root(found: Subject, exp: GraphNode) -> Iterator[Found]:
+    """Yields those from the latest root first."""
     for x in _roots(exp):
         known = spread(x, found, Exponentials())
         for y, function in known.items():
