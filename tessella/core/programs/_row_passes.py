@@ -18,6 +18,7 @@ from tessella.core.programs._rings import BLOCK, emptied, filled, ring
 from tessella.sim import _program as ir
 
 _LARGE_TENSOR_PAGES = 56
+"""A row that does not fit goes in parts of so many (`with_weights_max_size` in tt-metal's norm)."""
 SQUARE = ("square", 2)
 
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tessella.ops.attention._op import Attention
 
 _LARGEST_TEAM = 16
+"""This is the default `max_cores_per_head_batch` of tt-metal's SDPAProgramConfig."""
 _BYTES_IN_FLIGHT = 512 * 1152
 """All readers together wait after so many (tt-metal's get_barrier_read_threshold)."""
 

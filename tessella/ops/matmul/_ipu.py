@@ -8,6 +8,7 @@ from tessella.core.programs._vertices import AMP, Spread, bytes_of, exchange
 from tessella.sim import _program as ir
 
 _MOST_PANEL_BYTES = 64 * 1024
+"""A tile is sent so much of the operands at a time. This is assumed: Poplibs' planner decides."""
 
 
 def products(op: StockOp, *sizes: int) -> Code:

@@ -16,6 +16,7 @@ from tessella.sim.machines._machine import Machine, Servers
 from tessella.sim.machines._stock_prices import tensix_cycles, tensix_store_cycles
 
 _LARGEST_PIECE = 256
+"""A transfer of at most so many bytes is priced as a piece of a page. The limit is assumed."""
 _WORD_BYTES = 4
 
 
