@@ -9,7 +9,7 @@ from jax import lax
 
 import tessella as ts
 
-from support import assert_close, normal, shaped
+from support import assert_close, halved, normal, relative_error, shaped
 
 pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 
@@ -29,50 +29,91 @@ def scores(q):
     return jnp.einsum("hqd,hkd->hqk", q, q)
 
 
+def routed(x, gates, experts):
+    return jax.nn.softmax(x @ gates) @ experts
+
+
+def weighted(q, factor):
+    return (jax.nn.softmax(scores(q)) * factor) @ q
+
+
+def attention_with_biases(q, *biases):
+    return jax.nn.softmax(sum(biases, scores(q))) @ q
+
+
+def softmax_with_biases(q, first, *biases):
+    return jax.nn.softmax(sum(biases, first))
+
+
+def mixed(x, *tables):
+    left, right = jnp.split(x, 2, -1)
+    more = functools.reduce(jnp.multiply, tables, right)
+    return jnp.concatenate([left * tables[0] - right * tables[1], more], -1)
+
+
+def doubled(x, table):
+    left, right = jnp.split(x, 2, -1)
+    for _ in range(34):
+        left += left
+    return jnp.concatenate([left * table, right * table], -1)
+
+
+def shuffled(x):
+    return (x @ x).reshape(-1, len(x) // 32, 32, len(x) // 32).transpose(3, 1, 2, 0)
+
+
+def with_its_trace(x):
+    return ((jnp.trace(x @ x.T) + x) ** 2).sum()
+
+
+SMALL_HEADS, SMALL_SCORES = (2, 64, 32), (2, 64, 64)
+SHAPES = {
+    routed: [(32, 640), (640, 8), (8, 640)],
+    weighted: [SMALL_HEADS, SMALL_SCORES],
+    attention_with_biases: [SMALL_HEADS, *[SMALL_SCORES] * 3],
+    softmax_with_biases: [SMALL_HEADS, *[SMALL_SCORES] * 3],
+    mixed: [(32, 64), *[(32, 32)] * 4],
+    doubled: [(32, 64), (32, 32)],
+    shuffled: [(64, 64)],
+    with_its_trace: [(32, 64)],
+}
+WITH_A_SOFTMAX = (routed, weighted, attention_with_biases, softmax_with_biases)
+"""The kernels' exponential is rough, so these are further from JAX's values."""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("fn", SHAPES, ids=lambda fn: fn.__name__)
+def test_under_a_policy_it_keeps_its_own_values(fn):
+    scale = 0.2 if fn is routed else 0.5
+    args = [scale * normal(*shape, seed=seed) for seed, shape in enumerate(SHAPES[fn])]
+    port = ts.offload(fn, "p150", policy=halved(fp32_accumulate=True), weight_argnums=())
+    error = relative_error(port(*args), jax.jit(fn)(*args))
+    assert 0 < error < (0.035 if fn in WITH_A_SOFTMAX else 0.01)
+
+
 def test_a_router_is_no_attention():
-    routed = lambda x, gates, experts: jax.nn.softmax(x @ gates) @ experts
     assert names(routed, X, half(1024, 8), half(8, 1024)) == ["matmul", "softmax", "matmul"]
 
 
 def test_attention_does_not_hide_a_factor_after_its_softmax():
-    weighted = lambda q, factor: (jax.nn.softmax(scores(q)) * factor) @ q
     assert names(weighted, HEADS, SCORES) == ["matmul", "softmax", "mul", "matmul"]
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda q, *biases: jax.nn.softmax(sum(biases, scores(q))) @ q,
-        lambda q, first, *biases: jax.nn.softmax(sum(biases, first)),
-    ],
-    ids=["attention", "softmax"],
-)
+@pytest.mark.parametrize("fn", [attention_with_biases, softmax_with_biases])
 def test_every_bias_is_read(fn):
     two, three = (report_of(fn, HEADS, *[SCORES] * count).cycles for count in (2, 3))
     assert three > 1.05 * two
 
 
 def test_a_rotation_does_not_hide_more_products():
-    def mixed(x, *tables):
-        left, right = jnp.split(x, 2, -1)
-        more = functools.reduce(jnp.multiply, tables, right)
-        return jnp.concatenate([left * tables[0] - right * tables[1], more], -1)
-
     assert "rope" not in names(mixed, X, *[half(1024, 512)] * 4)
 
 
 def test_a_long_chain_of_sums_is_no_rotation():
-    def doubled(x, table):
-        left, right = jnp.split(x, 2, -1)
-        for _ in range(34):
-            left += left
-        return jnp.concatenate([left * table, right * table], -1)
-
     assert "rope" not in names(doubled, X, half(1024, 512))
 
 
 def test_a_matmul_does_not_take_its_rows_apart_for_nothing():
-    shuffled = lambda x: (x @ x).reshape(32, 32, 32, 32).transpose(3, 1, 2, 0)
     assert names(shuffled, X) == ["matmul", "transpose"]
 
 
@@ -104,5 +145,4 @@ def test_a_complex_constant_is_priced():
 
 
 def test_a_scalar_that_is_added_to_its_own_array_is_priced():
-    fn = lambda x: ((jnp.trace(x @ x.T) + x) ** 2).sum()
-    assert names(fn, shaped(32, 64)).count("reduce") == 2
+    assert names(with_its_trace, shaped(32, 64)).count("reduce") == 2

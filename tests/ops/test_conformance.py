@@ -23,6 +23,22 @@ from support import DATA, assert_close, normal, pulled_back, relative_error, sha
 
 ROOT = DATA.parents[1]
 ON_EACH_FAMILY = [(kind, device) for kind, case in CASES.items() for device in case.devices]
+MOST_OPERATIONS = {
+    **dict.fromkeys(("elementwise", "matmul", "conv2d", "quantize", "reduce"), 1.02),
+    "attention": 1.5,
+    "sampling": 1.5,
+    "map": 2,
+    "rope": 4,
+    "softmax": 6,
+    "pool": 8,
+    "group_norm": 20,
+    "scan": 65,
+}
+"""As multiples of a case's least. Tensix pads, and scans by a product with a triangle of 32."""
+IN_PLACE_ON_AN_IPU = ("elementwise", "quantize", "scan")
+"""Each tile works on what it holds, so nothing is exchanged."""
+MOST_PASSES = 4
+"""No Tensix kernel moves the bytes of its arrays more often. A GroupNorm reads x three times."""
 each_call = pytest.mark.parametrize("kind", CASES)
 each_op = pytest.mark.parametrize(("kind", "device"), ON_EACH_FAMILY)
 
@@ -90,12 +106,24 @@ def test_a_program_without_data_does_the_work_of_its_shapes(kind, device):
         assert not isinstance(op, StockOp)
         return
     works = [workload(program, op.device) for program in plan(timing(op).op).launches]
-    assert sum(work.operations for work in works) >= CASES[kind].least_operations
+    least = CASES[kind].least_operations
+    most = least * MOST_OPERATIONS[kind] if least else 0  # then it only rearranges
+    assert least <= sum(work.operations for work in works) <= most
     stored = sum(size_in_bytes(t.size, t.dtype) for t in (*op.operands, *op.results))
     moved = sum(work.bytes_moved for work in works)
     if CASES[kind].reads_halo and device != "bow":
         moved = sum(each.bytes_moved for each in ts.profile(CASES[kind].call)(X).ops)
-    assert moved >= stored or op.device.family == "ipu" or op.result_tiles  # they stay on the tiles
+    is_ipu = op.device.family == "ipu"
+    if op.result_tiles or (is_ipu and kind in IN_PLACE_ON_AN_IPU):
+        assert moved == 0
+    elif not least:  # an exchange puts each element in its place, and DRAM is read and written
+        assert moved == pytest.approx(stored / 2 if is_ipu else stored, rel=0.02)
+    elif kind in ("matmul", "conv2d", "attention") and is_ipu:  # tiles are sent the same panels
+        assert moved >= stored
+    elif is_ipu:
+        assert 0 < moved <= 2 * stored
+    else:
+        assert stored <= moved <= MOST_PASSES * stored
 
 
 @each_call
