@@ -167,9 +167,16 @@ def guarded_before_the_scale(q, k, v, bias):
     return GUARDS["all"](s, jax.nn.softmax(s / 8)) @ v
 
 
+def guarded_twice(q, k, v, bias):
+    """With no NaN in the softmax, there is none in the gradient."""
+    s = q @ k.mT / 8 + bias
+    empty = (s == -jnp.inf).all(-1, keepdims=True)
+    return jnp.where(empty, 0, jax.nn.softmax(jnp.where(empty, 0, s))) @ v
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    "fn", [as_pytorch_decomposes_it, guarded_in_float32, guarded_before_the_scale]
+    "fn", [as_pytorch_decomposes_it, guarded_in_float32, guarded_before_the_scale, guarded_twice]
 )
 def test_guarded_attention_has_jaxs_values(fn):
     qkv = [normal(2, 2, TOKENS, 64, seed=seed, dtype="bfloat16") for seed in range(3)]

@@ -110,6 +110,9 @@ def guarded(change, rng, *, attends=False):
     def softmax(x):
         scores = jnp.where(kept, x, -jnp.inf)
         hidden = scores == -jnp.inf
+        if change == "refilled":  # its empty rows have equal weights
+            scores = jnp.where(other, x, -jnp.inf)
+            return jax.nn.softmax(jnp.where((scores == -jnp.inf).all(-1, keepdims=True), 0, scores))
         empty = {
             "any": lambda: hidden.any(-1, keepdims=True),
             "inverted": lambda: ~hidden[:, ::-1].any(-1, keepdims=True),
@@ -181,7 +184,7 @@ def rope(change, rng):
 _OF_ONE_NUMBER = ("constant", "guard", "far guard", "clamp", "cast")
 _OF_ROWS = ("constant", "guard", "other guard", "zeroed", "clamp", "cast", "axis")
 _OF_NORMS = ("constant", "guard", "clamp", "cast", "axis")
-_OF_GUARDS = ("any", "inverted", "threshold", "least", "axis", "other mask", "shifted")
+_OF_GUARDS = ("any", "inverted", "threshold", "least", "axis", "other mask", "shifted", "refilled")
 _OF_POWERS = ("exponent", "eps outside", "root", "width")
 FAMILIES = {
     "activation": (activation, _OF_ONE_NUMBER),

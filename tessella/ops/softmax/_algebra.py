@@ -81,6 +81,13 @@ class _Empty(_Hidden):
     """The same for rows in which they do so throughout."""
 
 
+class _Refilled(Frozen):
+    """This atom is `kept`, but some number in the rows that are empty, so that they give no NaN."""
+
+    kept: Terms
+    empty: _Empty
+
+
 class _Guarded(Frozen):
     """This is `form`, but 0 in the rows that are empty. No arithmetic may follow it."""
 
@@ -94,7 +101,9 @@ class Form(Frozen):
 
     def varying(self) -> Terms:
         """Returns the terms that may differ along a row."""
-        return frozenset(t for t in self.terms if t[0] == _ROOT or isinstance(t[0], _Masking))
+        return frozenset(
+            t for t in self.terms if t[0] == _ROOT or isinstance(t[0], _Masking | _Refilled)
+        )
 
     def plus(self, terms: Iterable[tuple[Hashable, float]]) -> Form:
         sums = collections.defaultdict(float, self.terms)
@@ -162,7 +171,7 @@ def _compared(x: Form, truth: bool | None) -> _Hidden | None:
     return _Hidden(x.terms, truth) if x.varying() else None
 
 
-def _guarding(node: GraphNode, operands: Sequence[Any]) -> _Hidden | _Guarded | None:
+def _guarding(node: GraphNode, operands: Sequence[Any]) -> Hashable | None:
     """Returns the form of a step of a guard for empty rows, or None if the node is no such step."""
     applied: list[Any] = [node.name, *operands]
     match applied:
@@ -172,11 +181,19 @@ def _guarding(node: GraphNode, operands: Sequence[Any]) -> _Hidden | _Guarded | 
             return _compared(x, _TRUTH_IF_HIDDEN_REVERSED.get(node.params["direction"]))
         case "not", _Hidden() as hidden:
             return dataclasses.replace(hidden, truth=not hidden.truth)
-        case "select", _Empty(truth=True) as empty, 0, Form() as x if x.varying():
-            return _Guarded(x, empty)
-        case "select", _Empty(truth=False) as empty, Form() as x, 0 if x.varying():
-            return _Guarded(x, empty)
+        case "select", _Empty(truth=True) as empty, float(fill), Form() as x:
+            return _in_empty_rows(x, fill, empty)
+        case "select", _Empty(truth=False) as empty, Form() as x, float(fill):
+            return _in_empty_rows(x, fill, empty)
     return None
+
+
+def _in_empty_rows(x: Form, fill: float, empty: _Empty) -> Form | _Guarded | None:
+    if not x.varying():
+        return None
+    if x.is_exponential:
+        return _Guarded(x, empty) if fill == 0 else None
+    return Form(frozenset([(_Refilled(x.terms, empty), 1.0)]))
 
 
 def _arithmetic(node: GraphNode, operands: Sequence[Any]) -> Form | None:
@@ -286,7 +303,12 @@ def proved(form: Hashable, row: Strides, size: int) -> Proof | None:
     rest = form.plus([(sums[0], 1.0), *((a, -c) for a, c in logits if not isinstance(a, _Hiding))])
     hidings = {atom for atom, _ in rest.terms if isinstance(atom, _Hiding)}
     is_exact = all(a in hidings or (a == _ONE and abs(c) < _ROUNDING) for a, c in rest.terms)
-    if not is_exact or not logits <= form.terms or not (slope := _slope(logits)):
+    if not is_exact or not logits <= form.terms:
+        return None
+    match list(logits):
+        case [(_Refilled(kept, empty), gain)] if guard and guard.terms == empty.terms and gain > 0:
+            logits = Form(frozenset()).plus((a, c * gain) for a, c in kept).varying()
+    if _is_refilled(logits) or not (slope := _slope(logits)):
         return None
     if guard and not _is_positive_multiple(logits, guard.terms):
         return None
@@ -303,6 +325,13 @@ def proved(form: Hashable, row: Strides, size: int) -> Proof | None:
         [Mask(a.node, a.scores, None if isinstance(a, _Hiding) else gain) for a, gain in masks],
         slope,
         is_plain,
+    )
+
+
+def _is_refilled(terms: Terms) -> bool:
+    return any(
+        isinstance(atom, _Refilled) or (isinstance(atom, _Filled) and _is_refilled(atom.kept))
+        for atom, _ in terms
     )
 
 
