@@ -28,7 +28,7 @@ ELEMENTWISE = {
 OTHERS = {
     "transpose": lambda x: jnp.swapaxes(x, -1, -2),
     "transpose_hc": lambda x: jnp.swapaxes(x, 1, 2),
-    "transpose_cn": lambda x: jnp.swapaxes(x, 0, 1),
+    "transpose_cn": lambda x: with_two_batch_axes(x).swapaxes(0, 1),
 }
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm")
 SHARDED_ALIKE = (*ELEMENTWISE, "group_norm", "tilize", "untilize")
@@ -584,3 +584,8 @@ ACTIVATIONS = {None: lambda x: x, "relu": jax.nn.relu, "silu": jax.nn.silu, "gel
 def on_each_tile(a, b):
     batch = tuple(range(b.ndim - 2))
     return lax.dot_general(a, b, (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)))
+
+
+def with_two_batch_axes(x):
+    """ttnn copies the pages even if one axis has size 1, where a plan would launch nothing."""
+    return x.reshape(2, -1, *x.shape[2:]) if 1 in x.shape[:2] else x

@@ -73,3 +73,17 @@ def optimiser(request, monkeypatch):
         jax.clear_caches()  # jit's caches ignore the flag, and would hand on unoptimised code
     jax.config.update("jax_disable_most_optimizations", wanted)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(wanted))
+
+
+@pytest.fixture(autouse=True)
+def verifier(monkeypatch):
+    """Checks every plan that a clock reads."""
+    from tessella.clock import _schedule  # once JAX is configured
+    from tessella.compiler._second_stage import planned
+    from tessella.compiler.plan._verifying import verify
+
+    def verified(*args):
+        verify(plan := planned(*args))
+        return plan
+
+    monkeypatch.setattr(_schedule, "planned", verified)

@@ -15,8 +15,9 @@ from tessella._frozen import Frozen
 from tessella._jax_versions import device_count, once_per_module
 from tessella.chips._description import Device
 from tessella.clock._memory import checked_memory
-from tessella.clock._schedule import Scheduler, Step, refuse_respread_kernels, refuse_untagged
+from tessella.clock._schedule import Scheduler
 from tessella.clock._shadows import Shadows
+from tessella.clock._steps import ClockStep, refuse_respread_kernels, refuse_untagged
 from tessella.clock._timeline import Moment, Timeline
 from tessella.clock._times import Time, counter_words
 from tessella.compiler import _hlo
@@ -154,7 +155,7 @@ class Reader:
         counts_reads: bool,
         tallied: Sequence[Op] = (),
     ) -> None:
-        self._block, self._walked, self._steps = block, 0, list[Step]()
+        self._block, self._walked, self._steps = block, 0, list[ClockStep]()
         mesh = jax.sharding.get_abstract_mesh()
         free = (size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
         self._is_partly_manual = bool(mesh.manual_axes) and math.prod(free) > 1

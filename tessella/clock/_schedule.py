@@ -1,120 +1,38 @@
-"""Reduces StableHLO to a schedule: the launches, the reads, and the control flow around them.
-
-Host ops vanish, but what passes through them is kept. A value's `Sources` are the results of
-steps, and the block arguments, that it was computed from.
-"""
+"""Reduces StableHLO to a schedule. An offloaded function's schedule is read from its plan."""
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from tessella._frozen import Frozen
 from tessella._jax_versions import mesh_axis_sizes
 from tessella.chips._description import Device
-from tessella.clock import _collectives
-from tessella.compiler import _hlo
-from tessella.compiler._hlo import Block, Operation, Value
-from tessella.compiler._second_stage import lacking_kernels, selected
+from tessella.clock._steps import (
+    ClockStep,
+    FlowKind,
+    FlowStep,
+    Key,
+    LaunchStep,
+    ReadStep,
+    Schedule,
+    Sources,
+    launches_of,
+    refuse_untagged,
+    union,
+)
+from tessella.compiler import _collectives, _hlo
+from tessella.compiler._hlo import Block, Operation
+from tessella.compiler._second_stage import lacking_kernels, planned
+from tessella.compiler.plan import _ir
 from tessella.core import _tags
 from tessella.core._op import Op
 from tessella.core._scope import Settings, settings_of
-from tessella.core.graph._graph import Graph, GraphNode
 from tessella.errors import ClockError
 
-Sources = frozenset[Value]
-
 _PLUMBING = ("constant", "sharding_constraint", "optimization_barrier")
-
-
-class Step(Frozen):
-    op: Operation
-    operands: list[Sources]
-
-
-class Launch(Step):
-    request: Op
-    collective: Operation | None = None
-    """The op that names the chips which it waits for."""
-    part_of: Op | None = None
-    """The call that it is one of the launches of, outside `offload`."""
-
-    @property
-    def is_tagged(self) -> bool:
-        """If not, its shapes are StableHLO's, which are one chip's only under manual axes."""
-        return _hlo.composite_name(self.op) == _tags.COMPOSITE
-
-
-class Read(Step):
-    counter: _tags.CounterRead
-
-
-class Flow(Step):
-    """Control flow with steps inside."""
-
-    kind: Literal["call", "shard_map", "while", "case"]
-    bodies: list[Schedule]
-    runs: tuple[Schedule, int] | None
-    """Which body runs and how often, if no data decides that here or further in."""
-
-
-class Schedule(Frozen):
-    arguments: list[Value]
-    steps: list[Step]
-    results: list[Sources]
-    graph: Graph | None
-    """With the kernels of its ordinary ops, if it is offloaded."""
-
-    @property
-    def is_static(self) -> bool:
-        return all(step.runs for step in self.steps if isinstance(step, Flow))
-
-    def results_from(self, operands: Sequence[Sources]) -> list[Sources]:
-        """The results' sources in the caller's terms."""
-        passed = dict(zip(self.arguments, operands, strict=True))
-        return [_union([passed.get(s, frozenset([s])) for s in each]) for each in self.results]
-
-
-def possible_launches(steps: Iterable[Step]) -> Iterator[Launch]:
-    """In program order."""
-    for step in steps:
-        if isinstance(step, Launch):
-            yield step
-        elif isinstance(step, Flow):
-            for body in step.bodies:
-                yield from possible_launches(body.steps)
-
-
-def refuse_untagged(steps: Iterable[Step]) -> None:
-    """For steps under a `shard_map` that leaves some mesh axes to the compiler."""
-    if not all(launch.is_tagged for launch in possible_launches(steps)):
-        raise ClockError(
-            "cannot count cycles: a collective or an offloaded op is in a shard_map over only some "
-            "mesh axes, so its size on one chip is unknown; map over all of them"
-        )
-
-
-def refuse_respread_kernels(steps: Iterable[Step], devices: int) -> None:
-    """For steps outside any `shard_map`, in a program for so many devices."""
-    for step in steps:
-        if isinstance(step, Flow) and step.kind != "shard_map":
-            for body in step.bodies:
-                refuse_respread_kernels(body.steps, devices)
-        elif isinstance(step, Launch) and not step.is_tagged and devices > 1:
-            raise ClockError(
-                f"cannot count cycles: the compiler chooses how an offloaded op is spread over "
-                f"{devices} devices; use shard_map"
-            )
-        elif isinstance(step, Launch) and step.is_tagged:
-            attributes = step.op.attributes["composite_attributes"]
-            if _tags.DEVICES in attributes and int(attributes[_tags.DEVICES].value) < devices:
-                raise ClockError(
-                    f"cannot count cycles: the compiler chooses how an exported kernel, or one "
-                    f"traced without the mesh, is spread over {devices} devices; call it in a "
-                    "shard_map, or export or trace it for this mesh"
-                )
+_FLOW = ("stablehlo.while", "stablehlo.case", "sdy.manual_computation")
 
 
 class Scheduler:
@@ -123,140 +41,159 @@ class Scheduler:
     def __init__(self, symbols: Any, device: Device, *, counts_reads: bool) -> None:
         self.symbols, self.device, self.counts_reads = symbols, device, counts_reads
         self.host_ops: set[str] = set()
+        self.plans: list[_ir.Plan] = []
+        """Those of the offloaded functions that have been met, each once."""
         self._functions: dict[str, Schedule] = {}
-        self._sources: dict[Value, Sources] = {}
+        self._sources: dict[Key, Sources] = {}
 
-    def sources(self, value: Value) -> Sources:
+    def sources(self, value: Key) -> Sources:
         return self._sources.get(value, frozenset([value]))
 
-    def function(self, name: str, graph: Graph | None = None) -> Schedule:
-        (block,) = _hlo.blocks(self.symbols[name].operation)
-        if graph is not None:  # that depends on the caller's arrays
-            return self.block(block, graph)
+    def function(self, name: str) -> Schedule:
         if name not in self._functions:
-            settings = settings_of(name)
-            graph = self._selected(name, settings) if settings else None
-            self._functions[name] = self.block(block, graph)
+            if settings := settings_of(name):
+                plan = self._planned(name, settings)
+                self._functions[name] = dataclasses.replace(self._of_plan(plan), plan=plan)
+            else:
+                self._functions[name] = self.block(_hlo.blocks(self.symbols[name].operation)[0])
         return self._functions[name]
 
-    def _selected(self, function: str, settings: Settings) -> Graph:
-        graph = selected(self.symbols, function, settings)
-        if lacking := lacking_kernels(graph):
-            if settings.strict:
-                raise ClockError(f"cannot count cycles: {lacking}")
-            warnings.warn(lacking, stacklevel=2)
-        return graph
-
-    def block(self, block: Block, graph: Graph | None = None) -> Schedule:
+    def block(self, block: Block, original: Schedule | None = None) -> Schedule:
+        """`original` is the schedule of the block that this one is a copy of."""
+        if original and original.is_planned:
+            return original.for_copy(block)
         *body, end = _hlo.operations(block)
-        steps = self.steps(body, graph)
-        return Schedule(
-            list(block.arguments), steps, [self.sources(v) for v in end.operands], graph
-        )
+        steps = self.steps(body)
+        return Schedule(list(block.arguments), steps, [self.sources(v) for v in end.operands])
 
-    def steps(self, ops: Iterable[Operation], graph: Graph | None = None) -> list[Step]:
-        nodes = graph.nodes if graph else itertools.repeat(None)
-        return [step for each in zip(ops, nodes, strict=False) for step in self._steps(*each)]
+    def steps(self, ops: Iterable[Operation]) -> list[ClockStep]:
+        return [step for op in ops for step in self._of_op(op)]
 
-    def _steps(self, op: Operation, node: GraphNode | None) -> Sequence[Step]:
-        operands = [self.sources(value) for value in op.operands]
-        if node and node.launches:
-            launches, whole = node.launches, None
-        elif (step := self._step(op, operands, node)) is None:
-            return []
-        elif isinstance(step, Launch) and not step.collective:
-            launches, whole = step.request.expanded(), step.request
-        else:
-            return [step]
-        # Each waits for the one before, which has given the op's results their time.
-        later = [*operands, frozenset(op.results)]
-        return [
-            Launch(op, later if i else operands, each, None, whole)
-            for i, each in enumerate(launches)
-        ]
+    def _at(self, op: Operation, operands: Iterable[Key], results: Iterable[Key]) -> ClockStep:
+        return ClockStep(op=op, operands=list(map(self.sources, operands)), results=list(results))
 
-    def _step(self, op: Operation, operands: list[Sources], node: GraphNode | None) -> Step | None:
-        if node and (node.is_free or node.op):
-            return self._on_host(op, operands)
-        composite, regions = _hlo.composite_name(op), node.regions if node else []
-        if replaced := _hlo.replaced_function(op, self.symbols):
-            return self._call(op, operands, "call", self.function(replaced, *regions))
+    # StableHLO
+
+    def _of_op(self, op: Operation) -> Sequence[ClockStep]:
+        at, composite = self._at(op, op.operands, op.results), _hlo.composite_name(op)
+        if composite == _tags.COMPOSITE and isinstance(_tags.tag_of(op), _tags.Computed):
+            return self._call(at, "call", self.function(_hlo.ops_of(op, self.symbols)))
         if composite == _tags.COMPOSITE:
-            return self._tagged(op, operands)
+            return self._tagged(at, _tags.tag_of(op))
         if composite == _hlo.SHADOW:
-            return self._on_host(op, operands)
+            return self._on_host(at)
         if op.name in _hlo.CALLEE_ATTRIBUTES:
-            callee = self.function(_hlo.callee(op), *regions)
-            return self._call(op, operands, "call", callee)
+            return self._call(at, "call", self.function(_hlo.callee(op)))
         if _collectives.is_collective(op):
-            request = _collectives.request(op, self.symbols, self.device)
-            if request is None or request.is_empty:
-                return self._on_host(op, operands)
-            return Launch(op, operands, request, op)
-        if op.name == "stablehlo.custom_call":
-            self._check_transparent(op)
-        bodies = [self.block(*each) for each in itertools.zip_longest(_hlo.blocks(op), regions)]
-        if op.name == "sdy.manual_computation":
-            if bodies[0].steps and self._leaves_axes_free(op):
-                refuse_untagged(bodies[0].steps)
-            return self._call(op, operands, "shard_map", bodies[0])
-        if any(body.steps for body in bodies):
-            return _branching(op, operands, bodies)
-        if op.name == "stablehlo.while":
-            return self._passes(op, _through_loop(operands, *bodies))
-        if op.name == "stablehlo.case":
-            branches = zip(*(body.results for body in bodies), strict=True)
-            return self._passes(op, [_union([*operands, *each]) for each in branches])
-        if (name := op.name.partition(".")[2]) not in _PLUMBING:
-            self.host_ops.add(name)
-        captured = (_union(body.results) - set(body.arguments) for body in bodies)
-        return self._on_host(op, [*operands, *captured])
+            return self._tagged(at, _collectives.tag(op, self.symbols, self.device))
+        bodies = [self.block(each) for each in _hlo.blocks(op)]
+        if any(body.steps for body in bodies) or op.name in _FLOW:
+            return self._control(at, bodies)
+        self._note_host_op(op)
+        captured = [union(body.results) - set(body.arguments) for body in bodies]
+        return self._on_host(dataclasses.replace(at, operands=[*at.operands, *captured]))
 
-    def _on_host(self, op: Operation, operands: Sequence[Sources]) -> Step | None:
-        return self._passes(op, [_union(operands)] * len(op.results))
-
-    def _passes(self, op: Operation, results: Sequence[Sources]) -> Step | None:
-        """An op that is no step."""
-        self._sources.update(zip(op.results, results, strict=True))
-        return None
-
-    def _tagged(self, op: Operation, operands: list[Sources]) -> Step | None:
-        tag = _tags.tag_of(op)
+    def _tagged(self, at: ClockStep, tag: _tags.Tag) -> Sequence[ClockStep]:
         if isinstance(tag, _tags.Unpriced):
             raise ClockError(f"cannot count cycles: {tag.reason}")
         if isinstance(tag, _tags.OnHost):
             self.host_ops.add(tag.name)
-        if isinstance(tag, _tags.CounterRead) and self.counts_reads:
-            return Read(op, operands[:-1], tag)  # the last operand is the count itself
-        if isinstance(tag, _tags.CounterRead):
-            return self._passes(op, [*operands[:-1], frozenset()])
-        if (
-            not isinstance(tag, Op)
-            or tag.is_empty
-            or (tag.only_loads and all(map(_hlo.is_program_input, operands[-1])))
-        ):
-            return self._on_host(op, operands)
-        if not tag.joins_chips:
-            return Launch(op, operands, tag)
-        function = self.symbols[_hlo.callee(op)].operation
-        return Launch(op, operands, tag, _collectives.inside(function, self.symbols))
+        if isinstance(tag, _tags.CounterRead):  # the last operand is the count itself
+            if self.counts_reads:
+                return [ReadStep(**vars(at) | {"operands": at.operands[:-1]}, counter=tag)]
+            return self._passes(at, [*at.operands[:-1], frozenset()])
+        if not isinstance(tag, Op) or tag.is_empty:
+            return self._on_host(at)
+        if tag.only_loads and all(map(_hlo.is_program_input, at.operands[-1])):
+            return self._on_host(at)
+        return self._launches(at, tag, tag.expanded())
 
-    def _call(
-        self,
-        op: Operation,
-        operands: list[Sources],
-        kind: Literal["call", "shard_map"],
-        body: Schedule,
-    ) -> Step | None:
-        if body.steps:
-            return Flow(op, operands, kind, [body], (body, 1) if body.is_static else None)
-        return self._passes(op, body.results_from(operands))
+    # Plans
+
+    def _planned(self, function: str, settings: Settings) -> _ir.Plan:
+        plan = planned(self.symbols, function, settings)
+        if lacking := lacking_kernels(plan):
+            if settings.strict:
+                raise ClockError(f"cannot count cycles: {lacking}")
+            warnings.warn(lacking, stacklevel=2)
+        self.plans.append(plan)
+        return plan
+
+    def _of_plan(self, plan: _ir.Plan) -> Schedule:
+        steps = [each for step in plan.steps for each in self._of_step(step)]
+        results = [self.sources(y) for y in plan.results]
+        return Schedule(plan.arguments, steps, results, is_planned=True)
+
+    def _of_step(self, step: _ir.Step) -> Sequence[ClockStep]:
+        if step.site is None:
+            return ()
+        op, callers, positions = step.site
+        at = self._at(op, step.inputs, step.outputs)
+        if isinstance(step, _ir.Launch) and step.kernels:
+            return self._launches(at, step.op, step.kernels, callers)
+        if isinstance(step, _ir.Control):
+            flows = self._control(at, [self._of_plan(body) for body in step.bodies])
+            return [_within(flow, callers, positions) for flow in flows]
+        if isinstance(step, _ir.Host) and step.tag:
+            return self._tagged(at, _tags.Included() if isinstance(step.tag, Op) else step.tag)
+        if isinstance(step, _ir.Host) and step.lacks_kernel:
+            self._note_host_op(op)
+        return self._on_host(at)
+
+    # Both
+
+    def _launches(
+        self, at: ClockStep, call: Op, kernels: Sequence[Op], callers: Sequence[Operation] = ()
+    ) -> Sequence[ClockStep]:
+        first = LaunchStep(**vars(at), request=call, callers=callers)
+        if _collectives.is_collective(at.op):
+            return [dataclasses.replace(first, collective=at.op)]
+        if call.joins_chips:
+            function = self.symbols[_hlo.callee(at.op)].operation
+            if collective := _collectives.inside(function, self.symbols):
+                return [dataclasses.replace(first, collective=collective)]
+        return launches_of(call, kernels, first)
+
+    def _on_host(self, at: ClockStep) -> Sequence[ClockStep]:
+        return self._passes(at, [union(at.operands)] * len(at.results))
+
+    def _passes(self, at: ClockStep, results: Sequence[Sources]) -> Sequence[ClockStep]:
+        """Notes what passes through an op that is no step."""
+        self._sources.update(zip(at.results, results, strict=True))
+        return ()
+
+    def _call(self, at: ClockStep, kind: FlowKind, body: Schedule) -> Sequence[FlowStep]:
+        if not body.steps:
+            self._passes(at, body.results_from(at.operands))
+            return ()
+        runs = (body, 1) if body.is_static else None
+        return [FlowStep(**vars(at), kind=kind, bodies=[body], runs=runs)]
+
+    def _control(self, at: ClockStep, bodies: list[Schedule]) -> Sequence[FlowStep]:
+        if at.op.name == "sdy.manual_computation":
+            if bodies[0].steps and self._leaves_axes_free(at.op):
+                refuse_untagged(bodies[0].steps)
+            return self._call(at, "shard_map", bodies[0])
+        if any(body.steps for body in bodies):
+            return [_branching(at, bodies)]
+        if at.op.name == "stablehlo.while":
+            self._passes(at, _through_loop(list(at.operands), *bodies))
+        else:
+            branches = zip(*(body.results for body in bodies), strict=True)
+            self._passes(at, [union([*at.operands, *each]) for each in branches])
+        return ()
 
     def _leaves_axes_free(self, shard_map: Operation) -> bool:
         sizes = mesh_axis_sizes(_hlo.mesh_of(shard_map), self.symbols)
         return any(
             size > 1 for axis, size in sizes.items() if axis not in _hlo.manual_axes(shard_map)
         )
+
+    def _note_host_op(self, op: Operation) -> None:
+        if op.name == "stablehlo.custom_call":
+            self._check_transparent(op)
+        if (name := op.name.partition(".")[2]) not in _PLUMBING:
+            self.host_ops.add(name)
 
     def _check_transparent(self, op: Operation) -> None:
         target = _hlo.attribute(op, "call_target_name")
@@ -273,20 +210,40 @@ class Scheduler:
             )
 
 
-def _branching(op: Operation, operands: list[Sources], bodies: list[Schedule]) -> Flow:
+def _within(flow: FlowStep, callers: Sequence[Operation], positions: Sequence[int]) -> FlowStep:
+    """Puts a plan's control flow back into its calls, since a shadow needs their values."""
+    flow = dataclasses.replace(flow, position=positions[-1])
+    for caller, position in reversed(list(zip(callers, positions, strict=False))):
+        body = Schedule((), [flow], [frozenset([y]) for y in flow.results], is_planned=True)
+        flow = FlowStep(
+            op=caller,
+            operands=(),
+            results=flow.results,
+            kind="call",
+            bodies=[body],
+            runs=(body, 1) if flow.runs else None,
+            position=position,
+        )
+    return flow
+
+
+def _branching(at: ClockStep, bodies: list[Schedule]) -> FlowStep:
+    op = at.op
     if op.name == "stablehlo.case":
         index = _hlo.constant_integer(op.operands[0])
         taken = bodies[index] if index is not None and 0 <= index < len(bodies) else None
-        return Flow(op, operands, "case", bodies, (taken, 1) if taken and taken.is_static else None)
+        runs = (taken, 1) if taken and taken.is_static else None
+        return FlowStep(**vars(at), kind="case", bodies=bodies, runs=runs)
     if op.name != "stablehlo.while" or bodies[0].steps:
         where = "the condition of a while_loop" if op.name == "stablehlo.while" else op.name
         raise ClockError(f"cannot count cycles: a kernel is inside {where}; call it outside")
     count = _hlo.trip_count(op) if bodies[1].is_static else None
-    return Flow(op, operands, "while", bodies, None if count is None else (bodies[1], count))
+    runs = None if count is None else (bodies[1], count)
+    return FlowStep(**vars(at), kind="while", bodies=bodies, runs=runs)
 
 
 def _through_loop(carried: list[Sources], test: Schedule, body: Schedule) -> list[Sources]:
-    """What each result of a loop without steps may come from, after any number of trips."""
+    """Returns what each result of a loop without steps may come from, after any number of trips."""
     while True:
         (decision,) = test.results_from(carried)
         trips = zip(carried, body.results_from(carried), strict=True)
@@ -294,7 +251,3 @@ def _through_loop(carried: list[Sources], test: Schedule, body: Schedule) -> lis
         if grown == carried:
             return carried
         carried = grown
-
-
-def _union(sets: Sequence[Sources]) -> Sources:
-    return sets[0] if len(sets) == 1 else frozenset().union(*sets)

@@ -4,6 +4,7 @@ The op gets a shadow: a copy that also carries the clock. XLA drops whatever in 
 decide a branch or a trip count. JAX still refers to the ops that it emitted, so none is edited.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +15,11 @@ from jax.extend.mlir.dialects import sdy
 from jax.extend.mlir.dialects import stablehlo as hlo
 
 from tessella._jax_versions import mesh_axis_sizes
-from tessella.clock import _collectives
-from tessella.clock._schedule import Flow, Schedule, Scheduler
+from tessella.clock._schedule import Scheduler
+from tessella.clock._steps import FlowStep, Schedule
 from tessella.clock._timeline import Moment, Timeline
 from tessella.clock._times import Time, emitted, latest, maximum_over, tensor_type
-from tessella.compiler import _hlo
+from tessella.compiler import _collectives, _hlo
 from tessella.compiler._hlo import Block, Operation, Value
 from tessella.core import _emit, _tags
 from tessella.core._scope import without_settings
@@ -30,7 +31,7 @@ class Shadows:
         self._module, self._scheduler = module, scheduler
         self._muted_functions: dict[str, str] = {}
 
-    def follow(self, timeline: Timeline, step: Flow, now: Moment) -> None:
+    def follow(self, timeline: Timeline, step: FlowStep, now: Moment) -> None:
         """Emits the shadow at the insertion point, and advances `now` to its results."""
         emit = {
             "call": self._call,
@@ -39,23 +40,26 @@ class Shadows:
             "shard_map": self._shard_map,
         }[step.kind]
         now.tiles, *results = emit(timeline, step, now)
-        now.bind(step.op.results, results)
+        now.bind(step.results, results)
 
-    def _call(self, timeline: Timeline, step: Flow, now: Moment) -> list[Time]:
+    def _call(self, timeline: Timeline, step: FlowStep, now: Moment) -> list[Time]:
         """A case with one branch stands for the callee, since it can use the caller's values."""
         name = _hlo.callee(step.op)
         first = _emit.integers(np.zeros((), np.int32))
-        shadow = hlo.CaseOp(_time_types(timeline, 1 + len(step.op.results)), first, 1)
+        shadow = hlo.CaseOp(_time_types(timeline, 1 + len(step.results)), first, 1)
         (block,) = _copy_blocks(self._scheduler.symbols[name].operation, shadow)
         for operand in step.op.operands:
             block.arguments[0].replace_all_uses_with(operand)
             block.erase_argument(0)
-        self._branch(timeline, block, step.bodies[0], Moment(now.tiles, now.values, now.control))
+        inside, (body,) = Moment(now.tiles, now.values, now.control), step.bodies
+        if body.is_planned:  # its steps still name the arguments that the copy has lost
+            inside.bind(body.arguments, map(now.when, step.operands))
+        self._branch(timeline, block, dataclasses.replace(body, arguments=()), inside)
         return list(shadow.results)
 
-    def _case(self, timeline: Timeline, step: Flow, now: Moment) -> list[Time]:
+    def _case(self, timeline: Timeline, step: FlowStep, now: Moment) -> list[Time]:
         control = latest([now.control, now.when(*step.operands)])
-        types = _time_types(timeline, 1 + len(step.op.results))
+        types = _time_types(timeline, 1 + len(step.results))
         shadow = hlo.CaseOp(types, step.op.operands[0], len(step.bodies))
         for block, original in zip(_copy_blocks(step.op, shadow), step.bodies, strict=True):
             self._branch(timeline, block, original, Moment(now.tiles, now.values, control))
@@ -63,14 +67,14 @@ class Shadows:
         return [tiles, *(latest([result, control]) for result in results)]
 
     def _branch(self, timeline: Timeline, block: Block, original: Schedule, inside: Moment) -> None:
-        body, end = self._scheduler.block(block, original.graph), _hlo.operations(block)[-1]
+        body, end = self._scheduler.block(block, original), _hlo.operations(block)[-1]
         with ir.InsertionPoint(end):
             results = timeline.run(body, [], inside)
             hlo.return_(_emit_all(timeline, [inside.tiles, *results]))
         end.erase()
         self._mute(block)
 
-    def _while(self, timeline: Timeline, step: Flow, now: Moment) -> list[Time]:
+    def _while(self, timeline: Timeline, step: FlowStep, now: Moment) -> list[Time]:
         op, before = step.op, [now.when(sources) for sources in step.operands]
         pairs = zip(step.bodies[1].arguments, step.bodies[1].results, strict=True)
         changing = [i for i, (argument, sources) in enumerate(pairs) if sources != {argument}]
@@ -78,8 +82,8 @@ class Shadows:
         types = _time_types(timeline, len(extra))
         shadow = hlo.WhileOp([*op.results.types, *types], [*op.operands, *extra])
         test_block, body_block = _copy_blocks(op, shadow)
-        test = self._scheduler.block(test_block, step.bodies[0].graph)
-        body = self._scheduler.block(body_block, step.bodies[1].graph)
+        test = self._scheduler.block(test_block, step.bodies[0])
+        body = self._scheduler.block(body_block, step.bodies[1])
 
         def enter(tiles: Time, control: Time, *changed: Time) -> tuple[Moment, list[Time]]:
             """The clock once the condition has been tested on the carried values."""
@@ -100,11 +104,11 @@ class Shadows:
         end.erase()
         self._mute(test_block)
         self._mute(body_block)
-        final, carried = enter(*list(shadow.results)[len(before) :])
+        final, carried = enter(*list(shadow.results)[len(op.results) :])
         waited = (latest([t, final.control]) if i in changing else t for i, t in enumerate(carried))
         return [final.tiles, *waited]
 
-    def _shard_map(self, timeline: Timeline, step: Flow, now: Moment) -> list[Time]:
+    def _shard_map(self, timeline: Timeline, step: FlowStep, now: Moment) -> list[Time]:
         """Every device runs its own clock. From outside, one sees the slowest."""
         op, shape = step.op, timeline.start.shape
         ins, axes = _hlo.shardings(op, "in_shardings"), _hlo.manual_axes(op)
@@ -127,7 +131,7 @@ class Shadows:
             op.attributes["manual_axes"],
         )
         (block,) = _copy_blocks(op, shadow)
-        body, end = self._scheduler.block(block, step.bodies[0].graph), _hlo.operations(block)[-1]
+        body, end = self._scheduler.block(block, step.bodies[0]), _hlo.operations(block)[-1]
         tiles, control, *arguments = (block.add_argument(t.type, op.location) for t in extra)
         with ir.InsertionPoint(end):
             inside = Moment(tiles, {}, control)

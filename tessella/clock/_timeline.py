@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from tessella.chips._description import Device
-from tessella.clock._collectives import with_peers
-from tessella.clock._schedule import Flow, Launch, Read, Schedule, Sources, Step
+from tessella.clock._peers import with_peers
+from tessella.clock._steps import ClockStep, FlowStep, Key, LaunchStep, ReadStep, Schedule, Sources
 from tessella.clock._times import NEVER, READY, Time, is_known, latest, shifted, slowest
-from tessella.compiler._hlo import Value
 from tessella.core._op import Op
 from tessella.core._plans import timing
 from tessella.core._tags import CounterRead
@@ -24,7 +23,7 @@ class Moment:
     """The clock at one point of a program."""
 
     tiles: Time
-    values: dict[Value, Time | None] = dataclasses.field(default_factory=dict)
+    values: dict[Key, Time | None] = dataclasses.field(default_factory=dict)
     """When each source is there. None or absent means from the start."""
     control: Time | None = None
     """When it was known that this part of the program would run."""
@@ -32,7 +31,7 @@ class Moment:
     def when(self, *needed: Sources) -> Time | None:
         return latest(self.values.get(source) for source in frozenset().union(*needed))
 
-    def bind(self, values: Iterable[Value], times: Iterable[Time | None]) -> None:
+    def bind(self, values: Iterable[Key], times: Iterable[Time | None]) -> None:
         self.values.update(zip(values, list(times), strict=True))
 
 
@@ -42,7 +41,7 @@ class Timeline:
     def __init__(
         self,
         device: Device,
-        follow_data: Callable[[Timeline, Flow, Moment], None] | None = None,
+        follow_data: Callable[[Timeline, FlowStep, Moment], None] | None = None,
         tallied: Sequence[Op] = (),
     ) -> None:
         """
@@ -56,15 +55,15 @@ class Timeline:
         """Set it to a list to have each launch's start added, where no data decides the flow."""
         self._durations = functools.cache(self._uncached_durations)
 
-    def advance(self, steps: Iterable[Step], now: Moment) -> None:
+    def advance(self, steps: Iterable[ClockStep], now: Moment) -> None:
         for step in steps:
-            if isinstance(step, Launch):
+            if isinstance(step, LaunchStep):
                 self._launch(step, now)
-            elif isinstance(step, Read):
+            elif isinstance(step, ReadStep):
                 self._read(step, now)
-            elif isinstance(step, Flow) and step.runs and is_known(now.tiles):
+            elif isinstance(step, FlowStep) and step.runs and is_known(now.tiles):
                 self._static_flow(step, *step.runs, now)
-            elif isinstance(step, Flow) and self._follow_data:
+            elif isinstance(step, FlowStep) and self._follow_data:
                 self._follow_data(self, step, now)
 
     def run(self, body: Schedule, arguments: Iterable[Time | None], now: Moment) -> list[Time]:
@@ -73,7 +72,7 @@ class Timeline:
         self.advance(body.steps, now)
         return [now.when(sources) for sources in body.results]
 
-    def _launch(self, step: Launch, now: Moment) -> None:
+    def _launch(self, step: LaunchStep, now: Moment) -> None:
         mask, durations = self._durations(step.request)
         is_beside = step.request.runs_beside
         free = self.start if is_beside else shifted(now.tiles, mask)
@@ -85,7 +84,7 @@ class Timeline:
             with_peers(start, step.collective) if step.collective else start, durations
         )
         now.tiles = now.tiles if is_beside else latest([now.tiles, finish])
-        now.values.update(dict.fromkeys(step.op.results, finish))
+        now.values.update(dict.fromkeys(step.results, finish))
         if step.request in self._tallied:
             column = self.device.num_tiles + self._tallied.index(step.request)
             now.tiles = shifted(now.tiles, np.arange(self.start.shape[1]) == column)
@@ -124,19 +123,19 @@ class Timeline:
         elsewhere = shifted(needed, NEVER - self._mask(counter.tiles))
         return latest([now.tiles, slowest(elsewhere, each_row=True)])
 
-    def _read(self, step: Read, now: Moment) -> None:
+    def _read(self, step: ReadStep, now: Moment) -> None:
         counter, finish = step.counter, None
         if counter.device == self.device:
             start = self.read_time(counter, step.operands, now)
             finish = shifted(start, self._mask(counter.tiles) + self.device._costs.counter_read)
             now.tiles = latest([now.tiles, finish, start if counter.sync else None])
         passed = (latest([finish, now.when(sources)]) for sources in step.operands)
-        now.bind(step.op.results, [*passed, finish])
+        now.bind(step.results, [*passed, finish])
 
-    def _static_flow(self, step: Flow, body: Schedule, count: int, now: Moment) -> None:
+    def _static_flow(self, step: FlowStep, body: Schedule, count: int, now: Moment) -> None:
         times = [now.when(sources) for sources in step.operands]
         if step.kind != "while":
-            now.bind(step.op.results, self.run(body, [] if step.kind == "case" else times, now))
+            now.bind(step.results, self.run(body, [] if step.kind == "case" else times, now))
             return
 
         def stacked(tiles: Time, carried: list[Time]) -> np.ndarray:
@@ -150,7 +149,7 @@ class Timeline:
         now.tiles, *carried = _iterate(
             iteration, stacked(now.tiles, times), count, self.launch_starts
         )
-        now.bind(step.op.results, carried)
+        now.bind(step.results, carried)
 
 
 def _iterate(

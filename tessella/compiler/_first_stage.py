@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from tessella._frozen import Frozen
+from tessella.chips._description import Device
 from tessella.compiler._matching import fusions_in
 from tessella.compiler._policy import FORMATS, OPTIONS, Policy
 from tessella.compiler._substitution import substituted
@@ -20,13 +22,14 @@ from tessella.core._priced import Priced
 from tessella.core._primitive import equation_of
 from tessella.core._scope import Settings, scoped, settings_of
 from tessella.core.exact._binding import Binding, as_called
-from tessella.core.exact._chip import Chip, Recipe
+from tessella.core.exact._chip import OnChip, Recipe
 from tessella.core.exact._held import Held
 from tessella.core.graph import _jaxprs
+from tessella.core.graph._algebra import subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Match
 from tessella.core.graph._opening import Opened
-from tessella.core.graph._passes import live_nodes
+from tessella.core.graph._passes import live_nodes, repeated_operand
 from tessella.core.graph._vocabulary import RESHAPES
 from tessella.errors import UnsupportedError, _ArgumentError
 
@@ -101,6 +104,7 @@ class FirstStage:
     ) -> Any:
         """What has a derivative rule of its own keeps the ops that the rule was written for."""
         device, jaxpr = around.device, as_called(_jaxprs.inlined(jaxpr))
+        jaxpr = _without_repeats(jaxpr, device)
         for eqn in jaxpr.eqns:
             self.too_narrow = _too_narrow(eqn, self._settings_at(scope, eqn)) or self.too_narrow
         self.is_differentiated |= _has_ordinary_derivatives(jaxpr)
@@ -129,6 +133,25 @@ class FirstStage:
             own = [with_bodies(eqn, settings) for eqn in run]
             eqns += own if settings == around else [_in_scope(jaxpr, own, settings)]
         return jaxpr.replace(eqns=eqns)
+
+
+def _without_repeats(jaxpr: Any, device: Device) -> Any:
+    """Returns the jaxpr without `x * 1` and `x + 0`, which would hide a fusion and round again."""
+    graph = from_jaxpr(jaxpr)
+    subject(graph.nodes, graph.results, device, is_lowered=False)  # which works out the scalars
+    same: dict[Any, Any] = {}
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [x if isinstance(x, Literal) else same.get(x, x) for x in atoms]
+
+    eqns = []
+    for node in graph.nodes:
+        eqn, x = node.origin, repeated_operand(node)
+        if x and x.origin.aval == eqn.outvars[0].aval:
+            (same[eqn.outvars[0]],) = read([x.origin])
+        else:
+            eqns.append(eqn.replace(invars=read(eqn.invars)) if same else eqn)
+    return jaxpr.replace(eqns=eqns, outvars=read(jaxpr.outvars)) if same else jaxpr
 
 
 def _has_ordinary_derivatives(jaxpr: Any) -> bool:
@@ -201,7 +224,7 @@ class _WithOperands(Frozen):
     recipe: Recipe
     operands: Body
 
-    def __call__(self, chip: Chip, *given: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *given: jax.Array) -> Sequence[jax.Array]:
         return self.recipe(chip, *self.operands(*given))
 
 

@@ -74,16 +74,20 @@ def callee(op: Operation) -> str:
     return str(attribute(op, CALLEE_ATTRIBUTES[op.name]))
 
 
-def replaced_function(op: Operation, symbols: Any) -> str | None:
-    """If the op has a kernel's values, the function of the ordinary ops that it is priced as."""
-    if not _is_tagged_as(op, _tags.Computed):
-        return None
-    inside = (each.operation for each in blocks(symbols[callee(op)].operation)[0].operations)
-    return callee(next((each for each in inside if _is_tagged_as(each, _tags.Replaced)), op))
+def ops_of(composite: Operation, symbols: Any) -> str:
+    """Returns the function with the ordinary ops of a tagged composite.
+
+    If it has a kernel's values, those ops are kept apart, under a `Replaced` tag.
+    """
+    inside = (each.operation for each in blocks(symbols[callee(composite)].operation)[0].operations)
+    tagged = (each for each in inside if composite_name(each) in (_tags.COMPOSITE, SHADOW))
+    replaced = (each for each in tagged if isinstance(_tags.tag_of(each), _tags.Replaced))
+    return callee(next(replaced, composite))
 
 
-def _is_tagged_as(op: Operation, cls: type) -> bool:
-    return composite_name(op) == _tags.COMPOSITE and isinstance(_tags.tag_of(op), cls)
+def has_its_ops(composite: Operation) -> bool:
+    """Returns whether a tagged composite stands for ordinary ops, which `ops_of` then gives."""
+    return _tags.STANDS_FOR in composite.attributes["composite_attributes"]
 
 
 def direction(compare: Operation) -> str:

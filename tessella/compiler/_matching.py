@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tessella.chips._description import Device
-from tessella.core._op import op_classes
+from tessella.core._patterns import fusions
 from tessella.core._tags import OnHost
 from tessella.core.graph._algebra import accepted, subject
 from tessella.core.graph._graph import GraphNode, Match, Value
@@ -21,6 +21,6 @@ def fusions_in(
     can_bind: Callable[[Match], bool] = lambda _: True,
 ) -> list[Match]:
     found = subject(nodes, results, device, is_lowered=is_lowered)
-    matches = [match for cls in op_classes() for match in cls.fusions(found)]
+    matches = [match for find in fusions for match in find(found)]
     matches += [Match(node, [], [], OnHost(node.name)) for node in found.named(*_OPAQUE)]
     return list(accepted(filter(can_bind, matches), found))

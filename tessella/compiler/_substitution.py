@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from tessella.chips._description import Device
-from tessella.core._op import op_classes
+from tessella.core._patterns import substitutions
 from tessella.core.graph._graph import Graph, GraphNode, Match, Value
 from tessella.core.graph._passes import by_last, readers_of
 from tessella.errors import TessellaError
@@ -20,7 +20,7 @@ def substituted(
     Args:
         placed: for some arguments, an array with their placement.
     """
-    matches = by_last(match for cls in op_classes() for match in cls.substitutes(graph, policy_at))
+    matches = by_last(match for find in substitutions for match in find(graph, policy_at))
     readers = readers_of(graph.nodes, graph.results)
     positions = {node: i for i, node in enumerate([*graph.nodes, None])}
     taken_over: dict[Value, Any] = {}
@@ -49,7 +49,7 @@ def substituted(
 
 
 def _call(match: Match) -> Any:
-    return match.function, *match.inputs
+    return match.substitute, *match.inputs
 
 
 def _inner_results(match: Match) -> list[Value]:
@@ -63,12 +63,12 @@ def _equation(
 
     def substitute(*arrays: jax.Array) -> Any:
         given = zip(match.inputs, arrays, strict=True)
-        return match.function(
+        return match.substitute(
             [placed[v]._holding(x) if v in placed else x for v, x in given], device, keeps
         )
 
     last, avals = match.last.origin, tuple(value.origin.aval for value in match.inputs)
-    key = match.function, keeps, avals, tuple(v if v in placed else None for v in match.inputs)
+    key = match.substitute, keeps, avals, tuple(v if v in placed else None for v in match.inputs)
     function = traced.setdefault(key, jax.jit(substitute))
     try:
         with last.ctx.manager:

@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from tessella.arrays._placement import block_float_of, is_placed
 from tessella.compiler._first_stage import FirstStage
 from tessella.compiler._from_stablehlo import from_stablehlo
-from tessella.compiler._second_stage import lacking_bits, lacking_kernels, selected
+from tessella.compiler._second_stage import lacking_bits, lacking_kernels, planned
 from tessella.compiler._weights import leaves_of, weights_among
 from tessella.core._located import Locate, location
 from tessella.core._scope import Settings
@@ -147,6 +147,6 @@ def _check_kernels(run: Callable[..., Any], settings: Settings, *arguments: Any)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         module: Any = jax.jit(run).lower(*shapes).compiler_ir("stablehlo")
         plain = dataclasses.replace(settings, optimize=False)
-        graph = selected(ir.SymbolTable(module.operation), "main", plain)
-        if lacking := lacking_kernels(graph) or (settings.values == "chip" and lacking_bits(graph)):
+        plan = planned(ir.SymbolTable(module.operation), "main", plain)
+        if lacking := lacking_kernels(plan) or (settings.values == "chip" and lacking_bits(plan)):
             raise UnsupportedError(lacking)

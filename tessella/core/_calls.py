@@ -20,9 +20,10 @@ from tessella.core._arguments import checked_choice, checked_flag
 from tessella.core._arrays import as_array, check_type, home_beside
 from tessella.core._body import Body
 from tessella.core._located import location
+from tessella.core._patterns import recipe_of
 from tessella.core._priced import Priced
 from tessella.core._scope import Settings
-from tessella.core._stock import FIDELITIES, OPTIONS, StockOp
+from tessella.core._stock import FIDELITIES, OPTIONS, Choice, StockOp
 from tessella.core._tensor import Tensor
 from tessella.core.exact._chip import Recipe
 from tessella.core.exact._exact import called
@@ -100,25 +101,25 @@ class Call:
             (*names, "the result"), (*map(jax.typeof, arrays), made), strict=True
         ):
             _check_room(name, aval, self.chip)
-        keeps_shape = cls.kind == "softmax"
-        config = placement.result_config(x, memory_config, keeps_shape=keeps_shape)
+        config = placement.result_config(x, memory_config, keeps_shape=cls.keeps_sharding)
         if stored in BLOCK_FLOATS:
             config = config or DRAM_MEMORY_CONFIG
         home = home_beside(x, "the result", config, self.chip, made.shape)
         given = {
             name: _checked(name, value) for name, value in options.items() if value is not None
         }
-        unset = [name for name in dict.fromkeys((*OPTIONS, *options)) if name not in given]
-        unset += ["memory"] * (not config and not any(map(is_placed, self._given.values())))
+        left_open = [Choice(n) for n in dict.fromkeys((*OPTIONS, *options)) if n not in given]
+        if not config and not any(map(is_placed, self._given.values())):
+            left_open.append(Choice.MEMORY)
         op = cls(
             operands=tuple(self.tensor(name, shapes[name]) for name in names),
             result=Tensor(tuple(result_shape), stored, home),
             device=self.chip,
-            unset=tuple(unset),
+            left_open=tuple(left_open),
             **fields | given,
         )
         op = finish(
-            dataclasses.replace(op, **{n: v for n, v in op.defaults().items() if n in unset})
+            dataclasses.replace(op, **{n: v for n, v in op.defaults().items() if n in left_open})
         )
         settings = Settings(self.chip, op.math_fidelity, op.fp32_accumulate, activations=stored)
         op, apart = self._on_tiles(op), None
@@ -126,9 +127,9 @@ class Call:
             plain = dataclasses.replace(op, activation=None)
             first = Priced(plain, Body.of(wide, *arrays), settings, recipe=recipe(plain))
             own = {"operands": op.results, "result": op.result, "tiles": op.tiles}
-            price = op.launching(activates, name=activation, unset=op.unset, **own)
+            price = op.launching(activates, name=activation, left_open=op.left_open, **own)
             rest = Body(jax.make_jaxpr(finished)(*first.result_types()))
-            second = Priced(price, rest, settings, recipe=price.recipe(rest))
+            second = Priced(price, rest, settings, recipe=recipe_of(price, rest))
             apart = Body.of(lambda *given: second.bind(*first.bind(*given)), *arrays)
         (y,) = called(Priced(op, body, settings, apart, recipe(op)), *arrays)
         return placement.placed_as(x, y, config, self.chip, BLOCK_FLOATS.get(stored))
@@ -140,11 +141,7 @@ class Call:
         is_alike = is_on_tiles(x) and all(
             is_on_tiles(y) and y.tiles == x.tiles for _, y in others[:1]
         )
-        if (
-            op.kind not in ("matmul", "softmax")
-            or not is_alike
-            or jnp.ndim(x.array) < 2 + (op.kind == "matmul")
-        ):
+        if op.shard_rank is None or not is_alike or jnp.ndim(x.array) <= op.shard_rank:
             raise PlacementError(
                 f"{op.name} works on a TileShardedArray only if it is a softmax or a matmul, of "
                 f"whole rows or matrices on the same tiles; pass {name}.array"

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 
 from tessella._jax_versions import SAVED_AS_A_DOT
+from tessella.core._op import Op
 from tessella.core._primitive import Batched, Pair, Rules
+from tessella.core._tags import Tag
 
 
 def saveable(result: jax.Array, *, has_batch_axes: bool) -> jax.Array:
@@ -15,11 +17,10 @@ def saveable(result: jax.Array, *, has_batch_axes: bool) -> jax.Array:
     return _Saveable().bind(np.zeros(1 + has_batch_axes, bool), result)[0]
 
 
-def saveable_if_dots(op: Any, results: Sequence[jax.Array]) -> list[jax.Array]:
-    if not getattr(op, "contracts", False):
+def saveable_if_dots(op: Tag, results: Sequence[jax.Array]) -> list[jax.Array]:
+    if not (isinstance(op, Op) and op.contracts):
         return list(results)
-    is_plain = op.kind == "matmul" and op.operands[1].shape[0] == 1
-    return [saveable(each, has_batch_axes=not is_plain) for each in results]
+    return [saveable(each, has_batch_axes=not op.is_unbatched_product) for each in results]
 
 
 class _Saveable(Rules):

@@ -1,6 +1,6 @@
 """Emitting StableHLO: tagged composites, and the little else that JAX has no helper for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,13 @@ def integers(values: np.ndarray) -> Any:
 
 
 def lower_tagged(
-    ctx: mlir.LoweringRuleContext, args: Sequence[Any], tag: Tag, compute: Callable[..., Any]
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    tag: Tag,
+    compute: Callable[..., Any],
+    more: Mapping[str, str] | None = None,
 ) -> Any:
-    """Lowers the JAX function `compute` inside a tagged composite."""
+    """Lowers the JAX function `compute` inside a tagged composite, with `more` attributes."""
     lower = mlir.lower_fun(compute, multiple_results=True)
     avals: Any = ctx.avals_in
     if any(is_symbolic(aval.shape) for aval in avals):
@@ -37,7 +41,7 @@ def lower_tagged(
     def body(*values: Any) -> Any:
         return lower(ctx.replace(dim_var_values=values[:extra]), *values[extra:])
 
-    return emit_tagged(ctx, [*ctx.dim_var_values, *args], tag, body)
+    return emit_tagged(ctx, [*ctx.dim_var_values, *args], tag, body, more)
 
 
 def lower_in_place_of(
@@ -46,10 +50,11 @@ def lower_in_place_of(
     tag: Tag,
     replaced: Callable[..., Any],
     compute: Callable[..., Any],
+    more: Mapping[str, str] | None = None,
 ) -> Any:
-    """As `lower_tagged`, with the function that the clock reads instead."""
+    """Works as `lower_tagged` does, and keeps the function that a plan is made from beside it."""
     if is_outline(ctx):
-        return lower_tagged(ctx, args, tag, replaced)
+        return lower_tagged(ctx, args, tag, replaced, more)
     extra = len(ctx.dim_var_values)
 
     def body(*values: Any) -> Any:
@@ -57,7 +62,7 @@ def lower_in_place_of(
         lower_tagged(inner, values[extra:], Replaced(), replaced)
         return mlir.lower_fun(compute, multiple_results=True)(inner, *values[extra:])
 
-    return emit_tagged(ctx, [*ctx.dim_var_values, *args], tag, body)
+    return emit_tagged(ctx, [*ctx.dim_var_values, *args], tag, body, more)
 
 
 def _marked(ctx: mlir.LoweringRuleContext, results: Sequence[Any], tag: Tag) -> Any:
@@ -68,7 +73,11 @@ def _marked(ctx: mlir.LoweringRuleContext, results: Sequence[Any], tag: Tag) -> 
 
 
 def emit_tagged(
-    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], tag: Tag, body: Callable[..., Any]
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    tag: Tag,
+    body: Callable[..., Any],
+    more: Mapping[str, str] | None = None,
 ) -> list[Any]:
     """`body` works on StableHLO values. `lax.composite` fails in a multi-platform export."""
     types, context = [operand.type for operand in operands], ctx.module_context
@@ -81,7 +90,7 @@ def emit_tagged(
         func.return_(results)
     result_types = [result.type for result in results]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, result_types))
-    attributes = {ATTRIBUTE: encode(tag), DEVICES: str(device_count(ctx))}
+    attributes = {ATTRIBUTE: encode(tag), DEVICES: str(device_count(ctx)), **(more or {})}
     strings: dict[str, Any] = {key: ir.StringAttr.get(text) for key, text in attributes.items()}
     fields: dict[str, Any] = {
         "name": ir.StringAttr.get(COMPOSITE),

@@ -1,48 +1,38 @@
-"""The one protocol of all that a chip can be asked to launch.
+"""A kernel that a chip can be asked to launch, with its arrays, its options and its programs.
 
-The clock, the compiler and the reports know an op only through these members:
+An op is one of three things that the compiler keeps apart. Its `Meaning` (`_meaning.py`) says what
+is computed, and its patterns (`_patterns.py`) find it in a function. The op itself holds only what
+timing reads, so equal layers share one simulation.
 
-- `name`, `strategy`, `device`, `shape`, `dtype`, `operands` and `results` serve reports, and say
-  where its arrays lie.
-- `programs`, `variants` and `way_out` give its timing and its fit. Variants have the same bits.
-- `values`, `result_types`, `sized`, `batched`, `jvp`, `transpose` and `pruned` are the rules of its
-  primitive, which `_primitive.py` registers.
-- `substitutes` and `fusions` find it in an offloaded function, and `backward` prices a derivative.
-- `exact_match`, `recipe` and `known_bits` give the chip's values, and say how they are known.
-- `expanded`, `sharded`, `tuned` and `config` are the launches that it stands for, the choices of a
-  plan, and their names in ttnn.
-
-`RowOp` (`ops/rows/`), `Linear` (`_primitive.py`) and `StockOp` (`_stock.py`) supply most of them.
-`tile_map` implements `Op` itself.
+`StockOp` (`_stock.py`) is the base of the vendors' kernels. `PrimitiveOp` is the base of those that
+are JAX primitives themselves, such as the norms.
 """
 
 from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from jax.interpreters import mlir
 
 from tessella.chips._description import Device
 from tessella.core import _meshes
-from tessella.core._body import Body
 from tessella.core._plans import check_fit
 from tessella.core._primitive import Rules
 from tessella.core._scope import Settings
 from tessella.core._tags import MODELLED, TTSIM, XLA, Tag, registered
-from tessella.core._tensor import Home, Tensor
+from tessella.core._tensor import Home, Tensor, Tiles
 from tessella.core._ttnn_text import memory_options
-from tessella.core.graph._graph import Graph, GraphNode, Match, Subject
 from tessella.sim._program import Program
 
+if TYPE_CHECKING:
+    from tessella.core.exact._chip import Recipe
 
-class Op(Tag, Rules):
-    """Holds all that its timing depends on, and no data.
 
-    It is also the parameter of its primitive. Until it is `sized`, it need not know its shapes.
-    """
+class Op(Tag, abc.ABC):
+    """A frozen record of all that a kernel's timing depends on. It holds no data."""
 
     if TYPE_CHECKING:  # each may be a field, a constant or a property
 
@@ -61,38 +51,47 @@ class Op(Tag, Rules):
         @property
         def results(self) -> tuple[Tensor, ...]: ...
 
+    @property
+    def primitive_name(self) -> str:
+        """The name that it has in a jaxpr."""
+        return self.kind
+
     # Timing
 
     has_large_programs: ClassVar[bool] = False
-    """Then few of them are cached."""
+    """Whether its programs are so large that the cache should keep only a few."""
     only_moves: ClassVar[bool] = False
-    """Then no format is foreign to the chip."""
+    """Whether it only moves bytes, so that no format is foreign to the chip."""
     joins_chips: ClassVar[bool] = False
-    """Then it waits for the chips of the collective that its values are made with."""
+    """Whether it waits for the chips of the collective that its values are made with."""
 
     @abc.abstractmethod
     def programs(self) -> Sequence[Program]:
-        """The launches of one of the `variants`, in order."""
+        """Returns the tile programs of one of the `variants`, in the order in which they run."""
 
     def variants(self) -> Sequence[Self]:
-        """The ways to do it with the same bits. Raises if none applies to the chip."""
+        """Returns the ways to run it that give the same bits. Raises if none suits the chip."""
         return [self]
 
     def way_out(self) -> str:
-        """What a user can do if no variant fits."""
+        """Says what a user can do if no variant fits."""
         return "use more cores, or a smaller array"
 
     def expanded(self) -> Sequence[Op]:
-        """The kernels that one call launches, which a report lists apart."""
+        """Returns the kernels that one call runs, which a report lists apart."""
         return [self]
 
     def config(self) -> dict[str, str]:
-        """What a port would pass to ttnn, as source text."""
+        """Returns what a port would pass to ttnn, as source text."""
         return memory_options(self.results[-1], self.device) if self.results else {}
+
+    def in_memory(self) -> Sequence[Tensor]:
+        """Returns its operands in the shapes in which its programs read them."""
+        return self.operands
 
     @property
     def extents(self) -> tuple[int, ...]:
-        """The sizes by which it is near a published timing, or not."""
+        """The sizes that say whether it is near a published timing."""
         return math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
 
     @property
@@ -101,88 +100,84 @@ class Op(Tag, Rules):
         return ""
 
     @property
-    def result_tiles(self) -> tuple[int, ...] | None:
+    def result_tiles(self) -> Tiles | None:
         """The tiles that its results are sharded over."""
         return None
 
     @property
     def only_loads(self) -> bool:
-        """Then it is free for an input of the program, which the host puts in place."""
+        """Whether it is free for an input of the program, which the host puts in place."""
+        return False
+
+    @property
+    def runs_beside(self) -> bool:
+        """Whether it has cores of its own. It then waits only for its operands."""
         return False
 
     @property
     def is_empty(self) -> bool:
-        """An empty array takes no launch."""
+        """Whether its array has no elements, and so takes no launch."""
         return math.prod(self.shape) == 0
 
-    # Being found in an offloaded function
-
-    @classmethod
-    def substitutes(cls, graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterable[Match]:
-        """Before differentiation: what it replaces, with its own values. The best come first."""
-        return ()
-
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterable[Match]:
-        """In both stages: the nodes that it is priced for, which keep their values."""
-        return ()
+    # Transformations of a fused kernel
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
-        """The kernel that gives the gradients of these operands, if it has one.
+        """Returns the kernel that gives the gradients of these operands, if there is one.
 
-        That takes the results' cotangents, and then this one's operands.
+        That kernel takes the results' cotangents, and then this one's operands.
         """
         return None
 
     def for_members(self, size: int, mapped: Sequence[bool]) -> Op:
-        """For a batch, of which each member has its own of the `mapped` operands."""
+        """Returns the kernel for a batch, whose members each have their own `mapped` operands."""
         raise NotImplementedError(f"{self.name} has a batching rule of its own")
 
-    # Having the chip's values
+    def in_order(self, order: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> Self:
+        """Returns the kernel for an order that it takes, in which its operands have those shapes."""
+        return self
 
-    computes_exactly: ClassVar[Collection[str]] = ()
-    """The equations that `exact_match` is asked about, besides the op's own primitive."""
+    # Bits
+
+    contracts: ClassVar[bool] = False
+    """Whether it is a matmul, a convolution or attention."""
+    has_heads: ClassVar[bool] = False
+    """Whether its arrays are a matrix for each head, which it can take apart and join itself."""
     has_weights: ClassVar[bool] = False
     """Whether one of its operands takes a policy's `weights`."""
 
     def is_matrix(self, operand: int) -> bool:
-        """Returns whether the operand at that place is the one."""
+        """Returns whether the operand at that place is the one that takes a policy's `weights`."""
         return self.has_weights and operand == 1
 
-    @classmethod
-    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
-        """Returns a match with the node first, the op as its price, and a `Recipe` as its function.
-
-        If the recipe is not known, the function is None. The node then keeps XLA's arithmetic,
-        and reads and writes the policy's formats.
-        """
-        return None
-
-    def recipe(self, body: Body) -> Callable[..., Any] | None:
-        """For one of its `fusions`, or for its `backward`."""
-        return None
+    @property
+    def is_unbatched_product(self) -> bool:
+        """Whether it multiplies by one matrix, which is what `jax.checkpoint`'s policies ask."""
+        return False
 
     @property
     def rounds(self) -> bool:
         """Whether it has arithmetic. If it only moves or selects, XLA's values are the chip's."""
         return not self.only_moves
 
-    def pinned(self) -> Self:
-        """With nothing left open that changes a bit."""
+    def within(self, settings: Settings) -> Self:
+        """Returns a copy that has these settings for the options that its caller left open."""
         return self
 
+    def pinned(self) -> Self:
+        """Returns a copy in which every option that affects the result's bits has a value."""
+        return self
+
+    def settled_as(self, kernel: Self) -> Self:
+        """Returns a copy that has the other's value for every option that affects the bits."""
+        return self.known_as(kernel.best_bits)
+
     def known_as(self, bits: str) -> Self:
-        """With values that are known so well at best."""
+        """Returns a copy whose values are known that well at best."""
         return self
 
     @property
     def best_bits(self) -> str:
         return MODELLED if self.only_moves else XLA
-
-    @property
-    def runs_beside(self) -> bool:
-        """On cores of its own: it waits only for its operands, and only its readers wait for it."""
-        return False
 
     @property
     def is_like_ttsims(self) -> bool:
@@ -193,40 +188,53 @@ class Op(Tag, Rules):
     def known_bits(self) -> str:
         return MODELLED if self.best_bits == TTSIM and not self.is_like_ttsims else self.best_bits
 
-    # Being planned with its neighbours
+    # Layouts
 
     @property
     def can_move(self) -> bool:
         """Whether `offload` says where its arrays are, and in which format."""
         return False
 
-    def within(self, settings: Settings) -> Self:
-        """With these for the options that its caller left open."""
-        return self
-
     def relocated(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Self:
+        """Returns the same kernel for other arrays."""
         raise NotImplementedError(f"{self.name} stays where its caller put it")
 
     def sharded(self, homes: Sequence[Home]) -> Iterable[Self]:
-        """Its kernels for sharded arrays, if the first operand is at one of these homes."""
+        """Yields its kernels for sharded arrays, with the first operand at one of these homes."""
         return ()
 
+    def with_weights_in_banks(self) -> Self | None:
+        """Returns the kernel for a matrix that is sharded in DRAM, if it has one."""
+        return None
+
     def tuned(self) -> Iterable[Self]:
-        """The settings that are worth a simulation in a plan. None changes a bit."""
+        """Yields the settings that are worth a simulation in a plan. All give the same bits."""
         return [self]
 
-    # Being a primitive
 
-    @property
-    def primitive_name(self) -> str:
-        return self.kind
+class PrimitiveOp(Op, Rules):
+    """An op that is also the parameter of its own primitive, and so has its own values.
+
+    Until it is `sized`, it need not know its shapes.
+    """
+
+    holds_arithmetic: ClassVar[bool] = False
+    """Whether its tag holds all of its arithmetic, so that a plan can compute it from that."""
+
+    def attributes(self) -> Mapping[str, object]:
+        """Returns what a printed plan shows of its meaning."""
+        return {}
+
+    def in_formats(self) -> Recipe | None:
+        """Returns its recipe for arrays in a policy's formats, if it can take those."""
+        return None
 
     def sized(self, *avals: Any) -> Tag:
-        """What one chip is asked to do for such operands."""
+        """Returns what one chip is asked to do for such operands."""
         return self
 
     def whole_axes(self, rank: int) -> Iterable[int]:
-        """The first operand's axes that no mesh may cut."""
+        """Returns the first operand's axes that no mesh may cut."""
         return ()
 
     def check(self, *avals: Any) -> None:

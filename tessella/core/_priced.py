@@ -17,11 +17,11 @@ from jax.interpreters import ad, mlir
 from tessella.core import _meshes
 from tessella.core._body import Body
 from tessella.core._checkpoints import saveable_if_dots
-from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placeholders
+from tessella.core._emit import lower_in_place_of, lower_tagged
 from tessella.core._op import Op
 from tessella.core._primitive import Batched, Pair, Rules, is_zero, zero_like
 from tessella.core._scope import Settings, scoped
-from tessella.core._tags import Tag
+from tessella.core._tags import COMPUTED, STANDS_FOR, Computed, Tag, encode
 from tessella.core.exact._chip import Mapped, Recipe
 from tessella.core.graph._widened import in_float32
 
@@ -51,20 +51,23 @@ class Priced(Rules):
         return list(in_float32(self.body, *operands))
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
-        return self.lower_with(ctx, args, self.values)
+        unpriced = _meshes.why_any_unpriced(ctx) if isinstance(self.price, Op) else None
+        return lower_tagged(ctx, args, unpriced or self.price, self.values, {STANDS_FOR: "ops"})
 
-    def lower_with(
-        self, ctx: mlir.LoweringRuleContext, args: Sequence[Any], values: Callable[..., Any]
+    def lower_bound(
+        self,
+        ctx: mlir.LoweringRuleContext,
+        args: Sequence[Any],
+        computed: Computed,
+        values: Callable[..., Any],
     ) -> Any:
-        avals: Any = [*ctx.avals_in, *ctx.avals_out]
-        if isinstance(self.price, Op):
-            if unpriced := _meshes.why_any_unpriced(ctx):
-                return lower_tagged(ctx, args, unpriced, values)
-            if is_outline(ctx) and all(jnp.issubdtype(a.dtype, jnp.floating) for a in avals):
-                return emit_tagged(ctx, args, self.price, lambda *_: placeholders(ctx))
-        return lower_tagged(ctx, args, self.price, values)
+        """Lowers it with a kernel's values, and with all that was settled for those."""
+        if unpriced := _meshes.why_any_unpriced(ctx):
+            return lower_tagged(ctx, args, unpriced, values)
+        more = {STANDS_FOR: "ops", COMPUTED: encode(computed)}
+        return lower_in_place_of(ctx, args, self.price, self.values, values, more)
 
-    def settled(self, op: Any, recipe: Recipe, scope: Settings) -> "Priced":
+    def settled(self, op: Op, recipe: Recipe, scope: Settings) -> "Priced":
         """With that op's options, which its derivatives then have too."""
         own = self.settings and dataclasses.replace(
             scope,

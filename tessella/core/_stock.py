@@ -2,44 +2,64 @@
 
 import abc
 import dataclasses
-import functools
+import enum
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
-
-import jax
 
 from tessella.chips._description import Device
 from tessella.core._op import Op
-from tessella.core._primitive import Batched, Pair
 from tessella.core._scope import Settings
 from tessella.core._tags import XLA
 from tessella.core._tensor import Tensor, Tiles
-from tessella.core.graph._graph import GraphNode, Value
-from tessella.core.graph._vocabulary import ELEMENTWISE
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
-from tessella.errors import UnsupportedError
 from tessella.sim._program import Program
 
 FIDELITIES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 """How many phases a multiply takes on Tensix's matrix unit."""
-OPTIONS = ("math_fidelity", "fp32_accumulate", "packer_l1_acc", "approximate", "max_cores")
-LAYOUT = ("memory", "max_cores")
+
+
+class Choice(enum.StrEnum):
+    """What a kernel's caller can leave to `offload`. Most are named as the op's fields are."""
+
+    MATH_FIDELITY = "math_fidelity"
+    FP32_ACCUMULATE = "fp32_accumulate"
+    PACKER_L1_ACC = "packer_l1_acc"
+    APPROXIMATE = "approximate"
+    MAX_CORES = "max_cores"
+    MEMORY = "memory"
+    """Where its arrays are, and in which formats."""
+    EXP_APPROX_MODE = "exp_approx_mode"
+    Q_CHUNK_SIZE = "q_chunk_size"
+    K_CHUNK_SIZE = "k_chunk_size"
+    BACKWARD_Q_CHUNK_SIZE = "backward q_chunk_size"
+    BACKWARD_K_CHUNK_SIZE = "backward k_chunk_size"
+
+
+ARITHMETIC = (
+    Choice.MATH_FIDELITY,
+    Choice.FP32_ACCUMULATE,
+    Choice.PACKER_L1_ACC,
+    Choice.APPROXIMATE,
+)
+"""The options of every stock kernel that affect its result's bits."""
+OPTIONS = (*ARITHMETIC, Choice.MAX_CORES)
+LAYOUT = (Choice.MEMORY, Choice.MAX_CORES)
 """What may stay open once an op has its values."""
 
 _Stock = TypeVar("_Stock", bound="StockOp")
 
 
 class StockOp(Op, kw_only=True):
-    computes: ClassVar[Collection[str]] = ()
-    """The nodes of an offloaded function that it is selected for."""
     keeps_format: ClassVar[bool] = False
     """Whether a block float stays one."""
+    keeps_sharding: ClassVar[bool] = False
+    """Whether a public call's result is sharded as its operand is."""
     has_operand_shape: ClassVar[bool] = False
-    """Then a report gives that, and not the result's."""
-    contracts: ClassVar[bool] = False
-    """Then it takes its operands' axes in any order, and gives its result's in any."""
+    """Whether a report gives the first operand's shape, and not the result's."""
+    shard_rank: ClassVar[int | None] = None
+    """The fewest axes that a public call takes on each of an IPU's tiles. None if it takes none."""
     strategy = "stock"
 
     name: Annotated[str, "name"]
@@ -52,48 +72,51 @@ class StockOp(Op, kw_only=True):
     packer_l1_acc: Annotated[bool, "packer_l1_acc"] = True
     approximate: Annotated[bool, "approximate"] = False
     activation: Annotated[str | None, "activation"] = None
-    """One that it applies on the way."""
+    """The activation that it applies on the way, if any."""
     is_backward: Annotated[bool, "is_backward"] = False
     in_place: Annotated[bool, "in_place"] = False
-    """Then its result is only the part that it changes of a larger array."""
+    """Whether its result is only the part that it changes of a larger array."""
     max_cores: Annotated[int | None, "max_cores"] = None
-    tiles: Annotated[tuple[int, ...] | None, "tiles"] = None
-    """On an IPU, those that each have such operands. None if they are spread over the chip."""
-    unset: Annotated[tuple[str, ...], "unset"] = ()
-    """What its caller left open: some of `OPTIONS`, and `memory` for where its arrays are."""
+    tiles: Annotated[Tiles | None, "tiles"] = None
+    """The IPU tiles that each have such operands. None if they are spread over the chip."""
+    left_open: Annotated[tuple[Choice, ...], "unset"] = ()
     bits: Annotated[str, "bits"] = XLA
-    batch_axes: tuple[tuple[int | None, ...], ...] = ()
-    """The `in_axes` of each `vmap` around it, innermost first."""
 
-    @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> "StockOp | None":
-        """For a node that it `computes`. The `fields` replace those that the node gives.
-
-        The op's operands are the first of the node's inputs, which this may put in order.
-        """
-        given = {
-            "name": ELEMENTWISE.get(node.name, node.name),
-            "operands": tuple(each.tensor() for each in node.inputs),
-            "result": node.outputs[0].tensor(),
-        }
-        return cls.open(node.settings.device, **given | fields)
+    # Options
 
     @classmethod
     def open(cls, device: Device, **fields: Any) -> Self:
-        """With all its options left to `offload`."""
-        return cls(device=device, unset=(*OPTIONS, "memory"), **fields)
+        """Returns one that leaves all its options to `offload`."""
+        return cls(device=device, left_open=(*OPTIONS, Choice.MEMORY), **fields)
 
     def defaults(self) -> dict[str, Any]:
-        """ttnn's options for such operands."""
+        """Returns ttnn's options for such operands."""
         return {"math_fidelity": "HiFi4", "fp32_accumulate": False}
 
     def within(self, settings: Settings) -> Self:
         asked = {name: value for name, value in vars(settings).items() if value is not None}
         chosen = (self.defaults() | asked).items()
-        return dataclasses.replace(self, **{n: value for n, value in chosen if n in self.unset})
+        return dataclasses.replace(self, **{n: v for n, v in chosen if n in self.left_open})
+
+    def leaving_open(self, choices: Iterable[Choice]) -> Self:
+        """Returns a copy in which only those of its open choices stay open."""
+        kept = set(choices)
+        return dataclasses.replace(self, left_open=tuple(c for c in self.left_open if c in kept))
 
     def pinned(self) -> Self:
-        return dataclasses.replace(self, unset=tuple(n for n in self.unset if n in LAYOUT))
+        return self.leaving_open(LAYOUT)
+
+    def settled_as(self, kernel: Self) -> Self:
+        options: dict[str, Any] = {name: getattr(kernel, name) for name in (*ARITHMETIC, "bits")}
+        still_open = (choice for choice in self.left_open if choice not in ARITHMETIC)
+        return dataclasses.replace(self, **options).leaving_open(still_open)
+
+    def launching(self, cls: type[_Stock], **fields: Any) -> _Stock:
+        """Returns another kernel, with this one's options."""
+        options: dict[str, Any] = {name: getattr(self, name) for name in (*OPTIONS, "bits")}
+        return cls(device=self.device, **options | fields)
+
+    # Bits
 
     def known_as(self, bits: str) -> Self:
         return dataclasses.replace(self, bits=bits)
@@ -111,14 +134,11 @@ class StockOp(Op, kw_only=True):
         arrays = (*self.operands, *self.results)
         return self.device.family == "tensix" and {x.dtype for x in arrays} == {"bfloat16"}
 
-    @property
-    def rearranges(self) -> bool:
-        """Then a neighbour that `contracts` makes it needless."""
-        return self.kind in ("transpose", "heads")
+    # Arrays
 
     @property
     def can_move(self) -> bool:
-        return "memory" in self.unset
+        return Choice.MEMORY in self.left_open
 
     def relocated(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Self:
         first, *more = results
@@ -126,12 +146,8 @@ class StockOp(Op, kw_only=True):
             self, operands=tuple(operands), result=first, more_results=tuple(more)
         )
 
-    def launching(self, cls: type[_Stock], **fields: Any) -> _Stock:
-        """Another kernel, with this one's options."""
-        return cls(device=self.device, **{n: getattr(self, n) for n in (*OPTIONS, "bits")} | fields)
-
     def differentiated(self, varied: Sequence[bool]) -> Self | None:
-        """The usual `backward`, which writes an array like each of those operands."""
+        """Returns the usual `backward`, which writes an array like each of those operands."""
         if not (gradients := list(itertools.compress(self.operands, varied))):
             return None
         backward = dataclasses.replace(self, name=f"{self.name}_backward", is_backward=True)
@@ -143,7 +159,7 @@ class StockOp(Op, kw_only=True):
         return self.relocated(operands, [each.batched(size) for each in self.results])
 
     def for_member(self, member: Self) -> Self:
-        """For one member of a batch, with the batch's formats and options."""
+        """Returns the kernel for one member of a batch, with the batch's formats and options."""
 
         def like(own: Sequence[Tensor], shaped: Sequence[Tensor]) -> list[Tensor]:
             return [dataclasses.replace(y, dtype=x.dtype) for x, y in zip(own, shaped, strict=True)]
@@ -151,70 +167,18 @@ class StockOp(Op, kw_only=True):
         operands, results = like(self.operands, member.operands), like(self.results, member.results)
         return self.relocated(operands, results)
 
-    def config(self) -> dict[str, str]:
-        fused = {"activation": repr(self.activation)} if self.activation else {}
-        return super().config() | fused
-
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> Self | None:
-        """The same for one tile's shards, if it keeps each tile to its own."""
-        is_aligned = all(each.view.shape[:1] == (len(tiles),) for each in varying)
-        return self.for_shards(tiles) if is_aligned else None
+    def keeps_to_tiles(self, first_axes: Sequence[int], tiles: Tiles) -> bool:
+        """Returns whether each tile can work on its own shards, of arrays with those first axes."""
+        return False
 
     def for_shards(self, tiles: Tiles) -> Self:
+        """Returns the kernel for one tile's shards."""
+
         def shard(tensor: Tensor) -> Tensor:
             return tensor.with_first_axis(lambda size: max(size // len(tiles), 1))
 
         own = self.relocated(list(map(shard, self.operands)), list(map(shard, self.results)))
         return dataclasses.replace(own, tiles=tiles)
-
-    def programs(self) -> Sequence[Program]:
-        if self.device.family == "tensix":
-            return self.tensix()
-        return [vertices.on_tiles(self, self.tiles) if self.tiles else vertices.spread(self)]
-
-    @abc.abstractmethod
-    def tensix(self) -> Sequence[Program]: ...
-
-    def ipu_shard(self) -> Code:
-        """What an IPU tile does for each of its shards."""
-        return vertices.elementwise(self, self.result.size)
-
-    def ipu_gathering(self, tiles: int) -> Code:
-        """What so many tiles then do together."""
-        return []
-
-    def ipu_spread(self) -> vertices.Spread:
-        """For plain arrays on an IPU."""
-        return vertices.spread_elements(self)
-
-    def xla_values(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        """Of one member of a batch."""
-        return super().values(*operands)
-
-    def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        batched = functools.reduce(jax.vmap, self.batch_axes, self.xla_values)
-        return batched(*operands)
-
-    run = values  # with nothing compiled
-
-    def check(self, *avals: Any) -> None:
-        """XLA can compute what does not fit, so only a clock refuses that."""
-
-    def whole_axes(self, rank: int) -> Iterable[int]:
-        return range(rank)
-
-    def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
-        batch = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-        grown = self.for_members(batch, [dim is not None for dim in dims])
-        axes = (*self.batch_axes, tuple(dims))
-        results = dataclasses.replace(grown, batch_axes=axes).bind(*operands)
-        return results, [0] * len(results)
-
-    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
-        raise UnsupportedError(
-            "a quantised value has no derivative. precision.matmul and precision.norm_dense have "
-            "first derivatives; anywhere else, quantise the result of jax.lax.stop_gradient"
-        )
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -225,18 +189,48 @@ class StockOp(Op, kw_only=True):
         return self.tiles
 
     @property
-    def published_kind(self) -> str:
-        """All that there are of an IPU had placed arrays."""
-        is_like_them = self.device.family == "tensix" or self.tiles
-        return self.kind if is_like_them and not self.is_backward else ""
-
-    @property
     def shape(self) -> tuple[int, ...]:
         return (self.operands[0] if self.has_operand_shape else self.result).shape
 
     @property
     def dtype(self) -> str:
         return max(self.operands, key=lambda each: each.size, default=self.result).dtype
+
+    # Programs
+
+    def programs(self) -> Sequence[Program]:
+        if self.device.family == "tensix":
+            return self.tensix()
+        return [vertices.on_tiles(self, self.tiles) if self.tiles else vertices.spread(self)]
+
+    @abc.abstractmethod
+    def tensix(self) -> Sequence[Program]: ...
+
+    def ipu_shard(self) -> Code:
+        """Returns what an IPU tile does for each of its shards."""
+        return vertices.elementwise(self, self.result.size)
+
+    def ipu_gathering(self, tiles: int) -> Code:
+        """Returns what so many tiles then do together."""
+        return []
+
+    def ipu_spread(self) -> vertices.Spread:
+        """Returns what an IPU does for plain arrays."""
+        return vertices.spread_elements(self)
+
+    def blocks(self) -> Sequence[str]:
+        """Says in which blocks it adds up its terms, if that affects its bits."""
+        return ()
+
+    def config(self) -> dict[str, str]:
+        fused = {"activation": repr(self.activation)} if self.activation else {}
+        return super().config() | fused
+
+    @property
+    def published_kind(self) -> str:
+        """Its kind, unless it is a derivative. All timings of an IPU had placed arrays."""
+        is_like_them = self.device.family == "tensix" or self.tiles
+        return self.kind if is_like_them and not self.is_backward else ""
 
     @property
     def operations(self) -> list[str]:
@@ -254,3 +248,8 @@ class StockOp(Op, kw_only=True):
     @property
     def intermediate(self) -> str:
         return "float32" if self.fp32_accumulate else "bfloat16"
+
+
+def one_shard_each(first_axes: Sequence[int], tiles: Tiles) -> bool:
+    """Returns whether arrays with those first axes have one shard for each of the tiles."""
+    return all(size == len(tiles) for size in first_axes)

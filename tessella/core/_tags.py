@@ -10,6 +10,7 @@ the default that an absent key stands for. A key that the schema lacks has been 
 
 from __future__ import annotations
 
+import enum
 import functools
 import json
 import types
@@ -26,9 +27,13 @@ from tessella.errors import ClockError
 
 COMPOSITE = "tessella.op"
 ATTRIBUTE = "description"
+COMPUTED = "computed"
+"""The attribute that holds a `Computed` tag, on a kernel whose own tag is its op."""
+STANDS_FOR = "stands_for"
+"""The attribute that marks a kernel which stands for ordinary ops, and holds them."""
 DEVICES = "devices"
 """The attribute that says for how many devices the program was lowered."""
-VERSION = 7
+VERSION = 8
 """Each format adds kinds, and keys that have defaults."""
 TTSIM, MODELLED, XLA = "matches ttsim", "modelled", "XLA's"
 """How an op's bits are known."""
@@ -45,6 +50,10 @@ class Tag(Frozen):
         super().__init_subclass__(**options)
         if "kind" in vars(cls) and registered.setdefault(cls.kind, cls) is not cls:
             raise TypeError(f"{registered[cls.kind]} has the kind {cls.kind!r}; rename {cls}'s")
+
+    def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+        """Returns whether it can work on a first operand of that shape, stored in that order."""
+        return False
 
 
 class CounterRead(Tag, kw_only=True):
@@ -90,15 +99,28 @@ class Included(Tag):
 
 
 class Computed(Tag):
-    """Has the values of one kernel, with these options, and is priced as the ops that it replaces.
+    """Says that ordinary ops have the values of one kernel, and all that was settled for it.
 
-    Those are its body, or that of a `Replaced` which comes first in its body.
+    Those ops are its body, or that of a `Replaced` which comes first in its body. Before format 8
+    it had only its first three fields.
     """
 
     kind = "computed"
     bits: Annotated[str, "bits"]
     math_fidelity: Annotated[str | None, "math_fidelity"] = None
     fp32_accumulate: Annotated[bool | None, "fp32_accumulate"] = None
+    kernel: Annotated[Tag | None, "kernel"] = None
+    """The op, with its formats and with every option that affects the result's bits."""
+    loads: Annotated[tuple[str | None, ...], "loads"] = ()
+    """The format that each operand has yet to be rounded to, if any."""
+    has_recipe: Annotated[bool, "has_recipe"] = False
+    """Whether the chip's arithmetic is known. If not, it is XLA's between the formats."""
+    order: Annotated[tuple[int, ...] | None, "order"] = None
+    """The order of the axes in which it works, if that affects the result's bits."""
+    in_axes: Annotated[tuple[tuple[int | None, ...], ...], "in_axes"] = ()
+    """Those of each `vmap` around a public kernel, innermost first."""
+    stored_as: Annotated[str | None, "stored_as"] = None
+    """The format that an array is rounded to where no kernel does that."""
 
 
 class Replaced(Tag):
@@ -116,7 +138,7 @@ def schema(cls: type) -> dict[str, tuple[str, Any]]:
 
 
 def encode(tag: Tag) -> str:
-    return json.dumps([tag.kind, tag], separators=(",", ":"), default=_written)
+    return json.dumps(tag, separators=(",", ":"), default=_written)
 
 
 def _written(value: Any) -> Any:
@@ -125,7 +147,8 @@ def _written(value: Any) -> Any:
     if isinstance(value, Device):
         return value.name, value.grid
     cls: type = type(value)
-    return {key: getattr(value, name) for key, (name, _) in schema(cls).items()}
+    fields = {key: getattr(value, name) for key, (name, _) in schema(cls).items()}
+    return [value.kind, fields] if isinstance(value, Tag) else fields
 
 
 @functools.lru_cache(maxsize=4096)
@@ -152,7 +175,9 @@ def _read(kind: Any, value: Any) -> Any:
         keys = schema(kind).items()
         return kind(**{name: _read(of, value[key]) for key, (name, of) in keys if key in value})
     if not isinstance(value, list):
-        return value
+        return kind(value) if isinstance(kind, enum.EnumType) else value
+    if kind is Tag:
+        return _read(registered[value[0]], value[1])
     if kind is Device:
         return _catalog.device(value[0], grid=value[1])
     parts = typing.get_args(kind) or (Any, ...)
@@ -163,3 +188,13 @@ def _read(kind: Any, value: Any) -> Any:
 def tag_of(composite: Any) -> Tag:
     attributes = composite.attributes
     return decode(attributes["composite_attributes"][ATTRIBUTE].value, attributes["version"].value)
+
+
+def computed_of(composite: Any) -> Computed | None:
+    """Returns what was settled for the composite's values, if they are a kernel's."""
+    attributes = composite.attributes["composite_attributes"]
+    if COMPUTED in attributes:
+        tag = decode(attributes[COMPUTED].value, composite.attributes["version"].value)
+    else:
+        tag = tag_of(composite)
+    return tag if isinstance(tag, Computed) else None

@@ -1,4 +1,4 @@
-"""The ops, a folder each. Importing one's class registers it. Internal.
+"""The ops, a folder each. Importing a folder's patterns, or else its class, registers it. Internal.
 
 What `offload` launches for ordinary ops, on Tensix and then on an IPU:
 
@@ -18,25 +18,25 @@ What `offload` launches for ordinary ops, on Tensix and then on an IPU:
   last two axes do not stay last. On an IPU, an exchange.
 """
 
-import tessella.ops.attention._op
+import tessella.ops.attention._patterns
 import tessella.ops.collective._op
-import tessella.ops.conv._op
-import tessella.ops.copy._op
-import tessella.ops.elementwise._op
-import tessella.ops.gather._op
-import tessella.ops.group_norm._op
-import tessella.ops.heads._op
-import tessella.ops.matmul._op
+import tessella.ops.conv._patterns
+import tessella.ops.copy._patterns
+import tessella.ops.elementwise._patterns
+import tessella.ops.gather._patterns
+import tessella.ops.group_norm._patterns
+import tessella.ops.heads._patterns
+import tessella.ops.matmul._patterns
 import tessella.ops.move._op
-import tessella.ops.norm._op
-import tessella.ops.pool._op
+import tessella.ops.norm._patterns
+import tessella.ops.pool._patterns
 import tessella.ops.quantize._op
-import tessella.ops.reduce._op
+import tessella.ops.reduce._patterns
 import tessella.ops.reshard._op
-import tessella.ops.rope._op
+import tessella.ops.rope._patterns
 import tessella.ops.row_kernel._op
-import tessella.ops.sampling._op
-import tessella.ops.scan._op
-import tessella.ops.softmax._op
+import tessella.ops.sampling._patterns
+import tessella.ops.scan._patterns
+import tessella.ops.softmax._patterns
 import tessella.ops.tile_map._op
-import tessella.ops.transpose._op  # noqa: F401
+import tessella.ops.transpose._patterns  # noqa: F401

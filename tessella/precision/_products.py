@@ -11,6 +11,7 @@ import numpy as np
 from tessella._integers import ceil_div
 from tessella.arrays._quantized import Quantized
 from tessella.chips._description import Device
+from tessella.core._stock_primitive import StockPrimitive
 from tessella.core._tensor import Tensor
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.quantize._api import stored_format
@@ -58,14 +59,14 @@ def rotated(x: jax.Array, chip: Device) -> jax.Array:
     ).bind(x)[0]
 
 
-class _Rotation(Matmul):
+class _Rotation(Matmul, StockPrimitive):
     def xla_values(self, *operands: jax.Array) -> list[jax.Array]:
         x = jnp.pad(operands[0], [(0, 0), (0, -operands[0].shape[1] % 16)])
         blocks = x.reshape(-1, 16).astype(jnp.float32)
         return [jnp.matmul(blocks, _ROTATION, precision="highest").astype(x.dtype).reshape(x.shape)]
 
 
-class _ScaledMatmul(Matmul, kw_only=True):
+class _ScaledMatmul(Matmul, StockPrimitive, kw_only=True):
     turned: tuple[bool, bool]
     scales: Any
     """The structure of the operands that follow the two matrices."""

@@ -1,7 +1,7 @@
 """`profile`: a function's kernels and cycles, from its lowered program."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,11 @@ from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
 from tessella.clock._counters import counting, elapsed
 from tessella.clock._memory import checked_memory
-from tessella.clock._schedule import Schedule, Scheduler, possible_launches, refuse_respread_kernels
+from tessella.clock._schedule import Scheduler
+from tessella.clock._steps import Schedule, possible_launches, refuse_respread_kernels
 from tessella.clock._timeline import Moment, Timeline
 from tessella.clock._times import DONE
+from tessella.compiler.plan._ir import Call, Plan
 from tessella.core._arguments import Arguments, check_callable
 from tessella.core._emit import OUTLINE
 from tessella.core._module_scopes import naming_modules
@@ -79,9 +81,18 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
             starts=starts,
             host_ops=host_ops,
             memory=checked_memory(schedule.steps, schedule.results, counted),
+            plan=_joined(scheduler.plans),
         )
 
     return profiled
+
+
+def _joined(plans: Sequence[Plan]) -> Plan | None:
+    """Returns the one plan, or one that lists several, as a gradient's forward and backward."""
+    if len(plans) < 2:
+        return next(iter(plans), None)
+    calls = tuple(Call(inputs=(), bodies=(plan,)) for plan in plans)
+    return Plan(device=plans[0].device, arguments=(), body=calls, results=())
 
 
 def _check_length(launches: int) -> None:

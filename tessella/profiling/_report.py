@@ -9,6 +9,7 @@ from typing import Any
 from tessella._files import write_whole
 from tessella.chips._description import Device
 from tessella.clock._memory import Memory
+from tessella.compiler.plan._ir import Plan
 from tessella.errors import ClockError, _ArgumentError
 from tessella.profiling import _json, _page, _sections, _summary, _trace
 from tessella.profiling._difference import Difference
@@ -31,6 +32,11 @@ class Report:
     """The kinds of ordinary JAX op that were left out, by their StableHLO names."""
     memory: Memory | None = None
     """None in a report that was stored without it."""
+    plan: Plan | None = dataclasses.field(default=None, compare=False)
+    """The program that the offloaded call became. `str()` lists its launches with their operands.
+
+    It is None if nothing was offloaded, and in a report that was stored or pickled.
+    """
 
     @property
     def fits(self) -> bool | None:
@@ -94,6 +100,9 @@ class Report:
                 "trace, give the loop a fixed length, or profile its body"
             )
         return list(zip(self.ops, self.starts, strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"plan": None}  # it refers to the lowered program
 
     def __repr__(self) -> str:
         return _sections.as_text(_summary.brief(self))

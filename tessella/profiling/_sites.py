@@ -1,6 +1,7 @@
 """Where in the user's code each launch comes from, by the lowered program's locations."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 from jax.extend import source_info_util
 
-from tessella.clock._schedule import Flow, Launch, Schedule
+from tessella.clock._steps import FlowStep, LaunchStep, Schedule
 from tessella.compiler import _hlo
 from tessella.compiler._hlo import Operation
 from tessella.core._module_scopes import shown
@@ -41,12 +42,12 @@ class _Place:
     def of(self, op: Operation) -> "_Place":
         return _Place((*self.scopes, *_scopes(op)), (*_lines(op.location), *self.lines))
 
-    def inside(self, flow: Flow) -> "_Place":
+    def inside(self, flow: FlowStep) -> "_Place":
         """Names start afresh in a function or a `shard_map`, but not in a loop or a branch."""
         return self.of(flow.op) if flow.kind in ("call", "shard_map") else self
 
-    def site(self, launch: Launch) -> Site:
-        here = self.of(launch.op)
+    def site(self, launch: LaunchStep) -> Site:
+        here = functools.reduce(_Place.of, (*launch.callers, launch.op), self)
         own = (line for line in here.lines if not _LIBRARY.search(line))
         return Site(
             launch.request, "/".join(shown(here.scopes)), next(own, "".join(here.lines[:1]))
@@ -60,25 +61,25 @@ def launched(schedule: Schedule, outer: _Place = _OUTERMOST) -> list[Site]:
     """What a static schedule launches, with its loops unrolled."""
     sites = []
     for step in schedule.steps:
-        if isinstance(step, Launch):
+        if isinstance(step, LaunchStep):
             sites.append(outer.site(step))
-        elif isinstance(step, Flow) and step.runs:
+        elif isinstance(step, FlowStep) and step.runs:
             sites += launched(step.runs[0], outer.inside(step)) * step.runs[1]
     return sites
 
 
 def count(schedule: Schedule) -> int:
     """The length of `launched`, without building it."""
-    loops = (step.runs for step in schedule.steps if isinstance(step, Flow) and step.runs)
-    own = sum(isinstance(step, Launch) for step in schedule.steps)
+    loops = (step.runs for step in schedule.steps if isinstance(step, FlowStep) and step.runs)
+    own = sum(isinstance(step, LaunchStep) for step in schedule.steps)
     return own + sum(count(body) * trips for body, trips in loops)
 
 
 def possible(schedule: Schedule, outer: _Place = _OUTERMOST) -> Iterator[Site]:
     for step in schedule.steps:
-        if isinstance(step, Launch):
+        if isinstance(step, LaunchStep):
             yield outer.site(step)
-        elif isinstance(step, Flow):
+        elif isinstance(step, FlowStep):
             for body in step.bodies:
                 yield from possible(body, outer.inside(step))
 

@@ -96,7 +96,7 @@ def test_a_router_is_no_attention():
 
 
 def test_attention_does_not_hide_a_factor_after_its_softmax():
-    assert names(weighted, HEADS, SCORES) == ["matmul", "softmax", "mul", "matmul"]
+    assert names(weighted, HEADS, SCORES) == ["transpose", "matmul", "softmax", "mul", "matmul"]
 
 
 @pytest.mark.parametrize("fn", [attention_with_biases, softmax_with_biases])

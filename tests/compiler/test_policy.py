@@ -180,7 +180,7 @@ def test_a_pattern_reaches_into_a_function_with_its_own_derivative():
 
     layer.defvjp(lambda x: (layer(x), x), lambda x, dy: (dy @ x,))
     policy = ts.Policy(overrides={"mlp": ts.Policy(math_fidelity="LoFi")})
-    (op,) = ts.profile(ts.offload(layer, "p150", policy=policy), "p150")(X).ops
+    _, op = ts.profile(ts.offload(layer, "p150", policy=policy), "p150")(X).ops
     assert "LoFi" in op.config["compute_kernel_config"]
 
 

@@ -86,7 +86,7 @@ def test_weights_that_are_returned_are_stored():
         weights = jax.nn.softmax(q @ k.mT)
         return weights @ v, weights
 
-    assert names(fn, *[half(4, 128, 64)] * 3) == ["matmul", "softmax", "matmul"]
+    assert names(fn, *[half(4, 128, 64)] * 3) == ["transpose", "matmul", "softmax", "matmul"]
 
 
 def test_decode_reads_each_key_once_for_a_group_of_heads():
@@ -120,7 +120,7 @@ def test_a_tied_embedding_is_a_matmul():
     embed, x = linen.Embed(4096, 4096, param_dtype=jnp.bfloat16), half(32, 4096)
     weights = jax.eval_shape(embed.init, jax.random.key(0), shaped(1, dtype="int32"))
     tied = cycles(functools.partial(embed.apply, method="attend"), weights, x)
-    assert tied == cycles(spellings.PRODUCT[1], x, half(4096, 4096))
+    assert tied == cycles(spellings.PRODUCT[1], x, half(4096, 4096), weight_argnums=1)
 
 
 def test_contractions_that_are_no_matmuls():
@@ -346,7 +346,8 @@ def test_an_inference_batch_norm_is_folded_into_its_convolution():
     structure, state = nnx.split(nnx.Sequential(conv, norm, nnx.relu))
     assert names(lambda state, x: nnx.merge(structure, state)(x), state, IMAGE) == alone
     model = eqx.nn.Conv2d(64, 64, 3, padding=1, dtype=jnp.float32, key=jax.random.key(0))
-    assert names(lambda m, x: jax.nn.relu(jax.vmap(m)(x)), model, shaped(2, 64, 28, 28)) == alone
+    channels_first = names(lambda m, x: jax.nn.relu(jax.vmap(m)(x)), model, shaped(2, 64, 28, 28))
+    assert channels_first == ["transpose", *alone, "transpose"]
 
 
 def test_work_on_weights_is_done_at_load_time_unless_it_is_returned():

@@ -87,13 +87,17 @@ def test_spellings_of_a_function_and_of_its_gradient_get_one_schedule(name, seed
     args = [shaped(*shape, dtype=dtype) for shape in shapes(rng)]
     offloaded = [ts.offload(lambda *xs, fn=fn: fn(*xs).astype(dtype), device) for fn in functions]
     forward = [schedule(fn, device, *args) for fn in offloaded]
-    assert forward == [[(kernel, forward[0][0][1])]] * len(functions)
+    assert forward == forward[:1] * len(functions)
+    is_product = kernel == "matmul"  # its second operand comes transposed
+    assert [each for each, _ in forward[0]] == (["transpose", kernel] if is_product else [kernel])
     cotangent = jax.eval_shape(offloaded[0], *args)
     both = [
         sorted(schedule(with_gradient(fn, count), device, *args, cotangent)) for fn in offloaded
     ]
     assert both == both[:1] * len(functions)
-    backward = ["matmul"] * 2 if kernel == "matmul" else [f"{kernel}_backward"]
+    backward = (
+        ["matmul", "matmul", "transpose", "transpose"] if is_product else [f"{kernel}_backward"]
+    )
     assert [each for each, _ in both[0]] == [kernel, *backward]
 
 

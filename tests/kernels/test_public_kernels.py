@@ -283,7 +283,7 @@ def test_a_gradient_repeats_no_product_and_fuses_the_activations(activation):
         return y, back(dy)
 
     report = ts.profile(step, "p150")(*[half(256, 256)] * 3)
-    names = ["matmul", activation, f"{activation}_backward", "matmul", "matmul"]
+    names = ["matmul", activation, f"{activation}_backward", *["transpose", "matmul"] * 2]
     assert [op.name for op in report.ops] == names
 
 

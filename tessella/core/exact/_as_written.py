@@ -1,13 +1,14 @@
 """The values of a kernel whose arithmetic is not known: XLA's, between the policy's formats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from tessella._frozen import Frozen
 from tessella.core._body import Body
-from tessella.core.exact._chip import Chip, narrowed, on_host, widened
+from tessella.core._op import Op
+from tessella.core.exact._chip import OnChip, narrowed, on_host, widened
 
 
 class AsWritten(Frozen):
@@ -18,15 +19,25 @@ class AsWritten(Frozen):
     """The format that each operand has yet to be brought to, if any."""
     bits: str
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         given = (
-            narrowed(on_host(widened(x), name), x.dtype) if name else x
+            chip.by_blocks(loaded_as(name), x) if name else x
             for x, name in zip(operands, self.formats, strict=True)
         )
         return [_stored(chip, each) for each in self.body(*given)]
 
 
-def _stored(chip: Chip, y: jax.Array) -> jax.Array:
+def loaded_as(name: str) -> Callable[[jax.Array], jax.Array]:
+    """Returns the function that rounds an array to a format, as the host does. It keeps its dtype."""
+    return lambda x: narrowed(on_host(widened(x), name), x.dtype)
+
+
+def written_by(op: Op) -> Callable[[jax.Array], jax.Array]:
+    """Returns the function that rounds a result to the op's format. It keeps its dtype."""
+    return lambda y: narrowed(_stored(OnChip(op), y), y.dtype)
+
+
+def _stored(chip: OnChip, y: jax.Array) -> jax.Array:
     """A NaN stays one, as it does in JAX, since a guard may follow."""
     if not jnp.issubdtype(y.dtype, jnp.floating):
         return y

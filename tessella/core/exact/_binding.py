@@ -10,25 +10,32 @@ from jax.extend import source_info_util
 
 from tessella._frozen import Frozen
 from tessella.core._body import Body
-from tessella.core._op import Op, op_classes
+from tessella.core._grouping import groups_in
+from tessella.core._op import Op
 from tessella.core._priced import Priced
 from tessella.core._primitive import equation_of
 from tessella.core._scope import Settings, settings_of
-from tessella.core._stock import StockOp
-from tessella.core._tags import MODELLED, TTSIM
+from tessella.core._tags import MODELLED, TTSIM, Computed
 from tessella.core._tensor import Tensor
 from tessella.core.exact import _held
 from tessella.core.exact._as_written import AsWritten
-from tessella.core.exact._chip import Chip, Kernel, narrowed, widened
+from tessella.core.exact._chip import BoundKernel, Mapped, OnChip, Recipe, narrowed, widened
 from tessella.core.exact._edges import rounded_result, with_rounded_arguments
 from tessella.core.exact._exact import Exact
 from tessella.core.exact._held import UNKNOWN, Held
+from tessella.core.exact._settling import Chosen, chosen_for, order_for_bits, working_orders
 from tessella.core.exact._too_fine import TooFine
 from tessella.core.graph import _jaxprs
 from tessella.core.graph._algebra import behind, subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
-from tessella.core.graph._graph import GraphNode, Match, Subject, Value
+from tessella.core.graph._graph import GraphNode, Value
+from tessella.core.graph._groups import alone
+from tessella.core.graph._loading import unmark_returned
+from tessella.core.graph._passes import only_drops_axes
+from tessella.core.graph._permuting import Order
+from tessella.core.graph._vocabulary import COPIES, RESHAPES
 
+_ONLY_MOVING = frozenset((*COPIES, *RESHAPES, "gather", "scatter", "sort", "top_k"))
 _WITH_RULES = (*_jaxprs.CUSTOM, "custom_lin", "priced_tangent")
 
 
@@ -46,18 +53,19 @@ class Binding:
         self._graph = graph = from_jaxpr(jaxpr)
         for node in graph.nodes:
             node.settings = settings_at(node.origin)
-        _held.mark_loaded(graph, given)
+        _held.mark_given(graph, given)
         self._wanted, self._too_fine = wanted, TooFine(graph, given, wanted)
         self._formats = {x: held.format for x, held in zip(graph.arguments, given, strict=True)}
         self._placed = dict(zip(graph.arguments, given, strict=True))
-        self._order = {node: i for i, node in enumerate(graph.nodes)}
+        self._places = {node: i for i, node in enumerate(graph.nodes)}
+        self._orders: Mapping[int, Order] = {}
         self._callers: dict[Any, GraphNode] = {}
         """The nodes that have bodies and are not bound, by their first results' variables."""
 
     def of_whole_call(self) -> Any:
         """Returns the jaxpr, with its arguments and results in their formats too."""
         graph = self._graph
-        _held.unmark_returned(graph)
+        unmark_returned(graph)
         asked = reversed([*zip(graph.results, self._wanted, strict=True)])
         self._placed |= {_stored(x): held for x, held in asked if x.producer}
         eqns, results = self._equations(), []
@@ -73,10 +81,10 @@ class Binding:
         return _jaxprs.pruned(self._graph.origin.replace(eqns=self._equations()))
 
     def _equations(self) -> list[Any]:
-        matches, eqns = self._matches(), []
+        kernels, eqns = self._kernels(), []
         for node in self._graph.nodes:
-            if match := matches.get(node):
-                eqns.append(self._bound(match))
+            if chosen := kernels.get(node):
+                eqns.append(self._bound(chosen))
                 continue
             self._formats |= dict.fromkeys(node.outputs, _held.format_after(node, self._formats))
             if node.outputs and (node.regions or node.origin.primitive.name in _WITH_RULES):
@@ -84,64 +92,73 @@ class Binding:
             eqns.append(node.origin)
         return eqns
 
-    def _matches(self) -> Mapping[GraphNode, Match]:
-        """By their last nodes. Of two that overlap, the one that starts first is taken."""
+    def _kernels(self) -> Mapping[GraphNode, Chosen]:
+        """Returns those that are to be bound, by their last nodes."""
         graph = self._graph
-        if not (nodes := [node for node in graph.nodes if _takes_a_kernel(node)]):
+        if not (
+            nodes := [n for n in graph.nodes if _takes_a_kernel(n) and n not in self._too_fine]
+        ):
             return {}
-        found = subject(graph.nodes, graph.results, nodes[0].settings.device, is_lowered=False)
-        taken, matches = set[GraphNode](), {}
-        for node in (each for each in nodes if each not in taken and each not in self._too_fine):
-            match = _match_of(node, found)
-            if match and taken.isdisjoint(own := (*match.inner, match.last)):
-                taken.update(each for each in own if _takes_a_kernel(each))
-                matches[match.last] = match
-        return matches
+        found = subject(graph.nodes, graph.results, nodes[0].scope.device, is_lowered=False)
+        ordinary = {node for node in nodes if "op" not in node.params}
+        groups = list(groups_in(found, ordinary.__contains__))
+        self._orders = working_orders(graph, groups)
+        taken = {node for group in groups for node in group.nodes}
+        groups += [alone(node) for node in nodes if node not in taken and _has_arithmetic(node)]
+        chosen = (
+            chosen_for(each, self._orders.get(id(each.nodes[0].origin), ())) for each in groups
+        )
+        return {each.group.nodes[-1]: each for each in chosen if each and _changes_values(each)}
 
-    def _held(self, value: Value) -> Held:
+    def _held(self, value: Value, order: Order = ()) -> Held:
         return Held(
             self._formats.get(value),
             value.is_weight,
             value.is_constant,
             is_guessed=value.is_guessed,
             is_drawn=value in self._too_fine.drawn,
+            order=order if len(order) == len(value.shape) else (),
         )
 
     def operands_of(self, eqn: Any) -> list[Held]:
         """Returns what is known of the operands of an equation that has bodies."""
-        node = self._callers.get(next(iter(eqn.outvars), None))
-        return list(map(self._held, _operands(node))) if node else [UNKNOWN] * len(eqn.invars)
+        if (node := self._callers.get(next(iter(eqn.outvars), None))) is None:
+            return [UNKNOWN] * len(eqn.invars)
+        return [self._held(x, self._orders.get(id(node.origin), ())) for x in _operands(node)]
 
-    def _bound(self, match: Match) -> Any:
-        """The first of the match's nodes is the kernel's own, and has its scope."""
-        first, *_ = nodes = list(dict.fromkeys([*match.inner, match.last]))
-        settings = dataclasses.replace(first.settings, values="chip")
-        eqns = [_anonymous(node.origin) for node in sorted(nodes, key=self._order.__getitem__)]
-        results = [value.origin for value in match.last.outputs]
+    def _bound(self, chosen: Chosen) -> Any:
+        """Returns one equation, which has the kernel's values, in place of the group's."""
+        group, first = chosen.group, chosen.group.nodes[0]
+        settings = dataclasses.replace(first.scope, values="chip")
+        nodes = sorted((*group.leading, *group.nodes), key=self._places.__getitem__)
+        outputs = group.nodes[-1].outputs
+        results = [value.origin for value in outputs]
         closed, operands = _jaxprs.cut_out(
-            self._graph.origin, eqns, [x.origin for x in match.inputs], results
+            self._graph.origin,
+            [_anonymous(node.origin) for node in nodes],
+            [x.origin for x in group.inputs],
+            results,
         )
         values = {id(x.origin): x for node in nodes for x in node.inputs}
-        inputs = [*match.inputs, *(values[id(var)] for var in operands[len(match.inputs) :])]
+        inputs = [*group.inputs, *(values[id(var)] for var in operands[len(group.inputs) :])]
         priced = op if isinstance(op := first.params.get("op"), Priced) else None
-        if match.function is None:
-            body = priced.body if priced else Body(closed)
-            recipe = self._as_written(match.price, body, inputs, settings)
-            match = dataclasses.replace(match, function=recipe)
-        chip = self._settled(match, settings)
+        recipe = chosen.recipe or self._as_written(
+            chosen.op, priced.body if priced else Body(closed), inputs, settings
+        )
+        chip = self._settled(chosen, getattr(recipe, "bits", None) or TTSIM, settings)
         if priced:
             (eqn,) = closed.eqns
-            eqn = equation_of(priced.settled(chip.op, match.function, settings), eqn)
+            eqn = equation_of(priced.settled(chip.op, recipe, settings), eqn)
             closed = closed.replace(jaxpr=closed.jaxpr.replace(eqns=[eqn]))
-        held = tuple(map(self._held, inputs))
-        for value, tensor in zip(match.last.outputs, chip.op.results, strict=False):
+        held = tuple(self._held(x, chosen.order) for x in inputs)
+        for value, tensor in zip(outputs, chip.op.results, strict=False):
             self._formats[value] = tensor.dtype
-        kernel = Kernel(match.function, chip, tuple(x.dtype for x in match.last.outputs))
-        exact = Exact(Body(closed), kernel, settings, held)
+        kernel = BoundKernel(recipe, chip, tuple(x.dtype for x in outputs))
+        exact = Exact(Body(closed), kernel, settings, held, _computed(chosen, chip, recipe))
         return equation_of(exact, first.origin).replace(invars=operands, outvars=results)
 
     def _as_written(
-        self, op: Any, body: Body, inputs: Sequence[Value], settings: Settings
+        self, op: Op, body: Body, inputs: Sequence[Value], settings: Settings
     ) -> AsWritten:
         """A scalar is a parameter of the kernel, and is not rounded."""
         formats = (
@@ -152,21 +169,23 @@ class Binding:
         )
         return AsWritten(body.for_values(), tuple(formats), op.best_bits)
 
-    def _settled(self, match: Match, settings: Settings) -> Chip:
-        op: Any = match.price
+    def _settled(self, chosen: Chosen, bits: str, settings: Settings) -> OnChip:
+        op, outputs = chosen.op, chosen.group.nodes[-1].outputs
         operands, results, converts = list(op.operands), list(op.results), []
-        for i, value in enumerate(match.inputs[: len(operands)] if op.can_move else ()):
+        for i, value in enumerate(chosen.operands[: len(operands)] if op.can_move else ()):
             own, is_matrix = self._formats.get(value), op.is_matrix(i)
             name = own or _held.read_as(value, settings, is_matrix=is_matrix)
             operands[i] = self._at_home(operands[i], _stored(value), name)
             converts.append(own is None and "float" in name)
-        for i, value in enumerate(match.last.outputs[: len(results)] if op.can_move else ()):
+        for i, value in enumerate(outputs[: len(results)] if op.can_move else ()):
             asked = self._placed.get(value, UNKNOWN).format or settings.activations
             name = asked if asked and "float" in value.dtype else value.dtype
             results[i] = self._at_home(results[i], value, name)
         op = op.relocated(operands, results) if op.can_move else op
-        bits = getattr(match.function, "bits", TTSIM)
-        return Chip(op.within(settings).pinned().known_as(bits), tuple(converts))
+        op = op.within(settings).pinned().known_as(bits)
+        # A reduction's recipe is given its operand in that order.
+        order = () if chosen.group.name == "reduce" else order_for_bits(chosen, op)
+        return OnChip(op, tuple(converts), order[-1] - len(order) if order else -1)
 
     def _at_home(self, tensor: Tensor, value: Value, dtype: str) -> Tensor:
         where = self._placed.get(value, UNKNOWN).where
@@ -219,7 +238,7 @@ class Unfused(Frozen):
     bits = MODELLED
     body: Body
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         op, given = chip.op, list(operands)
         for i, x in enumerate(operands[: len(chip.converts)]):
             given[i] = narrowed(chip.loaded(i, x), x.dtype) if "float" in x.dtype.name else x
@@ -231,39 +250,55 @@ class Unfused(Frozen):
         return [chip.stored(widened(each)) for each in results]
 
 
-def _match_of(node: GraphNode, found: Subject) -> Match | None:
-    """A match without a recipe is kept if the op has arithmetic and the policy has formats."""
-    op, match = node.params.get("op"), None
-    if isinstance(op, Priced) and isinstance(op.price, Op):
-        recipe = op.recipe or op.price.recipe(op.body.for_values())
-        match = Match(node, node.inputs, [], op.price, function=recipe)
-    elif isinstance(op, StockOp):  # bound as a primitive, so it has values of its own
-        return None
-    elif cls := type(op) if isinstance(op, Op) else _computing().get(node.name):
-        match = cls.exact_match(node, found)
-    if match is None or match.function:
-        return match
-    price: Any = match.price
-    has_formats = node.settings.activations or (price.has_weights and node.settings.weights)
-    return match if has_formats and price.rounds and price.can_move else None
+def _computed(chosen: Chosen, chip: OnChip, recipe: Recipe) -> Computed:
+    """Returns the tag that takes all that was settled for a kernel to the second stage."""
+    op, in_axes = chip.op, []
+    while isinstance(recipe, Mapped):
+        in_axes, recipe = [recipe.in_axes, *in_axes], recipe.recipe
+    if isinstance(recipe, AsWritten):
+        loads = recipe.formats
+    else:
+        loads = tuple(
+            x.dtype if own else None for x, own in zip(op.operands, chip.converts, strict=False)
+        )
+    return Computed(
+        op.best_bits,
+        op.math_fidelity,
+        op.fp32_accumulate,
+        kernel=op,
+        loads=loads,
+        has_recipe=not isinstance(recipe, AsWritten),
+        order=order_for_bits(chosen, op),
+        in_axes=tuple(in_axes),
+    )
 
 
-@functools.cache
-def _computing() -> dict[str, type[Op]]:
-    return {name: cls for cls in op_classes() for name in cls.computes_exactly}
+def _changes_values(chosen: Chosen) -> bool:
+    """A kernel without a recipe is bound if it has arithmetic, and the policy has formats."""
+    op, settings = chosen.op, chosen.group.nodes[0].scope
+    has_formats = settings.activations or (op.has_weights and settings.weights)
+    return bool(chosen.recipe or (has_formats and op.rounds and op.can_move))
+
+
+def _has_arithmetic(node: GraphNode) -> bool:
+    """Under a policy's format, the model's own casts do nothing."""
+    if node.name == "cast":
+        return not node.scope.activations and node.inputs[0].dtype != node.outputs[0].dtype
+    is_a_search = node.name == "reduce" and ("by" not in node.params or not node.inputs[0].shape)
+    return "op" in node.params or not (node.name in _ONLY_MOVING or is_a_search)
 
 
 def _takes_a_kernel(node: GraphNode) -> bool:
     """Arithmetic on scalars is the host's, and so is what is worked out when a model is loaded."""
     op, values = node.params.get("op"), (*node.inputs, *node.outputs)
     sizes = [x.size for x in values]
-    if node.origin.effects or not node.outputs or any(size == 0 for size in sizes):
+    if node.origin.effects or not node.outputs or 0 in sizes or only_drops_axes(node):
         return False
     if isinstance(op, Priced) and op.recipe:
         return True
     made = node.outputs[0]
     is_host = made.is_weight or made.is_constant or all(size == 1 for size in sizes)
-    return node.settings.values == "chip" and "float" in made.dtype and not is_host
+    return node.scope.values == "chip" and "float" in made.dtype and not is_host
 
 
 def _stored(value: Value) -> Value:

@@ -20,14 +20,24 @@ if TYPE_CHECKING:
     from tessella.core._op import Op
 
 Recipe = Callable[..., Sequence[jax.Array]]
-"""Takes a `Chip` and the operands, and gives float32 results. Equal ones are compiled once."""
+"""Takes an `OnChip` and the operands, and gives float32 results. Equal ones are compiled once."""
 
 
-class Chip(Frozen):
+class OnChip(Frozen):
+    """A kernel as its recipe sees it."""
+
     op: Any
-    """With its formats and its options settled."""
+    """The op, with its formats and its options settled. Each recipe knows its own op's class."""
     converts: tuple[bool, ...] = ()
-    """The operands that the host has yet to bring to their formats."""
+    """Whether the host has yet to bring each operand to its format."""
+    block_axis: int = -1
+    """The axis that is stored last, and so has a block float's blocks. It counts from the end."""
+
+    def by_blocks(self, rounding: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        """Applies a rounding that takes the blocks to be along the last axis."""
+        if self.block_axis == -1 or x.ndim < -self.block_axis:
+            return rounding(x)
+        return jnp.moveaxis(rounding(jnp.moveaxis(x, self.block_axis, -1)), -1, self.block_axis)
 
     @property
     def is_ipu(self) -> bool:
@@ -42,16 +52,17 @@ class Chip(Frozen):
         return str(self.op.results[-1].dtype)
 
     def loaded(self, operand: int, x: jax.Array) -> jax.Array:
-        """As float32. A block float's blocks are along the last axis of x."""
-        converts = any(self.converts[operand : operand + 1])
-        return on_host(widened(x), self.op.operands[operand].dtype) if converts else widened(x)
+        """Returns an operand as float32, with the values of its format."""
+        if not any(self.converts[operand : operand + 1]):
+            return widened(x)
+        return self.by_blocks(lambda x: on_host(x, self.op.operands[operand].dtype), widened(x))
 
     def packed(self, dst: jax.Array) -> jax.Array:
-        made: jax.Array = packed(ALU, dst, self.result_format)
-        return made
+        """Returns what Tensix's packer writes of its registers."""
+        return self.by_blocks(lambda dst: packed(ALU, dst, self.result_format), dst)
 
     def stored(self, y: jax.Array) -> jax.Array:
-        """For a result that is rounded to nearest even."""
+        """Returns what is written of a result that is rounded to nearest even."""
         is_block = self.result_format in BLOCK_FLOATS
         y = on_host(y, "bfloat16" if is_block else self.result_format)
         return y if self.is_ipu else self.packed(y)
@@ -61,13 +72,13 @@ class Mapped(Frozen):
     recipe: Recipe
     in_axes: tuple[int | None, ...]
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         return jax.vmap(functools.partial(self.recipe, chip), self.in_axes)(*operands)
 
 
-class Kernel(Frozen):
+class BoundKernel(Frozen):
     recipe: Recipe
-    chip: Chip
+    chip: OnChip
     dtypes: tuple[str, ...]
     """Those that JAX holds its results in."""
 

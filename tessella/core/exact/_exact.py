@@ -16,29 +16,32 @@ from jax.interpreters import ad, mlir
 from tessella.core import _meshes
 from tessella.core._body import Body
 from tessella.core._checkpoints import saveable_if_dots
-from tessella.core._emit import is_outline, lower_in_place_of
+from tessella.core._emit import lower_in_place_of
 from tessella.core._priced import Priced
 from tessella.core._primitive import Batched, Linear, Pair, Rules, is_zero, zero_like
 from tessella.core._scope import Settings
 from tessella.core._stock import LAYOUT
 from tessella.core._tags import MODELLED, Computed
-from tessella.core.exact._chip import Kernel, narrowed, on_host, widened
+from tessella.core.exact._as_written import loaded_as
+from tessella.core.exact._chip import BoundKernel
 from tessella.core.exact._held import UNKNOWN, Held
 from tessella.core.graph._widened import in_float32
 
 
 class Exact(Rules):
     body: Body
-    kernel: Kernel | None
+    kernel: BoundKernel | None
     """If None, the body has a derivative rule of its own, and only that is left to be bound."""
     settings: Settings
     held: tuple[Held, ...]
+    computed: Computed | None = None
+    """What was settled for the kernel, which its tag takes to the second stage."""
     as_called: Priced | None = None
     """A public kernel with its options open, for an `offload` around it to settle."""
 
     @property
     def priced(self) -> Priced | None:
-        """If the body is nothing else."""
+        """The fused kernel that the body is, if it is nothing else."""
         eqns = self.body.closed.eqns
         op = eqns[0].params.get("op") if len(eqns) == 1 else None
         return op if isinstance(op, Priced) and op.recipe else None
@@ -58,20 +61,20 @@ class Exact(Rules):
         return list(in_float32(self.body, *operands))
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
-        if self.kernel is None:
+        if self.computed is None:
             return super().lower(ctx, *args)
-        values, op = _meshes.with_free_sharding(ctx, self.values), self.kernel.chip.op
+        values = _meshes.with_free_sharding(ctx, self.values)
         if self.priced:
-            return self.priced.lower_with(
-                ctx, args, self.priced.body if is_outline(ctx) else values
-            )
-        tag = Computed(op.bits, op.math_fidelity, op.fp32_accumulate)
-        return lower_in_place_of(ctx, args, tag, self.body, values)
+            return self.priced.lower_bound(ctx, args, self.computed, values)
+        return lower_in_place_of(ctx, args, self.computed, self.body, values)
 
     def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
         operands = [jnp.moveaxis(x, d, 0) if d else x for x, d in zip(operands, dims, strict=True)]
         axes = tuple(None if dim is None else 0 for dim in dims)
-        results = self._bound(jax.vmap(self.body, axes), operands, self.held)
+        held = [
+            own if dim is None else own.batched() for own, dim in zip(self.held, dims, strict=True)
+        ]
+        results = self._bound(jax.vmap(self.body, axes), operands, held)
         return results, [0] * len(results)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
@@ -121,14 +124,16 @@ class Rounded(Linear):
     format: str
 
     def values(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        return [narrowed(on_host(widened(x), self.format), x.dtype) for x in operands]
+        return list(map(loaded_as(self.format), operands))
 
     def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return operands
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         values = _meshes.with_free_sharding(ctx, self.values)
-        return lower_in_place_of(ctx, args, Computed(MODELLED), lambda x: [x], values)
+        return lower_in_place_of(
+            ctx, args, Computed(MODELLED, stored_as=self.format), lambda x: [x], values
+        )
 
 
 class RoundedCotangent(Linear):
@@ -153,7 +158,7 @@ def called(priced: Priced, *operands: jax.Array) -> list[jax.Array]:
 
     op: Any = priced.price
     held = [Held(each.dtype) for each in op.operands]
-    pinned = dataclasses.replace(op, unset=tuple(name for name in op.unset if name in LAYOUT))
+    pinned = op.leaving_open(LAYOUT)
     body = Body.of(dataclasses.replace(priced, price=pinned).bind, *operands)
     (eqn,) = on_chip(body, held, Settings(op.device, values="chip")).closed.eqns
     bound: Rules = eqn.params["op"]

@@ -1,8 +1,6 @@
-"""What is known of each array before kernels are chosen: its format, and whether it is a weight.
+"""What is known of each array before kernels are chosen: its format, and whether it is a weight."""
 
-The second stage finds the same for itself, from the lowered program.
-"""
-
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +8,12 @@ from jax.extend.core import Literal
 
 from tessella._frozen import Frozen
 from tessella._jax_versions import scan_carries
-from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._tags import Located
 from tessella.core.graph._algebra import behind
 from tessella.core.graph._graph import Graph, GraphNode, Value
-from tessella.core.graph._passes import deciding_inputs, rests_on_a_guess
-from tessella.core.graph._vocabulary import COLLECTIVES, COPIES, ON_DATA, RESHAPES, SAME
+from tessella.core.graph._loading import mark_loaded
+from tessella.core.graph._vocabulary import COPIES, RESHAPES, SAME
 
 
 class Held(Frozen):
@@ -32,44 +29,28 @@ class Held(Frozen):
     """Whether it is random numbers that are still being shaped."""
     is_angle: bool = False
     """Whether it is a body's result of which only a sine is taken."""
+    order: tuple[int, ...] = ()
+    """The order in which its axes are stored, unless that is their own."""
+
+    def batched(self) -> "Held":
+        """Returns the same for a batch of such arrays, along a new first axis."""
+        order = (0, *(axis + 1 for axis in self.order)) if self.order else ()
+        return dataclasses.replace(self, order=order)
 
 
 UNKNOWN = Held()
 
 
-def mark_loaded(graph: Graph, given: Sequence[Held]) -> None:
-    """Marks the weights and the constants, with all that is made of them alone."""
+def mark_given(graph: Graph, given: Sequence[Held]) -> None:
+    """Marks a jaxpr's weights and constants, with all that is made of them alone."""
     for value, held in zip(graph.arguments, given, strict=True):
         value.is_weight, value.is_constant = held.is_weight, held.is_constant
         value.is_guessed = held.is_guessed
-    for value in graph.constants:
+        value.order = held.order if len(held.order) == len(value.shape) else ()
+    literals = (x for node in graph.nodes for x in node.inputs if isinstance(x.origin, Literal))
+    for value in (*graph.constants, *(x for x in literals if x.shape)):
         value.is_weight = True
-    for node in graph.nodes:
-        for value in (x for x in node.inputs if isinstance(x.origin, Literal) and x.shape):
-            value.is_weight = True
-        op = node.params.get("op")
-        op = getattr(op, "price", op)
-        is_fixed = all(x.is_weight or x.is_constant for x in deciding_inputs(node))
-        if is_fixed and (not isinstance(op, Op) or op.can_move) and not _runs_on_the_chip(node):
-            for value in node.outputs:
-                value.is_weight = any(x.is_weight for x in node.inputs)
-                value.is_guessed = any(x.is_guessed for x in node.inputs)
-                value.is_constant = not value.is_weight and node.name not in ON_DATA
-
-
-def unmark_returned(graph: Graph) -> None:
-    """Work on weights is the chip's if the call returns it."""
-    pending = list(graph.results)
-    while pending:
-        if (node := pending.pop().producer) and any(x.is_weight for x in node.outputs):
-            for value in node.outputs:
-                value.is_weight = False
-            pending += node.inputs
-
-
-def _runs_on_the_chip(node: GraphNode) -> bool:
-    is_flow = node.name in ("scan", "while", "cond", "shard_map")
-    return is_flow or node.name in COLLECTIVES or rests_on_a_guess(node)
+    mark_loaded(graph, enters_bodies=False)
 
 
 def format_after(node: GraphNode, formats: Mapping[Value, str | None]) -> str | None:

@@ -45,13 +45,13 @@ def followers(node: GraphNode, found: Subject) -> Iterator[tuple[GraphNode, Valu
     """Yields each node that alone reads the one before, once and whole, with what it reads.
 
     A kernel that takes these over rounds only its result. So they end before one that would
-    widen again what the function has rounded.
+    widen again what the function has rounded, or that has the values of another kernel.
     """
     dtypes = [behind_exactly(x, [], ("cast",)).dtype for x in node.inputs]
     y, taken = node.outputs[0], [node]
     while (after := found.only_reader(y)) and after.inputs.count(y) == len(after.outputs) == 1:
         (result,) = after.outputs
-        if result.size != y.size or "float" not in result.dtype:
+        if result.size != y.size or "float" not in result.dtype or after.bound is not node.bound:
             return
         if rounds(taken, result.dtype, *dtypes):
             return

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tessella._frozen import Frozen
-from tessella._integers import ceil_div
-from tessella.chips._description import PAGE, Device
-from tessella.core._tags import Located, Tag
-from tessella.core._tensor import Home, Tensor
+from tessella.chips._description import Device
+from tessella.core._tags import Computed, Tag
 
 if TYPE_CHECKING:
-    from tessella.core._op import Op
-
-
-class View(NamedTuple):
-    stored: Value
-    shape: tuple[int, ...]
-    """With 1 along the axes that it is broadcast over."""
+    from tessella.core._meaning import Meaning
+    from tessella.core._scope import Settings
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Value:
-    """What is known of where it lies, and of its contents, is kept on its `stored` value."""
+    """One array of a graph, with what is known of its contents."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -33,96 +27,65 @@ class Value:
     """Its variable or literal in a jaxpr, or its type in StableHLO."""
     producer: GraphNode | None = None
     is_constant: bool = False
+    """Whether it is made of numbers and positions alone."""
     scalar: float | None = None
-    """The number that it is everywhere."""
+    """The number that it is everywhere, if there is one."""
     data: Any = None
     """Its elements, if it is a constant that the function closes over."""
     is_weight: bool = False
-    """Then it is worked out when the model is loaded."""
+    """Whether it is worked out when the model is loaded."""
     is_guessed: bool = False
     """Whether it is made from weights that the caller did not name."""
-    location: Located = dataclasses.field(default_factory=Located)
-    is_placed: bool = False
-    """Then its location is the user's choice."""
-    matrix: Tensor | None = None
-    """As the kernel that makes it sees it."""
-
-    def __post_init__(self) -> None:
-        self.view = View(self, self.shape)
-
-    @property
-    def stored(self) -> Value:
-        value = self
-        while value.view.stored is not value:
-            value = value.view.stored
-        return value
+    order: tuple[int, ...] = ()
+    """The axis of the model's own array that each stored axis is. Empty if the two agree."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def tensor(self, shape: tuple[int, ...] | None = None) -> Tensor:
-        """As a kernel finds it."""
-        stored, shape = self.stored, self.view.shape if shape is None else shape
-        where = stored.location
-        seen = Tensor(shape, where.block_float or stored.dtype, None, where.in_banks)
-        return seen.at(stored.home_seen(where.home, seen))
 
-    def stored_shape(self) -> tuple[int, ...]:
-        """Its own, unless that is another matrix than the one which is stored."""
-        stored, seen = self.stored, Tensor(self.view.shape, self.dtype)
-        own = stored.matrix or Tensor(stored.view.shape, self.dtype)
-        if own.size == seen.size and own.columns != seen.columns:
-            return own.shape
-        return _folded(seen.shape)
+class Site(NamedTuple):
+    """Where in a lowered program an op is."""
 
-    def written_out(self) -> Tensor:
-        """With all its elements in DRAM, although it may be a broadcast."""
-        return self.tensor(_folded(self.shape)).at(None)
-
-    def home_seen(self, home: Home | None, seen: Tensor) -> Home | None:
-        """In a matrix of another width, its pages are somewhere on its cores."""
-        own = self.matrix or Tensor(self.shape, self.dtype)
-        return Home(home.cores) if home and own.columns != seen.columns else home
-
-
-def _folded(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A port would not leave a long vector one row."""
-    if len(shape) != 1 or shape[0] <= PAGE**2:
-        return shape
-    width = 1 << shape[0].bit_length() // 2
-    return ceil_div(shape[0], width), width
+    op: Any
+    callers: tuple[Any, ...]
+    """The calls that lead to it from the start of its body, outermost first."""
+    positions: tuple[int, ...]
+    """The place of each of those in its block, and then its own."""
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class GraphNode:
     name: str
-    """From `_vocabulary`, whichever importer made it."""
+    """A name from `_vocabulary`, whichever importer made the node."""
     inputs: list[Value]
     outputs: list[Value]
     params: Mapping[str, Any]
     regions: list[Graph]
     origin: Any
-    """Its equation or StableHLO op, which has its scope and its source line."""
-    settings: Any = None
-    """The `Settings` of the innermost `offload` around it."""
-    bound_as: Any = None
-    """Under `values="chip"`, the `Computed` tag of the nodes that one kernel's values replace."""
-    op: Op | None = None
-    """The kernel that was selected for it."""
-    launches: Sequence[Op] = ()
-    """That kernel's, with those that move arrays for it."""
-    can_move: bool = False
-    """Whether the op could, when it was selected."""
-    is_free: bool = False
-    """With no kernel, and not free, it is left to the host."""
+    """Its equation, or its `Site` in StableHLO. That has its scope and its source line."""
+    settings: Settings | None = None
+    """Those of the innermost `offload` around it. A jaxpr does not say."""
+    bound: Computed | None = None
+    """The kernel whose values the first stage gave it. The nodes of one kernel share the object."""
+    meaning: Meaning | None = None
+    """What it computes, unless its name and its parameters say that."""
+    order: tuple[int, ...] = ()
+    """The order of the model's axes in which it works. Empty for the model's own."""
 
     def __post_init__(self) -> None:
         for value in self.outputs:
             value.producer = self
 
+    @property
+    def scope(self) -> Settings:
+        """Its settings, for a node that is known to have some."""
+        if self.settings is None:
+            raise ValueError(f"the node {self.name} is in no offloaded function")
+        return self.settings
+
     def reads(self) -> Iterator[Value]:
-        """Its inputs, and all that its regions read, which in StableHLO may be from outside."""
+        """Yields its inputs, and all that its regions read, which in StableHLO may be outside."""
         yield from self.inputs
         for region in self.regions:
             yield from region.results
@@ -134,18 +97,10 @@ class GraphNode:
 class Graph:
     arguments: list[Value]
     nodes: list[GraphNode]
-    """One for each equation or op, in order, so they also fit a copy of the block."""
     results: list[Value]
     constants: list[Value] = dataclasses.field(default_factory=list)
     """The arrays that a jaxpr closes over."""
     origin: Any = None
-    footprint: Any = None
-    """The memory that it takes, once its kernels are chosen."""
-
-    def flat(self) -> Iterator[GraphNode]:
-        """With the nodes of each call in its place. They are joined up by `inline`."""
-        for node in self.nodes:
-            yield from node.regions[0].flat() if node.name == "call" else [node]
 
     def nested(self) -> Iterator[Graph]:
         """Itself, and every region at any depth."""
@@ -171,6 +126,14 @@ class Subject(Frozen, eq=False):
     def named(self, *names: str) -> Iterator[GraphNode]:
         return (node for node in self.nodes if node.name in names)
 
+    def place(self, node: GraphNode) -> int:
+        """Returns the node's place among them. A node from outside the region comes first."""
+        return self._places.get(node, -1)
+
+    @functools.cached_property
+    def _places(self) -> dict[GraphNode, int]:
+        return {node: place for place, node in enumerate(self.nodes)}
+
     def only_reader(self, value: Value) -> GraphNode | None:
         readers = set(self.readers[value])
         return readers.pop() if len(readers) == 1 else None
@@ -182,11 +145,15 @@ class Match(Frozen):
     last: GraphNode
     inputs: list[Value]
     inner: list[GraphNode]
-    """The others."""
+    """The nodes before the last."""
     price: Tag | None = None
-    """What they are priced as, if they keep their values."""
+    """The kernel that they are priced as, if they keep their values."""
     shown: Sequence[Value] = ()
     """Inner results that the kernel gives too, before the last node's."""
-    function: Any = None
-    """Otherwise, what computes it: `function(operands, device, keeps_inner)` gives the inner nodes'
-    results if they are kept, and then the last one's. Equal functions are traced once."""
+    substitute: Substitute | None = None
+    """What computes them, if they do not keep their values. Equal ones are traced once."""
+
+
+Substitute = Callable[[Sequence[Any], Device, bool], Sequence[Any]]
+"""Takes the operands, the device and whether the inner nodes' results are kept. It gives those if
+they are, and then the last node's."""

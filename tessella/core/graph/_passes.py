@@ -2,27 +2,14 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Value
+from tessella.core.graph._graph import GraphNode, Match, Readers, Value
+from tessella.core.graph._vocabulary import COMMUTATIVE
 
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "power": 1}
 _CONTRACTIONS = ("conv_general_dilated", "convolution", "ragged_dot", "ragged_dot_general")
-
-
-def inline(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
-    """Has each node read its inputs from where they are made, across calls."""
-    same = {} if same is None else same
-    for node in graph.nodes:
-        node.inputs = [same.get(each, each) for each in node.inputs]
-        if node.name == "call":
-            (callee,) = node.regions
-            same.update(zip(callee.arguments, node.inputs, strict=True))
-            same.update(zip(node.outputs, inline(callee, same).results, strict=True))
-        else:
-            node.regions = [inline(region, same) for region in node.regions]
-    graph.results = [same.get(each, each) for each in graph.results]
-    return graph
 
 
 def live_nodes(nodes: Iterable[GraphNode], results: Iterable[Value]) -> list[GraphNode]:
@@ -43,45 +30,58 @@ def readers_of(nodes: Iterable[GraphNode], results: Sequence[Value]) -> Readers:
     return readers
 
 
-def fullest(graph: Graph, kept: set[Value], size: Callable[[Value], int]) -> list[Value]:
-    """The temporaries that exist when they take the most room. Those that are `kept` are none."""
-    last_read = {value.stored: i for i, node in enumerate(graph.nodes) for value in node.inputs}
-    live: list[Value] = []
-    most: list[Value] = []
-    for i, node in enumerate(graph.nodes):
-        live += [value for value in node.outputs if value not in kept]
-        inside = (live + fullest(region, set(), size) for region in node.regions)
-        most = max([most, list(live), *inside], key=lambda values: sum(map(size, values)))
-        live = [value for value in live if last_read.get(value, i) > i]
-    return most
-
-
-def takes_one_layer(x: Value, after: tuple[int, ...]) -> bool:
-    """As a scan over layers does."""
-    return x.shape[1:] == after[1:] and after[:1] == (1,)
+def takes_one_layer(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+    """Returns whether a slice takes one layer of a stack, as a scan over layers does."""
+    return before[1:] == after[1:] and after[:1] == (1,)
 
 
 def deciding_inputs(node: GraphNode) -> list[Value]:
     """If these are weights, so are its results. A layer of a stack is one, whichever is taken."""
     is_layer = node.name == "dynamic_slice" and takes_one_layer(
-        node.inputs[0], node.outputs[0].shape
+        node.inputs[0].shape, node.outputs[0].shape
     )
     return node.inputs[:1] if is_layer else node.inputs
 
 
-def scaled_array(node: GraphNode) -> Value | None:
-    """b, if the node is a scalar times b."""
-    arrays = [each for each in node.inputs if math.prod(each.view.shape) != 1]
-    return arrays[0] if node.name == "mul" and len(arrays) == 1 else None
-
-
 def matrix_sizes(dot: GraphNode) -> tuple[int, int, int, int]:
-    """The batch, M, K and N of a `dot_general`."""
-    (contracted, _), (batched, _) = dot.params["dimension_numbers"]
-    left, right = (each.shape for each in dot.inputs)
+    """Returns the batch, M, K and N of a `dot_general`."""
+    return product_sizes(dot.params["dimension_numbers"], *(x.shape for x in dot.inputs))
+
+
+def product_sizes(
+    dimension_numbers: Any, left: Sequence[int], right: Sequence[int]
+) -> tuple[int, int, int, int]:
+    """Returns the batch, M, K and N of a `dot_general` of arrays with those shapes."""
+    (contracted, _), (batched, _) = dimension_numbers
     k, batch = (math.prod(left[axis] for axis in axes) for axes in (contracted, batched))
     m, n = (math.prod(shape) // max(batch * k, 1) for shape in (left, right))
     return batch, m, k, n
+
+
+def only_drops_axes(node: GraphNode) -> bool:
+    """Returns whether it reduces over a batch of one, as the gradient of a broadcast may.
+
+    A port launches a sum along rows, however short they are.
+    """
+    if node.name != "reduce" or len(node.outputs) > 1 or "by" not in node.params:
+        return False
+    shape = node.inputs[0].shape
+    return all(shape[axis] == 1 and axis < len(shape) - 1 for axis in node.params["axes"])
+
+
+def repeated_operand(node: GraphNode) -> Value | None:
+    """Returns x if the node gives it again, as `x * 1` and `x + 0` do."""
+    if len(node.inputs) != 2 or node.name not in _NEUTRAL:
+        return None
+    (a, b), (y,), neutral = node.inputs, node.outputs, _NEUTRAL[node.name]
+    x = (
+        a
+        if b.scalar == neutral
+        else b
+        if a.scalar == neutral and node.name in COMMUTATIVE
+        else None
+    )
+    return x if x and (x.shape, x.dtype) == (y.shape, y.dtype) else None
 
 
 def kernel_of(node: GraphNode) -> Any:

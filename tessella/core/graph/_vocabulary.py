@@ -45,6 +45,7 @@ COLLECTIVES = (
     *("pmax", "pmin"),
 )
 """The clock prices these itself, and never takes them for work that is done at loading."""
+COMMUTATIVE = ("add", "add_any", "mul")
 FUSED_ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 """Those that a matmul or a convolution can end with."""
 

@@ -15,11 +15,11 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._scope import Settings
 from tessella.core._tensor import Tensor, interleaved_l1, sharded_home
-from tessella.core.exact._chip import Chip, widened
+from tessella.core.exact._chip import OnChip, widened
 from tessella.llm import _attention
 from tessella.llm._attention import Places, Scoring
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._placing import Placing, launched, leaving_open
+from tessella.llm.port._placing import Placing, launched
 from tessella.ops.attention._op import CHUNKS, Attention
 from tessella.ops.attention._values import attended, products
 from tessella.ops.copy._op import Copy
@@ -106,8 +106,8 @@ class HeadKernels:
             fp32_accumulate=True,
             exp_approx_mode=False,
         )
-        op = leaving_open(with_context(op, self._context), *CHUNKS)
-        op = leaving_open(op.within(Settings(self._chip)))  # it keeps the compiler's chunks
+        op = dataclasses.replace(with_context(op, self._context), left_open=CHUNKS)
+        op = op.within(Settings(self._chip)).leaving_open(())  # it keeps the compiler's chunks
         fn = functools.partial(_attention.attend_in_pages, scoring)
         return launched(op, fn, q, pools, layer, places, *sinks, recipe=_PagedFlash(scoring))
 
@@ -141,7 +141,7 @@ class _PagedFlash(Frozen):
 
     scoring: Scoring
 
-    def __call__(self, chip: Chip, q: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, q: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
         scoring, (*pools, layer), places = self.scoring, others[:3], Places(*others[3:7])
         where, keys, values = _attention.read(pools, layer, places, 0, places.table.shape[1])
         queries = _attention.grouped(widened(q), keys.shape[2])

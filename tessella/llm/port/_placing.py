@@ -4,10 +4,9 @@ The compiler knows where each array is, and a kernel whose memory is open reads 
 works on plain arrays, and only says where a result goes and how a weight is loaded.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -21,7 +20,6 @@ from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._body import Body
 from tessella.core._located import Locate, location
 from tessella.core._priced import Priced
-from tessella.core._stock import StockOp
 from tessella.core._tags import Tag
 from tessella.core._tensor import Tensor, home_of
 from tessella.core.exact._chip import Recipe
@@ -31,8 +29,6 @@ RING = ts.CoreGrid(x=8, y=3)
 """On Galaxy, these cores get the prefetched weights and multiply by them."""
 _LARGEST_SHARE_OF_L1 = 8
 """An activation takes at most one part in so many."""
-
-_Stock = TypeVar("_Stock", bound=StockOp)
 
 
 class Placing(Frozen, kw_only=True):
@@ -98,11 +94,6 @@ class Placing(Frozen, kw_only=True):
 
 def _by_width(shape: Sequence[int], grid: ts.CoreGrid) -> MemoryConfig:
     return ts.create_sharded_memory_config(shape, grid, ts.ShardStrategy.WIDTH)
-
-
-def leaving_open(op: _Stock, *options: str) -> _Stock:
-    """Returns a copy of the op that leaves these options to the compiler, and no others."""
-    return dataclasses.replace(op, unset=options)
 
 
 def launched(

@@ -1,5 +1,6 @@
 """What the chip does with a step's logits. It is traced for its cycles alone."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,11 +10,12 @@ import numpy as np
 from tessella import planning
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.core._stock import Choice
 from tessella.core._tensor import Tensor
 from tessella.llm._prefill_plan import power_of_two
 from tessella.llm._step import gathered
 from tessella.llm.port._kernels import Port
-from tessella.llm.port._placing import launched, leaving_open
+from tessella.llm.port._placing import launched
 from tessella.ops.copy._op import Copy
 
 _WIDEST_SORT = 32768
@@ -41,7 +43,7 @@ def _in_rows(port: Port, logits: jax.Array) -> Any:
     x = Tensor(shape, logits.dtype.name)
     op = Copy(name="untilize", operands=(x,), result=x, device=port.chip)
     logits = placing.put(logits, placing.interleaved(logits.shape))
-    return launched(leaving_open(op, "memory"), lambda x: x, logits)
+    return launched(dataclasses.replace(op, left_open=(Choice.MEMORY,)), lambda x: x, logits)
 
 
 def _top_k(port: Port, logits: jax.Array) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """Attention as one kernel, which never stores its scores."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
@@ -9,28 +10,24 @@ import numpy as np
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
-from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._plans import timing
-from tessella.core._priced import Priced
 from tessella.core._scope import Settings
-from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor, Tiles, interleaved_l1
+from tessella.core._stock import Choice, StockOp
+from tessella.core._tensor import Tensor, interleaved_l1
 from tessella.core._ttnn_text import call, compute_options
-from tessella.core.exact._binding import Unfused
-from tessella.core.exact._chip import Recipe
-from tessella.core.graph._graph import GraphNode, Match, Subject, Value
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import repeat
 from tessella.errors import TileMemoryError
 from tessella.ops.attention import _masks, _tensix
-from tessella.ops.attention._matches import attentions
-from tessella.ops.attention._values import Matched, parts_of
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.heads._op import Heads
 from tessella.sim import _program as ir
 
-CHUNKS = ("q_chunk_size", "k_chunk_size")
+CHUNKS = (Choice.Q_CHUNK_SIZE, Choice.K_CHUNK_SIZE)
+_BACKWARD_CHUNKS = (Choice.BACKWARD_Q_CHUNK_SIZE, Choice.BACKWARD_K_CHUNK_SIZE)
+_ROWS_IN_L1 = 16
+"""Assumed: a chunk's page row is in L1 this often, over the kernel's double buffers."""
 _OFFLOAD_CHUNK, _TRIED_CHUNKS = 128, (64, 128, 256, 512)
 _IPU_KEYS = 128
 
@@ -41,7 +38,7 @@ class Attention(StockOp, kw_only=True):
     The heads are those of the whole batch. A backward kernel takes the result's cotangent first.
     """
 
-    kind, contracts = "attention", True
+    kind, contracts, has_heads = "attention", True, True
     is_causal: Annotated[bool, "is_causal"] = False
     offset: Annotated[int, "offset"] = 0
     """The position of the first query among the keys."""
@@ -60,37 +57,13 @@ class Attention(StockOp, kw_only=True):
     @classmethod
     def open(cls, device: Any, **fields: Any) -> Self:
         op = super().open(device, **fields)
-        return dataclasses.replace(op, unset=(*op.unset, *CHUNKS))
+        return dataclasses.replace(op, left_open=(*op.left_open, *CHUNKS))
 
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        bands = _masks.Bands()
-        for each in attentions(found, bands):
-            arrays = {"operands": each.operands, "result": each.result}
-            price = cls.open(found.device, name="attention", **arrays)._in_band(each.band)
-            yield Match(each.last, each.inputs, each.inner, price)
-        for node in found.named(cls.kind):
-            if isinstance(own := node.params.get("op"), Priced) and isinstance(own.price, cls):
-                yield from own.price._without_its_mask(node, bands)
-
-    def _in_band(self, band: _masks.Band | None) -> Self:
+    def in_band(self, band: _masks.Band | None) -> Self:
+        """Returns the kernel that skips what lies outside the band."""
         if band is None or band.offset >= self.k.shape[1]:
             return self
         return dataclasses.replace(self, is_causal=True, **band._asdict())
-
-    def _without_its_mask(self, node: GraphNode, bands: _masks.Bands) -> Iterator[Match]:
-        """For a call of the public function, if its mask turns out to be a band."""
-        if self.is_backward or self.mask is None or node.inputs[3].dtype != "bool":
-            return
-        mask, keys = node.inputs[3], self.k.shape[1]
-        maskings = [_masks.of_operand(mask)]
-        if self.is_causal:
-            maskings.append(_masks.CAUSAL)
-        is_shared = len(mask.shape) > 1 and mask.size == math.prod(mask.shape[-2:])
-        band = bands.left_by(maskings, self.q.shape[1], keys) if is_shared else None
-        if band:
-            price = self.relocated(self.operands[:3], self.results)
-            yield Match(node, node.inputs[:3], [], price._in_band(band))
 
     @property
     def _inputs(self) -> tuple[Tensor, ...]:
@@ -139,22 +112,19 @@ class Attention(StockOp, kw_only=True):
     def within(self, settings: Settings) -> Self:
         """Wide heads take smaller chunks, so that they fit."""
         widest = max(self.k.page_bytes * self.k.columns, self.q.page_bytes * self.q.columns)
-        pages = max(min(_OFFLOAD_CHUNK // PAGE, self.device._usable_memory // 16 // widest), 1)
-        sizes: Any = {name: pages * PAGE for name in self.unset if name in CHUNKS}
+        pages = max(
+            min(_OFFLOAD_CHUNK // PAGE, self.device._usable_memory // _ROWS_IN_L1 // widest), 1
+        )
+        sizes: Any = {name: pages * PAGE for name in self.left_open if name in CHUNKS}
         op = dataclasses.replace(super().within(settings), **sizes)
         plans = sizes and settings.optimize and self.device.family == "tensix" and not op.is_empty
         return min(op._with_even_chunks(), key=_cycles) if plans else op
 
     def pinned(self) -> Self:
         """The backward kernel's chunks change no bit here, and may have to be smaller."""
-        op, later = (
-            super().pinned(),
-            (name for name in CHUNKS if {name, _later(name)} & {*self.unset}),
-        )
-        return dataclasses.replace(op, unset=(*op.unset, *map(_later, later)))
-
-    def recipe(self, body: Body) -> Recipe:
-        return Matched(body) if not self.is_backward and parts_of(body) else Unfused(body)
+        op, pairs = super().pinned(), zip(CHUNKS, _BACKWARD_CHUNKS, strict=True)
+        later = (pair[1] for pair in pairs if not set(pair).isdisjoint(self.left_open))
+        return dataclasses.replace(op, left_open=(*op.left_open, *later))
 
     @property
     def is_like_ttsims(self) -> bool:
@@ -165,7 +135,7 @@ class Attention(StockOp, kw_only=True):
 
     def _with_even_chunks(self) -> Iterator[Self]:
         def sizes(name: str, tokens: int, wanted: Sequence[int]) -> set[int]:
-            if name not in self.unset:
+            if name not in self.left_open:
                 return {getattr(self, name)}
             pages = ceil_div(tokens, PAGE)
             return {ceil_div(pages, ceil_div(tokens, most)) * PAGE for most in wanted}
@@ -177,11 +147,12 @@ class Attention(StockOp, kw_only=True):
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         op = None if self.is_backward else self.differentiated(varied[: len(self.operands)])
-        opened = (name for name in CHUNKS if _later(name) in self.unset)
-        return op and dataclasses.replace(op, unset=(*op.unset, *opened))
+        pairs = zip(CHUNKS, _BACKWARD_CHUNKS, strict=True)
+        opened = (choice for choice, later in pairs if later in self.left_open)
+        return op and dataclasses.replace(op, left_open=(*op.left_open, *opened))
 
     def expanded(self) -> Sequence[Op]:
-        """Masks are added up first. Heads are taken apart into the kind of memory they were in."""
+        """Masks are added up first."""
         if further := self._inputs[4:]:
             mask = self._inputs[3]
             sums = (
@@ -189,27 +160,28 @@ class Attention(StockOp, kw_only=True):
                 for each in further
             )
             return [*sums, *self.relocated(self.operands[: -len(further)], self.results).expanded()]
+        return [each for each in self.with_heads() if each]
+
+    def with_heads(self) -> tuple[Heads | None, Self, Heads | None]:
+        """Returns the kernel that takes heads apart, the attention alone, and the one that joins.
+
+        Heads are taken apart into the kind of memory that they were in.
+        """
         if self.device.family == "ipu" or not (any(self.splits) or self.joins):
-            return [self]
+            return None, self, None
 
         def interleaved(tensor: Tensor) -> Tensor:
             return tensor.at(tensor.home and interleaved_l1(self.device))
 
-        given = list(zip(self.operands, (*self.splits, False, False), strict=False))
+        given = list(itertools.zip_longest(self.operands, self.splits))
         joined = [x for x, splits in given if splits]
         result = interleaved(self.result) if self.joins else self.result
         own = dataclasses.replace(self, splits=(), joins=False, sequences=1, result=result)
         own = own.relocated([interleaved(x) if splits else x for x, splits in given], own.results)
-        before = Heads.around(
-            self, "create_heads", joined, list(map(interleaved, joined)), self.sequences
-        )
-        after = Heads.around(
-            self, "concat_heads", [result] * self.joins, [self.result], self.sequences
-        )
-        return [*before, own, *after]
-
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
-        return None
+        apart = list(map(interleaved, joined))
+        before = Heads.beside(self, "create_heads", joined, apart) if joined else None
+        after = Heads.beside(self, "concat_heads", [result], [self.result]) if self.joins else None
+        return before, own, after
 
     def tensix(self) -> list[ir.Program]:
         """Backward, one pass makes the queries' gradient, and one those of the keys and values."""
@@ -242,6 +214,9 @@ class Attention(StockOp, kw_only=True):
             workers, working, [ir.Loop("block", ceil_div(blocks, workers), block)]
         )
 
+    def blocks(self) -> Sequence[str]:
+        return [f"{name}={getattr(self, name)}" for name in CHUNKS]
+
     def config(self) -> dict[str, str]:
         if self.device.family == "ipu":
             return {}
@@ -258,10 +233,6 @@ class Attention(StockOp, kw_only=True):
         }
         own |= {"sliding_window_size": str(self.window)} if self.window else {}
         return super().config() | own | compute_options(self.math_fidelity, self.fp32_accumulate)
-
-
-def _later(name: str) -> str:
-    return f"backward {name}"
 
 
 def _cycles(op: Attention) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tessella._frozen import Frozen
 from tessella.core._body import Body
-from tessella.core.exact._chip import Chip, on_host, widened
+from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.exact._products import ALU
 from tessella.core.graph._algebra import VIEWS, arrays, behind, is_scaling
 from tessella.core.graph._graph import GraphNode, Value
@@ -27,7 +27,7 @@ from tessella.ops.softmax._values import Arrays, hidden_by, logits_of, masked, p
 _SCALINGS = ("mul", "div")
 
 
-def products(chip: Chip, a: jax.Array, b: jax.Array) -> Any:
+def products(chip: OnChip, a: jax.Array, b: jax.Array) -> Any:
     """Of [batch, M, K] by [batch, K, N], as the kernel keeps it."""
     if not chip.is_ipu:
         return packed(ALU, chip.compute.dot(a, b), "bfloat16")
@@ -36,7 +36,7 @@ def products(chip: Chip, a: jax.Array, b: jax.Array) -> Any:
     return amp_products(ALU, a, b, operands=dtype, partials=partials)
 
 
-def attended(chip: Chip, scores: jax.Array, v: jax.Array, scale: float) -> jax.Array:
+def attended(chip: OnChip, scores: jax.Array, v: jax.Array, scale: float) -> jax.Array:
     """Of [batch, queries, keys], with -inf where hidden. A row that sees nothing gives zeros."""
     op, sees = chip.op, (scores != -np.inf).any(-1, keepdims=True)
     if chip.is_ipu:
@@ -59,7 +59,7 @@ class ByHeads(Frozen):
     is_causal: bool
     scale: float
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         (*batch, queries, heads, _), keys = operands[0].shape, operands[1].shape[-3]
         q, k, v = (chip.loaded(i, x).swapaxes(-2, -3) for i, x in enumerate(operands[:3]))
         k, v = (jnp.repeat(x, heads // x.shape[-3], -3) for x in (k, v))
@@ -116,7 +116,7 @@ class Matched(Frozen):
 
     body: Body
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         (graph, _), parts = read(self.body), parts_of(self.body)
         if parts is None:
             raise ValueError("the body is no plain attention")

@@ -11,7 +11,7 @@ from jax import lax
 from tessella._integers import ceil_div
 from tessella.chips._description import Device
 from tessella.core import _meshes
-from tessella.core._op import Op
+from tessella.core._op import PrimitiveOp
 from tessella.core._primitive import Linear
 from tessella.core._tensor import Home, Tensor
 from tessella.errors import UnsupportedError
@@ -21,7 +21,7 @@ from tessella.sim._program import Program
 _TRANSPOSES: dict[Kind, Kind] = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 
-class Collective(Op, Linear):
+class Collective(PrimitiveOp, Linear):
     """One chip's part in a collective over a line or a ring of `chips`."""
 
     kind, only_moves, joins_chips = "collective", True, True

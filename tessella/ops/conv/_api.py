@@ -19,7 +19,6 @@ from tessella.errors import _ArgumentError
 from tessella.ops.conv._op import Conv
 from tessella.ops.conv._values import Convolution
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.matmul._epilogue import Epilogue
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,11 +90,11 @@ def conv2d(
         "bias": (1, call.arrays["w"].shape[-1])
     }
     traced = jax.make_jaxpr(values)(call.arrays["x"], call.arrays["w"])
-    convolution, biases = traced.eqns[-1], (("add", 2, ()),) * (bias is not None)
+    convolution = traced.eqns[-1]
     return call.bound(
         Conv,
         values,
-        lambda _: Convolution.of(convolution, Epilogue(biases)),
+        lambda _: Convolution.of(convolution.params),
         shapes,
         convolution.outvars[0].aval.shape,
         {

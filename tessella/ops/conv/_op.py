@@ -8,77 +8,29 @@ from typing import Annotated, Any, Self
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
-from tessella.core._stock import StockOp
-from tessella.core._tensor import Home
+from tessella.core._tensor import Home, Tensor
 from tessella.core._ttnn_text import call, compute_options
-from tessella.core.graph._graph import GraphNode, Match, Subject
 from tessella.core.programs._vertices import Spread
 from tessella.ops.conv import _tensix
-from tessella.ops.conv._values import Convolution
 from tessella.ops.conv._windows import Windowed
 from tessella.ops.copy._op import Copy
 from tessella.ops.matmul import _ipu
-from tessella.ops.matmul._epilogue import Chain
 from tessella.ops.matmul._op import Matmul
 from tessella.sim._program import Program
 
 _MOST_TAPS = 1024
+"""Assumed: a port would unfold a larger window into a matmul's rows."""
 
 
 class Conv(Windowed, kw_only=True):
-    kind, computes, contracts = "conv2d", ("convolution",), True
-    computes_exactly, has_weights = ("conv_general_dilated",), True
+    kind, contracts, has_weights = "conv2d", True, True
     groups: Annotated[int, "groups"] = 1
     sums_images: Annotated[bool, "sums_images"] = False
-    """As the gradient of a kernel does, whose channels are the images."""
+    """Whether it sums over the images, as the gradient of a kernel does."""
     act_block_h: Annotated[int | None, "act_block_h"] = None
     """In pages. None is the tallest that fits."""
     act_double_buffer: Annotated[bool, "act_double_buffer"] = False
     weights_double_buffer: Annotated[bool, "weights_double_buffer"] = False
-
-    @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
-        """One axis is a row, and of three the first is more images and more kernel rows."""
-        params, (x, w), (y,) = node.params, node.inputs, node.outputs
-        given = zip((x, w, y), params["dimension_numbers"], strict=True)
-        (batch, _, *size), (_, depth, *kernel), (images, width, *made) = (
-            [value.shape[axis] for axis in axes] for value, axes in given
-        )
-        # A transposed convolution works on its input with the zeros put in.
-        size = [(n - 1) * gap + 1 for n, gap in zip(size, params["lhs_dilation"], strict=True)]
-        groups = params["feature_group_count"]
-
-        def plane(sizes: Sequence[int]) -> tuple[int, int]:
-            return math.prod(sizes[:-1]), math.prod(sizes[-1:])
-
-        def last_two(steps: Sequence[int]) -> Any:
-            return (1, 1, *steps)[-2:]
-
-        operands = (
-            x.tensor((batch, *plane(size), depth * groups)),
-            w.tensor((*plane(kernel), depth, width)),
-        )
-        op = cls.open(
-            node.settings.device,
-            name="conv2d",
-            operands=operands,
-            result=y.tensor((images, *plane(made), width)),
-            kernel=plane(kernel),
-            stride=last_two(params["window_strides"]),
-            dilation=last_two(params["rhs_dilation"]),
-            groups=groups,
-            sums_images=params["dimension_numbers"][0][1] == 0,
-        )
-        return op.as_matmul() if op.is_pointwise else op
-
-    @classmethod
-    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
-        if not all("float" in each.dtype for each in node.inputs) or not (op := cls.select(node)):
-            return None
-        shape, channels = node.outputs[0].shape, node.params["dimension_numbers"][2][1]
-        chain = Chain(op, (node,), tuple(node.inputs), math.prod(shape[channels + 1 :]))
-        chain = chain.longest(found)
-        return chain.match(Convolution.of(node.origin, chain.epilogue))
 
     @property
     def is_pointwise(self) -> bool:
@@ -119,7 +71,7 @@ class Conv(Windowed, kw_only=True):
         }
         if not (self.is_pointwise or self._unfolds):  # a block is a row of the kernel
             fields["in0_block_w"] = ceil_div(k // self.kernel[0], PAGE)
-        return self.launching(Matmul, name="matmul", unset=self.unset, **fields)
+        return self.launching(Matmul, name="matmul", left_open=self.left_open, **fields)
 
     def expanded(self) -> Sequence[Op]:
         if (
@@ -136,6 +88,14 @@ class Conv(Windowed, kw_only=True):
             Copy, name="tilize", operands=(rows.at(self.operands[0].home),), result=rows
         )
         return [unfold, product.relocated([rows, *product.operands[1:]], product.results)]
+
+    def in_memory(self) -> Sequence[Tensor]:
+        """On Tensix, ttnn expands the weights of groups to those of one dense convolution."""
+        x, weights, *bias = self.operands
+        if self.device.family == "ipu" or self.is_elementwise or self._unfolds:
+            return self.operands
+        *window, _, width = weights.shape
+        return [x, dataclasses.replace(weights, shape=(*window, x.shape[-1], width)), *bias]
 
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
         return iter(()) if self._unfolds else super().sharded(homes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,50 +13,47 @@ from jax import lax
 
 from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.core.exact._chip import Chip, widened
-from tessella.ops.matmul._epilogue import Epilogue
+from tessella.core.exact._chip import OnChip
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._values import blocking, product
 
 _PARAMETERS = (
-    *("dimension_numbers", "window_strides", "padding", "lhs_dilation", "rhs_dilation"),
+    *("window_strides", "padding", "lhs_dilation", "rhs_dilation"),
     *("feature_group_count", "batch_group_count"),
 )
 
 
-class Convolution(Frozen):
-    """The recipe for a `conv_general_dilated`, with its parameters, and what follows it."""
+def window_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of a convolution's parameters that do not depend on the order of its axes."""
+    return {name: params[name] for name in _PARAMETERS}
 
-    axes: Any
-    strides: Any
-    padding: Any
-    input_dilation: Any
-    dilation: Any
+
+class Convolution(Frozen):
+    """The recipe for images and a kernel that have their channels last, and perhaps a bias."""
+
+    strides: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    input_dilation: tuple[int, ...]
+    dilation: tuple[int, ...]
     channel_groups: int
     image_groups: int
-    epilogue: Epilogue
 
     @classmethod
-    def of(cls, eqn: Any, epilogue: Epilogue) -> Self:
-        return cls(*(eqn.params[name] for name in _PARAMETERS), epilogue)  # type: ignore[call-arg]
+    def of(cls, params: Mapping[str, Any]) -> Self:
+        return cls(*window_params(params).values())
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
-        (images, channels, *plane), (outputs, inputs, *window), order = self.axes
-        x = chip.loaded(0, operands[0].transpose(images, *plane, channels))
-        w = widened(operands[1]).transpose(*window, inputs, outputs)
-        w, bias = self.epilogue.folded(chip, w, operands)
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+        x, w, *biases = (chip.loaded(*each) for each in enumerate(operands))
         groups, rows = self.channel_groups * self.image_groups, self._windows(x, w.shape[:-2])
         w = w.reshape(-1, groups, w.shape[-1] // groups).swapaxes(0, 1)
-        if bias is not None and bias.size > 1:
-            bias = bias.reshape(groups, 1, -1)
+        bias = biases[0].reshape(groups, 1, -1) if biases else None
         op = chip.op if isinstance(chip.op, Matmul) else chip.op.as_matmul()
         blocks = blocking(op, is_batched=False)
         packs_later = groups > 1 and blocks.result in BLOCK_FLOATS  # a block spans groups
         blocks = dataclasses.replace(blocks, result="bfloat16") if packs_later else blocks
         y = product(chip, blocks, rows.reshape(groups, -1, w.shape[1]), w, bias)
         y = y.swapaxes(0, 1).reshape(*rows.shape[1 : x.ndim], -1)
-        y = jnp.moveaxis(chip.packed(y) if packs_later else y, -1, 1)
-        return [self.epilogue.viewed(y.transpose(np.argsort(order)))]
+        return [chip.packed(y) if packs_later else y]
 
     def _windows(self, x: jax.Array, window: tuple[int, ...]) -> jax.Array:
         """[groups, images, *pixels, *window, a group's channels]."""

@@ -17,8 +17,7 @@ from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._plans import plan, timing
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Home, Tensor, Tiles, usual_shardings
-from tessella.core.graph._graph import GraphNode, Value
+from tessella.core._tensor import Home, Tensor, usual_shardings
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
 from tessella.ops.reshard._op import Reshard
@@ -48,9 +47,6 @@ class Windowed(StockOp, kw_only=True):
         if self.is_haloed:
             return [self.kernel_program()]
         return [program for each in self.expanded() for program in each.programs()]
-
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
-        return None
 
     # One core's share, once the input is sharded
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._conversions import converted
-from tessella.core.exact._chip import Chip
+from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.exact._products import ALU
 from tessella.core.programs._products import activation_of
 from tessella.numerics import _functions
@@ -20,7 +20,7 @@ BINARY = ("add", "sub", "mul", "div")
 UNARY = (*TABULATED, "relu", "relu6")
 
 
-def elementwise(chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+def elementwise(chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
     op, (x, *others) = chip.op, [chip.loaded(*each) for each in enumerate(operands)]
     if op.name == "cast":
         is_typecast = chip.result_format == "bfloat16" and not chip.is_ipu
@@ -31,19 +31,29 @@ def elementwise(chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
         ]
     if op.name in UNARY:
         return [chip.stored(_unary(chip, op.name, x))]
-    x, y = _unary(chip, op.activation, x) if op.activation else x, (*others, x)[0]
+    is_gate = op.activation and op.name == "mul"
+    x, y = _unary(chip, op.activation, x) if is_gate else x, (*others, x)[0]
     formats = {each.dtype for each in (*op.operands, *op.results)}
     is_narrow = not chip.is_ipu and not formats.isdisjoint(NARROW)
     compute = chip.compute.with_unit(phases=4, fp32_accumulate=chip.result_format not in NARROW)
     if op.name in ("add", "sub"):
         y = -y if op.name == "sub" else y
-        return [chip.packed(compute.add(x, y)) if is_narrow else chip.stored(ALU.add(x, y))]
+        total = compute.add(x, y) if is_narrow else ALU.add(x, y)
+        total = activated_exactly(ALU, op.activation, total)
+        return [chip.packed(total) if is_narrow else chip.stored(total)]
     if op.name == "mul" and op.approximate and is_narrow:
         return [chip.packed(compute.multiply(x, y))]
     return [chip.stored(ALU.mul(x, y) if op.name == "mul" else ALU.flush(x / y))]
 
 
-def _unary(chip: Chip, name: str, x: jax.Array) -> jax.Array:
+def scaled_add(chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    """Returns a + scale * b on an IPU, which rounds the product too."""
+    a, b = (chip.loaded(*each) for each in enumerate(operands[:2]))
+    scale = on_host(widened(operands[2]), chip.result_format)
+    return [chip.stored(ALU.add(a, chip.stored(ALU.mul(scale, b))))]
+
+
+def _unary(chip: OnChip, name: str, x: jax.Array) -> jax.Array:
     name, is_narrow = activation_of(chip.op, name), chip.op.operands[0].dtype in NARROW
     y: jax.Array
     if name in TABULATED and is_narrow and not chip.is_ipu:

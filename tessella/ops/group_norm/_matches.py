@@ -45,6 +45,7 @@ class Found(NamedTuple):
     inner: list[GraphNode]
     examples: int
     groups: int
+    eps: float
 
 
 def group_norms(found: Subject) -> Iterator[Found]:
@@ -62,7 +63,9 @@ def group_norms(found: Subject) -> Iterator[Found]:
                 examples = 1 if mixes_examples else x.shape[0]
                 statistics = x.size // math.prod(size for size, _ in runs)
                 inner = cone(y.producer, [x], known)
-                yield Found(x, y.producer, inner, examples, max(statistics // examples, 1))
+                symbols = (symbol for monomial, _ in function.form for symbol, _ in monomial)
+                eps = next(each.eps for each in symbols if isinstance(each, _Deviation))
+                yield Found(x, y.producer, inner, examples, max(statistics // examples, 1), eps)
 
 
 def _sum(terms: Iterable[tuple[_Monomial, float]]) -> _Polynomial:

@@ -1,19 +1,18 @@
 """ttnn's GroupNorm. A core masks out one group at a time, and the cores share its statistics."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated, Self
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor, Tiles, interleaved_l1, usual_shardings
-from tessella.core.graph._graph import GraphNode, Match, Subject, Value
+from tessella.core._tensor import Tensor, interleaved_l1, usual_shardings
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
-from tessella.ops.group_norm._matches import group_norms
 from tessella.sim import _program as ir
 
 _SWEEPS = (
@@ -24,24 +23,27 @@ _SWEEPS = (
 
 
 class GroupNorm(StockOp, kw_only=True):
-    """Of [examples, positions, channels]."""
+    """Its arrays are [examples, positions, channels]."""
 
     kind = "group_norm"
     groups: Annotated[int, "groups"]
 
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        for x, last, inner, examples, groups in group_norms(found):
-            shape = examples, x.size // (examples * x.shape[-1]), x.shape[-1]
-            operand, result = (Tensor(shape, each.dtype) for each in (x, *last.outputs))
-            fields = {"groups": groups, "operands": (operand,), "result": result}
-            yield Match(last, [x], inner, cls.open(found.device, name=cls.kind, **fields))
+    def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+        """It takes the examples first and the channels last."""
+        return self.can_move and order[0] == 0
+
+    def in_order(self, order: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> Self:
+        def by_channels(x: Tensor) -> Tensor:
+            examples, channels = x.shape[0], shapes[0][-1]
+            return dataclasses.replace(
+                x, shape=(examples, x.size // (examples * channels), channels)
+            )
+
+        operands, results = (list(map(by_channels, each)) for each in (self.operands, self.results))
+        return self.relocated(operands, results)
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         return None if self.is_backward else self.differentiated([any(varied)])
-
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
-        return None
 
     def tensix(self) -> list[ir.Program]:
         x, examples = self.operands[0], self.result.shape[0]

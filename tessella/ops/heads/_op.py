@@ -1,19 +1,21 @@
 """Between a row for each token, with its heads side by side, and a matrix for each head."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Self
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor, Tiles, interleaved_l1
-from tessella.core.graph._graph import GraphNode, Match, Subject, Value
+from tessella.core._tensor import Tensor, interleaved_l1
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import ring
 from tessella.sim import _program as ir
+
+if TYPE_CHECKING:
+    from tessella.ops.attention._op import Attention
 
 _FACE_WIDTH = PAGE // 2
 
@@ -26,49 +28,22 @@ class Heads(StockOp, kw_only=True):
     """Among which the heads are divided. Each core takes a page row of tokens from one."""
 
     @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        """A transpose of tokens and heads, beside the reshape that splits or joins the heads."""
-        for node in found.named("transpose") if found.is_lowered else ():
-            (x,), (y,), rank = node.inputs, node.outputs, len(node.outputs[0].shape)
-            if node.params["permutation"] != (*range(rank - 3), rank - 2, rank - 3, rank - 1):
-                continue
-            before, after = x.producer, found.only_reader(y)
-            if before and before.name == "reshape" and _joins(x, before.inputs[0]):
-                yield cls._match("create_heads", y, Match(node, before.inputs, [before]), found)
-            elif after and after.name == "reshape" and _joins(y, after.outputs[0]):
-                yield cls._match("concat_heads", x, Match(after, [x], [node]), found)
-
-    @classmethod
-    def _match(cls, name: str, apart: Value, match: Match, found: Subject) -> Match:
-        heads, tokens, width = apart.shape[-3:]
-        count = apart.size // max(tokens * width, 1)
-        tensor = Tensor((count, tokens, width), apart.dtype)
-        fields = {"operands": (tensor,), "result": tensor, "sequences": count // max(heads, 1)}
-        return dataclasses.replace(match, price=cls.open(found.device, name=name, **fields))
-
-    @classmethod
-    def around(
-        cls, op: StockOp, name: str, operands: Sequence[Tensor], results: Sequence[Tensor], n: int
-    ) -> list[Self]:
-        """One launch for all of those arrays, if there are any. They hold `n` sequences."""
-        if not operands:
-            return []
-        own = op.launching(cls, name=name, operands=(), result=results[0], sequences=n)
-        return [own.relocated(operands, results)]
-
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
-        return None
+    def beside(
+        cls,
+        attention: "Attention",
+        name: str,
+        operands: Sequence[Tensor],
+        results: Sequence[Tensor],
+    ) -> Self:
+        """Returns one launch for all of those arrays, with the options of their attention."""
+        fields = {"operands": (), "result": results[0], "sequences": attention.sequences}
+        return attention.launching(cls, name=name, **fields).relocated(operands, results)
 
     def tensix(self) -> list[ir.Program]:
         return [_by_rows(self) if self.result.shape[1] == 1 else _by_pages(self)]
 
     def ipu_spread(self) -> vertices.Spread:
         return vertices.spread_moved(self)
-
-
-def _joins(apart: Value, joined: Value) -> bool:
-    heads, width = apart.shape[-2:]
-    return heads > 1 and joined.shape[-1:] == (heads * width,)
 
 
 def _by_pages(op: Heads) -> ir.Program:

@@ -9,6 +9,7 @@ from tessella._integers import ceil_div, checked_integer
 from tessella.arrays._cores import CoreCoord, CoreGrid
 from tessella.chips._description import Device
 from tessella.core._arguments import checked_flag
+from tessella.core._stock import Choice
 from tessella.core._ttnn_text import call
 from tessella.core.programs._products import subblock
 from tessella.errors import UnsupportedError, _ArgumentError
@@ -130,8 +131,8 @@ def configured(op: Matmul, config: ProgramConfig) -> Matmul:
     if sub and sub[0] * sub[1] > (most := 4 if op.fp32_accumulate else 8):
         raise _ArgumentError(f"a subblock of {sub[0]}x{sub[1]} is over {most} pages; lessen it")
     split = Split(min(own_m, m), min(own_n, n), kernel, sub, block)
-    unset = tuple(name for name in op.unset if name != "max_cores")
-    return dataclasses.replace(op, split=split, max_cores=x * y, unset=unset)
+    fixed = op.leaving_open(set(Choice) - {Choice.MAX_CORES})
+    return dataclasses.replace(fixed, split=split, max_cores=x * y)
 
 
 def checked_readers(readers: Any, chip: Device) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from tessella.chips._description import PAGE
 from tessella.core._interpreting import called_back, check_size, paged, unpaged
 from tessella.core._plans import plan, timing
-from tessella.core.exact._chip import Chip
+from tessella.core.exact._chip import OnChip
 from tessella.numerics._alu import NumpyAlu
 from tessella.numerics.tensix._compute import Compute
 from tessella.ops.matmul._op import Matmul
@@ -31,7 +31,7 @@ class Interpreted(Broadcasting):
     member: Matmul
     """As it was called, before any `vmap`."""
 
-    def product(self, chip: Chip, *matrices: jax.Array) -> jax.Array:
+    def product(self, chip: OnChip, *matrices: jax.Array) -> jax.Array:
         (batch, m, k), n = matrices[0].shape, matrices[1].shape[2]
         check_size(op := chip.op.for_member(self.member), batch * m * k * n, "products")
         compute = Compute(NumpyAlu(), chip.compute.unit)

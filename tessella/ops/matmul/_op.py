@@ -7,87 +7,28 @@ from typing import Annotated, Any, Self
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home, Tensor, Tiles, sharded_home, usual_shardings
 from tessella.core._ttnn_text import compute_options
-from tessella.core.exact._chip import Recipe
-from tessella.core.graph._graph import GraphNode, Match, Subject, Value
-from tessella.core.graph._passes import matrix_sizes
 from tessella.core.programs._building import Code
 from tessella.core.programs._vertices import Spread
-from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._configs import described
-from tessella.ops.matmul._matches import contraction, termwise
-from tessella.ops.matmul._ragged import Ragged
 from tessella.ops.matmul._splits import Split, k_block, planned_k_block, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
-from tessella.ops.reduce._op import Reduce
 from tessella.sim import _program as ir
 
 
 class Matmul(StockOp, kw_only=True):
-    kind, computes, contracts = "matmul", ("dot_general",), True
-    computes_exactly, has_weights = computes, True
+    kind, contracts, has_weights, shard_rank = "matmul", True, True, 2
     split: Annotated[Split | None, "split"] = None
     splits_as_ttnn: Annotated[bool, "splits_as_ttnn"] = False
     """Without a `split`, whether it takes ttnn's default or the fastest of a few."""
     in0_block_w: Annotated[int | None, "in0_block_w"] = None
     dram_readers: Annotated[int, "dram_readers"] = 1
     """The cores that share each bank of DRAM-sharded weights."""
-
-    @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
-        """Weights go on the right. Without a sum, or with one result each, it is no matmul."""
-        (a, b), (batch, m, k, n), (result,) = node.inputs, matrix_sizes(node), node.outputs
-        is_on_tiles = a.stored.location.tiles or b.stored.location.tiles
-        if k == 1 and not is_on_tiles:
-            shapes = (each.shape if each.size == result.size else None for each in (a, b))
-            own = [(batch, m, 1), (batch, 1, n)]
-            operands = tuple(x.tensor(s or o) for x, s, o in zip((a, b), shapes, own, strict=True))
-            return Elementwise.select(node, name="mul", operands=operands)
-        if m == n == 1 and not is_on_tiles:
-            return Reduce.of_products(node, (batch, k) if batch > 1 else (k,))
-        if a.stored.is_weight and not b.stored.is_weight:
-            (a, b), (m, n) = (b, a), (n, m)
-            node.inputs = [a, b]
-        # A batch that shares its matrix is more rows, however that is spelled.
-        if batch > 1 and b.stored.size <= k * n:
-            batch, m = 1, batch * m
-        operands = a.tensor((batch, m, k)), b.tensor((batch, k, n))
-        tensor = result.tensor((batch, m, n))
-        return super().select(node, name="matmul", operands=operands, result=tensor)
-
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        """The rows of a `ragged_dot` are taken to be dealt evenly to its matrices."""
-        for node in found.named("ragged_dot", "ragged_dot_general"):
-            (a, b, _), (result,) = node.inputs[:3], node.outputs
-            if len(a.shape) == len(result.shape) == 2 and len(b.shape) == 3 and result.size:
-                (rows, k), n = a.shape, result.shape[1]
-                groups = min(b.shape[0], rows)
-                m = ceil_div(rows, groups)
-                operands = Tensor((groups, m, k), a.dtype), Tensor((groups, k, n), b.dtype)
-                made = Tensor((groups, m, n), result.dtype)
-                price = cls.open(found.device, name="ragged_dot", operands=operands, result=made)
-                yield Match(node, [a, b], [], price)
-
-    @classmethod
-    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
-        are_floats = all("float" in each.dtype for each in node.inputs)
-        op = cls.select(node)
-        if not are_floats:
-            return Match(node, node.inputs, [], op)
-        if isinstance(op, cls):
-            return contraction(node, op, found)
-        return termwise(node, op) if op else None
-
-    def recipe(self, body: Body) -> Recipe | None:
-        is_ragged = self.name == "ragged_dot" and not self.is_backward
-        return Ragged() if is_ragged and Ragged.fits(body) else None
 
     def within(self, settings: Settings) -> Self:
         op, is_open = super().within(settings), not (self.in0_block_w or self.splits_as_ttnn)
@@ -98,9 +39,12 @@ class Matmul(StockOp, kw_only=True):
         depth = k_block(self) if self.device.family == "tensix" else None
         return dataclasses.replace(super().pinned(), in0_block_w=depth)
 
+    def settled_as(self, kernel: Self) -> Self:
+        return dataclasses.replace(super().settled_as(kernel), in0_block_w=kernel.in0_block_w)
+
     @property
     def takes_batched_kernel(self) -> bool:
-        """Where that changes a bit."""
+        """Whether it has the bits of the batched kernel, where the kernels' bits differ."""
         if self.split:
             return self.split.kernel == "batched"
         return self.pages[0] > 1 and not (self.splits_as_ttnn or self.operands[1].in_banks)
@@ -141,10 +85,6 @@ class Matmul(StockOp, kw_only=True):
             for dx in self.results
         ]
 
-    def transposed(self) -> Self:
-        """The one that makes the result's transpose."""
-        return self.relocated(list(map(_turned, self.operands[1::-1])), [_turned(self.result)])
-
     def defaults(self) -> dict[str, Any]:
         dtypes = [each.dtype for each in self.operands[:2]]
         if set(dtypes) == {"float32"}:
@@ -152,13 +92,16 @@ class Matmul(StockOp, kw_only=True):
         is_narrow = all(each in BLOCK_FLOATS for each in dtypes)
         return {"math_fidelity": "LoFi" if is_narrow else "HiFi2", "fp32_accumulate": False}
 
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> Self | None:
-        _, (left, right) = node.params.get("dimension_numbers", (None, ((), ())))
-        return self.for_shards(tiles) if left[:1] == right[:1] == (0,) else None
+    def keeps_to_tiles(self, first_axes: Sequence[int], tiles: Tiles) -> bool:
+        return self.name == "matmul" and not self.operands[1].shape[0] % len(tiles)
+
+    @property
+    def is_unbatched_product(self) -> bool:
+        return self.operands[1].shape[0] == 1
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """[batch, M, K, N]."""
+        """Its batch, M, K and N."""
         return (*self.operands[0].shape, self.result.shape[-1])
 
     @property
@@ -212,6 +155,18 @@ class Matmul(StockOp, kw_only=True):
                 yield self.relocated([a.at(home), *others], [result.at(made)])
         for made in () if a.shard else usual_shardings(result, self.device, self.cores):
             yield self.relocated(self.operands, [result.at(made)])
+
+    def with_weights_in_banks(self) -> Self | None:
+        """One page row of A takes the kernel that runs beside DRAM's banks."""
+        (a, b, *bias), (batch, m, _, n) = self.operands, self.pages
+        is_plain = not (self.split or self.is_backward or b.home) and self.name == "matmul"
+        if not is_plain or (batch, m) != (1, 1) or n < self.device._dram_banks:
+            return None
+        sharded = dataclasses.replace(b, in_banks=True)
+        return self.pinned().relocated([a, sharded, *bias], self.results)
+
+    def blocks(self) -> Sequence[str]:
+        return [f"in0_block_w={k_block(self)}"]
 
     def config(self) -> dict[str, str]:
         if self.device.family == "ipu":

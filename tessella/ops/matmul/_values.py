@@ -13,13 +13,12 @@ import numpy as np
 
 from tessella._frozen import Frozen
 from tessella.core._tags import MODELLED
-from tessella.core.exact._chip import Chip, widened
+from tessella.core.exact._chip import OnChip
 from tessella.core.exact._products import ALU
 from tessella.core.programs._products import activation_of
 from tessella.numerics._amp import amp_products
 from tessella.numerics._smooth_functions import activated_exactly
 from tessella.numerics.tensix._matmul import Blocking
-from tessella.ops.matmul._epilogue import Epilogue
 from tessella.ops.matmul._splits import k_block
 from tessella.ops.reduce._values import Sum
 
@@ -40,7 +39,7 @@ def blocking(op: Matmul, *, is_batched: bool) -> Blocking:
 
 
 def product(
-    chip: Chip, blocks: Blocking, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
+    chip: OnChip, blocks: Blocking, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
 ) -> jax.Array:
     """Of loaded operands: [batch, M, K], [batch, K, N] and one that broadcasts to the result."""
     if not chip.is_ipu:
@@ -58,7 +57,7 @@ class Broadcasting(Frozen):
 
     is_batched: bool
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         a, b, *bias = (chip.loaded(*each) for each in enumerate(operands))
         (k, n), rows = b.shape[-2:], a.shape[-2:-1]
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -68,43 +67,33 @@ class Broadcasting(Frozen):
         matrices = a.reshape(len(b), -1, k), b, *(each.ravel() for each in bias)
         return [self.product(chip, *matrices).reshape(*batch, *rows, n)]
 
-    def product(self, chip: Chip, *matrices: jax.Array) -> jax.Array:
+    def product(self, chip: OnChip, *matrices: jax.Array) -> jax.Array:
         return product(chip, blocking(chip.op, is_batched=self.is_batched), *matrices)
 
 
-class Contraction(Frozen):
-    """The recipe for a `dot_general`, with what follows it."""
+class Product(Frozen):
+    """The recipe for [batch, M, K] by [batch, K, N], with a bias if there is one."""
 
-    dimension_numbers: Any
-    is_swapped: bool
-    """Then the operands come in the other order, and the product is the result's transpose."""
-    epilogue: Epilogue
-
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
-        left, right = zip(*self.dimension_numbers, strict=True)
-        left, right = (right, left) if self.is_swapped else (left, right)
-        (a, batch, rows), (b, _, columns) = map(as_matrices, operands[:2], (left, right))
-        b, bias = self.epilogue.folded(chip, widened(b).mT, operands)
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+        a, b, *bias = (chip.loaded(*each) for each in enumerate(operands))
         blocks = blocking(chip.op, is_batched=chip.op.takes_batched_kernel)
-        y = product(chip, blocks, chip.loaded(0, a), b, bias)
-        y = y.mT.reshape(*batch, *columns, *rows) if self.is_swapped else y
-        return [self.epilogue.viewed(y if self.is_swapped else y.reshape(*batch, *rows, *columns))]
+        return [product(chip, blocks, a, b, *(each.ravel() for each in bias))]
 
 
 class Termwise(Frozen):
-    """For an outer product, which is a multiply, and for dot products, which add a sum."""
+    """The recipe for an outer product, which is a multiply, and for dot products."""
 
     bits = MODELLED
     dimension_numbers: Any
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         loaded = (chip.loaded(*each) for each in enumerate(operands))
         sides = zip(*self.dimension_numbers, strict=True)
         (a, batch, rows), (b, _, columns) = map(as_matrices, loaded, sides)
         if a.shape[2] == 1:
             return [chip.stored(ALU.mul(a, b.mT).reshape(*batch, *rows, *columns))]
         terms = chip.stored(ALU.mul(a, b))
-        return Sum((2,), 1, (*batch, *rows, *columns))(Chip(chip.op), terms)
+        return [Sum((2,), 1)(OnChip(chip.op), terms)[0].reshape(*batch, *rows, *columns)]
 
 
 def as_matrices(x: jax.Array, axes: Any) -> tuple[jax.Array, list[int], list[int]]:

@@ -11,7 +11,7 @@ from tessella._integers import ceil_div
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.chips._description import Device
 from tessella.core import _meshes
-from tessella.core._op import Op
+from tessella.core._op import PrimitiveOp
 from tessella.core._primitive import Linear
 from tessella.core._tensor import Tensor, Tiles
 from tessella.core.programs._building import Code
@@ -22,7 +22,7 @@ from tessella.sim import _program as ir
 Pattern = Literal["shards", "broadcast", "gather"]
 
 
-class Move(Op, Linear):
+class Move(PrimitiveOp, Linear):
     """One to one, or every shard to every target (`broadcast`), or the reverse (`gather`)."""
 
     kind, name, primitive_name, only_moves = "move", "tile_move", "tile_move", True

@@ -60,7 +60,7 @@ def _match(
     roles |= {role: v for role, v in (("gamma", found.gamma), ("beta", found.beta)) if v}
     options = (("eps", found.eps), *options)
     function = _Fused(tuple(roles), found.subtracts_mean, options, dtype, last.outputs[0].dtype)
-    return Match(last, list(roles.values()), inner, function=function)
+    return Match(last, list(roles.values()), inner, substitute=function)
 
 
 class _Fused(Frozen):

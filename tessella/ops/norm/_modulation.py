@@ -69,4 +69,4 @@ def modulated(node: GraphNode, op: Norm, found: Subject) -> Iterator[Match]:
 
 
 def _comes_after(reader: GraphNode | None, last: GraphNode, found: Subject) -> bool:
-    return reader is None or found.nodes.index(reader) > found.nodes.index(last)
+    return reader is None or found.place(reader) > found.place(last)

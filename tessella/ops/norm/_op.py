@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import jax
@@ -17,9 +17,8 @@ from tessella.core._stock import FIDELITIES
 from tessella.core._tags import TTSIM
 from tessella.core._tensor import Home, Tensor
 from tessella.core._ttnn_text import call, compute_options, grid_size
-from tessella.core.exact._chip import Chip, narrowed, widened
+from tessella.core.exact._chip import OnChip, Recipe, narrowed, widened
 from tessella.core.exact._products import ALU, compute_of
-from tessella.core.graph._graph import Graph, GraphNode, Match, Subject
 from tessella.core.programs._rings import BLOCK
 from tessella.core.rows._job import Job
 from tessella.numerics._expression import Extent, Node
@@ -28,7 +27,6 @@ from tessella.numerics.tensix._rows import norm as ttnn_norm
 from tessella.ops.collective._op import check_linked
 from tessella.ops.norm import _derivatives, _kcat
 from tessella.ops.norm._math import norm_results
-from tessella.ops.norm._modulation import modulated
 from tessella.ops.norm._phases import in_phases, phases
 from tessella.ops.norm.ttnn._programs import ttnn_programs
 from tessella.ops.rows._host import ANY_HOST, Host
@@ -69,32 +67,18 @@ class Norm(RowOp, kw_only=True):
 
     So are their derivatives, except for a parameter's."""
 
-    @classmethod
-    def substitutes(cls, graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterable[Match]:
-        from tessella.ops.norm._matches import norms_in  # it binds this class
+    def attributes(self) -> Mapping[str, object]:
+        shown = {"eps": self.eps, "roles": self.roles, "strategy": self.strategy}
+        options = ("zero_centered_gamma", "transposed", "kcat_pages")
+        return shown | {name: getattr(self, name) for name in options if getattr(self, name)}
 
-        return norms_in(graph, policy_at)
+    def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+        """It takes its rows in any order, unless some have parameters of their own."""
+        groups, axes = self.group_axes, tuple(range(len(order)))
+        return self.can_move and order[-1] == axes[-1] and order[:groups] == axes[:groups]
 
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        for node in found.nodes:
-            op = node.params.get("op")
-            if (
-                isinstance(op, cls)
-                and op.mode == "forward"
-                and op.can_move
-                and not op.formats
-                and not op.interpret
-            ):
-                yield from modulated(node, op, found)
-
-    @classmethod
-    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
-        """Without a policy's formats, it has its values already."""
-        op = node.params["op"]
-        price = op.at(node.inputs[0].shape)
-        moves = node.settings.activations and price.can_move and not op.chip_axes
-        return Match(node, node.inputs, [], price, function=_InFormats(op)) if moves else None
+    def in_formats(self) -> Recipe | None:
+        return None if self.chip_axes else _InFormats(self)
 
     def known_as(self, bits: str) -> Self:
         return dataclasses.replace(self, bits=bits)
@@ -299,7 +283,7 @@ class _InFormats(Frozen):
 
     op: Norm
 
-    def __call__(self, chip: Chip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         op, typed = self.op, (*chip.op.inputs, *chip.op.outputs)
         formats = {n if op.is_parameter(n) else _PRIMALS.get(n, n): dtype for n, dtype in typed}
         wide = op._widened(tuple(formats.items()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from tessella.core._stock import StockOp
+from tessella.core._stock_primitive import StockPrimitive
 from tessella.core._tags import Included, Tag
 from tessella.core.programs._streams import elementwise_program
 from tessella.numerics import _quantize
@@ -15,7 +15,7 @@ from tessella.sim._program import Program
 _jitted_quantize = jax.jit(_quantize.quantize)
 
 
-class Quantize(StockOp, kw_only=True):
+class Quantize(StockPrimitive, kw_only=True):
     """Takes x and the quantiser's leaves, and gives the leaves of a `Quantized`."""
 
     kind = "quantize"
@@ -36,7 +36,7 @@ class Quantize(StockOp, kw_only=True):
         return jax.tree.leaves(_jitted_quantize(x, self.rule.unflatten(leaves)))
 
 
-class Amax(Reduce):
+class Amax(Reduce, StockPrimitive):
     """The pass that finds x's largest magnitude. It hands x on, and `Quantize` works that out."""
 
     def xla_values(self, *operands: jax.Array) -> Sequence[jax.Array]:

@@ -8,73 +8,23 @@ from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
 from tessella.core._op import Op
-from tessella.core._stock import StockOp
+from tessella.core._stock import StockOp, one_shard_each
 from tessella.core._tensor import Tensor, Tiles
-from tessella.core.graph._algebra import behind
-from tessella.core.graph._casts import followers
-from tessella.core.graph._graph import GraphNode, Match, Subject
-from tessella.core.graph._vocabulary import RESHAPES
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.reduce._values import Extreme, Sum
-from tessella.ops.sampling._op import Sampling
 from tessella.sim import _program as ir
 
 
 class Reduce(StockOp, kw_only=True):
-    kind, computes, has_operand_shape = "reduce", ("reduce",), True
-    computes_exactly = computes
+    kind, has_operand_shape = "reduce", True
     axes: Annotated[tuple[int, ...], "axes"]
     across_tiles: Annotated[bool, "across_tiles"] = False
     """Whether the tiles' results are then added up."""
     workers: int = 6
     """With at least so many results on an IPU's tile, each of its workers makes its own."""
-
-    @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
-        if len(node.outputs) > 1:
-            return Sampling.of_argmax(node)
-        x, axes = node.inputs[0], tuple(sorted(node.params["axes"]))
-        shape = x.shape
-        if len(axes) == len(shape) and x.view.shape == shape and not x.stored.location.tiles:
-            shape = x.stored_shape()
-            axes = tuple(range(len(shape)))
-        return super().select(node, operands=(x.tensor(shape),), axes=axes)
-
-    @classmethod
-    def of_products(cls, node: GraphNode, shape: tuple[int, ...]) -> StockOp | None:
-        """For a dot product, or one for each row."""
-        a, b = node.inputs
-        shape = a.stored_shape() if len(shape) == 1 else shape
-        axes = tuple(range(node.outputs[0].size > 1, len(shape)))
-        operands = a.tensor(shape), b.tensor(shape)
-        return super().select(node, name="reduce", operands=operands, axes=axes)
-
-    @classmethod
-    def exact_match(cls, node: GraphNode, found: Subject) -> Match | None:
-        """A sum takes in the number that it is then scaled by, and a cast."""
-        if "by" not in node.params or not node.inputs[0].shape:
-            return None
-        nodes, scale, op = [node], 1.0, cls.select(node)
-        if node.params["by"] not in ("sum", "max", "min"):
-            return Match(node, node.inputs, [], op)
-        if node.params["by"] != "sum":
-            recipe = Extreme(node.params["by"], node.params["axes"], _is_sought(node, found))
-            return Match(node, node.inputs, [], op, function=recipe)
-        for after, y in followers(node, found):
-            number = next((x.scalar for x in after.inputs if x is not y), None)
-            if number and (after.name == "mul" or (after.name == "div" and after.inputs[0] is y)):
-                scale *= number if after.name == "mul" else 1 / number
-            elif after.name not in ("cast", "reshape", "squeeze", "broadcast_in_dim"):
-                break
-            nodes.append(after)
-        while nodes[-1].name in RESHAPES:
-            nodes.pop()
-        total = Sum(node.params["axes"], scale, nodes[-1].outputs[0].shape)
-        return Match(nodes[-1], node.inputs, nodes[:-1], op, function=total)
 
     def defaults(self) -> dict[str, Any]:
         is_wormhole = self.device.architecture == "Wormhole"
@@ -94,7 +44,10 @@ class Reduce(StockOp, kw_only=True):
 
     def variants(self) -> Sequence[Self]:
         is_spread = self.device.family == "ipu" and not self.tiles
-        return [self, *[dataclasses.replace(self, workers=1)] * is_spread]
+        return [self, dataclasses.replace(self, workers=1)] if is_spread else [self]
+
+    def keeps_to_tiles(self, first_axes: Sequence[int], tiles: Tiles) -> bool:
+        return one_shard_each(first_axes, tiles)
 
     def for_shards(self, tiles: Tiles) -> Self:
         own, is_across = super().for_shards(tiles), 0 in self.axes
@@ -131,12 +84,6 @@ class Reduce(StockOp, kw_only=True):
             *vertices.exchange("result", vertices.bytes_of(own), writes=True),
         ]
         return vertices.Spread(teams * members, size, code)
-
-
-def _is_sought(extreme: GraphNode, found: Subject) -> bool:
-    """Whether its operand is compared with it, as its derivative does to find where it was."""
-    compared = (x for node in found.named("compare") for x in node.inputs)
-    return any(behind(x, []) is extreme.outputs[0] for x in compared)
 
 
 def _tensix_programs(op: Reduce) -> list[ir.Program]:

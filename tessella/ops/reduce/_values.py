@@ -8,7 +8,7 @@ import numpy as np
 
 from tessella._frozen import Frozen
 from tessella.core._tags import MODELLED, TTSIM
-from tessella.core.exact._chip import Chip, widened
+from tessella.core.exact._chip import OnChip, widened
 from tessella.core.exact._products import ALU
 from tessella.numerics.tensix._rounding import packed
 
@@ -16,15 +16,12 @@ from tessella.numerics.tensix._rounding import packed
 class Sum(Frozen):
     axes: tuple[int, ...]
     scale: float
-    shape: tuple[int, ...]
-    """The result's."""
 
-    def __call__(self, chip: Chip, x: jax.Array, *_numbers: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, x: jax.Array, *_start: jax.Array) -> Sequence[jax.Array]:
+        shape = [size for axis, size in enumerate(x.shape) if axis not in self.axes]
         x, last = chip.loaded(0, x), x.ndim - 1
         if chip.is_ipu:
-            return [
-                chip.stored(ALU.mul(x.sum(self.axes), np.float32(self.scale)).reshape(self.shape))
-            ]
+            return [chip.stored(ALU.mul(x.sum(self.axes), np.float32(self.scale)).reshape(shape))]
         # The last axis is a launch of its own.
         others = [axis for axis in self.axes if axis != last and x.shape[axis] > 1]
         if last in self.axes:
@@ -35,20 +32,20 @@ class Sum(Frozen):
             terms = math.prod(x.shape[axis] for axis in others)
             columns = x.transpose(*others, *kept, last).reshape(1, terms, -1)
             x = chip.compute.column_sum(columns, self.scale).reshape(-1, x.shape[-1])
-        return [chip.packed(x).reshape(self.shape)]
+        return [chip.packed(x).reshape(shape)]
 
 
 class Extreme(Frozen):
     by: str
     axes: tuple[int, ...]
     is_sought: bool
-    """Then it is not rounded, or no element would equal it."""
+    """Whether its operand is compared with it. If it were then rounded, none would be equal."""
 
     @property
     def bits(self) -> str:
         return MODELLED if self.is_sought else TTSIM
 
-    def __call__(self, chip: Chip, x: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, x: jax.Array, *_start: jax.Array) -> Sequence[jax.Array]:
         if self.is_sought:
             return [getattr(widened(x), self.by)(self.axes)]
         return [chip.stored(getattr(chip.loaded(0, x), self.by)(self.axes))]

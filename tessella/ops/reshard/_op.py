@@ -8,7 +8,7 @@ import jax
 
 from tessella.chips._description import PAGE, Device
 from tessella.core import _meshes
-from tessella.core._op import Op
+from tessella.core._op import Op, PrimitiveOp
 from tessella.core._primitive import Linear
 from tessella.core._tensor import Home, Tensor
 from tessella.core.programs import _building, _layout, _work
@@ -20,7 +20,7 @@ from tessella.sim import _program as ir
 from tessella.sim._index import Index
 
 
-class Reshard(Op, Linear):
+class Reshard(PrimitiveOp, Linear):
     kind = name = "reshard"
     strategy, primitive_name, only_moves = "copy", "grid_reshard", True
     source: Annotated[Home | None, "source"]

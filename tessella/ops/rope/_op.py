@@ -1,46 +1,24 @@
 """ttnn's rotary embeddings. The reader waits for each page of x and of the tables."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
-from tessella.core._body import Body
 from tessella.core._op import Op
-from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor
-from tessella.core.exact._binding import Unfused
-from tessella.core.exact._chip import Recipe
-from tessella.core.graph._algebra import behind
-from tessella.core.graph._graph import Match, Subject
+from tessella.core._stock import StockOp, one_shard_each
+from tessella.core._tensor import Tiles
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import emptied, filled, ring
-from tessella.ops.rope._matches import rotations
 from tessella.sim import _program as ir
 
 
 class Rope(StockOp, kw_only=True):
-    """Of x and a table, which stands for both."""
+    """Its operands are x and one table, which stands for both."""
 
     kind, keeps_format = "rope", True
     pairs_neighbours: Annotated[bool, "pairs_neighbours"] = True
-    """Then a matmul swaps them. Otherwise the halves of a row pair up, and are read crosswise."""
-
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        for each in rotations(found):
-            inner = list(each.inner)
-            table, x = behind(each.tables[0], inner), each.x.tensor()
-            if len(x.shape) > 1 and x.shape[-1] == 2:  # it is seen as pairs
-                x = dataclasses.replace(x, shape=(*x.shape[:-2], 2 * x.shape[-2]))
-            fields = {"operands": (x, table.tensor()), "pairs_neighbours": each.pairs_neighbours}
-            result = Tensor(x.shape, each.last.outputs[0].dtype)
-            price = cls.open(found.device, name="rope", result=result, **fields)
-            yield Match(each.last, [each.x, table], inner, price)
-
-    def recipe(self, body: Body) -> Recipe:
-        return Unfused(body)
+    """Whether neighbours pair up, which a matmul swaps. If not, a row's halves are read crosswise."""
 
     @property
     def rounds(self) -> bool:
@@ -50,6 +28,14 @@ class Rope(StockOp, kw_only=True):
         """The opposite rotation."""
         op = None if self.is_backward or any(varied[1:]) else self.differentiated(varied[:1])
         return op and op.relocated(op.operands[:1], op.results)
+
+    def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+        """It takes its rows in any order. Pairs that are an axis of their own stay in the row."""
+        within_rows = 2 if shape[-1] == 2 else 1
+        return self.can_move and order[-within_rows:] == tuple(range(len(order)))[-within_rows:]
+
+    def keeps_to_tiles(self, first_axes: Sequence[int], tiles: Tiles) -> bool:
+        return one_shard_each(first_axes, tiles)
 
     @property
     def operations(self) -> list[str]:

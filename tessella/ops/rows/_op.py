@@ -20,7 +20,7 @@ from tessella.chips._description import Device, whole_pages
 from tessella.chips._formats import block_of
 from tessella.core import _meshes
 from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placeholders
-from tessella.core._op import Op
+from tessella.core._op import PrimitiveOp
 from tessella.core._plans import check_fit, plan
 from tessella.core._primitive import Batched
 from tessella.core._tags import MODELLED
@@ -43,7 +43,9 @@ Typed = tuple[tuple[str, str], ...]
 """Roles and their dtypes."""
 
 
-class RowOp(Op, kw_only=True):
+class RowOp(PrimitiveOp, kw_only=True):
+    holds_arithmetic = True
+
     mode: Annotated[Mode, "mode"] = "forward"
     inputs: Annotated[Typed, "operands"]
     """x comes first."""

@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor, Tiles
-from tessella.core.graph._graph import GraphNode, Value
+from tessella.core._tensor import Tensor
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
@@ -24,24 +22,7 @@ _IPU_STEPS = 8
 class Sampling(StockOp):
     """Its name is `argmax`, `top_k` or `sort`. Its arrays are [rows, width]."""
 
-    kind, computes, has_operand_shape = "sampling", ("top_k", "sort"), True
-
-    @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
-        x, axis = node.inputs[0], node.params.get("dimension", -1)
-        width, kept = x.shape[axis], node.outputs[0].shape[axis]
-        first, *more = (each.tensor((x.size // max(width, 1), kept)) for each in node.outputs)
-        operands = (x.tensor((first.shape[0], width)),)
-        return super().select(node, operands=operands, result=first, more_results=tuple(more))
-
-    @classmethod
-    def of_argmax(cls, node: GraphNode) -> StockOp | None:
-        """A reduction of values with their indices."""
-        x, rows = node.inputs[0], node.outputs[0].size
-        operands = (x.tensor((rows, x.size // max(rows, 1))),)
-        node.outputs = node.outputs[::-1]
-        result = node.outputs[0].tensor((rows, 1))
-        return super().select(node, name="argmax", operands=operands, result=result)
+    kind, has_operand_shape = "sampling", True
 
     @property
     def rounds(self) -> bool:
@@ -49,10 +30,7 @@ class Sampling(StockOp):
 
     @property
     def published_kind(self) -> str:
-        return super().published_kind and "topk" * (self.name == "top_k")
-
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> None:
-        return None
+        return "topk" if super().published_kind and self.name == "top_k" else ""
 
     def tensix(self) -> list[ir.Program]:
         x, k = self.operands[0], self.result.shape[-1]

@@ -1,10 +1,10 @@
 """A running sum, product or extreme. A triangular matrix scans each page, and a carry is added."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tessella.core._op import Op
-from tessella.core._stock import StockOp
-from tessella.core.graph._graph import Match, Subject
+from tessella.core._stock import StockOp, one_shard_each
+from tessella.core._tensor import Tiles
 from tessella.core.programs._row_passes import Sweep, rows_program
 from tessella.sim._program import Program
 
@@ -13,16 +13,11 @@ class Scan(StockOp):
     kind = "scan"
     primitive_name = "cumulative"  # JAX has a `scan` of its own
 
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        for node in found.named("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"):
-            (x,), length = node.inputs, node.inputs[0].shape[node.params["axis"]]
-            rows = x.tensor((x.size // max(length, 1), length))
-            price = cls.open(found.device, name=node.name, operands=(rows,), result=rows)
-            yield Match(node, [x], [], price)
-
     def backward(self, varied: Sequence[bool]) -> Op | None:
         return self if self.name == "cumsum" else None
+
+    def keeps_to_tiles(self, first_axes: Sequence[int], tiles: Tiles) -> bool:
+        return one_shard_each(first_axes, tiles)
 
     @property
     def operations(self) -> list[str]:

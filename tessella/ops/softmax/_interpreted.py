@@ -12,7 +12,7 @@ import numpy as np
 from tessella.chips._description import PAGE
 from tessella.core._interpreting import called_back, check_size, paged, unpaged
 from tessella.core._plans import plan, timing
-from tessella.core.exact._chip import Chip
+from tessella.core.exact._chip import OnChip
 from tessella.core.programs._layout import deal
 from tessella.numerics._alu import NumpyAlu
 from tessella.numerics.tensix._compute import Compute
@@ -35,7 +35,7 @@ class Interpreted(LastAxis):
     member: Softmax
     """As it was called, before any `vmap`."""
 
-    def probabilities(self, chip: Chip, x: jax.Array) -> jax.Array:
+    def probabilities(self, chip: OnChip, x: jax.Array) -> jax.Array:
         check_size(op := chip.op.for_member(self.member), x.size)
         compute = Compute(NumpyAlu(), chip.compute.unit)
         steps = SoftmaxSteps(compute, op.approximate, op.numeric_stable)

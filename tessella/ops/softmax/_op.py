@@ -1,24 +1,17 @@
 """Softmax and its derivative, as passes along a row."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
-from tessella.core._body import Body
 from tessella.core._op import Op
-from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor, Tiles
-from tessella.core.exact._binding import Unfused
-from tessella.core.exact._chip import Recipe
-from tessella.core.graph._graph import GraphNode, Match, Subject, Value
-from tessella.core.graph._vocabulary import RETURNED
+from tessella.core._stock import StockOp, one_shard_each
+from tessella.core._tensor import Tiles
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
-from tessella.ops.softmax._matches import exponentials, softmaxes
-from tessella.ops.softmax._values import Matched, plain_softmax
 from tessella.sim import _program as ir
 
 _WIDEST_COMPARED = 128
@@ -27,29 +20,14 @@ _BACKWARD = [Sweep([("mul", 2), ("reduce", 1)], ["copy"]), Sweep([("add", 1), ("
 
 
 class Softmax(StockOp, kw_only=True):
-    """Over the last axis. Further operands are masks."""
+    """It works along the last axis. Further operands are masks."""
 
-    kind, has_operand_shape = "softmax", True
+    kind, has_operand_shape, keeps_sharding, shard_rank = "softmax", True, True, 1
     numeric_stable: Annotated[bool, "numeric_stable"] = True
-
-    @classmethod
-    def fusions(cls, found: Subject) -> Iterator[Match]:
-        for each in (s for exp in exponentials(found) for s in softmaxes(found, exp)):
-            x, axis, masks, (y,) = each.x, each.axis, each.others, each.last.outputs
-            if y.shape != x.shape and each.last.name != RETURNED:  # a transpose has a price
-                continue
-            shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
-            operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
-            result = Tensor(shape, y.dtype)
-            price = cls.open(found.device, name="softmax", operands=operands, result=result)
-            yield Match(each.last, [x, *masks], each.inner, price)
 
     def defaults(self) -> dict[str, Any]:
         is_wide = self.dtype == "float32"
         return super().defaults() | {"approximate": True, "fp32_accumulate": is_wide}
-
-    def recipe(self, body: Body) -> Recipe:
-        return Matched(body) if not self.is_backward and plain_softmax(body) else Unfused(body)
 
     @property
     def is_like_ttsims(self) -> bool:
@@ -69,8 +47,12 @@ class Softmax(StockOp, kw_only=True):
         total = Sweep([*exp, ("reduce", 1)], ["reciprocal"])
         return [*[_LARGEST] * self.numeric_stable, total, Sweep(_DIVIDE, again=exp)]
 
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> Self | None:
-        return super().on_tiles(node, varying, tiles) if len(self.shape) > 1 else None
+    def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+        """It takes any order in which an axis as long as its rows is the last."""
+        return self.can_move and shape[order[-1]] == self.shape[-1]
+
+    def keeps_to_tiles(self, first_axes: Sequence[int], tiles: Tiles) -> bool:
+        return len(self.shape) > 1 and one_shard_each(first_axes, tiles)
 
     def tensix(self) -> list[ir.Program]:
         # A mask is added as it is read, unless it is one row, which a core keeps.

@@ -11,7 +11,7 @@ import numpy as np
 from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._body import Body
-from tessella.core.exact._chip import Chip, on_host, widened
+from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.graph._algebra import subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Subject, Value
@@ -37,7 +37,7 @@ def in_format(x: jax.Array, name: str) -> jax.Array:
     return on_host(x, "bfloat16" if name in BLOCK_FLOATS else name)
 
 
-def probabilities(chip: Chip, x: jax.Array) -> jax.Array:
+def probabilities(chip: OnChip, x: jax.Array) -> jax.Array:
     """Along the last axis, as they are stored."""
     if chip.is_ipu:
         return chip.stored(jax.nn.softmax(x))
@@ -48,11 +48,11 @@ def probabilities(chip: Chip, x: jax.Array) -> jax.Array:
 class LastAxis(Frozen):
     """The public kernel's recipe."""
 
-    def __call__(self, chip: Chip, x: jax.Array, mask: Any = None) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, x: jax.Array, mask: Any = None) -> Sequence[jax.Array]:
         y = self.probabilities(chip, masked(chip.loaded(0, x), mask, chip.op.dtype))
         return [jnp.where(mask, y, 0) if mask is not None and mask.dtype == bool else y]
 
-    def probabilities(self, chip: Chip, x: jax.Array) -> jax.Array:
+    def probabilities(self, chip: OnChip, x: jax.Array) -> jax.Array:
         return probabilities(chip, x)
 
 
@@ -61,7 +61,7 @@ class Matched(Frozen):
 
     body: Body
 
-    def __call__(self, chip: Chip, x: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip, x: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
         (graph, _), core = read(self.body), plain_softmax(self.body)
         if core is None:
             raise ValueError("the body has no plain softmax")

@@ -21,20 +21,19 @@ from jax.interpreters import ad, mlir
 
 from tessella.chips._description import Device
 from tessella.core import _meshes
-from tessella.core._op import Op
+from tessella.core._op import PrimitiveOp
 from tessella.core._primitive import Batched, Pair, is_zero, zero_like
 from tessella.core._tags import Tag, Unpriced
 from tessella.core._tensor import Tensor, Tiles
 from tessella.core.graph._from_jaxpr import dtype_name, from_jaxpr
-from tessella.core.graph._graph import Graph, Value
-from tessella.core.graph._passes import fullest, inline
+from tessella.core.graph._graph import Value
 from tessella.errors import ClockError, TileMemoryError, UnsupportedError
-from tessella.ops.tile_map._passes import passes, work_of
+from tessella.ops.tile_map._passes import Work, fullest, inlined, passes, work_of
 from tessella.ops.tile_map._programs import Pass, bytes_on_tile, map_program
 from tessella.sim._program import Program
 
 
-class TileMap(Op):
+class TileMap(PrimitiveOp):
     """Where and how a function is mapped. `apply` gives it the function."""
 
     kind, strategy, primitive_name = "map", "tile_map", "tile_map"
@@ -121,9 +120,9 @@ class TileMap(Op):
         avals = [*self.jaxpr.in_avals, *self.jaxpr.out_avals]
         if any(_meshes.is_symbolic(aval.shape) for aval in avals):
             return Unpriced("a shard's shape is symbolic; export with fixed shapes")
-        graph = inline(from_jaxpr(self.jaxpr.jaxpr))
+        graph = from_jaxpr(self.jaxpr.jaxpr)
         constants = [value for each in graph.nested() for value in each.constants]
-        work = work_of(graph)
+        work = work_of(inlined(graph))
         room = self._memory(work, constants)
         try:
             found = tuple(passes(work))
@@ -133,8 +132,8 @@ class TileMap(Op):
         where = self.name, self.tiles, self.device, self.sync, self.fetches
         return TileMap(*where, tuple(largest.shape), dtype_name(largest), found, *room)
 
-    def _memory(self, graph: Graph, constants: list[Value]) -> tuple[int, int]:
-        device = self.device
+    def _memory(self, work: Work, constants: list[Value]) -> tuple[int, int]:
+        device, graph = self.device, work.graph
 
         def size(value: Value) -> int:
             return bytes_on_tile(device, value.shape, value.origin.aval.dtype.itemsize)
@@ -143,9 +142,11 @@ class TileMap(Op):
         own = {v: f"operand {i}" for i, (v, is_shared) in enumerate(arguments) if not is_shared}
         other = {v: "a shared array" for v, is_shared in arguments if is_shared}
         other |= dict.fromkeys(constants, "a constant")
-        own = {v.stored: "a result" for v in graph.results if v.stored not in other} | own
-        kept = {v.stored for v in graph.results}
-        other |= dict.fromkeys(fullest(graph, kept, size), "a temporary")
+        own = {
+            work.stored(v): "a result" for v in graph.results if work.stored(v) not in other
+        } | own
+        kept = {work.stored(v) for v in graph.results}
+        other |= dict.fromkeys(fullest(work, kept, size), "a temporary")
         ((tile, shards),) = collections.Counter(self.tiles).most_common(1)
         sizes = {v: size(v) * (shards if v in own else 1) for v in own | other}
         if (total := sum(sizes.values())) > device._usable_memory:

@@ -1,10 +1,11 @@
 """The graph of one shard, as passes over tile memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tessella.core.graph._graph import Graph, GraphNode, Value
-from tessella.core.graph._passes import live_nodes, matrix_sizes, readers_of, scaled_array
+from tessella.core.graph._passes import live_nodes, matrix_sizes, readers_of
 from tessella.core.graph._vocabulary import COPIES, ELEMENTWISE
 from tessella.errors import ClockError
 from tessella.ops.tile_map._programs import Pass
@@ -20,9 +21,22 @@ _STEPS = {"cumulative": 3, "argument": 4, "index": 8, "comparison": 8}
 """Assumed, for each element of work that is done in order."""
 
 
-def work_of(graph: Graph) -> Graph:
-    """An inlined graph's live nodes, less its views, and with each a + s * b as one."""
-    nodes, kept = live_nodes(graph.flat(), graph.results), []
+class Work(NamedTuple):
+    graph: Graph
+    views: dict[Value, Value]
+    """The array in whose memory each view is."""
+
+    def stored(self, value: Value) -> Value:
+        return self.views.get(value, value)
+
+    def is_scalar(self, value: Value) -> bool:
+        return self.stored(value).size == 1
+
+
+def work_of(graph: Graph, views: dict[Value, Value] | None = None) -> Work:
+    """Returns a graph's live nodes, less its views, and with each a + s * b as one."""
+    work = Work(Graph(graph.arguments, [], graph.results), {} if views is None else views)
+    nodes = live_nodes(graph.nodes, graph.results)
     readers = readers_of(nodes, graph.results)
     for node in nodes:
         name, result, users = node.name, node.outputs[0], readers[node.outputs[0]]
@@ -31,21 +45,58 @@ def work_of(graph: Graph) -> Graph:
         )
         same_type = name == "cast" and node.inputs[0].dtype == result.dtype
         add = users[0] if len(users) == 1 and users[0] and users[0].name in ("add", "sub") else None
+        arrays = [x for x in node.inputs if not work.is_scalar(x)]
         if name in _VIEWS or same_type or (name == "broadcast_in_dim" and stays_narrow):
-            result.view = node.inputs[0].view
-        elif add and (b := scaled_array(node)) and not any(map(_is_scalar, add.inputs)):
-            add.name, add.inputs = "scaled_add", [*(v for v in add.inputs if v is not result), b]
+            work.views[result] = work.stored(node.inputs[0])
+        elif (
+            add and name == "mul" and len(arrays) == 1 and not any(map(work.is_scalar, add.inputs))
+        ):
+            add.name, add.inputs = (
+                "scaled_add",
+                [*(v for v in add.inputs if v is not result), *arrays],
+            )
         else:
-            node.regions = list(map(work_of, node.regions)) if name in _FLOW else []
-            kept.append(node)
-    return Graph(graph.arguments, kept, graph.results)
+            bodies = node.regions if name in _FLOW else []
+            node.regions = [work_of(body, work.views).graph for body in bodies]
+            work.graph.nodes.append(node)
+    return work
 
 
-def passes(work: Graph) -> Iterator[Pass]:
+def fullest(work: Work, kept: set[Value], size: Callable[[Value], int]) -> list[Value]:
+    """Returns the temporaries that exist when they take the most room. The `kept` are none."""
+    nodes = work.graph.nodes
+    last_read = {work.stored(value): i for i, node in enumerate(nodes) for value in node.inputs}
+    live: list[Value] = []
+    most: list[Value] = []
+    for i, node in enumerate(nodes):
+        live += [value for value in node.outputs if value not in kept]
+        inside = (live + fullest(work._replace(graph=body), set(), size) for body in node.regions)
+        most = max([most, list(live), *inside], key=lambda values: sum(map(size, values)))
+        live = [value for value in live if last_read.get(value, i) > i]
+    return most
+
+
+def inlined(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
+    """Returns the graph with the nodes of each call in its place."""
+    same, nodes = {} if same is None else same, list[GraphNode]()
+    for node in graph.nodes:
+        node.inputs = [same.get(each, each) for each in node.inputs]
+        if node.name == "call":
+            same.update(zip(node.regions[0].arguments, node.inputs, strict=True))
+            callee = inlined(node.regions[0], same)
+            same.update(zip(node.outputs, callee.results, strict=True))
+            nodes += callee.nodes
+        else:
+            node.regions = [inlined(region, same) for region in node.regions]
+            nodes.append(node)
+    return Graph(graph.arguments, nodes, [same.get(each, each) for each in graph.results])
+
+
+def passes(work: Work) -> Iterator[Pass]:
     """Raises `ClockError` if some node has no price."""
-    for node in work.nodes:
+    for node in work.graph.nodes:
         if node.name == "scan":
-            inside = passes(node.regions[0])
+            inside = passes(work._replace(graph=node.regions[0]))
             found = [each._replace(times=each.times * node.params["length"]) for each in inside]
         elif node.name in _FLOW:
             raise ClockError(
@@ -53,18 +104,14 @@ def passes(work: Graph) -> Iterator[Pass]:
                 "time; use jnp.where or a loop of fixed length, or put the tile_map inside the loop"
             )
         else:
-            found = [] if node.name == "optimization_barrier" else list(_passes_of(node))
+            found = [] if node.name == "optimization_barrier" else list(_passes_of(node, work))
         yield from (each for each in found if math.prod(each.shape) * each.times)
 
 
-def _is_scalar(value: Value) -> bool:
-    return math.prod(value.view.shape) == 1
-
-
-def _passes_of(node: GraphNode) -> Iterator[Pass]:
+def _passes_of(node: GraphNode, work: Work) -> Iterator[Pass]:
     name, params, result = node.name, node.params, node.outputs[0]
     source = node.inputs[0] if node.inputs else result
-    arrays = [each for each in node.inputs if not _is_scalar(each)] or node.inputs[-1:]
+    arrays = [each for each in node.inputs if not work.is_scalar(each)] or node.inputs[-1:]
     each = Pass(name, result.shape, tuple(each.dtype for each in arrays[::-1]), result.dtype)
 
     def in_order(kind: str, count: int) -> Pass:

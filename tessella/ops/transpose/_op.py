@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
-from tessella.core._stock import StockOp
+from tessella.core._stock import StockOp, one_shard_each
 from tessella.core._tensor import Tiles
-from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._rings import emptied, ring
@@ -20,16 +19,11 @@ _FACE_ROWS = 2 * PAGE
 
 
 class Transpose(StockOp, kw_only=True):
-    kind, computes, keeps_format, has_operand_shape = "transpose", ("transpose",), True, True
+    kind, keeps_format, has_operand_shape = "transpose", True, True
     permutation: Annotated[tuple[int, ...], "permutation"]
 
-    @classmethod
-    def select(cls, node: GraphNode, **fields: Any) -> StockOp | None:
-        (x,), permutation = node.inputs, node.params["permutation"]
-        return super().select(node, operands=(x.tensor(x.shape),), permutation=permutation)
-
-    def on_tiles(self, node: GraphNode, varying: Sequence[Value], tiles: Tiles) -> Self | None:
-        return super().on_tiles(node, varying, tiles) if self.permutation[0] == 0 else None
+    def keeps_to_tiles(self, first_axes: Sequence[int], tiles: Tiles) -> bool:
+        return self.permutation[0] == 0 and one_shard_each(first_axes, tiles)
 
     def tensix(self) -> list[ir.Program]:
         return [_tensix_program(self)]

@@ -1,16 +1,14 @@
-"""StableHLO's collectives: what each asks of a chip, and making the chips wait for one another."""
+"""StableHLO's collectives: what each asks of a chip."""
 
 from typing import Any
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo as hlo
 
 from tessella._jax_versions import replica_group_size
 from tessella.chips._description import Device
-from tessella.clock._times import Time, is_known, latest, with_maximum_body
 from tessella.compiler import _hlo
 from tessella.compiler._hlo import Operation
-from tessella.errors import ClockError
+from tessella.core._tags import Included, Tag, Unpriced
 from tessella.ops.collective._op import Collective
 from tessella.ops.collective._programs import Kind
 
@@ -21,7 +19,6 @@ _PRICED: dict[str, Kind] = {
     "stablehlo.collective_permute": "permute",
 }
 _UNPRICED = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
-_PEERS = ("replica_groups", "source_target_pairs", "channel_handle", "use_global_device_ids")
 _MUTED = "tessella.muted"
 
 
@@ -35,8 +32,8 @@ def mute(op: Operation) -> None:
     op.attributes[_MUTED] = ir.BoolAttr.get(True)
 
 
-def request(op: Operation, symbols: Any, device: Device) -> Collective | None:
-    """None if it involves no other chip."""
+def tag(op: Operation, symbols: Any, device: Device) -> Tag:
+    """Returns the op's kernel. It has none if it involves no other chip, or cannot be priced."""
     name = _PRICED.get(op.name)
     chips = 2
     if "replica_groups" in op.attributes:
@@ -46,12 +43,12 @@ def request(op: Operation, symbols: Any, device: Device) -> Collective | None:
         ends = list(pairs)
         chips = 1 if ends[::2] == ends[1::2] else 2
     if chips == 1:
-        return None
+        return Included()
     if name is None or len(op.operands) != 1 or not op.operands[0].type.has_static_shape:
         kind = _hlo.attribute(op, "call_target_name", op.name.partition(".")[2])
-        raise ClockError(
-            f"cannot count cycles: this {kind} has no tile program; use measure() on the parts "
-            "around it. all_gather, psum_scatter, psum and ppermute of fixed shapes are priced"
+        return Unpriced(
+            f"this {kind} has no tile program; use measure() on the parts around it. all_gather, "
+            "psum_scatter, psum and ppermute of fixed shapes are priced"
         )
     shape, dtype = _hlo.shape_and_dtype(op.operands[0].type)
     return Collective(
@@ -73,19 +70,3 @@ def inside(function: Operation, symbols: Any) -> Operation | None:
             if found := op if op.name in _PRICED else inside(callee, symbols):
                 return found
     return None
-
-
-def with_peers(time: Time, collective: Operation) -> Time:
-    """The latest `time` among the chips that this one hears from. A known time is all chips'."""
-    if is_known(time):
-        return time
-    attributes = {n: collective.attributes[n] for n in _PEERS if n in collective.attributes}
-    if "source_target_pairs" in attributes:
-        op = ir.Operation.create(collective.name, [time.type], [time], attributes)
-    else:
-        op = ir.Operation.create(
-            hlo.AllReduceOp.OPERATION_NAME, [time.type], [time], attributes, regions=1
-        )
-        with_maximum_body(op)
-    mute(op)
-    return latest([time, op.results[0]])

@@ -1,0 +1,109 @@
+"""Gives each array its format, and each kernel its options.
+
+A kernel that has the chip's values takes both from its tag, where the first stage settled them. Any
+other takes them from its scope, by the rule that the first stage goes by.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tessella.compiler.plan._ir import Launch, Loop, Plan, Step
+from tessella.core._op import Op
+from tessella.core._scope import Settings
+from tessella.core._stock import StockOp
+from tessella.core._stored import Array
+from tessella.core._tags import MODELLED, XLA
+
+
+def with_formats(plan: Plan, settings: Settings) -> Plan:
+    formats = _Formats(plan)
+    for body in plan.nested():
+        for x in body.arguments if body is not plan else ():
+            formats.store(x, None if x.is_weight else settings.activations)
+        for step in body.body:
+            if isinstance(step, Launch) and step.can_move:
+                formats.note(step)
+            elif isinstance(step, Loop):
+                for y in (each for each in step.outputs if each.size > 1):
+                    formats.store(y, settings.activations)
+    changes = {x: {"narrowed_to": name} for x, name in formats.names.items()}
+    return plan.with_arrays(changes).with_steps(_settled)
+
+
+class _Formats:
+    def __init__(self, plan: Plan) -> None:
+        self.names: dict[Array, str] = {}
+        self._given = set(plan.arguments)
+
+    def of(self, x: Array) -> str | None:
+        return x.stored.narrowed_to or self.names.get(x.stored)
+
+    def store(self, x: Array, name: str | None) -> None:
+        """The first format that an array gets is the one that it keeps."""
+        if name and "float" in x.stored.dtype and not (self.of(x) or x.stored.is_placed):
+            self.names[x.stored] = name
+
+    def note(self, launch: Launch) -> None:
+        activations, kernel = launch.settings.activations, settled_kernel(launch)
+        for place, x in enumerate(launch.inputs):
+            if x.stored.is_weight:
+                self.store(x, _weights_format(launch, place))
+            elif x.stored in self._given and x.stored.size > 1:
+                self.store(x, activations)
+        op = launch.op
+        kept = (
+            self.of(launch.read[0])
+            if isinstance(op, StockOp) and op.keeps_format and launch.read
+            else None
+        )
+        for y, tensor in zip(launch.written, kernel.results if kernel else (), strict=False):
+            self.store(y, tensor.dtype if tensor.dtype != y.dtype or activations else None)
+        for y in launch.outputs:
+            self.store(y, kept or activations)
+
+
+def settled_kernel(launch: Launch) -> Op | None:
+    """Returns the op that the first stage settled, if the launch is that kernel."""
+    kernel = launch.bound.kernel if launch.bound else None
+    return (
+        kernel
+        if isinstance(kernel, Op)
+        and kernel.kind == launch.op.kind
+        and kernel.name == launch.op.name
+        else None
+    )
+
+
+def _weights_format(launch: Launch, place: int) -> str | None:
+    operand = launch.operands.index(place) if place in launch.operands else None
+    kernel = settled_kernel(launch)
+    if kernel and operand is not None and operand < len(kernel.operands):
+        return kernel.operands[operand].dtype
+    return launch.settings.weights_format(
+        is_matrix=operand is not None and launch.op.is_matrix(operand)
+    )
+
+
+def _settled(step: Step) -> Sequence[Step]:
+    if not isinstance(step, Launch):
+        return [step]
+    op = step.op
+    if step.can_move:
+        operands = list(op.operands)
+        for operand, (place, x) in enumerate(zip(step.operands, step.read, strict=True)):
+            is_open = x.is_weight and "float" in x.dtype and not x.stored.is_placed
+            name = (_weights_format(step, place) if is_open else None) or x.format
+            operands[operand] = dataclasses.replace(operands[operand], dtype=name)
+        op = dataclasses.replace(step, op=op.relocated(operands, op.results)).fitted().op
+    if kernel := settled_kernel(step):
+        op = op.settled_as(kernel)
+    elif step.bound:
+        op = op.known_as(step.bound.bits)
+    elif (
+        step.settings.values == "chip"
+        and isinstance(op, StockOp)
+        and op.bits == XLA
+        and not op.rounds
+    ):
+        op = op.known_as(MODELLED)
+    return [dataclasses.replace(step, op=op.within(step.settings))]

@@ -1,0 +1,387 @@
+"""Chooses where each array of a call lies, and each kernel's config, by simulating the choices.
+
+It is a beam search in program order. A state is the arrays that are then in L1, with their homes.
+A step's options depend only on where its operands are, so equal layers are simulated once. The
+state with nothing in L1 is always kept, so the result is never slower than the plan that it is
+given.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tessella.compiler.passes._options import NEVER, Option, moves, options_of, time_of
+from tessella.compiler.plan._ir import (
+    Alias,
+    Control,
+    Host,
+    Launch,
+    Loop,
+    Plan,
+    Step,
+    changing,
+    last_reads,
+)
+from tessella.core._meaning import Stored
+from tessella.core._op import Op
+from tessella.core._stock import StockOp
+from tessella.core._stored import Array
+from tessella.core._tensor import Home, Tensor, interleaved_l1
+from tessella.ops.reshard._op import Reshard
+
+_BEAM = 32
+_MOST_IN_L1 = 16
+"""A state holds at most so many arrays, so that a step's time does not grow with the program."""
+_USUAL_TRIPS = 8
+"""Assumed, for a loop whose trips data decides."""
+
+_State = frozenset[tuple[Array, Home]]
+_Homes = tuple[Home | None, ...]
+
+
+class _Carrying(NamedTuple):
+    """One way to run a loop: with what it carries at these homes."""
+
+    homes: _Homes
+    body: Plan
+    cycles: int
+    peak: int
+
+
+class _Path(NamedTuple):
+    cycles: int
+    peak: int = 0
+    """The most L1 that was in use so far."""
+    step: Step | None = None
+    choice: Option | _Carrying | None = None
+    before: _Path | None = None
+
+
+def with_layouts(plan: Plan) -> Plan:
+    readers = collections.Counter(x.stored for launch in plan.launches() for x in launch.inputs)
+    search = _Search(plan, plan.device._usable_memory, {x for x, n in readers.items() if n == 1})
+    planned = search.best()[0]
+    # Weights that are sharded in DRAM are loaded so, by the prelude or by the caller.
+    banked = {
+        x.stored: {"in_banks": True}
+        for launch in planned.launches()
+        for x, tensor in zip(launch.read, launch.op.operands, strict=False)
+        if launch.can_move and tensor.in_banks and not x.stored.in_banks
+    }
+    return planned.with_arrays(banked)
+
+
+class _Search:
+    """The search over one body."""
+
+    def __init__(
+        self, plan: Plan, room: int, read_once: set[Array], *, frees_results: bool = False
+    ):
+        """With `frees_results`, the results may end anywhere, which shows where they suit."""
+        self._plan, self._read_once, self._last = plan, read_once, last_reads(plan)
+        self._carried = {step: _movable(step) for step in plan.body if isinstance(step, Loop)}
+        self._free = self._free_arrays(frees_results)
+        work = (step for step in plan.body if not isinstance(step, Alias))
+        placed = {x.stored for step in work for x in (*step.inputs, *step.outputs)} - self._free
+        self._room = room - sum(x.whole().bytes_on_a_core for x in placed)
+        self._held = room - self._room
+        self._size = functools.cache(lambda x, home: x.whole().at(home).bytes_on_a_core)
+
+    def _free_arrays(self, frees_results: bool) -> set[Array]:
+        """Returns those that kernels make whole, and that only kernels read."""
+        made, fixed = set[Array](), set[Array]()
+        for step in self._plan.body:
+            if isinstance(step, Launch) and step.can_move and not step.op.is_empty:
+                made.update(y for y in step.outputs if y.matrix and not y.base)
+                fixed.update(y.base for y in step.outputs if y.base)
+            elif isinstance(step, Loop):
+                places = self._carried[step]
+                made.update(step.outputs[place] for place in places)
+                others = dataclasses.replace(
+                    step, inputs=tuple(x for i, x in enumerate(step.inputs) if i not in places)
+                )
+                fixed.update(x.stored for x in others.reads())
+            elif isinstance(step, Alias):
+                fixed.update(x.stored for x in step.inputs[:1] if _is_a_part(step))
+            else:
+                fixed.update(x.stored for x in step.reads())
+        if not frees_results:
+            fixed.update(x.stored for x in self._plan.results)
+        return {x for x in made - fixed if not x.is_placed}
+
+    def best(self) -> tuple[Plan, int, int]:
+        """Returns the fastest plan that was found, its cycles, and the most L1 that it takes."""
+        beam = {_State(): _Path(0)}
+        for place, step in enumerate(self._plan.body):
+            if isinstance(step, Launch) and _is_planned(step):
+                beam = self._advanced(beam, place, step, self._launch_options(step))
+            elif isinstance(step, Loop) and self._carried[step]:
+                beam = self._advanced(beam, place, step, self._loop_options(step))
+            elif isinstance(step, Control | Launch) or (
+                isinstance(step, Host) and step.lacks_kernel
+            ):
+                beam = self._past(beam, step)
+        path = min(beam.values(), key=lambda each: each.cycles)
+        return self._applied(path), path.cycles, path.peak + self._held
+
+    def _past(self, beam: dict[_State, _Path], step: Step) -> dict[_State, _Path]:
+        """A step that is not planned may take all of L1, unless the host does it."""
+        if isinstance(step, Host) or (isinstance(step, Launch) and step.op.is_empty):
+            return beam
+        return {_State(): beam[_State()]._replace(peak=self._room)}
+
+    def _advanced(
+        self,
+        beam: dict[_State, _Path],
+        place: int,
+        step: Step,
+        options: Callable[[dict[Array, Home]], Iterator[tuple[Any, _Homes, int, int, int]]],
+    ) -> dict[_State, _Path]:
+        """`options` yields each choice with its outputs' homes, its cycles, and the L1 it takes.
+
+        The last number is 1 for a choice that needs no room of its own, and so is always open.
+        """
+        best: dict[_State, _Path] = {}
+        for state, path in beam.items():
+            kept = [(x, home) for x, home in state if self._last[x] > place]
+            for choice, homes, cycles, peak, is_plain in options(dict(state)):
+                if peak > self._room and (state or not is_plain):
+                    continue
+                made = zip(step.outputs, homes, strict=True)
+                new = [
+                    (y, home)
+                    for y, home in made
+                    if home and y in self._free and self._last[y] > place
+                ]
+                after, total = _State([*kept, *new]), path.cycles + cycles
+                if len(after) <= _MOST_IN_L1 and (after not in best or total < best[after].cycles):
+                    best[after] = _Path(total, max(path.peak, peak), step, choice, path)
+        cheapest = heapq.nsmallest(_BEAM, best, key=lambda state: best[state].cycles)
+        return {state: best[state] for state in (*cheapest, _State())}
+
+    # Launches
+
+    def _launch_options(self, launch: Launch) -> Callable[..., Iterator[Any]]:
+        op, inputs = launch.op, [x.stored for x in launch.read]
+        are_whole = tuple(t.size == x.size for t, x in zip(op.operands, inputs, strict=False))
+        are_free = tuple(y in self._free for y in launch.written)
+        twins = tuple(map(launch.read.index, launch.read))
+        matrices = [x for place, x in enumerate(inputs) if op.is_matrix(place)]
+        may_bank = any(x.is_weight and not x.is_placed and x in self._read_once for x in matrices)
+
+        @functools.cache
+        def at(homes: _Homes) -> Sequence[Option]:
+            if not launch.can_move:
+                return [Option(*time_of(op.expanded()), op, op.results, is_one_kernel=True)]
+            seen = zip(op.operands, inputs, homes, strict=False)
+            found = [t.at(x.home_seen(home, t)) if x in self._free else t for t, x, home in seen]
+            here = (
+                op.relocated([*found, *op.operands[len(found) :]], op.results) if any(homes) else op
+            )
+            return options_of(
+                here, are_whole, are_free, twins, may_bank=may_bank, is_as_given=not any(homes)
+            )
+
+        def options(state: dict[Array, Home]) -> Iterator[Any]:
+            # An op counts its own operands, but only in the kernels that read them.
+            counted = set(itertools.compress(inputs, are_whole))
+            apart = sum(self._size(x, home) for x, home in state.items() if x not in counted)
+            own = sum(
+                self._size(x, state[x]) for x in counted if x in state and self._outlasts(x, launch)
+            )
+            for option in at(tuple(map(state.get, inputs))):
+                homes = dict(zip(launch.results, (t.home for t in option.results), strict=False))
+                peak = apart + option.peak + (0 if option.is_one_kernel else own)
+                made = tuple(map(homes.get, range(len(launch.outputs))))
+                yield option, made, option.cycles, peak, option.results == op.results
+
+        return options
+
+    def _outlasts(self, x: Array, step: Step) -> bool:
+        body = self._plan.body
+        return self._last[x] >= len(body) or body[self._last[x]] is not step
+
+    # Loops
+
+    def _loop_options(self, loop: Loop) -> Callable[..., Iterator[Any]]:
+        ways, places, device = self._ways_to_carry(loop), self._carried[loop], self._plan.device
+
+        def options(state: dict[Array, Home]) -> Iterator[Any]:
+            held = sum(self._size(x, home) for x, home in state.items())
+            for way in ways:
+                kernels: list[Op] = []
+                for place in (each for each in places if _has_elements(loop.inputs[each])):
+                    x, there = loop.inputs[place], way.body.arguments[place].whole()
+                    home = state.get(x.stored) if x.stored in self._free else x.stored.home
+                    kernels += moves([there.at(x.stored.home_seen(home, there))], [there], device)
+                for place in (each for each in places if loop.outputs[each] not in self._free):
+                    there = way.body.arguments[place].whole()
+                    kernels += moves([there], [there.at(loop.outputs[place].home)], device)
+                cycles = way.cycles + (time_of(kernels)[0] if kernels else 0)
+                yield way, way.homes, cycles, held + way.peak, not any(way.homes)
+
+        return options
+
+    def _ways_to_carry(self, loop: Loop) -> list[_Carrying]:
+        """Tries DRAM, interleaved L1, and the homes at which a trip would leave its results."""
+        places, body = self._carried[loop], loop.bodies[1]
+
+        def way(homes: dict[int, Home | None]) -> _Carrying:
+            planned, cycles, peak = _Search(
+                _carrying(body, homes), self._room, self._read_once
+            ).best()
+            trips = _USUAL_TRIPS if loop.trips is None else loop.trips
+            everywhere = tuple(map(homes.get, range(len(loop.outputs))))
+            return _Carrying(everywhere, planned, min(cycles * trips, NEVER), peak)
+
+        candidates = [dict.fromkeys(places, home) for home in (None, interleaved_l1(body.device))]
+        in_l1 = _carrying(body, candidates[1], moves_results=False)
+        suited = _Search(in_l1, self._room, self._read_once, frees_results=True).best()[0]
+        candidates.append({place: suited.results[place].stored.home for place in places})
+        distinct = {tuple(each.values()): each for each in candidates}
+        return [way(each) for each in distinct.values()]
+
+    # The plan that was chosen
+
+    def _applied(self, path: _Path) -> Plan:
+        choices: dict[Step, Option | _Carrying] = {}
+        while path.step and path.choice and path.before:
+            choices[path.step], path = path.choice, path.before
+        changes: dict[Array, dict[str, Any]] = {}
+        for step, choice in choices.items():
+            if isinstance(step, Launch) and isinstance(choice, Option):
+                made = zip(step.written, choice.results, strict=False)
+                changes |= {y: {"home": t.home} for y, t in made if y in self._free and t.home}
+            elif isinstance(choice, _Carrying):
+                carried = zip(step.outputs, choice.homes, choice.body.arguments, strict=True)
+                for y, home, inside in (each for each in carried if each[0] in self._free):
+                    changes[y] = {"home": home, "matrix": inside.matrix}
+        change, body = changing(changes), list[Step]()
+        for old in self._plan.body:
+            step, choice = old, choices.get(old)
+            if isinstance(step, Loop) and isinstance(choice, _Carrying):
+                step = dataclasses.replace(step, bodies=(step.bodies[0], choice.body))
+            elif isinstance(step, Control):
+                bodies = (
+                    _Search(each, self._room, self._read_once).best()[0] for each in step.bodies
+                )
+                step = dataclasses.replace(step, bodies=tuple(bodies))
+            step = step.with_each(change)
+            if isinstance(step, Launch) and isinstance(choice, Option) and step.can_move:
+                body += _with_moves(step, choice.op)
+            elif isinstance(step, Loop) and isinstance(choice, _Carrying) and isinstance(old, Loop):
+                body += _with_carried_moves(step, self._carried[old])
+            else:
+                body.append(step)
+        return dataclasses.replace(
+            self._plan, body=tuple(body), results=tuple(map(change, self._plan.results))
+        )
+
+
+def _is_planned(launch: Launch) -> bool:
+    return (launch.can_move or isinstance(launch.op, StockOp)) and not launch.op.is_empty
+
+
+def _is_a_part(view: Alias) -> bool:
+    """Returns whether it takes one layer of a stack, which is only an address while in DRAM."""
+    return (
+        view.outputs[0].size < view.inputs[0].size
+        and not view.meaning.attributes().get("by_attention")
+        and view.meaning.name != "bias"
+    )
+
+
+def _has_elements(x: Array) -> bool:
+    """Returns whether it is in memory. A loop that starts from a constant has nothing to move."""
+    return not (x.is_broadcast or x.stored.is_constant)
+
+
+def _movable(loop: Loop) -> list[int]:
+    """Returns the places of what a loop carries that may be in L1.
+
+    A kernel of its body must make such an array whole, and only kernels may read it.
+    """
+    test, body = loop.bodies
+    search = _Search(body, 0, set(), frees_results=True)
+    readers = (s for s in body.body if not (isinstance(s, Launch) and s.can_move))
+    fixed = {
+        x.stored for s in readers if not isinstance(s, Alias) or _is_a_part(s) for x in s.reads()
+    }
+    tested = {x.stored for step in test.body for x in step.reads()}
+    results = collections.Counter(y.stored for y in body.results)
+    return [
+        place
+        for place, (x, y) in enumerate(zip(body.arguments, body.results, strict=True))
+        if y.stored in search._free and results[y.stored] == 1 and y.size == y.stored.size
+        if not (x in fixed or x in results or x.is_placed or test.arguments[place] in tested)
+        if not (loop.outputs[place].base or loop.inputs[place].stored.is_weight)
+    ]
+
+
+def _carrying(body: Plan, homes: dict[int, Home | None], *, moves_results: bool = True) -> Plan:
+    """Returns a loop's body for arrays that are carried at those homes."""
+    changes: dict[Array, dict[str, Any]] = {}
+    for place, home in homes.items():
+        result = body.results[place].stored
+        changes[body.arguments[place]] = {"home": home, "matrix": result.whole().shape}
+        if moves_results:
+            changes[result] = {"home": home}
+    return body.with_arrays(changes).fitted()
+
+
+def _with_moves(launch: Launch, op: Op) -> list[Step]:
+    """Returns the launch with that op, between the reshards that it needs."""
+    inputs, outputs = list(launch.inputs), list(launch.outputs)
+    before: dict[tuple[Array, Tensor], Launch] = {}
+    for place, tensor in zip(launch.operands, op.operands, strict=False):
+        x = launch.inputs[place]
+        if x.tensor(tensor.shape).home != tensor.home:
+            before.setdefault((x, tensor), _move(launch, x, _at(x, tensor), tensor.shape))
+            inputs[place] = before[x, tensor].outputs[0]
+    after = []
+    for place, tensor in zip(launch.results, op.results, strict=False):
+        y = launch.outputs[place]
+        if y.tensor(tensor.shape).home != tensor.home:
+            outputs[place] = _at(y, tensor)
+            after.append(_move(launch, outputs[place], y, tensor.shape))
+    own = dataclasses.replace(launch, op=op, inputs=tuple(inputs), outputs=tuple(outputs))
+    return [*before.values(), own, *after]
+
+
+def _with_carried_moves(loop: Loop, places: Sequence[int]) -> list[Step]:
+    """Returns the loop between the reshards to and from the homes of what it carries."""
+    inputs, outputs, body = list(loop.inputs), list(loop.outputs), loop.bodies[1]
+    beside, before, after = next(body.launches()), list[Step](), list[Step]()
+    for place in places:
+        x, y, there = inputs[place], outputs[place], body.arguments[place].whole()
+        if _has_elements(x) and x.tensor(there.shape).home != there.home:
+            inputs[place] = _at(x, there)
+            before.append(_move(beside, x, inputs[place], there.shape, site=loop.site))
+        if y.tensor(there.shape).home != there.home:
+            outputs[place] = _at(y, there)
+            after.append(_move(beside, outputs[place], y, there.shape, site=loop.site))
+    return [
+        *before,
+        dataclasses.replace(loop, inputs=tuple(inputs), outputs=tuple(outputs)),
+        *after,
+    ]
+
+
+def _at(x: Array, tensor: Tensor) -> Array:
+    """Returns a new array for the elements of x, where the tensor is."""
+    where = {"home": tensor.home, "matrix": tensor.shape, "narrowed_to": tensor.dtype}
+    return Array(shape=x.shape, dtype=x.dtype, order=x.order, narrow_shape=x.narrow_shape, **where)
+
+
+def _move(beside: Launch, x: Array, y: Array, shape: tuple[int, ...], **fields: Any) -> Launch:
+    source, target = x.tensor(shape), y.tensor(shape)
+    op = Reshard(source.home, target.home, beside.op.device, target.dtype, shape=shape)
+    arrays: dict[str, Any] = {"inputs": (x,), "outputs": (y,), "operands": (0,), "results": (0,)}
+    fields = {"settings": beside.settings, "site": beside.site} | fields
+    return Launch(op=op, meaning=Stored(), **arrays, **fields)

@@ -1,0 +1,245 @@
+"""The records that a plan is made of. Its arrays are `core/_stored.py`'s."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from tessella._frozen import Frozen
+from tessella.chips._description import Device
+from tessella.core._meaning import Meaning
+from tessella.core._op import Op
+from tessella.core._scope import Settings
+from tessella.core._stored import Array
+from tessella.core._tags import Computed, Tag
+from tessella.core._tensor import Tensor
+from tessella.core.exact._chip import Recipe
+from tessella.core.graph._graph import Site
+
+Arrays = tuple[Array, ...]
+Changes = Mapping[Array, Mapping[str, Any]]
+"""New values for the fields of some stored arrays."""
+
+
+class Step(Frozen, kw_only=True, eq=False):
+    inputs: Arrays
+    outputs: Arrays = ()
+    site: Site | None = None
+    """Where it comes from, which gives its scope and its source line."""
+
+    def reads(self) -> Iterator[Array]:
+        """Yields every array that it reads, also within its bodies."""
+        yield from self.inputs
+
+    def with_each(self, change: Callable[[Array], Array]) -> Self:
+        """Returns the step with other arrays."""
+        inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
+        if (inputs, outputs) == (self.inputs, self.outputs):
+            return self
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
+
+
+class Launch(Step, kw_only=True, eq=False):
+    """One call of a kernel."""
+
+    op: Op
+    meaning: Meaning
+    settings: Settings
+    operands: tuple[int, ...]
+    """The place of each of the op's operands among the inputs."""
+    results: tuple[int, ...]
+    """The place of each of the op's results among the outputs."""
+    can_move: bool = False
+    """Whether the plan says where its arrays are. If not, its caller has."""
+    bound: Computed | None = None
+    """What the first stage settled for it, if it has the chip's values."""
+    recipe: Recipe | None = None
+    """The chip's arithmetic. A fused kernel's is found from its meaning, when it is needed."""
+    orders: tuple[tuple[int, ...], ...] = ()
+    """For a fused kernel that has heads, the order that it needs of each input and its output."""
+
+    @property
+    def read(self) -> list[Array]:
+        """The arrays that are the op's operands."""
+        return [self.inputs[place] for place in self.operands]
+
+    @property
+    def written(self) -> list[Array]:
+        """The arrays that are the op's results."""
+        return [self.outputs[place] for place in self.results]
+
+    @property
+    def kernels(self) -> Sequence[Op]:
+        """What the chip runs for the call, such as a halo and then a convolution."""
+        return () if self.op.is_empty else self.op.expanded()
+
+    def fitted(self) -> Self:
+        """Returns the launch with an op that finds its arrays where they are."""
+        if not self.can_move:
+            return self
+        operands = _found(self.op.operands, self.read)
+        for place, (own, array) in enumerate(zip(self.op.operands, self.read, strict=False)):
+            if array.is_weight:  # weights that two kernels want in two formats are loaded in both
+                operands[place] = dataclasses.replace(operands[place], dtype=own.dtype)
+        op = self.op.relocated(operands, _found(self.op.results, self.written))
+        return self if op == self.op else dataclasses.replace(self, op=op)
+
+
+def _found(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> list[Tensor]:
+    found = [x.tensor(each.shape) for each, x in zip(tensors, arrays, strict=False)]
+    return [*found, *tensors[len(found) :]]
+
+
+class Alias(Step, kw_only=True, eq=False):
+    """Gives another view of memory that exists, and costs nothing."""
+
+    meaning: Meaning
+
+
+class Host(Step, kw_only=True, eq=False):
+    """Work that the chip does not do: on weights, on constants, on scalars, or without a kernel."""
+
+    meaning: Meaning
+    lacks_kernel: bool = False
+    """Whether a port would have to do it for each call. The count leaves it out."""
+    tag: Tag | None = None
+    """What the lowered program says of it, such as why it has no price."""
+
+
+class Free(Step, kw_only=True, eq=False):
+    """Gives back the memory of its inputs."""
+
+
+class Control(Step, kw_only=True, eq=False):
+    """A step that runs other plans. Those may read the arrays that exist around them."""
+
+    bodies: tuple[Plan, ...]
+
+    def reads(self) -> Iterator[Array]:
+        yield from self.inputs
+        for body in self.bodies:
+            yield from body.results
+            for step in body.steps:
+                yield from step.reads()
+
+    def with_each(self, change: Callable[[Array], Array]) -> Self:
+        bodies = tuple(body.with_each(change) for body in self.bodies)
+        return dataclasses.replace(super().with_each(change), bodies=bodies)
+
+
+class Loop(Control, kw_only=True, eq=False):
+    """Runs its second body while its first gives true. Its inputs are what it carries at first.
+
+    Its outputs are the memory of what it carries, and the bodies' arguments stand for them.
+    """
+
+    trips: int | None
+    """None if data decides."""
+
+
+class Branch(Control, kw_only=True, eq=False):
+    """Runs the body whose place is its input."""
+
+    taken: int | None
+    """That place, if it is a constant."""
+
+
+class OnEachChip(Control, kw_only=True, eq=False):
+    """Runs its body on each chip's part of its inputs, as `shard_map` does."""
+
+
+class Call(Control, kw_only=True, eq=False):
+    """Stands for one of several offloaded calls, in the plan of a report that has them."""
+
+
+class Plan(Frozen, kw_only=True, eq=False):
+    """The program of an offloaded function, or of a body within one. `str()` lists it."""
+
+    device: Device
+    arguments: Arrays
+    prelude: tuple[Step, ...] = ()
+    """The work on weights and constants, which is done once, when the model is loaded."""
+    body: tuple[Step, ...]
+    results: Arrays
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (*self.prelude, *self.body)
+
+    def nested(self) -> Iterator[Plan]:
+        """Yields itself, and every body within it."""
+        yield self
+        for step in self.body:
+            for body in step.bodies if isinstance(step, Control) else ():
+                yield from body.nested()
+
+    def launches(self) -> Iterator[Launch]:
+        """Yields those of every body, each once."""
+        return (step for plan in self.nested() for step in plan.body if isinstance(step, Launch))
+
+    def with_each(self, change: Callable[[Array], Array]) -> Plan:
+        """Returns the plan with other arrays."""
+        return dataclasses.replace(
+            self,
+            arguments=tuple(map(change, self.arguments)),
+            prelude=tuple(step.with_each(change) for step in self.prelude),
+            body=tuple(step.with_each(change) for step in self.body),
+            results=tuple(map(change, self.results)),
+        )
+
+    def with_arrays(self, changes: Changes) -> Plan:
+        """Returns the plan with some stored arrays changed, and every view of them."""
+        return self.with_each(changing(changes)) if changes else self
+
+    def with_steps(self, replaced: Callable[[Step], Sequence[Step]]) -> Plan:
+        """Returns the plan with other steps in place of each, in every body."""
+
+        def entered(step: Step) -> Step:
+            if not isinstance(step, Control):
+                return step
+            bodies = tuple(body.with_steps(replaced) for body in step.bodies)
+            return dataclasses.replace(step, bodies=bodies)
+
+        body = tuple(new for step in self.body for new in replaced(entered(step)))
+        return dataclasses.replace(self, body=body)
+
+    def fitted(self) -> Plan:
+        """Returns the plan with ops that find their arrays where they now are."""
+        return self.with_steps(lambda step: [step.fitted() if isinstance(step, Launch) else step])
+
+    def __str__(self) -> str:
+        from tessella.compiler.plan._printing import listing  # it reads these classes
+
+        return listing(self)
+
+    __repr__ = __str__
+
+
+def changing(changes: Changes) -> Callable[[Array], Array]:
+    """Returns a function that gives each array's replacement, and the same one each time."""
+    made: dict[Array, Array] = {}
+
+    def changed(x: Array) -> Array:
+        if x.stored not in changes:
+            return x
+        if x not in made:
+            made[x] = dataclasses.replace(
+                x, **({"base": changed(x.base)} if x.base else changes[x])
+            )
+        return made[x]
+
+    return changed
+
+
+def last_reads(plan: Plan) -> dict[Array, int]:
+    """Returns the place in the body of the last step that needs each stored array.
+
+    A result is needed past the end. This is the liveness that frees and layouts both go by.
+    """
+    last = {
+        x.stored: place
+        for place, step in enumerate(plan.body)
+        for x in (*step.outputs, *step.reads())
+    }
+    return last | {x.stored: len(plan.body) for x in plan.results}

@@ -1,0 +1,115 @@
+"""Checks that a plan is a program that could run. The tests do that for every plan."""
+
+from collections.abc import Iterator, Sequence
+
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.compiler.passes._freeing import takes_memory
+from tessella.compiler.plan._footprint import footprint_of, total
+from tessella.compiler.plan._ir import Alias, Control, Free, Host, Launch, Loop, Plan, Step
+from tessella.core._stored import Array
+from tessella.core._tensor import Tensor
+
+
+class MalformedPlanError(AssertionError):
+    """The compiler has made a plan that breaks its own rules."""
+
+
+def verify(plan: Plan) -> None:
+    """Raises unless the plan keeps these rules.
+
+    - Each array is made once, before it is read, and is not read once it is freed.
+    - A body frees all that it makes and does not return.
+    - The prelude launches nothing, and reads only arguments and its own results.
+    - Each op finds its arrays where they are, in their formats. Block floats are tiled.
+    - A loop carries each array at one home.
+    - All that the plan has put in L1 fits there, with the kernels' buffers.
+    """
+    if faults := [*_of_body(plan, set()), *_of_room(plan)]:
+        raise MalformedPlanError("\n".join([*faults, str(plan)]))
+
+
+def _of_body(plan: Plan, around: set[Array]) -> Iterator[str]:
+    exists, freed, own = around | set(plan.arguments), set[Array](), set[Array]()
+    if any(isinstance(step, Launch | Control) for step in plan.prelude):
+        yield "the prelude launches a kernel"
+    for step in plan.steps:
+        yield from _of_reads(_name(step), step.inputs, exists, freed)
+        if isinstance(step, Free):
+            if not own.issuperset(step.inputs):
+                yield "an array is freed that the body has not made"
+            freed.update(step.inputs)
+        elif isinstance(step, Control):
+            alive = {x for x in exists if x.stored not in freed}
+            yield from (fault for body in step.bodies for fault in _of_body(body, alive))
+        yield from _of_step(step)
+        for y in step.outputs:
+            if y in exists or (y.base and y.base not in exists):
+                yield f"{_name(step)} makes an array twice, or a view of one that does not exist"
+        exists.update(step.outputs)
+        if step not in plan.prelude:
+            own.update(filter(takes_memory, step.outputs))
+    yield from _of_reads("the return", plan.results, exists, freed)
+    if own - freed - {y.stored for y in plan.results}:
+        yield "an array is never freed"
+
+
+def _of_reads(
+    reader: str, arrays: Sequence[Array], exists: set[Array], freed: set[Array]
+) -> Iterator[str]:
+    if not exists.issuperset(arrays):
+        yield f"{reader} reads an array that has not been made"
+    if not freed.isdisjoint(x.stored for x in arrays):
+        yield f"{reader} reads an array that has been freed"
+
+
+def _of_step(step: Step) -> Iterator[str]:
+    if any(y.format in BLOCK_FLOATS and not y.stored.is_tiled for y in step.outputs):
+        yield f"{_name(step)} makes a block float that is not tiled"
+    if isinstance(step, Alias):
+        if any(y.stored is not x.stored for y, x in zip(step.outputs, step.inputs, strict=False)):
+            yield f"the view {_name(step)} is not in its operand's memory"
+    elif isinstance(step, Launch) and (
+        step.can_move or not step.bound and step.op.only_moves and step.meaning.name == "copy"
+    ):
+        yield from _of_arrays(step, step.op.operands, step.read)
+        yield from _of_arrays(step, step.op.results, step.written)
+    elif isinstance(step, Loop):
+        body = step.bodies[1]
+        for arrays in zip(body.arguments, body.results, step.outputs, strict=True):
+            if len({x.shape for x in arrays}) > 1:
+                yield "a loop carries an array in two shapes"
+            is_planned = not any(x.stored.is_placed or x.base for x in arrays[::2])
+            if is_planned and arrays[0].home and len({x.stored.home for x in arrays}) > 1:
+                yield "a loop carries an array at two homes"
+
+
+def _of_arrays(launch: Launch, tensors: Sequence[Tensor], arrays: Sequence[Array]) -> Iterator[str]:
+    for tensor, x in zip(tensors, arrays, strict=False):
+        found = x.tensor(tensor.shape)
+        if (tensor.home, tensor.in_banks) != (found.home, found.in_banks):
+            yield f"{launch.op.name} looks for an array at {tensor.home}, and it is at {found.home}"
+        if tensor.dtype != found.dtype and not x.is_weight:
+            yield f"{launch.op.name} takes an array for {tensor.dtype}, and it is {found.dtype}"
+    if launch.op.contracts and not all(x.stored.is_tiled for x in arrays):
+        yield f"{launch.op.name} has an array that is not tiled"
+
+
+def _of_room(plan: Plan) -> Iterator[str]:
+    """Arrays that the caller has placed may not fit, and the clock warns of that."""
+    launches = list(plan.launches())
+    homes = [
+        x.stored for launch in launches for x in (*launch.inputs, *launch.outputs) if x.stored.home
+    ]
+    if (
+        homes
+        and not any(x.is_placed for x in homes)
+        and all(each.can_move or each.op.only_moves for each in launches)
+    ):
+        footprint = footprint_of(plan)
+        needed, room = total([*footprint.arguments, footprint.own]).l1, plan.device._usable_memory
+        if needed > room:
+            yield f"the plan needs {needed:,} bytes of a core's L1, which has {room:,}"
+
+
+def _name(step: Step) -> str:
+    return step.meaning.name if isinstance(step, Launch | Alias | Host) else type(step).__name__

@@ -1,0 +1,57 @@
+"""Finds each softmax."""
+
+from collections.abc import Iterator, Mapping
+
+from tessella.core._body import Body
+from tessella.core._op import Op
+from tessella.core._patterns import arithmetic, description, fusion
+from tessella.core._tensor import Tensor
+from tessella.core.exact._binding import Unfused
+from tessella.core.exact._chip import Recipe
+from tessella.core.graph._algebra import subject
+from tessella.core.graph._formulas import formula
+from tessella.core.graph._graph import Graph, Match, Subject
+from tessella.core.graph._vocabulary import RETURNED
+from tessella.ops.softmax._matches import Found, exponentials, softmaxes
+from tessella.ops.softmax._op import Softmax
+from tessella.ops.softmax._values import Matched, plain_softmax
+
+
+def _all_in(found: Subject) -> Iterator[Found]:
+    return (each for exp in exponentials(found) for each in softmaxes(found, exp))
+
+
+@fusion
+def _softmaxes(found: Subject) -> Iterator[Match]:
+    for each in _all_in(found):
+        x, axis, masks, (y,) = each.x, each.axis, each.others, each.last.outputs
+        if y.shape != x.shape and each.last.name != RETURNED:  # a transpose has a price
+            continue
+        shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
+        operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
+        result = Tensor(shape, y.dtype)
+        price = Softmax.open(found.device, name="softmax", operands=operands, result=result)
+        yield Match(each.last, [x, *masks], each.inner, price)
+
+
+@arithmetic(Softmax.kind)
+def _recipe(op: Op, body: Body) -> Recipe:
+    return Matched(body) if op.name == "softmax" and plain_softmax(body) else Unfused(body)
+
+
+def described_softmax(op: Op, body: Graph) -> tuple[Found, dict[str, object]] | None:
+    """Returns the largest softmax in the body, with its scale and what its masks do."""
+    found = subject(body.nodes, body.results, op.device, is_lowered=True)
+    core = max(_all_in(found), key=lambda each: len(each.inner), default=None)
+    if core is None or op.name.endswith("_backward"):
+        return None
+    masks = [formula(m.node.outputs[0], body, {m.scores: "s"}) for m in core.proof.masks]
+    return core, {"scale": core.proof.slope, "masks": tuple(masks)}
+
+
+@description(Softmax.kind)
+def _described(op: Op, body: Graph) -> Mapping[str, object]:
+    if not (described := described_softmax(op, body)):
+        return {}
+    core, attributes = described
+    return {"axis": core.axis, **attributes}
