@@ -32,7 +32,7 @@ import tessella as ts
 from tessella.chips import _graphcore, _tenstorrent
 from tessella.chips._calibration import architecture_of
 from tessella.chips._description import IpuCosts
-from tessella.core._plans import plan, timing
+from tessella.core._timing import programs_of, timing
 from tessella.sim._engine import machine_of, time_program
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -207,7 +207,7 @@ def op_cases(architecture):
         if architecture_of(device) != architecture or silicon.kind_of(row) == "collective":
             continue
         if ops := [op._request for op in silicon.launches_of(row)]:
-            programs = [program for op in ops for program in plan(timing(op).op).launches]
+            programs = [program for op in ops for program in programs_of(timing(op).op).launches]
             longest = timing(max(ops, key=lambda op: timing(op).cycles)).op
             yield Case(
                 longest.device,

@@ -19,7 +19,7 @@ from tessella.llm.architectures._reading import read_architecture
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._systems import system_of
 from tessella.llm.pricing._estimate import estimate_shapes
-from tessella.llm.serving._programs import Arithmetic
+from tessella.llm.serving._programs import StepArithmetic
 from tessella.profiling._table import format_cell, format_table
 
 _USUAL = {"tensix": ["bfloat16", "bfloat8_b", "vendor", "bfloat4_b"], "ipu": ["float16"]}
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     def predicted(name: str, values: str, ops: Any) -> Predictions:
         deployment = Deployment(shapes, Formats.parse(name, shapes), system, "")
-        arithmetic = Arithmetic.of(deployment, values, ops, None)
+        arithmetic = StepArithmetic.of(deployment, values, ops, None)
         return predictions(read_model(checkpoint, name), arithmetic, ids, bar.update)
 
     with bar:

@@ -31,7 +31,7 @@ _LARGEST_EXPORT = 2**31
 """That of its format, FlatBuffers."""
 
 
-class Call(NamedTuple):
+class TargetCall(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -84,7 +84,7 @@ class Target:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def call(self) -> Call:
+    def call(self) -> TargetCall:
         """Made anew each time, so a target can choose its dtype by `tessella.device()`."""
         made = self._found
         if callable(made):
@@ -104,7 +104,7 @@ class Target:
         fn = _on_any_platform(made[0]) if is_exported else made[0]
         for args, kwargs in _readings(list(made[1:])):
             if _accepts(fn, args, kwargs):
-                return Call(*_with_its_module(fn, args), kwargs, is_exported)
+                return TargetCall(*_with_its_module(fn, args), kwargs, is_exported)
         raise _ArgumentError(
             f"{self.text} gives {_described(made)}, and the function takes "
             f"({', '.join(inspect.signature(fn).parameters)}); {_EXAMPLE}"
@@ -164,7 +164,7 @@ def _read_exported(path: pathlib.Path) -> jax.export.Exported:
     return exported
 
 
-def _of_exported(exported: jax.export.Exported) -> Call:
+def _of_exported(exported: jax.export.Exported) -> TargetCall:
     if not all(isinstance(size, int) for aval in exported.in_avals for size in aval.shape):
         raise _ArgumentError(
             f"{exported.fun_name} was exported with symbolic shapes, which have no cycles; export "
@@ -172,7 +172,7 @@ def _of_exported(exported: jax.export.Exported) -> Call:
         )
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in exported.in_avals]
     args, kwargs = jax.tree.unflatten(exported.in_tree, shapes)
-    return Call(_on_any_platform(exported), args, kwargs, is_exported=True)
+    return TargetCall(_on_any_platform(exported), args, kwargs, is_exported=True)
 
 
 def _on_any_platform(exported: jax.export.Exported) -> Callable[..., Any]:

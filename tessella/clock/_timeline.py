@@ -13,8 +13,8 @@ from tessella.clock._peers import with_peers
 from tessella.clock._steps import ClockStep, FlowStep, Key, LaunchStep, ReadStep, Schedule, Sources
 from tessella.clock._times import NEVER, READY, Time, is_known, latest, shifted, slowest
 from tessella.core._op import Op
-from tessella.core._plans import timing
 from tessella.core._tags import CounterRead
+from tessella.core._timing import timing
 from tessella.errors import ClockError, TileMemoryError, UnsupportedError
 
 

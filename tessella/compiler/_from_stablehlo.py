@@ -114,7 +114,7 @@ class _Importer:
         if name in ("constant", "iota"):  # a constant that is no splat is data, such as weights
             outputs[0].scalar = _hlo.splat(op) if name == "constant" else None
             outputs[0].is_constant = name == "iota" or outputs[0].scalar is not None
-        fields = {"settings": frame.settings, "bound": frame.bound}
+        fields: dict[str, Any] = {"settings": frame.settings, "bound": frame.bound}
         frame.nodes.append(GraphNode(name, inputs, outputs, params, regions, site, **fields))
         return outputs
 
@@ -135,7 +135,7 @@ class _Importer:
         carried = [place for place, (new, old) in enumerate(ends) if new != old]
         for place in set(range(len(inputs))).difference(carried):
             frame.values.update({block.arguments[place]: inputs[place] for block in blocks})
-        test, body = regions = [self._body(block, frame) for block in blocks]
+        _, body = regions = [self._body(block, frame) for block in blocks]
         body.results = [body.results[place] for place in carried]
         outputs = {place: self._value(site.op.results[place]) for place in carried}
         given, params = [inputs[place] for place in carried], {"trips": _hlo.trip_count(site.op)}
@@ -161,7 +161,10 @@ class _Importer:
                 for x, name in zip(own, computed.loads, strict=True)
             ]
         if isinstance(tag, Computed):
-            options = {"math_fidelity": tag.math_fidelity, "fp32_accumulate": tag.fp32_accumulate}
+            options: dict[str, Any] = {
+                "math_fidelity": tag.math_fidelity,
+                "fp32_accumulate": tag.fp32_accumulate,
+            }
             inside = frame._replace(settings=dataclasses.replace(frame.settings, **options))
             results = self._called(_hlo.ops_of(site.op, self._symbols), site, inputs, inside)
         else:
@@ -176,7 +179,11 @@ class _Importer:
     def _stored(self, x: Value, rounding: Any, site: Site, frame: _Frame) -> Value:
         """Adds the rounding around an op whose own arithmetic is not known."""
         y = like(x)
-        fields = {"settings": frame.settings, "bound": frame.bound, "meaning": Stored(rounding)}
+        fields: dict[str, Any] = {
+            "settings": frame.settings,
+            "bound": frame.bound,
+            "meaning": Stored(rounding),
+        }
         frame.nodes.append(GraphNode("stored", [x], [y], {}, [], site, **fields))
         return y
 
@@ -186,7 +193,7 @@ class _Importer:
         outputs, function = [self._value(each) for each in site.op.results], _hlo.callee(site.op)
         if function not in self._meanings:
             self._meanings[function] = self._meaning(tag, site.op, frame.settings)
-        fields = {"bound": frame.bound, "meaning": self._meanings[function]}
+        fields: dict[str, Any] = {"bound": frame.bound, "meaning": self._meanings[function]}
         node = GraphNode(
             "tagged", inputs, outputs, {"tag": tag}, [], site, frame.settings, **fields
         )

@@ -1,4 +1,4 @@
-"""The second stage, after vmap, grad and remat: from an offloaded function's StableHLO to a plan."""
+"""The second stage, after vmap, grad and remat: from a function's StableHLO to its plan."""
 
 from typing import Any
 

@@ -61,9 +61,12 @@ def _equation(
 ) -> Any:
     """None if the chip cannot run it. Equal calls share a function, which is kept in `traced`."""
 
+    if (replacement := match.substitute) is None:
+        return None
+
     def substitute(*arrays: jax.Array) -> Any:
         given = zip(match.inputs, arrays, strict=True)
-        return match.substitute(
+        return replacement(
             [placed[v]._holding(x) if v in placed else x for v, x in given], device, keeps
         )
 

@@ -30,7 +30,7 @@ from tessella.core.exact._exact import called
 from tessella.errors import PlacementError, TileMemoryError, UnsupportedError, _ArgumentError
 
 
-class Call:
+class PublicCall:
     """The first operand decides the result's kind and format. A bias or a mask may be None."""
 
     def __init__(self, operands: Mapping[str, Any], device: Any, interpret: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
-from tessella.core._plans import plan, timing
+from tessella.core._timing import programs_of, timing
 from tessella.errors import UnsupportedError
 from tessella.sim._program import executions
 from tessella.sim._shortcuts import alike_tiles
@@ -26,7 +26,7 @@ def _steps(op: Op) -> int:
     """Alike tiles take each step together, so it counts once."""
     return sum(
         len(alike) * times
-        for program in plan(timing(op).op).launches
+        for program in programs_of(timing(op).op).launches
         for cohort, alike in zip(program.cohorts, alike_tiles(program), strict=True)
         for body in cohort.threads.values()
         for _, times in executions(body)

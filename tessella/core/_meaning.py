@@ -34,7 +34,7 @@ class Meaning(Frozen, abc.ABC, eq=False):
 
     @abc.abstractmethod
     def values(self, *operands: jax.Array) -> Arrays:
-        """Computes it as the function that it comes from does, if no kernel has been bound to it."""
+        """Computes it as the offloaded function does, if it has no kernel's values."""
 
     def exact(self, *operands: jax.Array) -> Arrays:
         """Computes it with none of the chip's roundings."""

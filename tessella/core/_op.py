@@ -19,11 +19,11 @@ from jax.interpreters import mlir
 
 from tessella.chips._description import Device
 from tessella.core import _meshes
-from tessella.core._plans import check_fit
 from tessella.core._primitive import Rules
 from tessella.core._scope import Settings
 from tessella.core._tags import MODELLED, TTSIM, XLA, Tag, registered
 from tessella.core._tensor import Home, Tensor, Tiles
+from tessella.core._timing import check_fit
 from tessella.core._ttnn_text import memory_options
 from tessella.sim._program import Program
 
@@ -85,6 +85,10 @@ class Op(Tag, abc.ABC):
         """Returns what a port would pass to ttnn, as source text."""
         return memory_options(self.results[-1], self.device) if self.results else {}
 
+    def reads_rows(self, operand: int) -> bool:
+        """Returns whether it takes that operand row-major, and not in pages."""
+        return False
+
     def in_memory(self) -> Sequence[Tensor]:
         """Returns its operands in the shapes in which its programs read them."""
         return self.operands
@@ -133,7 +137,7 @@ class Op(Tag, abc.ABC):
         raise NotImplementedError(f"{self.name} has a batching rule of its own")
 
     def in_order(self, order: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> Self:
-        """Returns the kernel for an order that it takes, in which its operands have those shapes."""
+        """Returns the kernel for an order that it takes, in which its inputs have those shapes."""
         return self
 
     # Bits

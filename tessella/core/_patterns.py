@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tessella.core.exact._chip import Recipe
 
 
-class Request(Frozen):
+class NodeRequest(Frozen):
     """One node, with its arrays as they are stored."""
 
     name: str
@@ -58,7 +58,7 @@ Substitution = Callable[[Graph, Callable[[GraphNode], Any]], Iterable[Match]]
 """Takes a graph and a function that gives each node's policy. The best matches come first."""
 Fusion = Callable[[Subject], Iterable[Match]]
 Grouping = Callable[[GraphNode, Subject], Group | None]
-Select = Callable[[Request], Selection | None]
+Select = Callable[[NodeRequest], Selection | None]
 FindRecipe = Callable[["Op", Body], "Recipe | None"]
 """Takes a fused kernel and the ops that it stands for, and gives its recipe if that is known."""
 Describe = Callable[["Op", Graph], Mapping[str, object]]

@@ -214,7 +214,7 @@ class StockOp(Op, kw_only=True):
         """Returns what so many tiles then do together."""
         return []
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         """Returns what an IPU does for plain arrays."""
         return vertices.spread_elements(self)
 

@@ -17,7 +17,7 @@ from tessella.llm._model import Model
 from tessella.llm._prefill_plan import SHORTEST
 from tessella.llm._step import step_inputs
 from tessella.llm.serving._kv_cache import KVCache
-from tessella.llm.serving._programs import Arithmetic
+from tessella.llm.serving._programs import StepArithmetic
 
 _LIKELIEST = 5
 
@@ -41,7 +41,7 @@ class Predictions(NamedTuple):
 
 
 def predictions(
-    model: Model, arithmetic: Arithmetic, ids: Sequence[int], advance: Callable[[int], Any]
+    model: Model, arithmetic: StepArithmetic, ids: Sequence[int], advance: Callable[[int], Any]
 ) -> Predictions:
     """The text is prefilled in chunks. `advance` is told each one's length."""
     shapes, formats, count = model._architecture, model._formats, len(ids) - 1
@@ -59,7 +59,9 @@ def predictions(
 
 
 @functools.partial(jax.jit, static_argnames="arithmetic", donate_argnames="pools")
-def _chunk(model: Model, pools: Any, inputs: Any, following: Any, arithmetic: Arithmetic) -> Any:
+def _chunk(
+    model: Model, pools: Any, inputs: Any, following: Any, arithmetic: StepArithmetic
+) -> Any:
     def every_logit(
         kernels: DecoderKernels, weights: Any, pools: Any, tokens: Any, places: Any
     ) -> Any:

@@ -14,8 +14,8 @@ from tessella.arrays._memory_config import MemoryConfig, ShardStrategy, create_s
 from tessella.chips import _catalog
 from tessella.chips._description import PAGE, Device, DeviceLike
 from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
-from tessella.core._plans import check_fit, timing
 from tessella.core._tensor import home_of
+from tessella.core._timing import check_fit, timing
 from tessella.errors import TileMemoryError, _ArgumentError
 from tessella.numerics._expression import Extent
 from tessella.ops.norm._op import Norm, extent_of

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from tessella.chips._calibration import known_error
 from tessella.chips._formats import block_of, element_of
 from tessella.core._op import Op
-from tessella.core._plans import plan, timing
-from tessella.profiling._sites import Site
+from tessella.core._timing import programs_of, timing
+from tessella.profiling._sites import CallSite
 from tessella.sim._workload import workload
 
 
@@ -59,7 +59,7 @@ class OpReport:
     _request: Op | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
-def op_reports(sites: Sequence[Site]) -> tuple[OpReport, ...]:
+def op_reports(sites: Sequence[CallSite]) -> tuple[OpReport, ...]:
     reports = {  # a loop repeats one site
         site: dataclasses.replace(_op_report(site.request), scope=site.scope, source=site.source)
         for site in dict.fromkeys(sites)
@@ -80,7 +80,7 @@ def _shared_op_report(request: Op) -> OpReport:
     error = (
         None if emulated else known_error(request.device, timed.op.published_kind, timed.op.extents)
     )
-    programs = plan(timed.op).launches
+    programs = programs_of(timed.op).launches
     workloads = [workload(program, request.device) for program in programs]
     busy: collections.Counter[int] = collections.Counter()
     memory: collections.Counter[int] = collections.Counter()

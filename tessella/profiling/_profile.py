@@ -27,7 +27,7 @@ from tessella.errors import ClockError
 from tessella.profiling import _sites
 from tessella.profiling._op_report import op_reports
 from tessella.profiling._report import Report
-from tessella.profiling._sites import Site
+from tessella.profiling._sites import CallSite
 
 _MOST_LAUNCHES = 10_000_000
 
@@ -142,21 +142,21 @@ def _run(
     schedule: Schedule,
     default: Device,
     device: Device,
-) -> tuple[int, list[Site]]:
+) -> tuple[int, list[CallSite]]:
     """Only the number of launches of each op comes back, so equal ones are listed together."""
 
     def with_default(*args: Any, **kwargs: Any) -> Any:
         with _catalog.default_device(default):
             return fn(*args, **kwargs)
 
-    sites: dict[Op, Site] = {}
+    sites: dict[Op, CallSite] = {}
     for site in _sites.possible(schedule):  # calls from several places cannot be told apart
         first = sites.get(site.request, site)
         scope, source = (
             new if new == old else ""
             for new, old in ((site.scope, first.scope), (site.source, first.source))
         )
-        sites[site.request] = Site(site.request, scope, source)
+        sites[site.request] = CallSite(site.request, scope, source)
     counts = elapsed(counting(with_default, tuple(sites))(arguments, device)[1]).tolist()
     _check_length(sum(counts[device.num_tiles :]))
     tallies = zip(sites.values(), counts[device.num_tiles :], strict=True)

@@ -27,37 +27,37 @@ _WRAPPER = re.compile(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
+class CallSite:
     request: Op
     scope: str
     source: str
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class _Caller:
     scopes: tuple[str, ...] = ()
     lines: tuple[str, ...] = ()
     """The call stack, innermost first."""
 
-    def of(self, op: Operation) -> "_Place":
-        return _Place((*self.scopes, *_scopes(op)), (*_lines(op.location), *self.lines))
+    def of(self, op: Operation) -> "_Caller":
+        return _Caller((*self.scopes, *_scopes(op)), (*_lines(op.location), *self.lines))
 
-    def inside(self, flow: FlowStep) -> "_Place":
+    def inside(self, flow: FlowStep) -> "_Caller":
         """Names start afresh in a function or a `shard_map`, but not in a loop or a branch."""
         return self.of(flow.op) if flow.kind in ("call", "shard_map") else self
 
-    def site(self, launch: LaunchStep) -> Site:
-        here = functools.reduce(_Place.of, (*launch.callers, launch.op), self)
+    def site(self, launch: LaunchStep) -> CallSite:
+        here = functools.reduce(_Caller.of, (*launch.callers, launch.op), self)
         own = (line for line in here.lines if not _LIBRARY.search(line))
-        return Site(
+        return CallSite(
             launch.request, "/".join(shown(here.scopes)), next(own, "".join(here.lines[:1]))
         )
 
 
-_OUTERMOST = _Place()
+_OUTERMOST = _Caller()
 
 
-def launched(schedule: Schedule, outer: _Place = _OUTERMOST) -> list[Site]:
+def launched(schedule: Schedule, outer: _Caller = _OUTERMOST) -> list[CallSite]:
     """What a static schedule launches, with its loops unrolled."""
     sites = []
     for step in schedule.steps:
@@ -75,7 +75,7 @@ def count(schedule: Schedule) -> int:
     return own + sum(count(body) * trips for body, trips in loops)
 
 
-def possible(schedule: Schedule, outer: _Place = _OUTERMOST) -> Iterator[Site]:
+def possible(schedule: Schedule, outer: _Caller = _OUTERMOST) -> Iterator[CallSite]:
     for step in schedule.steps:
         if isinstance(step, LaunchStep):
             yield outer.site(step)

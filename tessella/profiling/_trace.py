@@ -15,7 +15,7 @@ from tessella._files import PathLike, write_whole
 from tessella._integers import checked_integer
 from tessella.chips._description import Device
 from tessella.core._op import Op
-from tessella.core._plans import Track, tracks
+from tessella.core._timing import Track, tracks
 from tessella.profiling._op_report import OpReport
 from tessella.sim._slices import Slice
 

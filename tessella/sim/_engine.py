@@ -12,7 +12,7 @@ from tessella.sim import _program as ir
 from tessella.sim._interpreter import Interpreter
 from tessella.sim._shortcuts import SteadyState, alike_tiles, join_teams
 from tessella.sim._slices import Recorder, Slice, label_of
-from tessella.sim._state import Cause, Frame, Repeat, Ring, Step, Thread, Tile
+from tessella.sim._state import Cause, Frame, JumpBack, Ring, Thread, ThreadStep, Tile
 from tessella.sim._storage import Storage
 from tessella.sim.machines._ipu import IpuMachine
 from tessella.sim.machines._machine import Machine
@@ -95,7 +95,11 @@ class _Engine:
         self.data = data(self.tiles) if data else None
 
     def _add_tile(
-        self, ids: tuple[int, ...], cohort: ir.Cohort, code: dict[str, list[Step]], launch: int
+        self,
+        ids: tuple[int, ...],
+        cohort: ir.Cohort,
+        code: dict[str, list[ThreadStep]],
+        launch: int,
     ) -> None:
         tile = Tile(ids, cohort, {b.name: Ring(b.pages) for b in cohort.buffers if b.circular})
         for name, steps in code.items():
@@ -108,15 +112,15 @@ class _Engine:
             self.threads.append(thread)
         self.tiles.append(tile)
 
-    def _flatten(self, body: Sequence[ir.Instruction], code: list[Step]) -> list[Step]:
+    def _flatten(self, body: Sequence[ir.Instruction], code: list[ThreadStep]) -> list[ThreadStep]:
         for instruction in body:
-            if not isinstance(instruction, ir.Loop):
-                code.append(Step(instruction, *self.machine.price(instruction)))
+            if not isinstance(instruction, ir.Repeat):
+                code.append(ThreadStep(instruction, *self.machine.price(instruction)))
             elif instruction.count and instruction.body:
-                code.append(Step(instruction))
+                code.append(ThreadStep(instruction))
                 start = len(code)
                 self._flatten(instruction.body, code)
-                code.append(Step(Repeat(start)))
+                code.append(ThreadStep(JumpBack(start)))
         return code
 
     def run(self) -> Run:
@@ -144,7 +148,7 @@ class _Engine:
         while thread.position < len(thread.code):
             step, now = thread.code[thread.position], thread.time
             instruction = step.instruction
-            if isinstance(instruction, Repeat):
+            if isinstance(instruction, JumpBack):
                 self._repeat(thread, instruction)
                 continue
             if not self._is_ready(thread, instruction):
@@ -170,7 +174,7 @@ class _Engine:
         if self.recorder and end > thread.time:
             self.recorder.record(thread, label_of(thread.code[thread.position].instruction), end)
 
-    def _repeat(self, thread: Thread, repeat: Repeat) -> None:
+    def _repeat(self, thread: Thread, repeat: JumpBack) -> None:
         frame = thread.frames[-1]
         frame.counter += 1
         if frame.counter == frame.loop.count:
@@ -184,7 +188,7 @@ class _Engine:
                 if self.recorder and not each.finished:
                     self.recorder.record(each, "steady state", each.time, each.time - skipped)
 
-    def _is_ready(self, thread: Thread, instruction: ir.Instruction | Repeat) -> bool:
+    def _is_ready(self, thread: Thread, instruction: ir.Instruction | JumpBack) -> bool:
         match instruction:
             case ir.Wait():
                 return thread.tile.rings[instruction.buffer.name].filled >= instruction.pages
@@ -199,7 +203,7 @@ class _Engine:
         if self.data:
             self.data.perform(thread, instruction)
         match instruction:
-            case ir.Loop():
+            case ir.Repeat():
                 thread.frames.append(Frame(instruction, next(self.loop_entries)))
             case ir.Reserve():
                 thread.tile.rings[instruction.buffer.name].reserved = instruction.pages
@@ -257,7 +261,7 @@ class _Engine:
                 self._record(thread, waker.time)
                 self._resume(thread, waker.time, waker.path)
 
-    def _arrive(self, thread: Thread, step: Step) -> None:
+    def _arrive(self, thread: Thread, step: ThreadStep) -> None:
         self.at_sync.append(thread)
         if len(self.at_sync) < len(self.threads):
             return

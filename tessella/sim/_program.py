@@ -35,7 +35,7 @@ class RowOrder(Frozen):
         return np.moveaxis(numbered.take(self.shards, self.axis), self.axis, 0).ravel()
 
 
-class Tensor(Frozen):
+class PagedArray(Frozen):
     """A view of a matrix outside the tile: in DRAM on Tensix, spread over all tiles on an IPU.
 
     Each group of rows starts a new band. Views with the same name share their storage.
@@ -68,7 +68,7 @@ class Buffer(Frozen):
 class Window(Frozen):
     """A rectangle of a tensor's pages, taken in row-major order."""
 
-    tensor: Tensor
+    tensor: PagedArray
     band: Index
     column: Index
     bands: int
@@ -262,7 +262,7 @@ class Burst(Frozen):
     """`bank` reads from the DRAM bank beside the core, `local` from its own L1 and `neighbour` from
     a nearby core's. A `lookup` is a read of part of a page that has to be found first."""
     holders: int = 0
-    """As a `Tensor`'s."""
+    """As a `PagedArray`'s."""
     crossed: bool = False
     """It takes the NoC whose routes to DRAM crowd together for its direction."""
     readers: int = 1
@@ -278,7 +278,7 @@ class Stores(Frozen):
     pages: int = 1
 
 
-class Loop(Frozen):
+class Repeat(Frozen):
     variable: str
     count: int
     body: Sequence[Instruction]
@@ -286,7 +286,7 @@ class Loop(Frozen):
 
 Instruction = (
     Reserve | Push | Wait | Pop | Transfer | Multicast | Send | Barrier | Sync | Signal | Await
-    | Configure | Fill | Spread | Compute | Operate | Burst | Stores | Loop
+    | Configure | Fill | Spread | Compute | Operate | Burst | Stores | Repeat
 )  # fmt: skip
 
 
@@ -326,7 +326,7 @@ class Program(Frozen, eq=False):
 def executions(body: Sequence[Instruction], times: int = 1) -> Iterator[tuple[Instruction, int]]:
     """Each instruction but the loops, with how often it runs."""
     for instruction in body:
-        if isinstance(instruction, Loop):
+        if isinstance(instruction, Repeat):
             yield from executions(instruction.body, times * instruction.count)
         else:
             yield instruction, times

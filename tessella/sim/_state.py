@@ -7,7 +7,7 @@ import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 
-from tessella.sim._program import Cohort, Instruction, Loop
+from tessella.sim._program import Cohort, Instruction, Repeat
 
 
 class Cause(enum.IntEnum):
@@ -50,21 +50,21 @@ class Tile:
 class Frame:
     """One entry into a loop."""
 
-    loop: Loop
+    loop: Repeat
     entry: int
     counter: int = 0
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Repeat:
+class JumpBack:
     """The end of a loop's body, in flat code."""
 
     start: int
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Step:
-    instruction: Instruction | Repeat
+class ThreadStep:
+    instruction: Instruction | JumpBack
     cycles: int = 0
     """For how long it occupies its thread, waiting aside."""
     cause: Cause = Cause.COMPUTE
@@ -75,7 +75,7 @@ class Thread:
     number: int
     name: str
     tile: Tile
-    code: Sequence[Step]
+    code: Sequence[ThreadStep]
     position: int = 0
     frames: list[Frame] = dataclasses.field(default_factory=list)
     time: int = 0

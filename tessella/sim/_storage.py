@@ -11,7 +11,7 @@ from tessella._integers import ceil_div
 from tessella.errors import TileMemoryError
 from tessella.sim._index import Variables, resolve
 from tessella.sim._memory import poisoned, to_matrix, to_pages
-from tessella.sim._program import RowOrder, Tensor, Window
+from tessella.sim._program import PagedArray, RowOrder, Window
 
 
 class _Runs(Frozen):
@@ -95,7 +95,7 @@ class Storage:
             rows = self._ordered_rows(tensor.order)[rows] if tensor.order else rows
             yield _Runs(present, rows, first[present.nonzero()[0], 0], length)
 
-    def _allocate(self, tensor: Tensor) -> None:
+    def _allocate(self, tensor: PagedArray) -> None:
         if tensor.name not in self._values:
             shape = (tensor.groups * tensor.rows, tensor.width)
             self._values[tensor.name] = poisoned(shape, tensor.dtype)

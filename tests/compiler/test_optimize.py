@@ -9,7 +9,7 @@ import models
 import pytest
 
 import tessella as ts
-from tessella.core import _plans
+from tessella.core import _timing
 
 from support import normal, shaped, sharded
 
@@ -41,9 +41,9 @@ def test_a_plan_is_faster_keeps_activations_in_l1_and_stays_within_it():
 @pytest.mark.extended
 def test_equal_layers_are_simulated_once():
     encoder(3, policy=models.POLICY, optimize=True)
-    before = _plans.timing.cache_info().misses
+    before = _timing.timing.cache_info().misses
     assert len(encoder(9, policy=models.POLICY, optimize=True).ops) > 9 * 9
-    assert _plans.timing.cache_info().misses == before
+    assert _timing.timing.cache_info().misses == before
 
 
 @pytest.mark.parametrize("rows", [1024, 8192, 32768])

@@ -5,7 +5,7 @@ import pytest
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.core._plans import timing
+from tessella.core._timing import timing
 from tessella.core.programs._layout import SOURCE, TARGET
 from tessella.ops.collective._op import Collective
 from tessella.ops.collective._programs import collective_programs

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import tessella as ts
-from tessella.core import _plans
+from tessella.core import _timing
 from tessella.ops.matmul import _tensix
 from tessella.sim import _program as ir
 from tessella.testing import assert_same_bits
@@ -116,8 +116,8 @@ def test_a_fault_in_the_timed_program_shows(monkeypatch):
         with pytest.raises(Exception, match="unwritten"):
             ts.matmul(A[:7, :31], B[:31, :5], interpret=True).block_until_ready()
     finally:
-        _plans._plans.cache_clear()
-        _plans.timing.cache_clear()
+        _timing._programs.cache_clear()
+        _timing.timing.cache_clear()
 
 
 def test_what_is_too_large_is_refused_at_once():

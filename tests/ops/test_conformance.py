@@ -12,8 +12,8 @@ import tessella as ts
 from tessella.chips._formats import size_in_bytes
 from tessella.core import _tags
 from tessella.core._op import op_classes
-from tessella.core._plans import check_fit, plan, timing
 from tessella.core._stock import StockOp
+from tessella.core._timing import check_fit, programs_of, timing
 from tessella.core.programs._row_passes import Sweep, rows_program
 from tessella.sim._engine import time_program
 from tessella.sim._workload import workload
@@ -105,7 +105,7 @@ def test_a_program_without_data_does_the_work_of_its_shapes(kind, device):
     if CASES[kind].interpreted:
         assert not isinstance(op, StockOp)
         return
-    works = [workload(program, op.device) for program in plan(timing(op).op).launches]
+    works = [workload(program, op.device) for program in programs_of(timing(op).op).launches]
     least = CASES[kind].least_operations
     most = least * MOST_OPERATIONS[kind] if least else 0  # then it only rearranges
     assert least <= sum(work.operations for work in works) <= most
@@ -181,7 +181,7 @@ def test_it_is_frozen_and_its_shortcuts_change_no_count(kind, device):
     assert hash(op) == hash(dataclasses.replace(op))
     with pytest.raises(dataclasses.FrozenInstanceError):
         op.device = None
-    for program in plan(timing(op).op).launches:
+    for program in programs_of(timing(op).op).launches:
         quick, full = (time_program(program, op.device, shortcuts=s) for s in (True, False))
         assert quick.finish == full.finish
 

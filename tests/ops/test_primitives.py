@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import tessella as ts
 from tessella.core import _tags
-from tessella.core._plans import timing
+from tessella.core._timing import timing
 from tessella.testing import assert_same_bits
 
 from support import normal, only_op, shaped, sharded

@@ -9,7 +9,7 @@ import pytest
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.core import _plans
+from tessella.core import _timing
 from tessella.ops.rows import _values
 from tessella.sim import _interpreter
 
@@ -62,7 +62,7 @@ class PlanTest(parameterized.TestCase):
 
     def test_nothing_is_timed_until_someone_reads_the_clock_and_then_once(self):
         x = normal(7, 53)
-        with mock.patch.object(_plans, "time_program", wraps=_plans.time_program) as engine:
+        with mock.patch.object(_timing, "time_program", wraps=_timing.time_program) as engine:
             jax.jit(jax.grad(lambda x: ts.layer_norm(x, eps=0.123).sum()))(x)
             self.assertEqual(engine.call_count, 0)
             for _ in range(2):

@@ -12,7 +12,7 @@ from support import normal
 
 RING = ir.Buffer("pipe", "float32", 2, circular=True)
 PAGE = ir.Span(RING, 0, 1)
-SOURCE, TARGET = (ir.Tensor(name, "float32", 1, 20, 24) for name in ("source", "target"))
+SOURCE, TARGET = (ir.PagedArray(name, "float32", 1, 20, 24) for name in ("source", "target"))
 READ = ir.Transfer(ir.Window(SOURCE, 0, 0, 1, 1), PAGE)
 WRITE = ir.Transfer(PAGE, ir.Window(TARGET, 0, 0, 1, 1))
 READER = [ir.Reserve(RING, 1), READ, ir.Barrier(), ir.Push(RING, 1)]
@@ -34,7 +34,7 @@ class FaultTest(parameterized.TestCase):
         ts.testing.assert_same_bits(run(), normal(20, 24))
 
     def test_padding_is_poisoned(self):
-        whole = ir.Window(ir.Tensor("target", "float32", 1, 32, 32), 0, 0, 1, 1)
+        whole = ir.Window(ir.PagedArray("target", "float32", 1, 32, 32), 0, 0, 1, 1)
         page = run(writer=[ir.Wait(RING, 1), ir.Transfer(PAGE, whole), ir.Barrier()])
         self.assertEqual(np.isnan(page).sum(), 32 * 32 - 20 * 24)
 

@@ -4,7 +4,7 @@ import pytest
 from absl.testing import parameterized
 
 import tessella as ts
-from tessella.core._plans import plan
+from tessella.core._timing import programs_of
 from tessella.ops.norm._op import Norm
 from tessella.sim import _program as ir
 from tessella.sim._engine import time_program
@@ -52,7 +52,7 @@ class ShortcutTest(parameterized.TestCase):
     )
     @pytest.mark.extended
     def test_shortcuts_give_the_full_runs_counts(self, device, shape, strategy, mode):
-        for program in plan(request(shape, device, mode, strategy)).launches:
+        for program in programs_of(request(shape, device, mode, strategy)).launches:
             quick = time_program(program, device)
             self.assertEqual(quick.finish, time_program(program, device, shortcuts=False).finish)
             self.assertEqual(sum(quick.path), quick.cycles)
@@ -66,7 +66,9 @@ class ShortcutTest(parameterized.TestCase):
     )
     def test_effort_does_not_follow_size(self, small, large, strategy, mode):
         runs = [
-            time_program(plan(request(shape, FEW_CORES, mode, strategy)).launches[0], FEW_CORES)
+            time_program(
+                programs_of(request(shape, FEW_CORES, mode, strategy)).launches[0], FEW_CORES
+            )
             for shape in (small, large)
         ]
         self.assertGreater(runs[1].cycles, 50 * runs[0].cycles)
@@ -77,7 +79,9 @@ class ShortcutTest(parameterized.TestCase):
     @pytest.mark.extended
     def test_no_width_deadlocks_and_a_wider_row_takes_longer(self, strategy, mode):
         def cycles(pages):
-            launches = plan(request((32 * 20, 32 * pages), FEW_CORES, mode, strategy)).launches
+            launches = programs_of(
+                request((32 * 20, 32 * pages), FEW_CORES, mode, strategy)
+            ).launches
             return sum(time_program(program, FEW_CORES).cycles for program in launches)
 
         counts = [cycles(pages) for pages in range(1, 20)]
@@ -86,7 +90,10 @@ class ShortcutTest(parameterized.TestCase):
 
 class CostTest(parameterized.TestCase):
     def dram_cycles(self, cores, pages, *, writes=False):
-        buffer, tensor = ir.Buffer("in", "float32", pages), ir.Tensor("x", "float32", 1, 32, 2**20)
+        buffer, tensor = (
+            ir.Buffer("in", "float32", pages),
+            ir.PagedArray("x", "float32", 1, 32, 2**20),
+        )
         ends = ir.Window(tensor, 0, 0, 1, pages), ir.Span(buffer, 0, pages)
         threads = {"reader": [ir.Transfer(*ends), ir.Barrier()]}
         threads |= {"writer": [ir.Transfer(*ends[::-1]), ir.Barrier()]} if writes else {}

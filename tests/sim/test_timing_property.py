@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import tessella as ts
-from tessella.core._plans import plan, timing
+from tessella.core._timing import programs_of, timing
 from tessella.sim._engine import time_program
 
 from support import STRATEGIES, shaped
@@ -46,6 +46,6 @@ def test_no_op_beats_the_roofline(seed):
 def test_shortcuts_change_no_count(seed):
     device, ops = random_ops(seed)
     for op in set(ops):
-        for program in plan(timing(op._request).op).launches:
+        for program in programs_of(timing(op._request).op).launches:
             quick, full = (time_program(program, ts.device(device), shortcuts=s) for s in (1, 0))
             assert quick.finish == full.finish, op

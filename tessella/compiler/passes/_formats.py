@@ -7,6 +7,7 @@ other takes them from its scope, by the rule that the first stage goes by.
 import dataclasses
 from collections.abc import Sequence
 
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._ir import Launch, Loop, Plan, Step
 from tessella.core._op import Op
 from tessella.core._scope import Settings
@@ -26,8 +27,23 @@ def with_formats(plan: Plan, settings: Settings) -> Plan:
             elif isinstance(step, Loop):
                 for y in (each for each in step.outputs if each.size > 1):
                     formats.store(y, settings.activations)
-    changes = {x: {"narrowed_to": name} for x, name in formats.names.items()}
+    changes: dict[Array, dict[str, object]] = {
+        x: {"narrowed_to": n} for x, n in formats.names.items()
+    }
+    for x in _read_by_rows(plan) if settings.device.family == "tensix" else ():
+        if formats.of(x) not in BLOCK_FLOATS:
+            changes.setdefault(x, {})["is_tiled"] = False
     return plan.with_arrays(changes).with_steps(_settled)
+
+
+def _read_by_rows(plan: Plan) -> set[Array]:
+    """Returns the arguments that kernels take only row-major, as an image of three channels is."""
+    by_rows, by_pages = set[Array](), set[Array]()
+    for launch in plan.launches():
+        rows = [place for i, place in enumerate(launch.operands) if launch.op.reads_rows(i)]
+        for place, x in enumerate(launch.inputs):
+            (by_rows if place in rows else by_pages).add(x.stored)
+    return by_rows.intersection(plan.arguments) - by_pages
 
 
 class _Formats:

@@ -7,6 +7,7 @@ operand that no projection makes, such as a cache, is taken to be stored by head
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tessella.chips._description import Device
 from tessella.compiler.passes._absorbing import FREE_CAST, WRITTEN_CAST
@@ -150,7 +151,7 @@ def _unsliced(x: Value) -> Value:
 
 
 def with_head_launches(plan: Plan) -> Plan:
-    """Returns the plan with a launch of its own for taking heads apart, and one for joining them."""
+    """Returns the plan with launches of their own for taking heads apart and for joining them."""
     return plan.with_steps(_apart)
 
 
@@ -161,7 +162,9 @@ def _apart(step: Step) -> Sequence[Step]:
     if not (before or after):
         return [step]
     meaning = step.meaning
-    orders = list(meaning.operands) if isinstance(meaning, Reordered) else [()] * len(step.inputs)
+    orders: list[tuple[int, ...]] = (
+        list(meaning.operands) if isinstance(meaning, Reordered) else [()] * len(step.inputs)
+    )
     made = meaning.results[0] if isinstance(meaning, Reordered) else ()
     wanted = step.orders or [*orders, made]
     inputs, outputs, steps = list(step.inputs), step.outputs, list[Step]()
@@ -191,7 +194,11 @@ def _move(source: tuple[int, ...], target: tuple[int, ...], rank: int) -> tuple[
 
 def _array(like: Array, move: tuple[int, ...], tensor: Tensor) -> Array:
     shape = tuple(like.shape[axis] for axis in move)
-    where = {"narrowed_to": tensor.dtype, "home": tensor.home, "matrix": tensor.shape}
+    where: dict[str, Any] = {
+        "narrowed_to": tensor.dtype,
+        "home": tensor.home,
+        "matrix": tensor.shape,
+    }
     return Array(shape=shape, dtype=like.dtype, **where)
 
 

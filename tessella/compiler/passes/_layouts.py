@@ -240,7 +240,8 @@ class _Search:
             everywhere = tuple(map(homes.get, range(len(loop.outputs))))
             return _Carrying(everywhere, planned, min(cycles * trips, NEVER), peak)
 
-        candidates = [dict.fromkeys(places, home) for home in (None, interleaved_l1(body.device))]
+        usual: _Homes = None, interleaved_l1(body.device)
+        candidates: list[dict[int, Home | None]] = [dict.fromkeys(places, home) for home in usual]
         in_l1 = _carrying(body, candidates[1], moves_results=False)
         suited = _Search(in_l1, self._room, self._read_once, frees_results=True).best()[0]
         candidates.append({place: suited.results[place].stored.home for place in places})
@@ -254,6 +255,7 @@ class _Search:
         while path.step and path.choice and path.before:
             choices[path.step], path = path.choice, path.before
         changes: dict[Array, dict[str, Any]] = {}
+        choice: Option | _Carrying | None
         for step, choice in choices.items():
             if isinstance(step, Launch) and isinstance(choice, Option):
                 made = zip(step.written, choice.results, strict=False)
@@ -375,7 +377,11 @@ def _with_carried_moves(loop: Loop, places: Sequence[int]) -> list[Step]:
 
 def _at(x: Array, tensor: Tensor) -> Array:
     """Returns a new array for the elements of x, where the tensor is."""
-    where = {"home": tensor.home, "matrix": tensor.shape, "narrowed_to": tensor.dtype}
+    where: dict[str, Any] = {
+        "home": tensor.home,
+        "matrix": tensor.shape,
+        "narrowed_to": tensor.dtype,
+    }
     return Array(shape=x.shape, dtype=x.dtype, order=x.order, narrow_shape=x.narrow_shape, **where)
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tessella.chips._description import Device
 from tessella.core._op import Op
-from tessella.core._plans import timing
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor, interleaved_l1, usual_shardings
+from tessella.core._timing import timing
 from tessella.errors import TileMemoryError, UnsupportedError
 from tessella.ops.reshard._op import Reshard
 

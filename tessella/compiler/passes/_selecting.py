@@ -25,7 +25,7 @@ from tessella.compiler.plan._ir import (
 )
 from tessella.core._meaning import Meaning, Ordinary, Stored
 from tessella.core._op import Op
-from tessella.core._patterns import Request, Selection, selections
+from tessella.core._patterns import NodeRequest, Selection, selections
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array, folded
@@ -84,7 +84,8 @@ class _Selector:
         else:
             body = _Body(around.prelude, around.loaded, _last_reads(graph))
         self._body = body
-        for body.place, node in enumerate(graph.nodes):  # noqa: B020
+        for place, node in enumerate(graph.nodes):
+            body.place = place
             self._visit(node)
         results = [self._arrays[x] for x in graph.results]
         if is_whole:
@@ -202,7 +203,7 @@ class _Selector:
         if isinstance(tag := node.params.get("tag"), Op):
             selection: Selection | None = Selection(tag)
         else:
-            request = Request(node.name, node.params, seen, tuple(outputs), node.scope.device)
+            request = NodeRequest(node.name, node.params, seen, tuple(outputs), node.scope.device)
             selection = selections[node.name](request)
         if selection is None:
             self._host(node, inputs, lacks_kernel=True)
@@ -243,7 +244,7 @@ class _Selector:
         )
 
     def _own_copy(self, node: GraphNode, place: int) -> Array:
-        """Returns an array that the node may change: its input, or a copy if that is still needed."""
+        """Returns an array that the node may change: its input, or a copy if that is needed."""
         value, body = node.inputs[place], self._body
         is_needed = body.last_reads.get(value, math.inf) > body.place
         while not is_needed and (maker := value.producer) and maker.name in _WHOLE_VIEWS:
@@ -310,8 +311,8 @@ class _Selector:
 
     def _located(self, node: GraphNode, tag: Located, x: Array) -> None:
         """Notes where the caller has an array or wants one, and copies it there if need be."""
-        where = {"home": tag.home, "in_banks": tag.in_banks, "narrowed_to": tag.block_float}
-        where["tiles"] = tag.tiles
+        where: dict[str, Any] = {"home": tag.home, "in_banks": tag.in_banks, "tiles": tag.tiles}
+        where["narrowed_to"] = tag.block_float
         seen, own, (result,) = self._current(x), self._place_of(x), node.outputs
         if result.is_weight:  # it is loaded as it is wanted
             if x.stored.is_weight and where in (own, _NOWHERE):
@@ -350,7 +351,7 @@ class _Selector:
             self._body.steps.append(OnEachChip(**fields))
 
     def _loop(self, node: GraphNode) -> None:
-        """What a loop changes in place stays in its input's memory. The rest has memory of its own."""
+        """What a loop changes in place stays in its input's memory. The rest has its own."""
         test, body = (self.plan(each) for each in node.regions)
         inputs, outputs = [], []
         for place, y in enumerate(node.outputs):

@@ -70,7 +70,7 @@ def _outputs(step: Step, known: Mapping[Array, Any], is_exact: bool) -> Sequence
 
 
 def _on_chip(launch: Launch, bound: Computed, *operands: jax.Array) -> Sequence[jax.Array]:
-    """An array that no kernel has made is rounded as it is first read, as the host would load it."""
+    """An array that no kernel has made is rounded as it is read, as the host would load it."""
     op = launch.op
     loads = [*bound.loads, *bound.loads[-1:] * len(op.operands)][: len(op.operands)]
     read = [
@@ -84,7 +84,7 @@ def _on_chip(launch: Launch, bound: Computed, *operands: jax.Array) -> Sequence[
         bound.order[-1] - len(bound.order) if is_reordered and bound.order else -1,
     )
     recipe = launch.recipe or _fused_recipe(launch, bound, operands)
-    return BoundKernel(recipe, chip, tuple(y.dtype for y in launch.outputs))(*operands)
+    return list(BoundKernel(recipe, chip, tuple(y.dtype for y in launch.outputs))(*operands))
 
 
 def _fused_recipe(launch: Launch, bound: Computed, operands: Sequence[jax.Array]) -> Recipe:

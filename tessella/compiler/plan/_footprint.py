@@ -12,9 +12,9 @@ from tessella.chips._description import Device
 from tessella.chips._formats import size_in_bytes
 from tessella.compiler.plan._ir import Alias, Control, Free, Host, Launch, Loop, Plan
 from tessella.core._op import Op
-from tessella.core._plans import timing
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
+from tessella.core._timing import timing
 from tessella.errors import TileMemoryError, UnsupportedError
 
 

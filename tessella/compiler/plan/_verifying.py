@@ -6,6 +6,7 @@ from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.passes._freeing import takes_memory
 from tessella.compiler.plan._footprint import footprint_of, total
 from tessella.compiler.plan._ir import Alias, Control, Free, Host, Launch, Loop, Plan, Step
+from tessella.core._meaning import Stored
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
 
@@ -68,9 +69,7 @@ def _of_step(step: Step) -> Iterator[str]:
     if isinstance(step, Alias):
         if any(y.stored is not x.stored for y, x in zip(step.outputs, step.inputs, strict=False)):
             yield f"the view {_name(step)} is not in its operand's memory"
-    elif isinstance(step, Launch) and (
-        step.can_move or not step.bound and step.op.only_moves and step.meaning.name == "copy"
-    ):
+    elif isinstance(step, Launch) and _is_planned(step):
         yield from _of_arrays(step, step.op.operands, step.read)
         yield from _of_arrays(step, step.op.results, step.written)
     elif isinstance(step, Loop):
@@ -81,6 +80,11 @@ def _of_step(step: Step) -> Iterator[str]:
             is_planned = not any(x.stored.is_placed or x.base for x in arrays[::2])
             if is_planned and arrays[0].home and len({x.stored.home for x in arrays}) > 1:
                 yield "a loop carries an array at two homes"
+
+
+def _is_planned(launch: Launch) -> bool:
+    """Returns whether the plan has chosen where its arrays are, as it does for its own reshards."""
+    return launch.can_move or isinstance(launch.meaning, Stored)
 
 
 def _of_arrays(launch: Launch, tensors: Sequence[Tensor], arrays: Sequence[Array]) -> Iterator[str]:
@@ -100,11 +104,7 @@ def _of_room(plan: Plan) -> Iterator[str]:
     homes = [
         x.stored for launch in launches for x in (*launch.inputs, *launch.outputs) if x.stored.home
     ]
-    if (
-        homes
-        and not any(x.is_placed for x in homes)
-        and all(each.can_move or each.op.only_moves for each in launches)
-    ):
+    if homes and not any(x.is_placed for x in homes) and all(map(_is_planned, launches)):
         footprint = footprint_of(plan)
         needed, room = total([*footprint.arguments, footprint.own]).l1, plan.device._usable_memory
         if needed > room:

@@ -28,7 +28,7 @@ class AsWritten(Frozen):
 
 
 def loaded_as(name: str) -> Callable[[jax.Array], jax.Array]:
-    """Returns the function that rounds an array to a format, as the host does. It keeps its dtype."""
+    """Returns the function that rounds to a format as the host does, and keeps the dtype."""
     return lambda x: narrowed(on_host(widened(x), name), x.dtype)
 
 

@@ -22,6 +22,7 @@ from tessella.core.exact._as_written import AsWritten
 from tessella.core.exact._chip import BoundKernel, Mapped, OnChip, Recipe, narrowed, widened
 from tessella.core.exact._edges import rounded_result, with_rounded_arguments
 from tessella.core.exact._exact import Exact
+from tessella.core.exact._exported import only_priced
 from tessella.core.exact._held import UNKNOWN, Held
 from tessella.core.exact._settling import Chosen, chosen_for, order_for_bits, working_orders
 from tessella.core.exact._too_fine import TooFine
@@ -89,7 +90,8 @@ class Binding:
             self._formats |= dict.fromkeys(node.outputs, _held.format_after(node, self._formats))
             if node.outputs and (node.regions or node.origin.primitive.name in _WITH_RULES):
                 self._callers[node.origin.outvars[0]] = node
-            eqns.append(node.origin)
+            is_exported = node.name == "call_exported" and node.scope.values == "chip"
+            eqns += only_priced(node.origin) if is_exported else [node.origin]
         return eqns
 
     def _kernels(self) -> Mapping[GraphNode, Chosen]:
@@ -252,7 +254,7 @@ class Unfused(Frozen):
 
 def _computed(chosen: Chosen, chip: OnChip, recipe: Recipe) -> Computed:
     """Returns the tag that takes all that was settled for a kernel to the second stage."""
-    op, in_axes = chip.op, []
+    op, in_axes = chip.op, list[tuple[int | None, ...]]()
     while isinstance(recipe, Mapped):
         in_axes, recipe = [recipe.in_axes, *in_axes], recipe.recipe
     if isinstance(recipe, AsWritten):

@@ -13,7 +13,7 @@ from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core.exact._products import ALU, compute_of
 from tessella.numerics._block_float import round_on_host
-from tessella.numerics.tensix._compute import Compute
+from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._rounding import packed, rounded_even
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class OnChip(Frozen):
         return bool(self.op.device.family == "ipu")
 
     @property
-    def compute(self) -> Compute:
+    def compute(self) -> ComputeUnits:
         return compute_of(self.op.device, self.op.phases, self.op.fp32_accumulate)
 
     @property

@@ -29,9 +29,7 @@ def with_rounded_arguments(jaxpr: Any, graph: Graph, formats: Mapping[Value, str
     An argument that is read twice gets its gradient rounded, since that is a sum which no kernel
     has been bound to.
     """
-    if not any(
-        node.settings.values == "chip" and node.settings.activations for node in graph.nodes
-    ):
+    if not any(node.scope.values == "chip" and node.scope.activations for node in graph.nodes):
         return jaxpr
     flow, readers = Flow(graph), readers_of(graph.nodes, graph.results)
 
@@ -45,9 +43,8 @@ def with_rounded_arguments(jaxpr: Any, graph: Graph, formats: Mapping[Value, str
     invars, eqns = list(jaxpr.invars), []
     for place, x in enumerate(graph.arguments):
         reader = next(filter(None, readers[x]), None)
-        if not (reader and _has_format(reader, x)):
+        if not (reader and _has_format(reader, x) and (name := reader.scope.activations)):
             continue
-        name = reader.settings.activations
         is_rounded = x in chosen_from and not (formats[x] or x.is_weight)
         if is_rounded or len(readers[x]) > 1:
             rounding = Rounded(name) if is_rounded else RoundedCotangent(name)
@@ -61,7 +58,7 @@ def rounded_result(value: Value, formats: Mapping[Value, str | None]) -> Any:
     node = value.producer
     if not (node and _has_format(node, value)) or formats.get(value):
         return None
-    name = _held.read_as(value, node.settings, is_matrix=False)
+    name = _held.read_as(value, node.scope, is_matrix=False)
     is_placed_or_exact = not isinstance(node.params.get("op"), Priced | None)
     if name == value.dtype or (is_placed_or_exact and not node.regions):
         return None
@@ -70,7 +67,7 @@ def rounded_result(value: Value, formats: Mapping[Value, str | None]) -> Any:
 
 def _has_format(node: GraphNode, value: Value) -> bool:
     """Returns whether the node's scope stores the value in another format than its dtype."""
-    is_asked = node.settings.values == "chip" and node.settings.activations
+    is_asked = node.scope.values == "chip" and node.scope.activations
     return bool(is_asked and "float" in value.dtype and value.size > 1)
 
 

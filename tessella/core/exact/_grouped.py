@@ -9,10 +9,10 @@ from tessella._frozen import Frozen
 from tessella.core._meaning import Arrays, Meaning
 from tessella.core.exact._chip import OnChip, Recipe, widened
 from tessella.core.exact._products import ALU
-from tessella.core.graph._groups import Row, Views, viewed
+from tessella.core.graph._groups import ChannelRow, Views, viewed
 
 
-def _numbers(row: Row, x: jax.Array) -> jax.Array:
+def _numbers(row: ChannelRow, x: jax.Array) -> jax.Array:
     """Returns what is multiplied by, or added: one float32 number, or one for each channel."""
     numbers = widened(x[tuple(map(slice, row.shape))]).ravel()
     if row.operation == "div":
@@ -23,7 +23,7 @@ def _numbers(row: Row, x: jax.Array) -> jax.Array:
 class ScaledWeights(Meaning, eq=False):
     """Weights whose last axis is the channels, times each of the rows that follow them."""
 
-    rows: tuple[Row, ...]
+    rows: tuple[ChannelRow, ...]
 
     @property
     def name(self) -> str:
@@ -43,7 +43,7 @@ class ScaledWeights(Meaning, eq=False):
 class Bias(Meaning, eq=False):
     """The one row that does what these do after a product, once the weights have their scales."""
 
-    rows: tuple[Row, ...]
+    rows: tuple[ChannelRow, ...]
     """The first of them is added."""
     channels: int
 
@@ -61,12 +61,12 @@ class Bias(Meaning, eq=False):
         return {"by": tuple(row.operation for row in self.rows)}
 
 
-def scaling_places(rows: Sequence[Row]) -> list[int]:
+def scaling_places(rows: Sequence[ChannelRow]) -> list[int]:
     """Returns the places of the rows that the weights are scaled by."""
     return [place for place, row in enumerate(rows) if row.scales]
 
 
-def bias_places(rows: Sequence[Row]) -> range:
+def bias_places(rows: Sequence[ChannelRow]) -> range:
     """Returns the places of the rows that make the bias: all from the first that is added."""
     return range(next((i for i, row in enumerate(rows) if not row.scales), len(rows)), len(rows))
 
@@ -76,7 +76,7 @@ class Grouped(Frozen):
 
     kernel: Recipe
     before: tuple[Views, ...]
-    rows: tuple[Row, ...]
+    rows: tuple[ChannelRow, ...]
     after: Views
 
     @property

@@ -59,7 +59,7 @@ def format_after(node: GraphNode, formats: Mapping[Value, str | None]) -> str | 
         return where.block_float or formats.get(node.inputs[0])
     own = {formats.get(each) for each in node.inputs if "float" in each.dtype}
     keeps = node.name in (*RESHAPES, *SAME, *COPIES, "pvary")
-    keeps &= node.name != "cast" or node.settings.activations is not None
+    keeps &= node.name != "cast" or node.scope.activations is not None
     return own.pop() if keeps and len(own) == 1 else None
 
 

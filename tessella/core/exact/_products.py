@@ -12,15 +12,15 @@ from tessella.core._backend import calls_native
 from tessella.core._primitive import Batched, Pair, Rules
 from tessella.numerics._alu import XlaAlu
 from tessella.numerics.native._products import native_products
-from tessella.numerics.tensix._compute import Compute, plain_products
+from tessella.numerics.tensix._compute import ComputeUnits, plain_products
 from tessella.numerics.tensix._matrix_unit import MatrixUnit
 
 ALU = XlaAlu(on_cpu=False)
 
 
-def compute_of(device: Device, phases: int, fp32_accumulate: bool) -> Compute:
+def compute_of(device: Device, phases: int, fp32_accumulate: bool) -> ComputeUnits:
     unit = MatrixUnit(phases, fp32_accumulate, device.architecture == "Wormhole")
-    return Compute(ALU, unit, _products)
+    return ComputeUnits(ALU, unit, _products)
 
 
 def _products(unit: MatrixUnit, *operands: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._grouping import with_groups
 from tessella.core._op import Op, PrimitiveOp
-from tessella.core._patterns import Request, Selection, recipe_of, selections
+from tessella.core._patterns import NodeRequest, Selection, recipe_of, selections
 from tessella.core._priced import Priced
 from tessella.core._stored import Array
 from tessella.core.exact._chip import Recipe
@@ -83,7 +83,7 @@ def _selected(group: Group) -> Selection | None:
     if group.bias:
         inputs.append(Array(shape=(1, group.shape[-1]), dtype=group.bias.dtype))
     result = Array(shape=group.shape, dtype=group.result.dtype)
-    request = Request(
+    request = NodeRequest(
         group.name, group.params, tuple(inputs), (result,), group.nodes[0].scope.device
     )
     return selections[group.name](request)

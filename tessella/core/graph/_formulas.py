@@ -7,10 +7,8 @@ import numpy as np
 from tessella.core.graph._algebra import VIEWS
 from tessella.core.graph._graph import Graph, Value
 
-_SIGNS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"},
-    **{"LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!="},
-}
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
+_SIGNS |= {"LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!="}
 _DEEPEST = 8
 
 

@@ -46,7 +46,7 @@ def shape_after(shape: Sequence[int], views: Views) -> tuple[int, ...]:
     return tuple(shape)
 
 
-class Row(NamedTuple):
+class ChannelRow(NamedTuple):
     """One step after a product: it is added to, or scaled by, a number for each channel."""
 
     operation: str
@@ -72,7 +72,7 @@ class Group(Frozen, kw_only=True):
     """The views that bring each input that is no row to the kernel's shapes."""
     prepared: tuple[int, ...] = ()
     """The inputs whose views the host does if they are arguments, as ttnn prepares a filter."""
-    rows: tuple[Row, ...] = ()
+    rows: tuple[ChannelRow, ...] = ()
     """One for each of the last inputs. They are folded into the weights and into one bias."""
     shape: tuple[int, ...]
     """The shape of the kernel's result."""

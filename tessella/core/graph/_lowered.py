@@ -86,7 +86,7 @@ def _values(node: GraphNode, known: Mapping[Value, Any], is_exact: bool) -> Sequ
         made = (node.meaning.exact if is_exact else node.meaning.values)(*operands)
         return [y.astype(x.dtype) for y, x in zip(made, node.outputs, strict=True)]
     if node.name == "while":
-        return repeated(*bodies, operands)
+        return repeated(bodies[0], bodies[1], operands)
     if node.name == "cond":
         return chosen(bodies, operands[0])
     return node_values(node.name, node.params, operands, types_of(node.outputs))
@@ -171,10 +171,8 @@ def _reduce_window(params: Params, _: Any, x: Any, start: Any) -> Any:
 
 def _select_and_scatter(params: Params, _: Any, x: Any, gradient: Any, __: Any) -> Any:
     start, extreme = (-np.inf, lax.max) if params["selects"] == "GE" else (np.inf, lax.min)
-    window = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
-    pooled = functools.partial(lax.reduce_window, init_value=start, computation=extreme)
-    sizes = dict(zip(("window_dimensions", "window_strides", "padding"), window, strict=True))
-    return jax.vjp(lambda x: pooled(x, **sizes), x)[1](gradient)
+    window = {name: params[name] for name in ("window_dimensions", "window_strides", "padding")}
+    return jax.vjp(lambda x: lax.reduce_window(x, start, extreme, **window), x)[1](gradient)
 
 
 def _scatter(params: Params, _: Any, x: Any, indices: Any, updates: Any) -> Any:
@@ -208,16 +206,17 @@ def _matmul(_: Params, result: Any, a: Any, b: Any, bias: Any = None) -> Any:
 
 
 def _convolved(params: Params, result: Any, x: Any, w: Any, axes: Any) -> Any:
-    names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    names = (
+        *("window_strides", "padding", "lhs_dilation", "rhs_dilation"),
+        *("feature_group_count", "batch_group_count"),
+    )
     return lax.conv_general_dilated(
         x.astype(common := jnp.promote_types(x.dtype, w.dtype)),
         w.astype(common),
-        *(params[name] for name in names),
-        lax.ConvDimensionNumbers(*axes),
-        params["feature_group_count"],
-        params["batch_group_count"],
-        "highest",
-        _summed_in(result.dtype),
+        dimension_numbers=lax.ConvDimensionNumbers(*axes),
+        precision="highest",
+        preferred_element_type=_summed_in(result.dtype),
+        **{name: params[name] for name in names},
     )
 
 

@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tessella.core._meaning import Reordered, Stored
+from tessella.core._meaning import Reordered
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._groups import Views, permuted, reshaped
 from tessella.core.graph._passes import kernel_of, readers_of
@@ -309,12 +309,13 @@ class _Orderer(Rewriter):
     def _awaited_order(self, y: Value) -> tuple[Value, Order]:
         """Returns the order of its axes in which the views after it leave it."""
         strides, last = Strides.whole(y.size), y
-        while len(readers := self._readers.get(last, ())) == 1 and (view := readers[0]):
-            is_view = view.name in _LAZY or _only_adds_axes(view)
-            if not (is_view or isinstance(view.meaning, Stored) or view.name == "cast"):
+        while len(readers := self._readers.get(last, [])) == 1 and (view := readers[0]):
+            if view.name in _LAZY or _only_adds_axes(view):
+                if (seen := strides.viewed(view)) is None:
+                    return y, identity(len(y.shape))
+                strides = seen
+            elif view.name not in ("cast", "written_cast", "stored"):
                 break
-            if is_view and (strides := strides.viewed(view)) is None:  # type: ignore[assignment]
-                return y, identity(len(y.shape))
             last = view.outputs[0]
         steps = [math.prod(y.shape[axis + 1 :]) for axis in range(len(y.shape))]
 

@@ -38,7 +38,7 @@ class Algebra(Protocol):
     def reduced(self, node: GraphNode, form: Any, terms: int) -> Hashable | None: ...
 
 
-class Spread(NamedTuple):
+class FunctionOfRoot(NamedTuple):
     """What is known of one value."""
 
     form: Any
@@ -52,9 +52,9 @@ class Spread(NamedTuple):
     """A dtype that it was cast to, which cannot hold the root's. No arithmetic may follow that."""
 
 
-def spread(root: Value, found: Subject, algebra: Algebra) -> dict[Value, Spread]:
+def spread(root: Value, found: Subject, algebra: Algebra) -> dict[Value, FunctionOfRoot]:
     """Returns the values that the algebra can express as functions of the root."""
-    known = {root: Spread(algebra.root, Strides.whole(root.size))}
+    known = {root: FunctionOfRoot(algebra.root, Strides.whole(root.size))}
     pending = collections.deque(found.readers[root] if root.size and "float" in root.dtype else ())
     while pending and len(known) < _MOST_VALUES:
         node = pending.popleft()
@@ -67,8 +67,8 @@ def spread(root: Value, found: Subject, algebra: Algebra) -> dict[Value, Spread]
 
 
 def _after(
-    node: GraphNode, root: Value, known: dict[Value, Spread], algebra: Algebra
-) -> Spread | None:
+    node: GraphNode, root: Value, known: dict[Value, FunctionOfRoot], algebra: Algebra
+) -> FunctionOfRoot | None:
     if node.name == "select" and (choice := node.inputs[0].scalar) is not None:
         chosen = node.inputs[1 if choice else 2]
         return known.get(chosen) if len(node.inputs) == 3 else None
@@ -86,13 +86,15 @@ def _after(
     return given if node.name in (*SAME, RETURNED) else None
 
 
-def _cast(given: Spread, dtype: str, root: Value) -> Spread | None:
+def _cast(given: FunctionOfRoot, dtype: str, root: Value) -> FunctionOfRoot | None:
     if given.rounded_to or "float" not in dtype:
         return given if dtype == given.rounded_to else None
     return given if holds(dtype, root.dtype) else given._replace(rounded_to=dtype)
 
 
-def _reduced(node: GraphNode, given: Spread, root: Value, algebra: Algebra) -> Spread | None:
+def _reduced(
+    node: GraphNode, given: FunctionOfRoot, root: Value, algebra: Algebra
+) -> FunctionOfRoot | None:
     (x, *start), (result,) = node.inputs, node.outputs
     if "by" not in node.params or given.rounded_to or not is_whole(x, given, root):
         return None
@@ -102,12 +104,12 @@ def _reduced(node: GraphNode, given: Spread, root: Value, algebra: Algebra) -> S
     if parts is None or given.row not in (None, parts[1]):
         return None
     form = algebra.reduced(node, given.form, x.size // result.size)
-    return None if form is None else Spread(form, *parts, given.others)
+    return None if form is None else FunctionOfRoot(form, *parts, given.others)
 
 
 def _combined(
-    node: GraphNode, root: Value, known: dict[Value, Spread], algebra: Algebra
-) -> Spread | None:
+    node: GraphNode, root: Value, known: dict[Value, FunctionOfRoot], algebra: Algebra
+) -> FunctionOfRoot | None:
     (result,), given = node.outputs, [known[x] for x in node.inputs if x in known]
     missing = [x for x in arrays(node) if x not in known]
     rounded_to = next((each.rounded_to for each in given if each.rounded_to), None)
@@ -131,7 +133,7 @@ def _combined(
     if form is None or any(comes_from(each, root) for each in missing):
         return None
     others = dict.fromkeys([*(x for each in given for x in each.others), *missing])
-    return Spread(form, strides, next(iter(rows), None), tuple(others), rounded_to)
+    return FunctionOfRoot(form, strides, next(iter(rows), None), tuple(others), rounded_to)
 
 
 def _other(operand: Value, result: Value, frame: Strides | None) -> Other:
@@ -144,6 +146,6 @@ def _other(operand: Value, result: Value, frame: Strides | None) -> Other:
     return Other(source, strides.in_order_of(frame) if strides and frame else None)
 
 
-def is_whole(value: Value, known: Spread, root: Value) -> bool:
+def is_whole(value: Value, known: FunctionOfRoot, root: Value) -> bool:
     """Returns whether the value has one element for each of the root's."""
     return value.size == root.size and not known.strides.repeats

@@ -50,7 +50,7 @@ def group_by_share(
 def repeat(name: str, count: int, body: Callable[[Index], Code]) -> Code:
     if count <= 1:
         return body(0) if count == 1 else []
-    return [ir.Loop(name, count, body(Variable(name)))]
+    return [ir.Repeat(name, count, body(Variable(name)))]
 
 
 def in_chunks(name: str, total: int, size: int, body: Callable[[Index, int], Code]) -> Code:

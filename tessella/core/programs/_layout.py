@@ -12,7 +12,7 @@ from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import size_in_bytes
 from tessella.core._tensor import Blocks, Home
 from tessella.numerics._expression import Extent
-from tessella.sim._program import Buffer, RowOrder, Tensor
+from tessella.sim._program import Buffer, PagedArray, RowOrder
 
 
 class Operand(Frozen):
@@ -91,7 +91,7 @@ class Layout(Frozen):
     def sums_stay_on_tile(self) -> bool:
         return self.tiles is not None and not self.groups_span_tiles
 
-    def tensor(self, operand: Operand) -> Tensor:
+    def tensor(self, operand: Operand) -> PagedArray:
         """The operand, with its groups in the order in which the tiles hold them."""
         if operand.extent == Extent.PER_COLUMN:
             return self._tensor(operand, self.groups, 1, self.width, self._parameter_order())
@@ -102,7 +102,7 @@ class Layout(Frozen):
         width = 1 if operand.extent == Extent.PER_ROW else width
         return self._tensor(operand, self.groups * self.matrices, rows, width, self._order(leading))
 
-    def summed_tensor(self, operand: Operand) -> Tensor:
+    def summed_tensor(self, operand: Operand) -> PagedArray:
         """The terms or the result of a column sum, whose order does not depend on placement."""
         leading = (
             self.shape[:-1] if operand.extent == Extent.FULL else self.shape[: self.group_axes]
@@ -154,8 +154,8 @@ class Layout(Frozen):
 
     def _tensor(
         self, operand: Operand, groups: int, rows: int, width: int, order: RowOrder | None
-    ) -> Tensor:
-        tensor = Tensor(operand.name, operand.dtype, groups, rows, width, order)
+    ) -> PagedArray:
+        tensor = PagedArray(operand.name, operand.dtype, groups, rows, width, order)
         return at_home(tensor, self.homes.get(operand.name))
 
     def _order(self, leading: tuple[int, ...]) -> RowOrder | None:
@@ -169,7 +169,7 @@ class Layout(Frozen):
         return self._order(self.shape[: self.group_axes])
 
 
-def at_home(tensor: Tensor, home: Home | None) -> Tensor:
+def at_home(tensor: PagedArray, home: Home | None) -> PagedArray:
     if home is None:
         return tensor
     bands, columns = ceil_div(tensor.groups * tensor.rows, PAGE), ceil_div(tensor.width, PAGE)
@@ -191,13 +191,13 @@ SOURCE, TARGET = "source", "target"
 """What a program that only moves data reads and writes."""
 
 
-def matrix(name: str, shape: tuple[int, ...], dtype: str, home: Home | None = None) -> Tensor:
-    tensor = Tensor(name, dtype, 1, math.prod(shape[:-1]), math.prod(shape[-1:]))
+def matrix(name: str, shape: tuple[int, ...], dtype: str, home: Home | None = None) -> PagedArray:
+    tensor = PagedArray(name, dtype, 1, math.prod(shape[:-1]), math.prod(shape[-1:]))
     return at_home(tensor, home)
 
 
 def l1_set_aside(
-    tensors: Iterable[tuple[Tensor, Home]], resident: Iterable[Buffer] = ()
+    tensors: Iterable[tuple[PagedArray, Home]], resident: Iterable[Buffer] = ()
 ) -> list[Buffer]:
     """An L1 tensor takes the same addresses on every core, whatever part of it a core holds."""
     pages = {buffer.name: buffer.pages for buffer in resident}
@@ -213,5 +213,5 @@ def l1_set_aside(
     return [buffer for buffer in buffers if buffer.pages > 0]
 
 
-def tensor_bytes(tensor: Tensor, page_shape: tuple[int, int]) -> int:
+def tensor_bytes(tensor: PagedArray, page_shape: tuple[int, int]) -> int:
     return size_in_bytes(math.prod((*tensor.pages(page_shape), *page_shape)), tensor.dtype)

@@ -82,7 +82,7 @@ def dealt(
 
 
 def looped(count: int, each: Mapping[str, Code]) -> dict[str, Code]:
-    return {name: [ir.Loop("piece", count, code)] for name, code in each.items()}
+    return {name: [ir.Repeat("piece", count, code)] for name, code in each.items()}
 
 
 def blocks(pages: int, size: int, body: Callable[[int], Code]) -> Code:

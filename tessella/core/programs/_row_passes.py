@@ -125,7 +125,7 @@ def rows_program(
     def cohort(bands: int, cores: list[int]) -> ir.Cohort:
         reader = [ir.Stores("row"), *read, *once, *repeat("band", bands - 1, lambda _: read)]
         compute = [*first, *repeat("band", bands - 1, lambda _: later)]
-        code = pieces.threads(reader, compute, [ir.Loop("band", bands, write)])
+        code = pieces.threads(reader, compute, [ir.Repeat("band", bands, write)])
         return pieces.cohort(op, cores, rings, code)
 
     shares = pieces.by_share(result.bands, range(op.cores))

@@ -21,7 +21,7 @@ _FEWEST_ELEMENTS = 48
 """For one tile. Fewer save little beside the cost of starting a vertex."""
 
 
-class Spread(NamedTuple):
+class SpreadWork(NamedTuple):
     """How plain arrays are worked on."""
 
     workers: int
@@ -81,7 +81,7 @@ def on_tiles(op: StockOp, tiles: tuple[int, ...]) -> ir.Program:
         ir.Cohort(
             {tile: {} for tile, own in shards.items() if own == count},
             [ir.Buffer("shards", "uint8", count * size)],
-            {"supervisor": [ir.Loop("shard", count, code), *tree]},
+            {"supervisor": [ir.Repeat("shard", count, code), *tree]},
         )
         for count in sorted(set(shards.values()))
     ]
@@ -98,20 +98,20 @@ def across_tiles(result: Tensor, tiles: int) -> Code:
     return code
 
 
-def spread_elements(op: StockOp) -> Spread:
+def spread_elements(op: StockOp) -> SpreadWork:
     """Arrays of one shape are spread alike, and need no exchange."""
     workers, own = _shares(op)
     fetched = (each for each in op.operands if each.shape != op.result.shape)
     working = sum(bytes_of(each, min(own, each.size)) for each in fetched)
     code = exchange("operands", working) if working else []
-    return Spread(workers, working, code + elementwise(op, own))
+    return SpreadWork(workers, working, code + elementwise(op, own))
 
 
-def spread_moved(op: StockOp) -> Spread:
+def spread_moved(op: StockOp) -> SpreadWork:
     """The exchange does all the work."""
     workers, own = _shares(op)
     working = sum(bytes_of(each, min(own, each.size)) for each in op.operands)
-    return Spread(workers, working, exchange("operands", working) if working else [])
+    return SpreadWork(workers, working, exchange("operands", working) if working else [])
 
 
 def _shares(op: StockOp) -> tuple[int, int]:

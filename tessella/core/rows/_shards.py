@@ -115,6 +115,6 @@ def bytes_outside(job: Job) -> int:
     return sum(tensor_bytes(_stored(job, array), job.device._page_shape) for array in outside)
 
 
-def _stored(job: Job, array: Operand) -> ir.Tensor:
+def _stored(job: Job, array: Operand) -> ir.PagedArray:
     is_row = array.extent == Extent.PER_COLUMN
     return job.layout.summed_tensor(array) if is_row else job.layout.tensor(array)

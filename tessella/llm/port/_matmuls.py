@@ -16,7 +16,7 @@ from tessella.arrays._memory_config import MemoryConfig
 from tessella.arrays._placement import plain_arrays
 from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import size_in_bytes
-from tessella.core._calls import Call
+from tessella.core._calls import PublicCall
 from tessella.core._tensor import Tensor
 from tessella.llm._layout import Weight
 from tessella.llm.port._deployment import Deployment
@@ -147,7 +147,7 @@ def _dram_sharded_matmul(
     `ts.matmul` takes that config only with a placed weight, which would fix every array's memory.
     """
     rows, (k, n) = math.prod(x.shape[:-1]), weight.shape
-    y: jax.Array = Call({"a": x, "b": weight, "bias": bias}, chip, interpret=False).bound(
+    y: jax.Array = PublicCall({"a": x, "b": weight, "bias": bias}, chip, interpret=False).bound(
         Matmul,
         functools.partial(_textbook.matmul, activation=None),
         lambda op: Broadcasting(op.takes_batched_kernel),

@@ -7,7 +7,7 @@ from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
-from tessella.core._plans import timing
+from tessella.core._timing import timing
 from tessella.llm._prefill_plan import Wave
 from tessella.llm.port._attention import with_context
 from tessella.llm.port._deployment import Deployment

@@ -105,7 +105,7 @@ class Executor:
         # A step does not depend on how tokens are picked, so that is kept out of jit's key.
         self._model = dataclasses.replace(model, _generation=Generation())
         self._generation, self._config, self._mesh = model._generation, config, mesh
-        self._arithmetic = _programs.Arithmetic.of(self._deployment, values, ops, mesh)
+        self._arithmetic = _programs.StepArithmetic.of(self._deployment, values, ops, mesh)
         self._slots, self._longest, self._chunk = max_batch_size, longest, max_prefill_chunk_size
         batches = not config.device_sampling_enabled or (
             config.allow_batched_prefill_with_device_sampling_for_diagnostics

@@ -26,7 +26,7 @@ from tessella.llm.serving._sampling import sample, settings_of
 from tessella.planning import compute_padded_vocab_size
 
 
-class Arithmetic(Frozen):
+class StepArithmetic(Frozen):
     """What a step's values depend on."""
 
     deployment: Deployment
@@ -36,7 +36,9 @@ class Arithmetic(Frozen):
     mesh: Mesh | None
 
     @classmethod
-    def of(cls, deployment: Deployment, values: str, ops: Any, mesh: Mesh | None) -> "Arithmetic":
+    def of(
+        cls, deployment: Deployment, values: str, ops: Any, mesh: Mesh | None
+    ) -> "StepArithmetic":
         system = System(deployment.system.chip, mesh.size if mesh else 1)
         own = dataclasses.replace(deployment, system=system, name="", dram_readers=1)
         return cls(own, values, ops, mesh)
@@ -60,7 +62,7 @@ class Arithmetic(Frozen):
 
 @functools.partial(jax.jit, static_argnames="arithmetic", donate_argnames="pools")
 def last_logits(
-    model: Model, pools: Any, inputs: tuple[Any, Places], arithmetic: Arithmetic
+    model: Model, pools: Any, inputs: tuple[Any, Places], arithmetic: StepArithmetic
 ) -> Any:
     """Of each row's last real token, and the pools."""
 

@@ -10,7 +10,7 @@ from tessella.chips._description import PAGE
 from tessella.numerics._alu import Values
 from tessella.numerics._arrays import folded, padded
 from tessella.numerics.tensix import _vector_unit as vector
-from tessella.numerics.tensix._compute import Compute
+from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._rounding import BFLOAT16, packed, rounded_even, truncated
 from tessella.numerics.tensix._unary import looked_up
 
@@ -18,7 +18,7 @@ _FAST_FADE_CONSTANT = 1.0017248
 
 
 class Flash(Frozen, kw_only=True):
-    compute: Compute
+    compute: ComputeUnits
     scale: float
     """It is positive."""
     chunks: tuple[int, int]

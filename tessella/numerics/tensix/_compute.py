@@ -20,13 +20,13 @@ Products = Callable[[MatrixUnit, Values, Values, Values], Values]
 """dst + a @ b, all in Dst, for [batch, M, K] by [batch, K, N]. K is whole pages."""
 
 
-class Compute(Frozen):
+class ComputeUnits(Frozen):
     alu: Alu
     unit: MatrixUnit
     products: Products | None = None
     """If None, `plain_products`."""
 
-    def with_unit(self, **changes: Any) -> "Compute":
+    def with_unit(self, **changes: Any) -> "ComputeUnits":
         return dataclasses.replace(self, unit=dataclasses.replace(self.unit, **changes))
 
     def add(self, x: Values, y: Values) -> Values:

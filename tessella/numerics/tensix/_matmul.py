@@ -7,7 +7,7 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.numerics._alu import Values
 from tessella.numerics._arrays import folded, padded
-from tessella.numerics.tensix._compute import FACE, Compute
+from tessella.numerics.tensix._compute import FACE, ComputeUnits
 from tessella.numerics.tensix._rounding import flushed, packed, rounded_even
 from tessella.numerics.tensix._unary import activated
 
@@ -27,7 +27,7 @@ class Blocking(Frozen, kw_only=True):
     def count(self) -> int:
         return max(ceil_div(self.k, self.depth * PAGE), 1)
 
-    def matmul(self, compute: Compute, a: Values, b: Values, bias: Values = None) -> Values:
+    def matmul(self, compute: ComputeUnits, a: Values, b: Values, bias: Values = None) -> Values:
         """Of [batch, M, K] by [batch, K, N]. The bias must broadcast to the result."""
         alu, (batch, m, _), n, width = compute.alu, a.shape, b.shape[2], self.depth * PAGE
         a = padded(alu, a, 2, width).reshape(batch, m, self.count, width).transpose(2, 0, 1, 3)
@@ -38,7 +38,9 @@ class Blocking(Frozen, kw_only=True):
         sums = folded(alu, lambda *given: self.after(compute, *given), sums, [a, b, numbers])
         return self.finished(compute, sums[..., :n], bias)
 
-    def after(self, compute: Compute, sums: Values, a: Values, b: Values, block: Values) -> Values:
+    def after(
+        self, compute: ComputeUnits, sums: Values, a: Values, b: Values, block: Values
+    ) -> Values:
         """The sums so far, with one more block. Without a bias, the last stays in Dst."""
         alu, is_wide = compute.alu, compute.unit.fp32_accumulate
         stays = alu.xp.logical_and(block == self.count - 1, not self.has_bias)
@@ -50,6 +52,6 @@ class Blocking(Frozen, kw_only=True):
         total = flushed(alu, alu.seal(sums + dst))
         return alu.xp.where(stays, dst, total if is_wide else rounded_even(alu, total))
 
-    def finished(self, compute: Compute, sums: Values, bias: Values = None) -> Values:
+    def finished(self, compute: ComputeUnits, sums: Values, bias: Values = None) -> Values:
         dst = sums if bias is None else compute.add(sums, bias)
         return packed(compute.alu, activated(compute, self.activation, dst), self.result)

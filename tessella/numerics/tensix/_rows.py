@@ -8,12 +8,12 @@ from tessella._frozen import Frozen
 from tessella.numerics._alu import Values
 from tessella.numerics._arithmetic import TensixArithmetic
 from tessella.numerics.tensix import _vector_unit as vector
-from tessella.numerics.tensix._compute import Compute
+from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._rounding import BFLOAT16, rounded_away, truncated
 
 
 class SoftmaxSteps(Frozen):
-    compute: Compute
+    compute: ComputeUnits
     approximate: bool
     numeric_stable: bool
 
@@ -35,7 +35,7 @@ class SoftmaxSteps(Frozen):
 
 
 def norm(
-    compute: Compute, given: Mapping[str, Values], *, eps: float, subtracts_mean: bool
+    compute: ComputeUnits, given: Mapping[str, Values], *, eps: float, subtracts_mean: bool
 ) -> dict[str, Values]:
     """h and y. Only RMSNorm on a 16-bit Dst takes the fast root, as ttnn's default for it does."""
     alu, is_wide = compute.alu, compute.unit.fp32_accumulate

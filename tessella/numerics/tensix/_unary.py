@@ -13,7 +13,7 @@ import numpy as np
 
 from tessella.numerics._alu import Values
 from tessella.numerics._smooth_functions import activated_exactly
-from tessella.numerics.tensix._compute import Compute
+from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._rounding import packed
 
 TABULATED = (
@@ -22,7 +22,7 @@ TABULATED = (
 )
 
 
-def looked_up(compute: Compute, name: str, x: Values) -> Values:
+def looked_up(compute: ComputeUnits, name: str, x: Values) -> Values:
     """Of bfloat16 values."""
     alu = compute.alu
     table = alu.xp.asarray(_table(name, "wormhole" if compute.unit.is_wormhole else "blackhole"))
@@ -30,7 +30,7 @@ def looked_up(compute: Compute, name: str, x: Values) -> Values:
     return alu.bitcast(found.astype(np.int32) << 16, np.float32)
 
 
-def activated(compute: Compute, name: str | None, dst: Values) -> Values:
+def activated(compute: ComputeUnits, name: str | None, dst: Values) -> Values:
     """Inside another kernel. On a 32-bit Dst, the true function stands in for ttnn's."""
     alu = compute.alu
     if name in TABULATED and (name == "gelu_approx" or not compute.unit.fp32_accumulate):

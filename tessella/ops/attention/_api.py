@@ -12,7 +12,7 @@ from tessella._integers import checked_integer
 from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import PAGE, DeviceLike
 from tessella.core._arguments import checked_flag
-from tessella.core._calls import Call, check_mask
+from tessella.core._calls import PublicCall, check_mask
 from tessella.errors import _ArgumentError
 from tessella.ops.attention._op import Attention
 from tessella.ops.attention._values import ByHeads
@@ -54,7 +54,7 @@ def attention(
 
     Other arguments are as for `matmul`.
     """
-    call = Call({"q": q, "k": k, "v": v, "mask": mask}, device, interpret)
+    call = PublicCall({"q": q, "k": k, "v": v, "mask": mask}, device, interpret)
     call.refuse_to_interpret()
     (batch, rows, heads, width), (_, keys, key_heads, value_width) = _checked_shapes(**call.arrays)
     if scale is not None and not isinstance(scale, numbers.Real):

@@ -20,7 +20,7 @@ _WIDEST_HEAD = 576
 """Latent attention's. Anything wider is a pair of layers around a softmax, such as a router."""
 
 
-class Found(NamedTuple):
+class FoundAttention(NamedTuple):
     last: GraphNode
     inputs: list[Value]
     inner: list[GraphNode]
@@ -38,7 +38,7 @@ class _Mask(NamedTuple):
     key_axis: int | None
 
 
-def attentions(found: Subject, bands: Bands) -> Iterator[Found]:
+def attentions(found: Subject, bands: Bands) -> Iterator[FoundAttention]:
     for exp in softmax.exponentials(found):
         # The smallest that will do, since what is around it is walked here.
         for core in sorted(softmax.softmaxes(found, exp), key=lambda each: len(each.inner)):
@@ -57,7 +57,7 @@ def factor_of(nodes: Sequence[GraphNode]) -> float:
     )
 
 
-def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Mask], int] | None:
+def _to_scores(core: softmax.FoundSoftmax) -> tuple[list[GraphNode], list[_Mask], int] | None:
     """Returns the nodes back to the first product, those that mask, and its axis of keys."""
     masks = [_Mask(*each, core.axis_in(each.node.outputs[0])) for each in core.proof.masks]
     x, axis, path, gain = core.x, core.axis, [], core.proof.slope
@@ -75,7 +75,7 @@ def _to_scores(core: softmax.Found) -> tuple[list[GraphNode], list[_Mask], int] 
     return ([*path, node], masks, axis) if node and node.name == "dot_general" else None
 
 
-def _to_values(core: softmax.Found, found: Subject) -> tuple[list[GraphNode], Value] | None:
+def _to_values(core: softmax.FoundSoftmax, found: Subject) -> tuple[list[GraphNode], Value] | None:
     """Returns the nodes on to the second product, and its values."""
     (p,), path = core.last.outputs, [core.last]
     axis = core.axis_in(p)
@@ -92,11 +92,11 @@ def _to_values(core: softmax.Found, found: Subject) -> tuple[list[GraphNode], Va
 
 
 def _sized(
-    core: softmax.Found,
+    core: softmax.FoundSoftmax,
     before: tuple[list[GraphNode], list[_Mask], int],
     after: tuple[list[GraphNode], Value],
     bands: Bands,
-) -> Iterator[Found]:
+) -> Iterator[FoundAttention]:
     (back, masking, axis), ((*on, last), v), (result,) = before, after, after[0][-1].outputs
     product = back[-1]
     contracted, batched = product.params["dimension_numbers"]
@@ -131,7 +131,7 @@ def _sized(
         operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]
         operands += [Tensor((ceil_div(m.size, keys), keys), "bfloat16") for m in inputs[3:]]
         made = Tensor((heads, queries, value_width), result.dtype)
-        yield Found(last, inputs, inner, tuple(operands), made, band)
+        yield FoundAttention(last, inputs, inner, tuple(operands), made, band)
 
 
 def _masks(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
@@ -11,14 +10,13 @@ import numpy as np
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
-from tessella.core._plans import timing
 from tessella.core._scope import Settings
 from tessella.core._stock import Choice, StockOp
 from tessella.core._tensor import Tensor, interleaved_l1
+from tessella.core._timing import cycles_of
 from tessella.core._ttnn_text import call, compute_options
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import repeat
-from tessella.errors import TileMemoryError
 from tessella.ops.attention import _masks, _tensix
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.heads._op import Heads
@@ -187,7 +185,7 @@ class Attention(StockOp, kw_only=True):
         """Backward, one pass makes the queries' gradient, and one those of the keys and values."""
         return [_tensix.program(self, more) for more in ((1, 2) if self.is_backward else (0,))]
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         """Each tile takes some queries of one head, and is sent the keys and values in panels."""
         (heads, rows, keys, width), dtype, value_width = self.shape, self.q.dtype, self.v.shape[-1]
         own = min(ceil_div(rows, max(self.cores // heads, 1)), _IPU_KEYS // 2)
@@ -210,8 +208,8 @@ class Attention(StockOp, kw_only=True):
         ]
         workers = min(blocks, self.cores)
         working = size + vertices.bytes_of(self.q, own * (panel + width + value_width))
-        return vertices.Spread(
-            workers, working, [ir.Loop("block", ceil_div(blocks, workers), block)]
+        return vertices.SpreadWork(
+            workers, working, [ir.Repeat("block", ceil_div(blocks, workers), block)]
         )
 
     def blocks(self) -> Sequence[str]:
@@ -236,8 +234,5 @@ class Attention(StockOp, kw_only=True):
 
 
 def _cycles(op: Attention) -> float:
-    """Of the kernel alone."""
-    try:
-        return timing(next(each for each in op.expanded() if each.kind == op.kind)).cycles
-    except TileMemoryError:
-        return math.inf
+    """Returns the cycles of the kernel alone."""
+    return cycles_of(dataclasses.replace(op, splits=(), joins=False, sequences=1))

@@ -17,7 +17,7 @@ from tessella.core.graph._vocabulary import RESHAPES
 from tessella.ops.attention import _masks
 from tessella.ops.attention._matches import attentions, factor_of
 from tessella.ops.attention._op import Attention
-from tessella.ops.attention._values import Matched, parts_of
+from tessella.ops.attention._values import MatchedAttention, parts_of
 from tessella.ops.softmax._matches import scores_of
 from tessella.ops.softmax._patterns import described_softmax
 
@@ -53,7 +53,7 @@ def _without_its_mask(op: Attention, node: GraphNode, bands: _masks.Bands) -> It
 
 @arithmetic(Attention.kind)
 def _recipe(op: Op, body: Body) -> Recipe:
-    return Matched(body) if op.name == "attention" and parts_of(body) else Unfused(body)
+    return MatchedAttention(body) if op.name == "attention" and parts_of(body) else Unfused(body)
 
 
 @description(Attention.kind)
@@ -127,7 +127,7 @@ def _axes(source: Value, views: Sequence[GraphNode], parts: Sequence[Sequence[in
     for node in (each for each in views if each.name in RESHAPES):
         strides = strides and strides.viewed(node)
     shape = views[-1].outputs[0].shape if views else source.shape
-    return _from_parts(strides and strides.by_axis(shape), parts)
+    return _from_parts(strides.by_axis(shape) if strides else None, parts)
 
 
 def _of_result(op: Attention, body: Graph, product: GraphNode, values_side: int) -> Axes | None:
@@ -146,7 +146,9 @@ def _of_result(op: Attention, body: Graph, product: GraphNode, values_side: int)
     free = [range(batch, batch + left), range(batch + left, len(y.shape))]
     tokens = _of_length(y, free[1 - values_side], op.q.shape[1])
     heads = [*range(batch), *(axis for axis in free[1 - values_side] if axis not in tokens)]
-    return _from_parts(strides and strides.by_axis(y.shape), (heads, tokens, free[values_side]))
+    return _from_parts(
+        strides.by_axis(y.shape) if strides else None, (heads, tokens, free[values_side])
+    )
 
 
 def _from_parts(axes: list[Strides] | None, parts: Sequence[Sequence[int]]) -> Axes | None:

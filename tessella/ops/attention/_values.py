@@ -21,7 +21,7 @@ from tessella.numerics.tensix._attention import Flash
 from tessella.numerics.tensix._rounding import packed
 from tessella.ops.attention._matches import factor_of
 from tessella.ops.matmul._values import as_matrices
-from tessella.ops.softmax._matches import Found, scores_of
+from tessella.ops.softmax._matches import FoundSoftmax, scores_of
 from tessella.ops.softmax._values import Arrays, hidden_by, logits_of, masked, plain_softmax, read
 
 _SCALINGS = ("mul", "div")
@@ -84,7 +84,7 @@ def _unscaled(logits: jax.Array, scale: float) -> jax.Array:
 
 class _Parts(NamedTuple):
     first: GraphNode
-    core: Found
+    core: FoundSoftmax
     scale: float
     """Of the scores, from the first product to the exponential."""
     after: list[GraphNode]
@@ -111,7 +111,7 @@ def parts_of(body: Body) -> _Parts | None:
     return _Parts(x.producer, core, scale, after) if is_whole else None
 
 
-class Matched(Frozen):
+class MatchedAttention(Frozen):
     """All scales go to the exponential. The masks and a soft cap are applied in float32."""
 
     body: Body

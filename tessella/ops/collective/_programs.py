@@ -18,7 +18,7 @@ from tessella._integers import ceil_div
 from tessella.core._tensor import Home
 from tessella.core.programs._building import Code, group_by_share, repeat
 from tessella.core.programs._layout import SOURCE, TARGET, deal, l1_set_aside, matrix, tensor_bytes
-from tessella.ops.collective._steps import IpuWorker, Piece, Step, TensixWorker
+from tessella.ops.collective._steps import IpuWorker, Piece, RingStep, TensixWorker
 from tessella.sim import _program as ir
 from tessella.sim._index import Index, Variable
 
@@ -31,7 +31,7 @@ _CHIP = Variable("chip")
 _WORKERS_FOR_A_LINK = 8
 """Tensix cores, about as many as tt-metal's collectives use."""
 
-_Steps = list[tuple[int, Callable[[Index], Step]]]
+_Steps = list[tuple[int, Callable[[Index], RingStep]]]
 """How often each kind of step is taken, and what the i-th one is."""
 
 
@@ -108,21 +108,21 @@ class _Line:
         scratch = matrix("partial sums", (1,), op.dtype)
         self.partial = self._pieces(scratch, self.chips - 1)
         self.sums = self._pieces(dataclasses.replace(scratch, name="sums"), 1)
-        self.arrays: list[tuple[ir.Tensor, Home | None]] = [
+        self.arrays: list[tuple[ir.PagedArray, Home | None]] = [
             (source, op.source),
             (target, op.target),
             *([(self.partial, None)] if reduces else []),
         ]
 
-    def _pieces(self, tensor: ir.Tensor, pieces: int) -> ir.Tensor:
+    def _pieces(self, tensor: ir.PagedArray, pieces: int) -> ir.PagedArray:
         height, width = self.page_shape
         groups = self.simulated * pieces
         return dataclasses.replace(tensor, groups=groups, rows=height, width=self.pages * width)
 
-    def _own(self, tensor: ir.Tensor, piece: Index = 0) -> Piece:
+    def _own(self, tensor: ir.PagedArray, piece: Index = 0) -> Piece:
         return tensor, _CHIP * (tensor.groups // self.simulated) + piece
 
-    def _next(self, tensor: ir.Tensor, piece: Index = 0) -> Piece:
+    def _next(self, tensor: ir.PagedArray, piece: Index = 0) -> Piece:
         chip = (_CHIP + self.step % self.simulated) % self.simulated
         return tensor, chip * (tensor.groups // self.simulated) + piece
 
@@ -137,33 +137,35 @@ class _Line:
             "permute": [self.permute()],
         }[self.request.name]
 
-    def all_gather(self, source: ir.Tensor) -> _Steps:
-        def passed_on(i: Index) -> Step:
+    def all_gather(self, source: ir.PagedArray) -> _Steps:
+        def passed_on(i: Index) -> RingStep:
             piece = self._behind(i + 1)
-            return Step([self._own(self.target, piece)], there=self._next(self.target, piece))
+            return RingStep([self._own(self.target, piece)], there=self._next(self.target, piece))
 
         ends = self._own(self.target, _CHIP), self._next(self.target, _CHIP)
         return [
-            (1, lambda _: Step([self._own(source)], *ends, waits=False)),
+            (1, lambda _: RingStep([self._own(source)], *ends, waits=False)),
             (self.chips - 2, passed_on),
-            (1, lambda _: Step([])),
+            (1, lambda _: RingStep([])),
         ]
 
-    def reduce_scatter(self, target: ir.Tensor) -> _Steps:
+    def reduce_scatter(self, target: ir.PagedArray) -> _Steps:
         def terms(i: Index) -> list[Piece]:
             return [self._own(self.partial, i), self._own(self.source, self._behind(i + 2))]
 
         first = self._own(self.source, self._behind(1))
         return [
-            (1, lambda _: Step([first], there=self._next(self.partial), waits=False)),
-            (self.chips - 2, lambda i: Step(terms(i), there=self._next(self.partial, i + 1))),
-            (1, lambda _: Step(terms(self.chips - 2), here=self._own(target))),
+            (1, lambda _: RingStep([first], there=self._next(self.partial), waits=False)),
+            (self.chips - 2, lambda i: RingStep(terms(i), there=self._next(self.partial, i + 1))),
+            (1, lambda _: RingStep(terms(self.chips - 2), here=self._own(target))),
         ]
 
     def permute(self) -> _Steps:
-        step = Step([self._own(self.source)], there=self._next(self.target), waits=False)
-        return [(1, lambda _: step), (1, lambda _: Step([]))]
+        step = RingStep([self._own(self.source)], there=self._next(self.target), waits=False)
+        return [(1, lambda _: step), (1, lambda _: RingStep([]))]
 
 
-def _repeated(count: int, step: Callable[[Index], Step], code: Callable[[Step], Code]) -> Code:
+def _repeated(
+    count: int, step: Callable[[Index], RingStep], code: Callable[[RingStep], Code]
+) -> Code:
     return repeat("step", count, lambda i: code(step(i)))

@@ -11,11 +11,11 @@ from tessella.sim._index import Index
 
 _ARRIVED = "piece arrived"
 
-Piece = tuple[ir.Tensor, Index]
+Piece = tuple[ir.PagedArray, Index]
 """A band of a tensor."""
 
 
-class Step(Frozen):
+class RingStep(Frozen):
     """Adds up what it reads, and writes the sum here, on the next chip, or both."""
 
     reads: Sequence[Piece]
@@ -28,15 +28,15 @@ def _window(piece: Piece, first: Index, pages: int) -> ir.Window:
     return ir.Window(*piece, FIRST_COLUMN + first, 1, pages)
 
 
-def _arrival(step: Step) -> Code:
+def _arrival(step: RingStep) -> Code:
     return [ir.Await(_ARRIVED, 1, "link")] if step.waits else []
 
 
-def _departure(step: Step) -> Code:
+def _departure(step: RingStep) -> Code:
     return [ir.Signal(_ARRIVED, "next")] if step.there else []
 
 
-def _writes(step: Step, source: ir.Span, first: Index, way: int) -> Code:
+def _writes(step: RingStep, source: ir.Span, first: Index, way: int) -> Code:
     ends = ((step.here, 0), (step.there, way))
     return [ir.Transfer(source, _window(p, first, source.pages), link) for p, link in ends if p]
 
@@ -53,7 +53,7 @@ class TensixWorker:
         self.copy, *self.terms, self.total = self.buffers
         self.threads = {"reader": self._read, "compute thread": self._add, "writer": self._write}
 
-    def _read(self, step: Step) -> Code:
+    def _read(self, step: RingStep) -> Code:
         rings = self.terms if len(step.reads) > 1 else [self.copy]
 
         def read_block(block: Index, pages: int) -> Code:
@@ -63,7 +63,7 @@ class TensixWorker:
         pages = self.pages if step.reads else 0
         return _arrival(step) + in_chunks("block", pages, BLOCK, read_block)
 
-    def _add(self, step: Step) -> Code:
+    def _add(self, step: RingStep) -> Code:
         def add_block(block: Index, pages: int) -> Code:
             add = _addition([whole(each, pages) for each in self.terms], whole(self.total, pages))
             return emptied(self.terms, pages, filled([self.total], pages, [add]))
@@ -72,7 +72,7 @@ class TensixWorker:
             return []
         return [ir.Configure(), *in_chunks("block", self.pages, BLOCK, add_block)]
 
-    def _write(self, step: Step) -> Code:
+    def _write(self, step: RingStep) -> Code:
         source = self.total if len(step.reads) > 1 else self.copy
 
         def write_block(block: Index, pages: int) -> Code:
@@ -90,7 +90,7 @@ class IpuWorker:
         self.spans = [ir.Span(buffer, 0, pages) for buffer in self.buffers]
         self.threads = {"supervisor": self._superstep}
 
-    def _superstep(self, step: Step) -> Code:
+    def _superstep(self, step: RingStep) -> Code:
         if not step.reads:
             return _arrival(step)
         reads = zip(step.reads, self.spans, strict=False)

@@ -14,7 +14,7 @@ from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import PAGE, DeviceLike
 from tessella.chips._formats import BlockFloat
 from tessella.core._arguments import checked_choice, checked_flag
-from tessella.core._calls import Call, checked_activation
+from tessella.core._calls import PublicCall, checked_activation
 from tessella.errors import _ArgumentError
 from tessella.ops.conv._op import Conv
 from tessella.ops.conv._values import Convolution
@@ -71,7 +71,7 @@ def conv2d(
 
     Other arguments are as for `matmul`.
     """
-    call = Call({"x": x, "w": w, "bias": bias}, device, interpret)
+    call = PublicCall({"x": x, "w": w, "bias": bias}, device, interpret)
     call.refuse_to_interpret()
     groups = checked_integer("groups", groups, 1)
     _check_shapes(groups, **call.arrays)

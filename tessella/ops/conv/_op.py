@@ -10,7 +10,7 @@ from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._tensor import Home, Tensor
 from tessella.core._ttnn_text import call, compute_options
-from tessella.core.programs._vertices import Spread
+from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.conv import _tensix
 from tessella.ops.conv._windows import Windowed
 from tessella.ops.copy._op import Copy
@@ -112,7 +112,7 @@ class Conv(Windowed, kw_only=True):
     def kernel_program(self) -> Program:
         return _tensix.program(self)
 
-    def ipu_spread(self) -> Spread:
+    def ipu_spread(self) -> SpreadWork:
         """As a matmul for each group, whose panels the exchange gathers."""
         m, k, n = self._sizes
         return _ipu.spread(self, self.groups, m, k, max(n // self.groups, 1))

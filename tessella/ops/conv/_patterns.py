@@ -7,7 +7,14 @@ import numpy as np
 
 from tessella.core._body import Body
 from tessella.core._op import Op
-from tessella.core._patterns import Request, Selection, arithmetic, description, grouping, selection
+from tessella.core._patterns import (
+    NodeRequest,
+    Selection,
+    arithmetic,
+    description,
+    grouping,
+    selection,
+)
 from tessella.core.exact._chip import Recipe
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Subject
@@ -37,7 +44,7 @@ def _grouped(node: GraphNode, found: Subject) -> Group:
 
 
 @selection("conv2d")
-def _convolution(request: Request) -> Selection:
+def _convolution(request: NodeRequest) -> Selection:
     """One axis is a row. Of three, the first is more images and more kernel rows."""
     params, (x, w, *bias), (y,) = request.params, request.inputs, request.outputs
     (batch, *size, channels), (*kernel, depth, width) = x.shape, w.shape

@@ -15,9 +15,9 @@ from typing import Annotated, Literal, Self
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
-from tessella.core._plans import plan, timing
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home, Tensor, usual_shardings
+from tessella.core._timing import programs_of, timing
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
 from tessella.ops.reshard._op import Reshard
@@ -38,7 +38,7 @@ class Windowed(StockOp, kw_only=True):
     is_row_major: Annotated[bool, "is_row_major"] = False
     """Whether the input is. One of under 32 channels always is."""
     is_haloed: Annotated[bool, "is_haloed"] = False
-    """Then it is the kernel alone."""
+    """Whether it is the kernel alone, after its halo."""
 
     @abc.abstractmethod
     def kernel_program(self) -> ir.Program: ...
@@ -47,6 +47,9 @@ class Windowed(StockOp, kw_only=True):
         if self.is_haloed:
             return [self.kernel_program()]
         return [program for each in self.expanded() for program in each.programs()]
+
+    def reads_rows(self, operand: int) -> bool:
+        return operand == 0 and (self.is_row_major or self.operands[0].shape[-1] < PAGE)
 
     # One core's share, once the input is sharded
 
@@ -123,14 +126,14 @@ class Windowed(StockOp, kw_only=True):
         """The launches for an input that is there, or is brought there."""
         (x, *others), made = self.operands, self.result.at(self.result_home(home))
         kernel = dataclasses.replace(self, is_haloed=True).relocated([x.at(None), *others], [made])
-        is_by_rows = self.is_row_major or x.shape[-1] < PAGE
-        steps = ["reshard"] * (is_by_rows and x.home != home) + ["halo"]
+        is_by_rows = self.reads_rows(0)
+        steps = ["reshard", "halo"] if is_by_rows and x.home != home else ["halo"]
         fields = {"operands": (x,), "result": x.at(home), "of": kernel, "tiled": not is_by_rows}
         before: list[Op] = [self.launching(_Preparation, name=name, **fields) for name in steps]
         if not is_by_rows and x.home != home:
             before.insert(0, Reshard(x.home, home, self.device, x.dtype, shape=x.shape))
         after = Reshard(made.home, self.result.home, self.device, made.dtype, shape=made.shape)
-        return [*before, kernel, *[after] * (made.home != self.result.home)]
+        return [*before, kernel] if made.home == self.result.home else [*before, kernel, after]
 
     def sliced(self, count: int) -> Self:
         """One of so many slices: some images, or some rows of one."""
@@ -155,7 +158,7 @@ def _launches(op: Windowed) -> Sequence[Op]:
         homes = usual_shardings(part.operands[0], op.device, op.cores)
         homes = [home for home in homes if part.result_home(home) == op.result.home] or homes
         ways = [part.through(home) for home in homes]
-        if fitting := [way for way in ways if all(plan(each).fits for each in way)]:
+        if fitting := [way for way in ways if all(programs_of(each).fits for each in way)]:
             batch = op.result.shape[0]
             slices = ceil_div(batch, part.result.shape[0]) * ceil_div(
                 op.result.shape[1], part.result.shape[1]

@@ -45,5 +45,5 @@ class Copy(StockOp):
             return [prefetch_program(self)]
         return [elementwise_program(dataclasses.replace(self, name="copy"))]
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         return vertices.spread_moved(self)

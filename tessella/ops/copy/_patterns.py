@@ -1,6 +1,6 @@
 """Selects the kernel of a slice, a concatenation, a pad, an update or a reshape."""
 
-from tessella.core._patterns import Request, Selection, selection
+from tessella.core._patterns import NodeRequest, Selection, selection
 from tessella.core.graph._vocabulary import COPIES
 from tessella.ops.copy._op import Copy
 from tessella.ops.heads._op import Heads
@@ -9,7 +9,7 @@ _NAMES = {"concatenate": "concat", "reshape": "reshape"}
 
 
 @selection(*(name for name in COPIES if name != "dynamic_update_slice"))
-def _copy(request: Request) -> Selection:
+def _copy(request: NodeRequest) -> Selection:
     """It reads as much as it writes, from where its largest operand is."""
     place = max(range(len(request.inputs)), key=lambda i: request.inputs[i].size)
     source, (result,) = request.inputs[place], request.outputs
@@ -23,7 +23,7 @@ def _copy(request: Request) -> Selection:
     return Selection(op, operands=(place,))
 
 
-def _heads_of_one_token(request: Request) -> Selection | None:
+def _heads_of_one_token(request: NodeRequest) -> Selection | None:
     """Finds a copy to shards from rows of another width, as decode makes and joins its heads."""
     source, (result,) = request.inputs[0], request.outputs
     x, y = source.tensor(source.stored_shape()), result.tensor()

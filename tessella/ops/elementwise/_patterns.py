@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._patterns import (
-    Request,
+    NodeRequest,
     Selection,
     arithmetic,
     description,
@@ -97,7 +97,7 @@ def _scaled_add(product: GraphNode, found: Subject) -> Group | None:
 
 
 @selection(*ELEMENTWISE, "integer_pow", "scaled_add")
-def _elementwise(request: Request) -> Selection:
+def _elementwise(request: NodeRequest) -> Selection:
     """It works on arrays as they are stored, whatever shape they are seen in."""
     (result,), shape = request.outputs, request.outputs[0].extent
     inputs = request.inputs[:2] if request.name == "scaled_add" else request.inputs

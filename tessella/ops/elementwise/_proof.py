@@ -47,7 +47,7 @@ _LEAST_NORMAL, _INFINITY, _BFLOAT16_STEP = 0x0080_0000, 0x7F80_0000, 1 << 16
 """These are bits of float32. XLA flushes subnormal numbers to zero."""
 
 
-class _Result(NamedTuple):
+class _Evaluation(NamedTuple):
     """An earlier step's result, or x, which is at place 0."""
 
     place: int
@@ -56,15 +56,15 @@ class _Result(NamedTuple):
 class _Step(NamedTuple):
     name: str
     params: tuple[tuple[str, Any], ...]
-    operands: tuple[_Result | float, ...]
+    operands: tuple[_Evaluation | float, ...]
 
 
 def is_activation(name: str, x: Value, nodes: Iterable[GraphNode], result: Value) -> bool:
     """Returns whether the nodes make that activation of x, but for rounding."""
     steps: list[_Step] = []
-    results = {x: _Result(0)}
+    results = {x: _Evaluation(0)}
 
-    def operand(value: Value) -> _Result | float:
+    def operand(value: Value) -> _Evaluation | float:
         if value.scalar is not None:
             return value.scalar
         if value not in results and (node := value.producer):
@@ -75,7 +75,7 @@ def is_activation(name: str, x: Value, nodes: Iterable[GraphNode], result: Value
             if name in (*SAME, RETURNED):
                 return operands[0]
             steps.append(_Step(name, params, operands))
-            results[value] = _Result(len(steps))
+            results[value] = _Evaluation(len(steps))
         return results[value]
 
     operand(result)
@@ -122,8 +122,8 @@ def _run(steps: Sequence[_Step], x: np.ndarray, dtype: type) -> list[np.ndarray]
     return values
 
 
-def _read(operands: Sequence[_Result | float], values: Sequence[np.ndarray]) -> list[Any]:
-    return [values[each.place] if isinstance(each, _Result) else each for each in operands]
+def _read(operands: Sequence[_Evaluation | float], values: Sequence[np.ndarray]) -> list[Any]:
+    return [values[each.place] if isinstance(each, _Evaluation) else each for each in operands]
 
 
 def _keeps_nan(name: str, steps: Sequence[_Step]) -> bool:

@@ -23,7 +23,7 @@ _WIDEST = 64
 class Gather(StockOp, kw_only=True):
     """Its name is `gather`, `scatter` or `update_cache`, and its arrays are the rows that move."""
 
-    kind = "gather"
+    kind, keeps_format = "gather", True
     table: Annotated[tuple[int, ...], "table"] = ()
     """The shape of what a gather reads from, and so of its gradient."""
     sequences: Annotated[int, "sequences"] = 1
@@ -31,7 +31,10 @@ class Gather(StockOp, kw_only=True):
 
     @property
     def rounds(self) -> bool:
-        return self.name == "scatter" and super().rounds
+        return self.name == "scatter" and "float" in self.result.dtype
+
+    def reads_rows(self, operand: int) -> bool:
+        return self.name == "gather"
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         return dataclasses.replace(self, name="scatter") if self.name == "gather" else None
@@ -52,7 +55,7 @@ class Gather(StockOp, kw_only=True):
     def tensix(self) -> list[ir.Program]:
         return [_gathered(self) if self.name == "gather" else _scattered(self)]
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         return vertices.spread_moved(self)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
-from tessella.core._patterns import Request, Selection, description, fusion, selection
+from tessella.core._patterns import NodeRequest, Selection, description, fusion, selection
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
 from tessella.core.graph._algebra import VIEWS, arrays, behind, cone
@@ -27,7 +27,7 @@ def _rows(moved: Value | Array, indices: Value | Array) -> tuple[int, int]:
 
 
 @selection("gather")
-def _gather(request: Request) -> Selection:
+def _gather(request: NodeRequest) -> Selection:
     (table, indices), (result,) = request.inputs, request.outputs
     rows = _rows(result, indices)
     tensors = {"operands": (table.tensor(rows),), "result": result.tensor(rows)}
@@ -35,12 +35,12 @@ def _gather(request: Request) -> Selection:
 
 
 @selection("dynamic_update_slice")
-def _update_slice(request: Request) -> Selection:
+def _update_slice(request: NodeRequest) -> Selection:
     return _update(request, 1, request.inputs[1].shape)
 
 
 @selection("scatter", *_BY_JAXS_NAME)
-def _scatter(request: Request) -> Selection:
+def _scatter(request: NodeRequest) -> Selection:
     """One window is an update of a slice, and whole matrices move as pages. Others move by rows."""
     (target, indices, updates), (result,) = request.inputs[:3], request.outputs[:1]
     by = _BY_JAXS_NAME.get(request.name) or request.params["by"]
@@ -68,14 +68,14 @@ def _scatter(request: Request) -> Selection:
     return Selection(op, operands=(2,), updates=None if is_blank else 0)
 
 
-def _window(request: Request) -> tuple[int, ...]:
+def _window(request: NodeRequest) -> tuple[int, ...]:
     """Returns the shape of the part of its target that a scatter changes for one index."""
     (target, _, updates), numbers = request.inputs[:3], request.params["dimension_numbers"]
     sizes, single = (updates.shape[axis] for axis in numbers[0]), (*numbers[1], *numbers[3])
     return tuple(1 if axis in single else next(sizes) for axis in range(len(target.shape)))
 
 
-def _update(request: Request, place: int, shape: Sequence[int]) -> Selection:
+def _update(request: NodeRequest, place: int, shape: Sequence[int]) -> Selection:
     """Returns a cache's update, if it changes only a few tokens of each sequence, or a copy."""
     whole = request.inputs[0].shape
     cut = [axis for axis, (old, new) in enumerate(zip(whole, shape, strict=True)) if old != new]
@@ -85,7 +85,7 @@ def _update(request: Request, place: int, shape: Sequence[int]) -> Selection:
     return _update_pages(request, place, update.extent if update.is_broadcast else shape, "set")
 
 
-def _update_pages(request: Request, place: int, shape: Sequence[int], by: str) -> Selection:
+def _update_pages(request: NodeRequest, place: int, shape: Sequence[int], by: str) -> Selection:
     update, part = (
         request.inputs[place].tensor(tuple(shape)),
         request.outputs[0].tensor(tuple(shape)),
@@ -98,7 +98,7 @@ def _update_pages(request: Request, place: int, shape: Sequence[int], by: str) -
     return Selection(op, operands=(0, place), updates=0)
 
 
-def _update_cache(request: Request, place: int, shape: Sequence[int]) -> Selection:
+def _update_cache(request: NodeRequest, place: int, shape: Sequence[int]) -> Selection:
     rows = math.prod(shape[:-1]), shape[-1]
     op = Gather.open(
         request.device,

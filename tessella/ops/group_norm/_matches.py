@@ -39,7 +39,7 @@ class _Deviation(Frozen):
     eps: float
 
 
-class Found(NamedTuple):
+class FoundGroupNorm(NamedTuple):
     x: Value
     last: GraphNode
     inner: list[GraphNode]
@@ -48,7 +48,7 @@ class Found(NamedTuple):
     eps: float
 
 
-def group_norms(found: Subject) -> Iterator[Found]:
+def group_norms(found: Subject) -> Iterator[FoundGroupNorm]:
     """Yields each with more or less of its scale and bias, which may be as long as one axis."""
     sums = (node for node in found.named("reduce") if len(node.params.get("axes", ())) > 1)
     for x in dict.fromkeys(behind_exactly(node.inputs[0], []) for node in sums):
@@ -65,7 +65,9 @@ def group_norms(found: Subject) -> Iterator[Found]:
                 inner = cone(y.producer, [x], known)
                 symbols = (symbol for monomial, _ in function.form for symbol, _ in monomial)
                 eps = next(each.eps for each in symbols if isinstance(each, _Deviation))
-                yield Found(x, y.producer, inner, examples, max(statistics // examples, 1), eps)
+                yield FoundGroupNorm(
+                    x, y.producer, inner, examples, max(statistics // examples, 1), eps
+                )
 
 
 def _sum(terms: Iterable[tuple[_Monomial, float]]) -> _Polynomial:

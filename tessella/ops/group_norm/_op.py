@@ -89,12 +89,12 @@ class GroupNorm(StockOp, kw_only=True):
         )
         code = pieces.threads(
             [] if x.shard else repeat("sweep", groups * len(_SWEEPS), lambda _: read),
-            [ir.Loop("group", groups, group), *pieces.blocks(bands * columns, BLOCK, affine)],
+            [ir.Repeat("group", groups, group), *pieces.blocks(bands * columns, BLOCK, affine)],
             [] if in_place else writes,
         )
         return [pieces.program(self, [pieces.cohort(self, list(shards), [pipe, out], code)])]
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         workers, working, _ = vertices.spread_elements(self)
         own, dtype = ceil_div(self.result.size, workers), self.dtype
         team = ceil_div(workers, self.result.shape[0] * self.groups)
@@ -106,4 +106,4 @@ class GroupNorm(StockOp, kw_only=True):
             ir.Operate(n, own, (dtype,), dtype) for n in ("scalar", "mul", "scaled_add")
         )
         code = [*total, scalar, square, *total, scalar, affine]
-        return vertices.Spread(workers, working, code * (1 + self.is_backward))
+        return vertices.SpreadWork(workers, working, code * (1 + self.is_backward))

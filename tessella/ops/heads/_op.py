@@ -42,7 +42,7 @@ class Heads(StockOp, kw_only=True):
     def tensix(self) -> list[ir.Program]:
         return [_by_rows(self) if self.result.shape[1] == 1 else _by_pages(self)]
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         return vertices.spread_moved(self)
 
 
@@ -51,8 +51,8 @@ def _by_pages(op: Heads) -> ir.Program:
     pipe, reader, writer = ring("pipe", op.dtype, 4), Code(), Code()
     for x, y in zip(op.operands, op.results, strict=True):
         pages = ceil_div(x.shape[0], op.sequences) * x.columns
-        reader += [ir.Loop("page", pages, pieces.read(pipe, x, 1))]
-        writer += [ir.Loop("page", pages, pieces.written(pipe, y, 1))]
+        reader += [ir.Repeat("page", pages, pieces.read(pipe, x, 1))]
+        writer += [ir.Repeat("page", pages, pieces.written(pipe, y, 1))]
     bands = op.sequences * ceil_div(op.result.shape[1], PAGE)
     return pieces.dealt(op, bands, [pipe], pieces.threads(reader, [], writer))
 

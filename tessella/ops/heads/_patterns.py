@@ -1,6 +1,6 @@
 """Selects the kernels that take a token's heads apart, and that join them."""
 
-from tessella.core._patterns import Request, Selection, selection
+from tessella.core._patterns import NodeRequest, Selection, selection
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.ops.heads._op import Heads
 
@@ -28,7 +28,7 @@ def _joins(apart: Value, joined: Value) -> bool:
 
 
 @selection("create_heads", "concat_heads")
-def _heads(request: Request) -> Selection:
+def _heads(request: NodeRequest) -> Selection:
     """The node's `apart` is the shape in which each head is a matrix."""
     (x,), (y,), (*_, heads, tokens, width) = (
         request.inputs,

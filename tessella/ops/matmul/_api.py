@@ -13,11 +13,11 @@ from tessella._integers import checked_integer
 from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import DeviceLike
 from tessella.chips._formats import BlockFloat
-from tessella.core._calls import Call, checked_activation
+from tessella.core._calls import PublicCall, checked_activation
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul._configs import ProgramConfig, configured
-from tessella.ops.matmul._interpreted import Interpreted
+from tessella.ops.matmul._interpreted import InterpretedMatmul
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._values import Broadcasting
 
@@ -60,7 +60,7 @@ def matmul(
         device: the chip; if None, that of the placed operands, else the default device.
         interpret: on Tensix, run the tile program itself. It is slow, and gives the same bits.
     """
-    call = Call({"a": a, "b": b, "bias": bias}, device, interpret)
+    call = PublicCall({"a": a, "b": b, "bias": bias}, device, interpret)
     (*batch, m, k), (*own, _, n) = _checked_shapes(**call.arrays)
     if program_config is not None and call.chip.family == "ipu":
         raise UnsupportedError(f"{call.chip} is an IPU, and has no program configs; leave it out")
@@ -87,7 +87,7 @@ def matmul(
 
     def recipe(op: Matmul) -> Broadcasting:
         is_batched = op.takes_batched_kernel
-        return Interpreted(is_batched, op) if call.interpret else Broadcasting(is_batched)
+        return InterpretedMatmul(is_batched, op) if call.interpret else Broadcasting(is_batched)
 
     return call.bound(
         Matmul,

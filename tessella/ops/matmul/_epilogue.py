@@ -1,4 +1,4 @@
-"""What a matmul or a convolution takes over from the ops after it: a bias, scales, an activation."""
+"""What a matmul or a convolution takes over from its followers: a bias, scales, an activation."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from tessella._frozen import Frozen
 from tessella.core.graph._algebra import behind, narrow_shape
 from tessella.core.graph._casts import followers
 from tessella.core.graph._graph import GraphNode, Subject, Value
-from tessella.core.graph._groups import Group, Row, permuted, reshaped
+from tessella.core.graph._groups import ChannelRow, Group, permuted, reshaped
 from tessella.core.graph._passes import kernel_of
 from tessella.core.graph._vocabulary import COMMUTATIVE, FUSED_ACTIVATIONS, RESHAPES
 from tessella.ops.elementwise._op import Elementwise
@@ -96,6 +96,6 @@ class Epilogue(Frozen):
         else:  # the bias must exist when the kernel starts
             maker = None if is_loaded else behind(other, []).producer
             can_take = maker is None or found.place(maker) < found.place(group.nodes[0])
-        row = Row("add" if node.name == "add_any" else node.name, shape)
+        row = ChannelRow("add" if node.name == "add_any" else node.name, shape)
         grown = self._changed(inputs=(*group.inputs, other), rows=(*group.rows, row))
         return grown if can_take else None

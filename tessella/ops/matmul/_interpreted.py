@@ -12,10 +12,10 @@ import numpy as np
 
 from tessella.chips._description import PAGE
 from tessella.core._interpreting import called_back, check_size, paged, unpaged
-from tessella.core._plans import plan, timing
+from tessella.core._timing import programs_of, timing
 from tessella.core.exact._chip import OnChip
 from tessella.numerics._alu import NumpyAlu
-from tessella.numerics.tensix._compute import Compute
+from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._splits import splits
 from tessella.ops.matmul._tensix import shares_of
@@ -27,21 +27,21 @@ from tessella.sim._state import Thread, Tile
 from tessella.sim._stock_interpreter import StockInterpreter
 
 
-class Interpreted(Broadcasting):
+class InterpretedMatmul(Broadcasting):
     member: Matmul
     """As it was called, before any `vmap`."""
 
     def product(self, chip: OnChip, *matrices: jax.Array) -> jax.Array:
         (batch, m, k), n = matrices[0].shape, matrices[1].shape[2]
         check_size(op := chip.op.for_member(self.member), batch * m * k * n, "products")
-        compute = Compute(NumpyAlu(), chip.compute.unit)
+        compute = ComputeUnits(NumpyAlu(), chip.compute.unit)
         return called_back(functools.partial(_product, op, compute), (batch, m, n), *matrices)
 
 
-def _product(asked: Matmul, compute: Compute, *operands: np.ndarray) -> np.ndarray:
+def _product(asked: Matmul, compute: ComputeUnits, *operands: np.ndarray) -> np.ndarray:
     op: Any = timing(asked).op
-    (program,), arrays = plan(op).launches, _Arrays(op, *operands)
-    run_with(program, op.device, lambda tiles: _Cores(program, tiles, op, compute, arrays))
+    (program,), arrays = programs_of(op).launches, _Arrays(op, *operands)
+    run_with(program, op.device, lambda tiles: _MatmulCores(program, tiles, op, compute, arrays))
     return unpaged(arrays.pages["result"], (*operands[0].shape[:2], operands[1].shape[2]))
 
 
@@ -75,7 +75,7 @@ class _Arrays:
 
 
 @dataclasses.dataclass
-class _Progress:
+class _MatmulProgress:
     """Of alike cores."""
 
     blocks: dict[str, Iterator[np.ndarray]]
@@ -88,13 +88,13 @@ class _Progress:
     """Pages that are yet to be packed into the result's buffer."""
 
 
-class _Cores(StockInterpreter):
+class _MatmulCores(StockInterpreter):
     def __init__(
         self,
         program: ir.Program,
         tiles: Sequence[Tile],
         op: Matmul,
-        compute: Compute,
+        compute: ComputeUnits,
         arrays: _Arrays,
     ) -> None:
         super().__init__(program, op.device, tiles)
@@ -107,7 +107,7 @@ class _Cores(StockInterpreter):
         ks = [range(first, min(first + depth, k)) for first in range(0, k, depth)]
         own = {"a": ks, "b": ks, "bias": [range(1)]}
         self._progress = {
-            tile: _Progress(
+            tile: _MatmulProgress(
                 {name: arrays.blocks(name, tile.ids, each) for name, each in own.items()},
                 arrays.places(tile.ids),
             )
@@ -150,7 +150,7 @@ class _Cores(StockInterpreter):
             for other in self._shares.receivers(name, core):
                 self._on_the_way[name, other].append(block)
 
-    def _multiply(self, thread: Thread, own: _Progress, depth: int) -> None:
+    def _multiply(self, thread: Thread, own: _MatmulProgress, depth: int) -> None:
         (m, n), steps = self._shares.block, self._steps
         left, right = (
             self.read(thread, name, size * depth) if name in self._rings else next(own.blocks[name])
@@ -163,7 +163,7 @@ class _Cores(StockInterpreter):
         if not own.block and not (steps.has_bias and "bias arrived" in self._rings):
             self._finish(own, next(own.blocks["bias"]) if steps.has_bias else None)
 
-    def _finish(self, own: _Progress, bias: np.ndarray | None) -> None:
+    def _finish(self, own: _MatmulProgress, bias: np.ndarray | None) -> None:
         row = None if bias is None else to_matrix(bias, 1)[:, :1]
         made = self._steps.finished(self._compute, own.sums, row)
         pages = list(to_pages(made, (PAGE, PAGE)).swapaxes(0, 1))
@@ -172,6 +172,6 @@ class _Cores(StockInterpreter):
         else:
             self._store(own, pages)
 
-    def _store(self, own: _Progress, pages: Sequence[np.ndarray]) -> None:
+    def _store(self, own: _MatmulProgress, pages: Sequence[np.ndarray]) -> None:
         for page in pages:
             self._arrays.pages["result"][tuple(next(own.places))] = page

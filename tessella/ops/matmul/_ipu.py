@@ -4,7 +4,7 @@ from tessella._integers import ceil_div
 from tessella.core._stock import StockOp
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
-from tessella.core.programs._vertices import AMP, Spread, bytes_of, exchange
+from tessella.core.programs._vertices import AMP, SpreadWork, bytes_of, exchange
 from tessella.sim import _program as ir
 
 _MOST_PANEL_BYTES = 64 * 1024
@@ -21,7 +21,7 @@ def epilogue(op: StockOp, elements: int) -> Code:
     return [ir.Operate(name, elements, (op.result.dtype,), op.result.dtype) for name in names]
 
 
-def spread(op: StockOp, batch: int, m: int, k: int, n: int) -> Spread:
+def spread(op: StockOp, batch: int, m: int, k: int, n: int) -> SpreadWork:
     (a, b, *_), tiles = op.operands, op.cores
     teams = min(batch, tiles)
 
@@ -34,8 +34,8 @@ def spread(op: StockOp, batch: int, m: int, k: int, n: int) -> Spread:
     depth = min(k, max(_MOST_PANEL_BYTES // column_bytes // AMP, 1) * AMP)
     panel = exchange("panels", depth * column_bytes) + products(op, 1, own_m, depth, own_n)
     size = bytes_of(op.result, own_m * own_n)
-    each = [ir.Loop("panel", ceil_div(k, depth), panel), *epilogue(op, own_m * own_n)]
+    each = [ir.Repeat("panel", ceil_div(k, depth), panel), *epilogue(op, own_m * own_n)]
     each += exchange("result", size, writes=True)
     workers = teams * ceil_div(m, own_m) * ceil_div(n, own_n)
-    code: Code = [ir.Loop("matrix", ceil_div(batch, teams), each)]
-    return Spread(workers, depth * column_bytes + size, code)
+    code: Code = [ir.Repeat("matrix", ceil_div(batch, teams), each)]
+    return SpreadWork(workers, depth * column_bytes + size, code)

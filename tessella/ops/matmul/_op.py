@@ -11,12 +11,13 @@ from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home, Tensor, Tiles, sharded_home, usual_shardings
+from tessella.core._timing import cycles_of
 from tessella.core._ttnn_text import compute_options
 from tessella.core.programs._building import Code
-from tessella.core.programs._vertices import Spread
+from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._configs import described
-from tessella.ops.matmul._splits import Split, k_block, planned_k_block, splits
+from tessella.ops.matmul._splits import Split, k_block, planned_k_blocks, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
 from tessella.sim import _program as ir
 
@@ -33,7 +34,19 @@ class Matmul(StockOp, kw_only=True):
     def within(self, settings: Settings) -> Self:
         op, is_open = super().within(settings), not (self.in0_block_w or self.splits_as_ttnn)
         plans = is_open and settings.optimize and self.device.family == "tensix"
-        return dataclasses.replace(op, in0_block_w=planned_k_block(op)) if plans else op
+        return op._with_planned_block() if plans and not op.is_empty else op
+
+    def _with_planned_block(self) -> Self:
+        """Returns it with a block of K that suits shards, unless that is slower as it lies now.
+
+        The block is settled before any layout is, so this keeps a plan from losing time by it.
+        """
+        usual = dataclasses.replace(self, in0_block_w=k_block(self))
+        for depth in planned_k_blocks(self):
+            planned = dataclasses.replace(self, in0_block_w=depth)
+            if planned == usual or cycles_of(planned) <= cycles_of(usual):
+                return planned
+        return usual
 
     def pinned(self) -> Self:
         depth = k_block(self) if self.device.family == "tensix" else None
@@ -136,7 +149,7 @@ class Matmul(StockOp, kw_only=True):
     def ipu_shard(self) -> Code:
         return _ipu.products(self, *self.shape) + _ipu.epilogue(self, self.result.size)
 
-    def ipu_spread(self) -> Spread:
+    def ipu_spread(self) -> SpreadWork:
         return _ipu.spread(self, *self._sizes)
 
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:

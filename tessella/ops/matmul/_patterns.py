@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 from tessella._integers import ceil_div
 from tessella.core._body import Body
 from tessella.core._op import Op
-from tessella.core._patterns import Request, Selection, arithmetic, fusion, grouping, selection
+from tessella.core._patterns import NodeRequest, Selection, arithmetic, fusion, grouping, selection
 from tessella.core._tensor import Tensor
 from tessella.core.exact._chip import Recipe
 from tessella.core.graph._algebra import behind
 from tessella.core.graph._casts import followers
 from tessella.core.graph._graph import GraphNode, Match, Subject, Value
-from tessella.core.graph._groups import Group, View, permuted, reshaped
+from tessella.core.graph._groups import Group, View, Views, permuted, reshaped
 from tessella.core.graph._passes import matrix_sizes, product_sizes
 from tessella.core.graph._vocabulary import RESHAPES
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul._epilogue import Epilogue
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._ragged import Ragged
-from tessella.ops.matmul._values import Broadcasting, Product, Termwise
+from tessella.ops.matmul._values import Broadcasting, MatrixProduct, Termwise
 from tessella.ops.reduce._op import Reduce
 
 _Axes = tuple[Sequence[int], Sequence[int]]
@@ -79,7 +79,7 @@ def _product(node: GraphNode, *, is_swapped: bool) -> Epilogue:
     if is_swapped:
         (left, right), (m, n) = (right, left), (n, m)
     matrix, broadcasts = right[0], list[GraphNode]()
-    before = [
+    before: list[Views] = [
         (_as_left(*left), reshaped((batch, m, k))),
         (_as_right(*right), reshaped((batch, k, n))),
     ]
@@ -143,7 +143,7 @@ def _transposes(left: tuple[Value, _Axes], right: tuple[Value, _Axes]) -> int:
 
 
 @selection("matmul")
-def _matmul(request: Request) -> Selection:
+def _matmul(request: NodeRequest) -> Selection:
     operands = tuple(x.tensor(x.shape) for x in request.inputs)
     (result,), activation = request.outputs, request.params["activation"]
     op = Matmul.open(
@@ -154,11 +154,11 @@ def _matmul(request: Request) -> Selection:
         activation=activation,
     )
     are_floats = all("float" in x.dtype for x in request.inputs)
-    return Selection(op, Product() if are_floats else None)
+    return Selection(op, MatrixProduct() if are_floats else None)
 
 
 @selection("dot_general")
-def _multiply(request: Request) -> Selection:
+def _multiply(request: NodeRequest) -> Selection:
     """An outer product is a multiply, and dot products add a sum. On tiles, both are matmuls."""
     (a, b), (result,), numbers = (
         request.inputs,

@@ -22,6 +22,8 @@ _LINE_K_BLOCK, _GRID_K_BLOCK, _SHARDED_K_BLOCK = 2, 4, 8
 _NARROW, _LARGEST_BLOCK = 8, 16
 _SMALL_K, _SMALL_N = 8, 4
 """In pages. Beyond both, ttnn's block depends on M and on the chip."""
+_USUAL_K_BLOCKS = (4, 5, 6, 7, 3)
+"""Assumed: a port takes ttnn's block for a grid, or else the first of these that divides K."""
 
 Kernel = Literal["multicast", "batched", "banks"]
 
@@ -80,18 +82,18 @@ def k_block(op: Matmul) -> int:
     return depth
 
 
-def planned_k_block(op: Matmul) -> int:
-    """With an eye to the layouts: it divides A's shards, if K is cut over the grid's columns."""
+def planned_k_blocks(op: Matmul) -> list[int]:
+    """Returns the blocks that divide A's shards if K is cut over the grid's columns, best first."""
     k, (width, _) = op.pages[2], op.device.grid or (1, 1)
     shard = even_share(k, width)
     if shard > 1 and not k % shard:
-        return _dividing(shard, _SHARDED_K_BLOCK)
-    return _usual_k_block(k)
+        return [size for size in range(_SHARDED_K_BLOCK, 0, -1) if not shard % size]
+    return [_usual_k_block(k)]
 
 
 def _usual_k_block(k: int) -> int:
     """ttnn's blocks divide K. Where only tiny ones would, a port pads K instead."""
-    return next((size for size in (4, 5, 6, 7, 3) if not k % size), _GRID_K_BLOCK)
+    return next((size for size in _USUAL_K_BLOCKS if not k % size), _GRID_K_BLOCK)
 
 
 def bank_readers(op: Matmul) -> int:

@@ -71,7 +71,7 @@ class Broadcasting(Frozen):
         return product(chip, blocking(chip.op, is_batched=self.is_batched), *matrices)
 
 
-class Product(Frozen):
+class MatrixProduct(Frozen):
     """The recipe for [batch, M, K] by [batch, K, N], with a bias if there is one."""
 
     def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:

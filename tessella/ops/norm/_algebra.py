@@ -65,7 +65,7 @@ class _Variance(Frozen):
     is_root: bool = False
 
 
-class Found(Frozen):
+class FoundNorm(Frozen):
     x: Value
     subtracts_mean: bool
     eps: float
@@ -133,8 +133,8 @@ def product_of(value: Value, known: Known) -> Product:
     return (known.get(value) or _of(value)) if value.scalar is None else Product(value.scalar)
 
 
-def norm_of(product: Product, shape: tuple[int, ...]) -> Found | None:
-    if isinstance(product.only, Found):
+def norm_of(product: Product, shape: tuple[int, ...]) -> FoundNorm | None:
+    if isinstance(product.only, FoundNorm):
         return product.only
     powers = dict(product.factors)
     root = next(
@@ -147,7 +147,7 @@ def norm_of(product: Product, shape: tuple[int, ...]) -> Found | None:
     is_one = not rest.factors and math.isclose(rest.number, 1, rel_tol=1e-6)
     if x.shape != shape or not (is_one or _is_row(rest.only, shape)):
         return None
-    return Found(x, isinstance(root.row, _Centred), root.eps, rest.only)
+    return FoundNorm(x, isinstance(root.row, _Centred), root.eps, rest.only)
 
 
 def _is_row(factor: Any, shape: tuple[int, ...]) -> bool:

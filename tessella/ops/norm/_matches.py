@@ -12,7 +12,7 @@ from tessella.chips._description import Device
 from tessella.core._arrays import as_array
 from tessella.core.graph._graph import Graph, GraphNode, Match, Value
 from tessella.core.graph._passes import readers_of
-from tessella.ops.norm._algebra import Found, norm_of, product_of, read
+from tessella.ops.norm._algebra import FoundNorm, norm_of, product_of, read
 from tessella.ops.norm._binding import norm
 
 
@@ -50,7 +50,7 @@ def _are_terms(values: Sequence[Value], shape: tuple[int, ...], dtype: str) -> b
 
 def _match(
     last: GraphNode,
-    found: Found,
+    found: FoundNorm,
     terms: list[Value],
     inner: list[GraphNode],
     dtype: str,

@@ -29,7 +29,7 @@ from tessella.ops.norm import _derivatives, _kcat
 from tessella.ops.norm._math import norm_results
 from tessella.ops.norm._phases import in_phases, phases
 from tessella.ops.norm.ttnn._programs import ttnn_programs
-from tessella.ops.rows._host import ANY_HOST, Host
+from tessella.ops.rows._host import ANY_HOST, HostCompiler
 from tessella.ops.rows._op import RowOp, Typed
 from tessella.ops.rows._values import aligned
 from tessella.sim._program import Program
@@ -241,7 +241,7 @@ class Norm(RowOp, kw_only=True):
             return mlir.lower_fun(functools.partial(in_phases, self))(ctx, *args)
         return super().lower(ctx, *args)
 
-    def values(self, *operands: jax.Array, host: Host = ANY_HOST) -> Sequence[jax.Array]:
+    def values(self, *operands: jax.Array, host: HostCompiler = ANY_HOST) -> Sequence[jax.Array]:
         if self.strategy != "ttnn" or not operands[0].size:
             return super().values(*operands, host=host)
         compute = compute_of(self.device, FIDELITIES[self.math_fidelity], self.fp32_accumulate)

@@ -16,8 +16,9 @@ substitution(norms_in)
 def _modulated_norms(found: Subject) -> Iterator[Match]:
     for node in found.nodes:
         op = node.params.get("op")
-        is_forward = isinstance(op, Norm) and op.mode == "forward"
-        if is_forward and op.can_move and not (op.formats or op.interpret):
+        if not isinstance(op, Norm) or op.formats or op.interpret:
+            continue
+        if op.mode == "forward" and op.can_move:
             yield from modulated(node, op, found)
 
 

@@ -36,9 +36,9 @@ class Pool(Windowed):
         )
         return pieces.program(self, [cohort])
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         workers = vertices.spread_elements(self).workers
         own, terms = ceil_div(self.result.size, workers), math.prod(self.kernel)
         size = vertices.bytes_of(self.operands[0], own * min(terms, 2 * math.prod(self.stride)))
         code = vertices.exchange("windows", size) + vertices.sums(self.dtype, own, terms, False)
-        return vertices.Spread(workers, size, code * (1 + self.is_backward))
+        return vertices.SpreadWork(workers, size, code * (1 + self.is_backward))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tessella.core._patterns import Request, Selection, grouping, selection
+from tessella.core._patterns import NodeRequest, Selection, grouping, selection
 from tessella.core.graph._graph import GraphNode, Subject
 from tessella.core.graph._groups import Group
 from tessella.core.graph._permuting import pooled_axes
@@ -19,7 +19,7 @@ def _average(node: GraphNode, found: Subject) -> Group | None:
 
 
 @selection("reduce_window", "reduce_window_sum", "select_and_scatter")
-def _pool(request: Request) -> Selection | None:
+def _pool(request: NodeRequest) -> Selection | None:
     params, x, is_backward = request.params, request.inputs[0], request.name == "select_and_scatter"
     y, window = (
         request.inputs[1] if is_backward else request.outputs[0],

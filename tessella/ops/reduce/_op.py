@@ -70,7 +70,7 @@ class Reduce(StockOp, kw_only=True):
     def ipu_gathering(self, tiles: int) -> Code:
         return vertices.across_tiles(self.result, tiles) if self.across_tiles else []
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         rows, terms, contiguous = vertices.reduction(self.operands[0], self.axes)
         teams = min(rows, self.cores)
         members = max(min(self.cores // teams, terms // 1024), 1)
@@ -83,7 +83,7 @@ class Reduce(StockOp, kw_only=True):
             *vertices.across_tiles(own, members),
             *vertices.exchange("result", vertices.bytes_of(own), writes=True),
         ]
-        return vertices.Spread(teams * members, size, code)
+        return vertices.SpreadWork(teams * members, size, code)
 
 
 def _tensix_programs(op: Reduce) -> list[ir.Program]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tessella.core._patterns import Request, Selection, grouping, selection
+from tessella.core._patterns import NodeRequest, Selection, grouping, selection
 from tessella.core._tags import MODELLED
 from tessella.core.exact._chip import Recipe
 from tessella.core.graph._casts import followers
@@ -57,7 +57,7 @@ def _is_sought(extreme: GraphNode, found: Subject) -> bool:
 
 
 @selection("reduce")
-def _reduction(request: Request) -> Selection:
+def _reduction(request: NodeRequest) -> Selection:
     if len(request.outputs) > 1:
         return argmax(request)
     x, (result,), params = request.inputs[0], request.outputs, request.params

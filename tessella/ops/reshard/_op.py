@@ -104,8 +104,10 @@ def _program(op: Reshard) -> ir.Program:
     return ir.Program((PAGE, PAGE), cohorts, synchronises_chip=interleaves, dram_bytes=dram_bytes)
 
 
-def _relay(share: Share, source: ir.Tensor, pipe: ir.Buffer, target: ir.Tensor) -> dict[str, Code]:
-    def each_block(tensor: ir.Tensor) -> Code:
+def _relay(
+    share: Share, source: ir.PagedArray, pipe: ir.Buffer, target: ir.PagedArray
+) -> dict[str, Code]:
+    def each_block(tensor: ir.PagedArray) -> Code:
         def copy(band: Index, block: Index, pages: int) -> Code:
             window = ir.Window(tensor, FIRST_BAND + band, FIRST_COLUMN + block * BLOCK, 1, pages)
             return fetch([(window, pipe)]) if tensor is source else drain([(pipe, window)])

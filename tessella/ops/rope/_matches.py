@@ -14,7 +14,7 @@ _OF_PAIRS = ("cast", "reshape")
 _MOST_NODES = 40
 
 
-class Found(NamedTuple):
+class FoundRope(NamedTuple):
     last: GraphNode
     x: Value
     tables: list[Value]
@@ -22,7 +22,7 @@ class Found(NamedTuple):
     pairs_neighbours: bool
 
 
-def rotations(found: Subject) -> Iterator[Found]:
+def rotations(found: Subject) -> Iterator[FoundRope]:
     order = {node: i for i, node in enumerate(found.nodes)}
     for last in found.named("add", *_JOINS):
         if "float" in last.outputs[0].dtype:  # a table may be as large as x, and on either side
@@ -30,7 +30,7 @@ def rotations(found: Subject) -> Iterator[Found]:
                 yield from _with_surroundings(each, found)
 
 
-def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Found | None:
+def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> FoundRope | None:
     """Goes back, latest first, until one array as large as the result is all that is left."""
     size, nodes, tables = last.outputs[0].size, list[GraphNode](), list[Value]()
     node, frontier = last, set(last.outputs)
@@ -47,7 +47,7 @@ def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Fou
             if not is_rotation(x, tables, nodes[::-1]):
                 return None
             by_twos = any(each.outputs[0].shape[-1:] == (2,) for each in nodes)
-            return Found(last, x, tables, nodes[1:], by_twos)
+            return FoundRope(last, x, tables, nodes[1:], by_twos)
         producers = [made for each in frontier if (made := each.producer) and made in order]
         if not producers:
             return None
@@ -61,7 +61,7 @@ def _table_first(value: Value) -> tuple[bool, int]:
     return not whole.producer or whole.producer.name not in ("sine", "cosine"), whole.size
 
 
-def _with_surroundings(core: Found, found: Subject) -> Iterator[Found]:
+def _with_surroundings(core: FoundRope, found: Subject) -> Iterator[FoundRope]:
     """With the reshapes and casts of x and of the result, and then with the tables' making."""
     inner, last = list(core.inner), core.last
     x = behind(core.x, inner, _OF_PAIRS if core.pairs_neighbours else ("cast",))
@@ -79,4 +79,4 @@ def _with_surroundings(core: Found, found: Subject) -> Iterator[Found]:
             pending, making = pending + arrays(node), [*making, node]
         else:
             tables.append(table)
-    yield Found(last, x, tables, inner + making, core.pairs_neighbours)
+    yield FoundRope(last, x, tables, inner + making, core.pairs_neighbours)

@@ -18,7 +18,7 @@ class Rope(StockOp, kw_only=True):
 
     kind, keeps_format = "rope", True
     pairs_neighbours: Annotated[bool, "pairs_neighbours"] = True
-    """Whether neighbours pair up, which a matmul swaps. If not, a row's halves are read crosswise."""
+    """Whether neighbours pair up, which a matmul swaps. If not, the halves are read crosswise."""
 
     @property
     def rounds(self) -> bool:
@@ -53,7 +53,9 @@ class Rope(StockOp, kw_only=True):
                 else [pieces.burst("tables", table, 2 * width, awaited=width), ir.Barrier()]
             )
             code += [
-                ir.Loop("pages", math.prod(x.shard) // at_once, pieces.passes(self, work, at_once))
+                ir.Repeat(
+                    "pages", math.prod(x.shard) // at_once, pieces.passes(self, work, at_once)
+                )
             ]
             cohort = pieces.cohort(self, list(x.shards), [], pieces.threads([], code, []))
             return [pieces.program(self, [cohort])]

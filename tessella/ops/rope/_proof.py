@@ -41,7 +41,7 @@ class _Row(NamedTuple):
     """The transposes that those axes have been through."""
 
 
-class _Array(NamedTuple):
+class _RotatedArray(NamedTuple):
     number: int
     shape: tuple[int, ...]
     scalar: float | None
@@ -49,12 +49,12 @@ class _Array(NamedTuple):
     is_complex: bool
 
 
-class _Step(NamedTuple):
+class _RotationStep(NamedTuple):
     """All that the proof reads of a node. A model's layers have equal steps, and share a proof."""
 
     name: str
-    inputs: tuple[_Array, ...]
-    outputs: tuple[_Array, ...]
+    inputs: tuple[_RotatedArray, ...]
+    outputs: tuple[_RotatedArray, ...]
     params: tuple[tuple[str, Any], ...]
 
 
@@ -62,21 +62,23 @@ def is_rotation(x: Value, tables: Collection[Value], nodes: Sequence[GraphNode])
     """Returns whether the nodes, in order, turn the halves or the neighbours of x's rows."""
     numbers: dict[Value, int] = {}
 
-    def array(value: Value) -> _Array:
+    def array(value: Value) -> _RotatedArray:
         number = numbers.setdefault(value, len(numbers))
-        return _Array(number, value.shape, value.scalar, value in tables, "complex" in value.dtype)
+        return _RotatedArray(
+            number, value.shape, value.scalar, value in tables, "complex" in value.dtype
+        )
 
-    def step(node: GraphNode) -> _Step:
+    def step(node: GraphNode) -> _RotationStep:
         given = [(name, node.params[name]) for name in _PARAMS if name in node.params]
         params = tuple((name, tuple(each) if np.ndim(each) else each) for name, each in given)
         inputs, outputs = tuple(map(array, node.inputs)), tuple(map(array, node.outputs))
-        return _Step(node.name, inputs, outputs, params)
+        return _RotationStep(node.name, inputs, outputs, params)
 
     return x.size > 0 and _is_rotation(array(x), tuple(map(step, nodes)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_rotation(x: _Array, steps: tuple[_Step, ...]) -> bool:
+def _is_rotation(x: _RotatedArray, steps: tuple[_RotationStep, ...]) -> bool:
     # A row is the last axis, or the last two where one of them counts the halves of a pair.
     rows = [x.shape[-1:], x.shape[-2:]] if 2 in x.shape[-2:] else [x.shape[-1:]]
     return any(
@@ -86,7 +88,7 @@ def _is_rotation(x: _Array, steps: tuple[_Step, ...]) -> bool:
     )
 
 
-def _last_row(x: _Array, leading: int, steps: Sequence[_Step]) -> _Row | None:
+def _last_row(x: _RotatedArray, leading: int, steps: Sequence[_RotationStep]) -> _Row | None:
     shape = (1,) * leading + x.shape[leading:]
     positions = np.arange(math.prod(shape)).reshape(shape)
     known = {x: _Row(_each(lambda i: (_Term(i, 1, 0),), positions), leading)}
@@ -103,7 +105,7 @@ def _last_row(x: _Array, leading: int, steps: Sequence[_Step]) -> _Row | None:
     return known[steps[-1].outputs[0]]
 
 
-def _after(step: _Step, given: list[_Row], rows: int) -> list[_Row] | None:
+def _after(step: _RotationStep, given: list[_Row], rows: int) -> list[_Row] | None:
     (elements, leading, order), shape = given[0], step.outputs[0].shape
     if step.name in ("reshape", "squeeze", "broadcast_in_dim"):
         counts = (n for n in reversed(range(len(shape))) if math.prod(shape[:n]) == rows)
@@ -129,7 +131,7 @@ def _after(step: _Step, given: list[_Row], rows: int) -> list[_Row] | None:
     return [_Row(each, leading, order) for each in made]
 
 
-def _moved(step: _Step, operands: list[np.ndarray], leading: int) -> list[Any] | None:
+def _moved(step: _RotationStep, operands: list[np.ndarray], leading: int) -> list[Any] | None:
     params = dict(step.params)
     x: Any = operands[0]
     axis = params.get("axis", params.get("dimension", min(params.get("dimensions") or [leading])))
@@ -153,7 +155,7 @@ def _moved(step: _Step, operands: list[np.ndarray], leading: int) -> list[Any] |
     return [x] if step.name in SAME else None
 
 
-def _combined(step: _Step, operands: list[np.ndarray]) -> Any:
+def _combined(step: _RotationStep, operands: list[np.ndarray]) -> Any:
     numbers = [each.scalar for each in step.inputs if each.scalar is not None]
     applied: list[Any] = [step.name, *operands]
     match applied:

@@ -16,7 +16,7 @@ from tessella.numerics import _expression as ex
 from tessella.numerics._expression import Extent, Formula, Node, from_formula, operand, to_formula
 from tessella.numerics._windows import located, window, windows_read
 from tessella.ops.row_kernel._integers import is_inexact, is_integer
-from tessella.ops.rows._host import ANY_HOST, Host
+from tessella.ops.rows._host import ANY_HOST, HostCompiler
 from tessella.ops.rows._op import Mode, RowOp
 from tessella.ops.rows._values import aligned
 
@@ -75,7 +75,7 @@ class RowKernel(RowOp, kw_only=True):
     def joined(self, role: str, parts: Sequence[jax.Array]) -> jax.Array:
         return jnp.concatenate(parts, -1) if len(parts) > 1 else parts[0]
 
-    def values(self, *operands: jax.Array, host: Host = ANY_HOST) -> Sequence[jax.Array]:
+    def values(self, *operands: jax.Array, host: HostCompiler = ANY_HOST) -> Sequence[jax.Array]:
         """A traced integer cannot be refused, so one that is too large gives its row NaNs."""
         results = super().values(*operands, host=host)
         if not any(map(is_integer, operands)):

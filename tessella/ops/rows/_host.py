@@ -14,7 +14,7 @@ from tessella.numerics._xla import evaluate_exactly
 from tessella.numerics.native._call import evaluate_natively
 
 
-class Host(Frozen):
+class HostCompiler(Frozen):
     on_cpu: bool = False
     is_partitioned: bool = False
     is_native: bool = False
@@ -33,4 +33,4 @@ class Host(Frozen):
         )
 
 
-ANY_HOST = Host()
+ANY_HOST = HostCompiler()

@@ -21,10 +21,10 @@ from tessella.chips._formats import block_of
 from tessella.core import _meshes
 from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placeholders
 from tessella.core._op import PrimitiveOp
-from tessella.core._plans import check_fit, plan
 from tessella.core._primitive import Batched
 from tessella.core._tags import MODELLED
 from tessella.core._tensor import Home, Tensor, Tiles
+from tessella.core._timing import check_fit, programs_of
 from tessella.core.programs._layout import Layout, Operand
 from tessella.core.rows._job import Job, Result
 from tessella.core.rows._unfused import unfuse
@@ -32,7 +32,7 @@ from tessella.core.rows.ipu._program import ipu_program
 from tessella.core.rows.tensix._program import tensix_program
 from tessella.errors import UnsupportedError
 from tessella.numerics._expression import Extent, Node
-from tessella.ops.rows._host import ANY_HOST, Host
+from tessella.ops.rows._host import ANY_HOST, HostCompiler
 from tessella.ops.rows._values import cuts_a_sum, evaluated, interpreted, on_each_chip
 from tessella.sim._program import Program
 
@@ -190,7 +190,9 @@ class RowOp(PrimitiveOp, kw_only=True):
         return [dataclasses.replace(self, strategy=each) for each in applicable]
 
     def way_out(self) -> str:
-        if fitting := next((each for each in self._every_strategy() if plan(each).fits), None):
+        if fitting := next(
+            (each for each in self._every_strategy() if programs_of(each).fits), None
+        ):
             return f"use strategy={fitting.strategy!r} or 'auto'"
         if self.tiles is not None:
             return (
@@ -252,10 +254,10 @@ class RowOp(PrimitiveOp, kw_only=True):
             check_fit(op)
             if is_outline(ctx) and not self.interpret:
                 return emit_tagged(ctx, args, op, lambda *_: placeholders(ctx))
-        compute = functools.partial(self.values, host=Host.of(ctx))
+        compute = functools.partial(self.values, host=HostCompiler.of(ctx))
         return lower_tagged(ctx, args, unpriced or op, _meshes.with_free_sharding(ctx, compute))
 
-    def values(self, *operands: jax.Array, host: Host = ANY_HOST) -> Sequence[jax.Array]:
+    def values(self, *operands: jax.Array, host: HostCompiler = ANY_HOST) -> Sequence[jax.Array]:
         if self.interpret and not self.at(operands[0].shape).is_empty:
             return interpreted(self, operands)
         return evaluated(

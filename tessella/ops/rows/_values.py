@@ -14,7 +14,7 @@ import numpy as np
 from tessella.chips._formats import value_dtype
 from tessella.core import _meshes
 from tessella.core._interpreting import check_size
-from tessella.core._plans import plan, timing
+from tessella.core._timing import programs_of, timing
 from tessella.numerics._expression import Node
 from tessella.numerics._windows import located, windows_read
 from tessella.ops.collective._op import Collective
@@ -96,7 +96,7 @@ def interpret(op: RowOp, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
             for (name, _), values in zip(op.inputs, operands, strict=True)
         }
     )
-    for program in plan(timing(op).op).launches:
+    for program in programs_of(timing(op).op).launches:
         execute_program(program, op.device, storage)
     return [storage.result(n).reshape(op.shape_of(n, op.shape)) for n, _ in op.outputs]
 

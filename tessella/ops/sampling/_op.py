@@ -19,7 +19,7 @@ _IPU_STEPS = 8
 """Assumed, for each step of putting an element in its place."""
 
 
-class Sampling(StockOp):
+class Ranking(StockOp):
     """Its name is `argmax`, `top_k` or `sort`. Its arrays are [rows, width]."""
 
     kind, has_operand_shape = "sampling", True
@@ -55,7 +55,7 @@ class Sampling(StockOp):
             return _in_two_stages(self, 1 << helpers.bit_length() - 1)
         return [_sorted(self, x.bands, x.columns, ceil_div(k, PAGE) - 1)]
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         """Tiles share a row if there are few, and one of them goes through what the others kept."""
         (rows, width), k = self.shape, self.result.shape[-1]
         teams = min(rows, self.cores)
@@ -68,7 +68,7 @@ class Sampling(StockOp):
             work = (("compare", count), ("sequential", steps))
             code += [ir.Operate(*each, (self.dtype,), self.dtype) for each in work]
         size = vertices.bytes_of(self.operands[0], ceil_div(rows * width, teams * members))
-        return vertices.Spread(teams * members, size, code)
+        return vertices.SpreadWork(teams * members, size, code)
 
 
 def _streamed(op: StockOp, pages: int, each: Code, last: Code) -> tuple[list[ir.Buffer], Any]:
@@ -98,7 +98,7 @@ def _sorted(op: StockOp, rows: int, pages: int, merges: int) -> ir.Program:
     return pieces.dealt(op, rows, *_streamed(op, pages, each, [ir.Operate("sort", 1, (), None)]))
 
 
-def _in_two_stages(op: Sampling, helpers: int) -> list[ir.Program]:
+def _in_two_stages(op: Ranking, helpers: int) -> list[ir.Program]:
     """Each helper sorts some columns, and one more core merges the largest of each."""
     x, kept = op.operands[0], op.result.columns
     merges: Code = [ir.Operate("merge", helpers * kept * (kept + 1) // 2, (), None)]

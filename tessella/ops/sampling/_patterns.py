@@ -1,21 +1,21 @@
 """Selects the kernel of a sort, a top-k or an argmax."""
 
-from tessella.core._patterns import Request, Selection, selection
-from tessella.ops.sampling._op import Sampling
+from tessella.core._patterns import NodeRequest, Selection, selection
+from tessella.ops.sampling._op import Ranking
 
 
 @selection("top_k", "sort")
-def _ranking(request: Request) -> Selection:
+def _ranking(request: NodeRequest) -> Selection:
     x, axis = request.inputs[0], request.params.get("dimension", -1)
     width, kept = x.shape[axis], request.outputs[0].shape[axis]
     first, *more = (each.tensor((x.size // max(width, 1), kept)) for each in request.outputs)
     arrays = {"operands": (x.tensor((first.shape[0], width)),), "result": first}
     return Selection(
-        Sampling.open(request.device, name=request.name, more_results=tuple(more), **arrays)
+        Ranking.open(request.device, name=request.name, more_results=tuple(more), **arrays)
     )
 
 
-def argmax(request: Request) -> Selection:
+def argmax(request: NodeRequest) -> Selection:
     """Returns the kernel for a reduction of values with their indices."""
     x, indices = request.inputs[0], request.outputs[-1]
     rows = indices.size
@@ -23,5 +23,5 @@ def argmax(request: Request) -> Selection:
         "operands": (x.tensor((rows, x.size // max(rows, 1))),),
         "result": indices.tensor((rows, 1)),
     }
-    op = Sampling.open(request.device, name="argmax", **arrays)
+    op = Ranking.open(request.device, name="argmax", **arrays)
     return Selection(op, results=(len(request.outputs) - 1,))

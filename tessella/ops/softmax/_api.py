@@ -6,9 +6,9 @@ from tessella import _textbook
 from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import DeviceLike
 from tessella.core._arguments import checked_flag
-from tessella.core._calls import Call, check_mask
+from tessella.core._calls import PublicCall, check_mask
 from tessella.errors import _ArgumentError
-from tessella.ops.softmax._interpreted import Interpreted
+from tessella.ops.softmax._interpreted import InterpretedSoftmax
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._values import LastAxis
 
@@ -36,7 +36,7 @@ def softmax(
 
     Other arguments are as for `matmul`.
     """
-    call = Call({"x": x, "mask": mask}, device, interpret)
+    call = PublicCall({"x": x, "mask": mask}, device, interpret)
     shapes = {name: array.shape for name, array in call.arrays.items()}
     if not shapes["x"]:
         raise _ArgumentError("x is a scalar; give it a last axis to take the softmax over")
@@ -49,7 +49,7 @@ def softmax(
     return call.bound(
         Softmax,
         _textbook.softmax,
-        lambda op: Interpreted(op) if call.interpret else LastAxis(),
+        lambda op: InterpretedSoftmax(op) if call.interpret else LastAxis(),
         shapes,
         shapes["x"],
         options,

@@ -11,11 +11,11 @@ import numpy as np
 
 from tessella.chips._description import PAGE
 from tessella.core._interpreting import called_back, check_size, paged, unpaged
-from tessella.core._plans import plan, timing
+from tessella.core._timing import programs_of, timing
 from tessella.core.exact._chip import OnChip
 from tessella.core.programs._layout import deal
 from tessella.numerics._alu import NumpyAlu
-from tessella.numerics.tensix._compute import Compute
+from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._rounding import packed
 from tessella.numerics.tensix._rows import SoftmaxSteps
 from tessella.ops.softmax._op import Softmax
@@ -29,7 +29,7 @@ from tessella.sim._stock_interpreter import StockInterpreter
 _LEAST = np.float32(-np.inf)
 
 
-class Interpreted(LastAxis):
+class InterpretedSoftmax(LastAxis):
     """x has been masked before."""
 
     member: Softmax
@@ -37,21 +37,21 @@ class Interpreted(LastAxis):
 
     def probabilities(self, chip: OnChip, x: jax.Array) -> jax.Array:
         check_size(op := chip.op.for_member(self.member), x.size)
-        compute = Compute(NumpyAlu(), chip.compute.unit)
+        compute = ComputeUnits(NumpyAlu(), chip.compute.unit)
         steps = SoftmaxSteps(compute, op.approximate, op.numeric_stable)
         return called_back(functools.partial(_softmax, op, steps), x.shape, x)
 
 
 def _softmax(op: Softmax, steps: SoftmaxSteps, x: np.ndarray) -> np.ndarray:
-    (program,), rows = plan(timing(op).op).launches, x.reshape(-1, x.shape[-1])
+    (program,), rows = programs_of(timing(op).op).launches, x.reshape(-1, x.shape[-1])
     pages = paged(rows, op.result.bands, op.result.columns)
     y = np.full_like(pages, np.nan)
-    run_with(program, op.device, lambda tiles: _Cores(program, tiles, op, steps, pages, y))
+    run_with(program, op.device, lambda tiles: _SoftmaxCores(program, tiles, op, steps, pages, y))
     return unpaged(y, rows.shape).reshape(x.shape)
 
 
 @dataclasses.dataclass
-class _Progress:
+class _SoftmaxProgress:
     """Of alike cores."""
 
     reads: Iterator[np.ndarray]
@@ -66,7 +66,7 @@ class _Progress:
     total: Any = None
 
 
-class _Cores(StockInterpreter):
+class _SoftmaxCores(StockInterpreter):
     def __init__(
         self,
         program: ir.Program,
@@ -83,7 +83,7 @@ class _Cores(StockInterpreter):
         for tile in tiles:
             bands = np.array([shares[core] for core in tile.ids]).T
             self._passes = _pages_read(tile) // (len(bands) * len(columns))
-            self._progress[tile] = _Progress(
+            self._progress[tile] = _SoftmaxProgress(
                 (x[band, column] for band in bands.repeat(self._passes, 0) for column in columns),
                 ((band, column) for band in bands for column in columns),
             )
@@ -119,17 +119,17 @@ class _Cores(StockInterpreter):
                 made = self.read(thread, "out", pages).swapaxes(0, 1)
                 thread.deliveries.append(functools.partial(self._store, own, made))
 
-    def _end_block(self, own: _Progress, *, keeps: bool) -> None:
+    def _end_block(self, own: _SoftmaxProgress, *, keeps: bool) -> None:
         own.kept += [own.block] * keeps
         own.column = (own.column + own.block.shape[2]) % self._op.shape[-1]
         own.block, own.is_exponential = None, False
 
-    def _store(self, own: _Progress, pages: np.ndarray) -> None:
+    def _store(self, own: _SoftmaxProgress, pages: np.ndarray) -> None:
         for page in pages:
             self._y[next(own.writes)] = page
 
 
-def _block(own: _Progress) -> np.ndarray:
+def _block(own: _SoftmaxProgress) -> np.ndarray:
     own.block = own.kept.popleft() if own.block is None else own.block
     return np.asarray(own.block)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tessella.core.graph._algebra import arrays, behind, cone, is_scaling, narrow_shape
 from tessella.core.graph._graph import GraphNode, Subject, Value
-from tessella.core.graph._spread import Spread, is_whole, spread
+from tessella.core.graph._spread import FunctionOfRoot, is_whole, spread
 from tessella.core.graph._strides import Strides
 from tessella.core.graph._vocabulary import RESHAPES, RETURNED, SAME
 from tessella.ops.softmax._algebra import Exponentials, Proof, proved
@@ -15,7 +15,7 @@ _BEFORE = (*SAME, *MASKING, RETURNED, "sub", "mul", "div", "transpose")
 _FURTHEST_BACK = 10
 
 
-class Found(NamedTuple):
+class FoundSoftmax(NamedTuple):
     """Nodes that are proved to take a softmax of x along one axis."""
 
     x: Value
@@ -24,7 +24,7 @@ class Found(NamedTuple):
     inner: list[GraphNode]
     others: list[Value]
     """The other arrays that they read."""
-    known: dict[Value, Spread]
+    known: dict[Value, FunctionOfRoot]
     proof: Proof
 
     def axis_in(self, value: Value) -> int | None:
@@ -41,7 +41,7 @@ def exponentials(found: Subject) -> Iterator[GraphNode]:
     return found.named("exp", "exp2")
 
 
-def softmaxes(found: Subject, exp: GraphNode) -> Iterator[Found]:
+def softmaxes(found: Subject, exp: GraphNode) -> Iterator[FoundSoftmax]:
     """Yields those that take this exponential, each with more or less of what is around it."""
     cores = list(_from_each_root(found, exp))
     # From a late root, a guard that tests the scores themselves looks like one more mask.
@@ -51,7 +51,7 @@ def softmaxes(found: Subject, exp: GraphNode) -> Iterator[Found]:
             yield core
 
 
-def _from_each_root(found: Subject, exp: GraphNode) -> Iterator[Found]:
+def _from_each_root(found: Subject, exp: GraphNode) -> Iterator[FoundSoftmax]:
     """Yields those from the latest root first."""
     for x in _roots(exp):
         known = spread(x, found, Exponentials())
@@ -66,7 +66,7 @@ def _from_each_root(found: Subject, exp: GraphNode) -> Iterator[Found]:
             axis = _axis_of(row, known[x].strides, x.shape, max(summed, default=0))
             if axis is not None:
                 others = dict.fromkeys(behind(each, inner) for each in function.others)
-                yield Found(x, axis, last, inner, list(others), known, proof)
+                yield FoundSoftmax(x, axis, last, inner, list(others), known, proof)
 
 
 def scores_of(node: GraphNode) -> Value | None:

@@ -62,12 +62,14 @@ class Softmax(StockOp, kw_only=True):
     def ipu_shard(self) -> Code:
         return _ipu_rows(self.dtype, math.prod(self.shape[:-1]), self.shape[-1])
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         rows, width = math.prod(self.shape[:-1]), self.shape[-1]
         workers = min(rows, self.cores)
         size = vertices.bytes_of(self.operands[0], ceil_div(rows, workers) * width)
         code = vertices.exchange("x", size) + _ipu_rows(self.dtype, ceil_div(rows, workers), width)
-        return vertices.Spread(workers, size, code + vertices.exchange("result", size, writes=True))
+        return vertices.SpreadWork(
+            workers, size, code + vertices.exchange("result", size, writes=True)
+        )
 
 
 def _ipu_rows(dtype: str, rows: int, width: int) -> Code:

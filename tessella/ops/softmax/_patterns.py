@@ -12,12 +12,12 @@ from tessella.core.graph._algebra import subject
 from tessella.core.graph._formulas import formula
 from tessella.core.graph._graph import Graph, Match, Subject
 from tessella.core.graph._vocabulary import RETURNED
-from tessella.ops.softmax._matches import Found, exponentials, softmaxes
+from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 from tessella.ops.softmax._op import Softmax
-from tessella.ops.softmax._values import Matched, plain_softmax
+from tessella.ops.softmax._values import MatchedSoftmax, plain_softmax
 
 
-def _all_in(found: Subject) -> Iterator[Found]:
+def _all_in(found: Subject) -> Iterator[FoundSoftmax]:
     return (each for exp in exponentials(found) for each in softmaxes(found, exp))
 
 
@@ -36,10 +36,10 @@ def _softmaxes(found: Subject) -> Iterator[Match]:
 
 @arithmetic(Softmax.kind)
 def _recipe(op: Op, body: Body) -> Recipe:
-    return Matched(body) if op.name == "softmax" and plain_softmax(body) else Unfused(body)
+    return MatchedSoftmax(body) if op.name == "softmax" and plain_softmax(body) else Unfused(body)
 
 
-def described_softmax(op: Op, body: Graph) -> tuple[Found, dict[str, object]] | None:
+def described_softmax(op: Op, body: Graph) -> tuple[FoundSoftmax, dict[str, object]] | None:
     """Returns the largest softmax in the body, with its scale and what its masks do."""
     found = subject(body.nodes, body.results, op.device, is_lowered=True)
     core = max(_all_in(found), key=lambda each: len(each.inner), default=None)

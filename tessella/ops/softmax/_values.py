@@ -18,7 +18,7 @@ from tessella.core.graph._graph import Graph, GraphNode, Subject, Value
 from tessella.core.graph._jaxprs import inlined
 from tessella.core.graph._widened import value_of
 from tessella.numerics.tensix._rows import SoftmaxSteps
-from tessella.ops.softmax._matches import Found, exponentials, softmaxes
+from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 
 Arrays = Mapping[Value, Any]
 
@@ -56,7 +56,7 @@ class LastAxis(Frozen):
         return probabilities(chip, x)
 
 
-class Matched(Frozen):
+class MatchedSoftmax(Frozen):
     """The scale and the masks around the softmax itself are applied in float32."""
 
     body: Body
@@ -76,7 +76,7 @@ class Matched(Frozen):
         return [value_of(graph.results[0], known, masks)]
 
 
-def logits_of(core: Found, known: Arrays, masks: Arrays) -> jax.Array:
+def logits_of(core: FoundSoftmax, known: Arrays, masks: Arrays) -> jax.Array:
     """Returns what a plain softmax is taken of, laid out as its x is."""
     logits: jax.Array = value_of(core.x, known, masks) * np.float32(core.proof.slope)
     for mask in core.proof.masks:
@@ -98,7 +98,7 @@ def read(body: Body) -> tuple[Graph, Subject]:
 
 
 @functools.lru_cache(maxsize=256)
-def plain_softmax(body: Body) -> Found | None:
+def plain_softmax(body: Body) -> FoundSoftmax | None:
     """Returns the softmax in the body that has no mask of its own, or only one that hides outright.
 
     It starts as early as it can, since the kernel subtracts each row's maximum itself. It ends as
@@ -107,13 +107,13 @@ def plain_softmax(body: Body) -> Found | None:
     graph, found = read(body)
     cores = (each for exp in exponentials(found) for each in softmaxes(found, exp))
 
-    def start_and_end(core: Found) -> tuple[int, int]:
+    def start_and_end(core: FoundSoftmax) -> tuple[int, int]:
         first = graph.nodes.index(core.x.producer) if core.x.producer else -1
         return first, graph.nodes.index(core.last)
 
     return min(filter(_is_plain, cores), key=start_and_end, default=None)
 
 
-def _is_plain(core: Found) -> bool:
+def _is_plain(core: FoundSoftmax) -> bool:
     masked = (mask.node.outputs[0] for mask in core.proof.masks)
     return core.proof.is_plain and all(map(core.is_laid_out_as_x, masked))

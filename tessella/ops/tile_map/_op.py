@@ -28,7 +28,7 @@ from tessella.core._tensor import Tensor, Tiles
 from tessella.core.graph._from_jaxpr import dtype_name, from_jaxpr
 from tessella.core.graph._graph import Value
 from tessella.errors import ClockError, TileMemoryError, UnsupportedError
-from tessella.ops.tile_map._passes import Work, fullest, inlined, passes, work_of
+from tessella.ops.tile_map._passes import ShardWork, fullest, inlined, passes, work_of
 from tessella.ops.tile_map._programs import Pass, bytes_on_tile, map_program
 from tessella.sim._program import Program
 
@@ -132,7 +132,7 @@ class TileMap(PrimitiveOp):
         where = self.name, self.tiles, self.device, self.sync, self.fetches
         return TileMap(*where, tuple(largest.shape), dtype_name(largest), found, *room)
 
-    def _memory(self, work: Work, constants: list[Value]) -> tuple[int, int]:
+    def _memory(self, work: ShardWork, constants: list[Value]) -> tuple[int, int]:
         device, graph = self.device, work.graph
 
         def size(value: Value) -> int:

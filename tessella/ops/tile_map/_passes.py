@@ -21,7 +21,7 @@ _STEPS = {"cumulative": 3, "argument": 4, "index": 8, "comparison": 8}
 """Assumed, for each element of work that is done in order."""
 
 
-class Work(NamedTuple):
+class ShardWork(NamedTuple):
     graph: Graph
     views: dict[Value, Value]
     """The array in whose memory each view is."""
@@ -33,9 +33,9 @@ class Work(NamedTuple):
         return self.stored(value).size == 1
 
 
-def work_of(graph: Graph, views: dict[Value, Value] | None = None) -> Work:
+def work_of(graph: Graph, views: dict[Value, Value] | None = None) -> ShardWork:
     """Returns a graph's live nodes, less its views, and with each a + s * b as one."""
-    work = Work(Graph(graph.arguments, [], graph.results), {} if views is None else views)
+    work = ShardWork(Graph(graph.arguments, [], graph.results), {} if views is None else views)
     nodes = live_nodes(graph.nodes, graph.results)
     readers = readers_of(nodes, graph.results)
     for node in nodes:
@@ -62,7 +62,7 @@ def work_of(graph: Graph, views: dict[Value, Value] | None = None) -> Work:
     return work
 
 
-def fullest(work: Work, kept: set[Value], size: Callable[[Value], int]) -> list[Value]:
+def fullest(work: ShardWork, kept: set[Value], size: Callable[[Value], int]) -> list[Value]:
     """Returns the temporaries that exist when they take the most room. The `kept` are none."""
     nodes = work.graph.nodes
     last_read = {work.stored(value): i for i, node in enumerate(nodes) for value in node.inputs}
@@ -92,7 +92,7 @@ def inlined(graph: Graph, same: dict[Value, Value] | None = None) -> Graph:
     return Graph(graph.arguments, nodes, [same.get(each, each) for each in graph.results])
 
 
-def passes(work: Work) -> Iterator[Pass]:
+def passes(work: ShardWork) -> Iterator[Pass]:
     """Raises `ClockError` if some node has no price."""
     for node in work.graph.nodes:
         if node.name == "scan":
@@ -108,7 +108,7 @@ def passes(work: Work) -> Iterator[Pass]:
         yield from (each for each in found if math.prod(each.shape) * each.times)
 
 
-def _passes_of(node: GraphNode, work: Work) -> Iterator[Pass]:
+def _passes_of(node: GraphNode, work: ShardWork) -> Iterator[Pass]:
     name, params, result = node.name, node.params, node.outputs[0]
     source = node.inputs[0] if node.inputs else result
     arrays = [each for each in node.inputs if not work.is_scalar(each)] or node.inputs[-1:]

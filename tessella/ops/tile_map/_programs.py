@@ -52,7 +52,7 @@ def map_program(op: TileMap) -> ir.Program:
     is_ipu, shards = op.device.family == "ipu", collections.Counter(op.tiles)
     passes = op.passes
     steps = _on_ipu(passes) if is_ipu else map(_on_tensix, passes)
-    code: Code = [ir.Loop("trip", each.times, s) for each, s in zip(passes, steps, strict=True)]
+    code: Code = [ir.Repeat("trip", each.times, s) for each, s in zip(passes, steps, strict=True)]
     if op.fetches:
         size = size_in_bytes(math.prod(op.shape), op.dtype)
         code = [ir.Burst("shard", 1, size, "read"), ir.Barrier()]
@@ -64,7 +64,7 @@ def map_program(op: TileMap) -> ir.Program:
             {
                 "supervisor" if is_ipu else "compute thread": [
                     *[ir.Sync()] * syncs,
-                    ir.Loop("shard", count, code),
+                    ir.Repeat("shard", count, code),
                 ]
             },
         )

@@ -28,7 +28,7 @@ class Transpose(StockOp, kw_only=True):
     def tensix(self) -> list[ir.Program]:
         return [_tensix_program(self)]
 
-    def ipu_spread(self) -> vertices.Spread:
+    def ipu_spread(self) -> vertices.SpreadWork:
         return vertices.spread_moved(self)
 
 

@@ -15,7 +15,7 @@ from tessella.profiling._table import format_shape
 from tessella.profiling.accuracy._agreement import Agreement, agreements, has_numbers, worst
 from tessella.profiling.accuracy._plots import by_depth
 from tessella.profiling.accuracy._reference import Reference
-from tessella.profiling.accuracy._walk import Arrays, Step, Traced, floats
+from tessella.profiling.accuracy._walk import Arrays, KernelCall, Traced, floats
 
 _MOST_ROWS, _MOST_RESULTS, _MOST_NAMES = 12, 5, 6
 
@@ -150,13 +150,13 @@ def compare(f: Callable[..., Any]) -> Callable[..., Comparison]:
         exact: dict[Any, tuple[Arrays, float]] = {}
         ops = []
 
-        def on_its_own(step: Step, operands: Arrays) -> Arrays:
+        def on_its_own(step: KernelCall, operands: Arrays) -> Arrays:
             made = step.in_float32(operands)
             if any(map(has_numbers, made)):
                 exact[step.key] = made, _of_op(step.alone(operands), made, operands).pcc
             return made
 
-        def so_far(step: Step, operands: Arrays) -> Arrays:
+        def so_far(step: KernelCall, operands: Arrays) -> Arrays:
             made = step.on_chip(operands)
             if step.key in exact:  # else float32 took another branch
                 wanted, local_pcc = exact.pop(step.key)

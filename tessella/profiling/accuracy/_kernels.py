@@ -35,13 +35,13 @@ _WITHOUT_ARITHMETIC = {
 _REARRANGING = {*RESHAPES, *SAME, *COPIES, "optimization_barrier", "name", "pvary", "device_put"}
 
 
-class Kernel(NamedTuple):
+class ComparedKernel(NamedTuple):
     name: str
     shape: tuple[int, ...]
     bits: str
 
 
-class Kernels:
+class ComparedKernels:
     """Lists each op on a chip that works on floats, unless it only rearranges them."""
 
     def __init__(self, jaxpr: Any) -> None:
@@ -58,7 +58,7 @@ class Kernels:
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def at(self, eqn: Any) -> Kernel | None:
+    def at(self, eqn: Any) -> ComparedKernel | None:
         return self._equations.get(id(eqn))
 
     def results_with_xlas_values(self) -> list[bool]:
@@ -93,16 +93,16 @@ def _is_no_weight(node: GraphNode) -> bool:
     return not getattr(getattr(node.params.get("op"), "where", None), "is_weight", False)
 
 
-def _bound(node: GraphNode) -> Kernel | None:
+def _bound(node: GraphNode) -> ComparedKernel | None:
     """Returns the kernel whose values the node has been given, if it has."""
     op = node.params.get("op")
     op = op.kernel.op if isinstance(op, Exact) and op.kernel else op
     if not isinstance(op, Op) or op.only_moves:
         return None
-    return Kernel(op.name, op.shape or node.inputs[0].shape, op.known_bits)
+    return ComparedKernel(op.name, op.shape or node.inputs[0].shape, op.known_bits)
 
 
-def _unbound(node: GraphNode, settings: Settings, varying: set[Value]) -> Kernel | None:
+def _unbound(node: GraphNode, settings: Settings, varying: set[Value]) -> ComparedKernel | None:
     """Returns the kernel that an ordinary op of an offloaded function is priced as, if any."""
     op, arrays = node.params.get("op"), [x for x in (*node.inputs, *node.outputs) if x.size > 1]
     has_floats = any("float" in x.dtype for x in arrays)
@@ -117,7 +117,7 @@ def _unbound(node: GraphNode, settings: Settings, varying: set[Value]) -> Kernel
         name, shape = _NAMES.get(node.name, node.name), node.outputs[0].shape
         only_chooses = node.name in _WITHOUT_ARITHMETIC or name == "simple"
         is_known = settings.values == "chip" and only_chooses
-    return Kernel(name, shape, MODELLED if is_known else XLA)
+    return ComparedKernel(name, shape, MODELLED if is_known else XLA)
 
 
 def _has_state(node: GraphNode) -> bool:

@@ -9,11 +9,11 @@ from tessella.profiling.accuracy._agreement import (
     check_reference,
     has_numbers,
 )
-from tessella.profiling.accuracy._walk import Arrays, Loops, Step, Traced, Visit, floats
+from tessella.profiling.accuracy._walk import Arrays, KernelCall, Loops, Traced, Visit, floats
 
 
 class Reference:
-    def __init__(self, traced: Traced, visit: Visit = Step.in_float32) -> None:
+    def __init__(self, traced: Traced, visit: Visit = KernelCall.in_float32) -> None:
         self._loops = Loops()
         results = traced.in_float32(visit, self._loops)
         self.places = [place for place, each in enumerate(results) if has_numbers(each)]

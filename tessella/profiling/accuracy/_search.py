@@ -27,7 +27,7 @@ from tessella.profiling.accuracy._policies import (
     mixed,
 )
 from tessella.profiling.accuracy._reference import Reference
-from tessella.profiling.accuracy._walk import Arrays, EndlessLoopError, Step, Traced
+from tessella.profiling.accuracy._walk import Arrays, EndlessLoopError, KernelCall, Traced
 
 _WORTHWHILE = 0.005
 """A smaller share of the cycles is not worth another trial, nor any loss of accuracy."""
@@ -207,7 +207,7 @@ class Search:
         return options
 
     def _loss(self, traced: Traced, group: str, groups: Mapping[str, Any]) -> float:
-        def visit(step: Step, operands: Arrays) -> Arrays:
+        def visit(step: KernelCall, operands: Arrays) -> Arrays:
             is_own = group_at(step.scope, groups) == group
             return step.alone(operands) if is_own else step.in_float32(operands)
 

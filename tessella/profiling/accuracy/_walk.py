@@ -21,7 +21,7 @@ from tessella.core.exact._exact import Exact
 from tessella.core.graph import _widened
 from tessella.core.graph._jaxprs import callee, names_of
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.profiling.accuracy._kernels import Kernel, Kernels
+from tessella.profiling.accuracy._kernels import ComparedKernel, ComparedKernels
 
 Arrays = Sequence[Any]
 Scope = tuple[str, ...]
@@ -32,11 +32,11 @@ _NUDGE = 2.0**-21
 _rounded = jax.jit(lambda x, name: on_host(widened(x), name), static_argnums=1)
 
 
-class Step(Frozen, eq=False):
+class KernelCall(Frozen, eq=False):
     """One call of a kernel."""
 
     eqn: Any
-    kernel: Kernel
+    kernel: ComparedKernel
     scope: str
     key: tuple[int, ...]
     """The same in each walk that gets there, in whichever branch and trip."""
@@ -57,7 +57,7 @@ class Step(Frozen, eq=False):
         return list(map(_widened.wide, self.on_chip(_widened.as_declared(given, self.eqn.invars))))
 
 
-Visit = Callable[[Step, Arrays], Arrays]
+Visit = Callable[[KernelCall, Arrays], Arrays]
 
 
 class EndlessLoopError(UnsupportedError):
@@ -102,15 +102,17 @@ class Traced:
             )
         found = (settings_of(eqn.params["name"]) for eqn in eqns if eqn.primitive.name == "jit")
         self.offloads: list[Settings] = list(filter(None, found))
-        self.kernels = Kernels(self._closed.jaxpr)
+        self.kernels = ComparedKernels(self._closed.jaxpr)
         made = (var.aval for eqn in eqns if self.kernels.at(eqn) for var in eqn.outvars)
         self.computes_floats = any(jnp.issubdtype(each.dtype, jnp.inexact) for each in made)
 
-    def on_chip(self, visit: Visit = Step.on_chip, loops: Loops | None = None) -> Arrays:
+    def on_chip(self, visit: Visit = KernelCall.on_chip, loops: Loops | None = None) -> Arrays:
         walk = _Walk(self.kernels, _widened.bound, visit, loops or Loops())
         return walk.run(self._closed, self._operands)
 
-    def in_float32(self, visit: Visit = Step.in_float32, loops: Loops | None = None) -> Arrays:
+    def in_float32(
+        self, visit: Visit = KernelCall.in_float32, loops: Loops | None = None
+    ) -> Arrays:
         walk = _Walk(self.kernels, _widened.bound_wide, visit, loops or Loops())
         return walk.run(self._closed, self._operands)
 
@@ -125,7 +127,7 @@ class Traced:
             changed = x * (1 - _NUDGE * rng.random(x.shape, np.float32))
             return jnp.where(x == np.round(x), x, changed)  # whole numbers may be masks or labels
 
-        walk = _Walk(self.kernels, _widened.bound_wide, Step.in_float32, loops)
+        walk = _Walk(self.kernels, _widened.bound_wide, KernelCall.in_float32, loops)
         return walk.run(self._closed, list(map(nudged, self._operands)))
 
 
@@ -143,7 +145,7 @@ def nested_equations(jaxpr: Any) -> Iterator[Any]:
 
 
 class _Walk(Frozen, eq=False):
-    kernels: Kernels
+    kernels: ComparedKernels
     bind: Callable[..., Arrays]
     """For all other equations."""
     visit: Visit
@@ -163,7 +165,7 @@ class _Walk(Frozen, eq=False):
 
         own, name = eqn.params.get("op"), eqn.primitive.name
         if kernel := self.kernels.at(eqn):
-            return self.visit(Step(eqn, kernel, "/".join(shown(scope)), key), given)
+            return self.visit(KernelCall(eqn, kernel, "/".join(shown(scope)), key), given)
         if body := own.body.closed if isinstance(own, Exact) else callee(eqn):
             return call(body, given)
         if name == "cond":

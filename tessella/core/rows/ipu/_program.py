@@ -12,9 +12,9 @@ from tessella.core.rows._constant_columns import ConstantColumns
 from tessella.core.rows._job import Job
 from tessella.core.rows._shards import Shards, bytes_outside
 from tessella.core.rows._stages import stages
-from tessella.core.rows.ipu._rows import Rows, size_of
-from tessella.core.rows.ipu._split import SplitRows
-from tessella.core.rows.ipu._sums import ColumnSums
+from tessella.core.rows.ipu._rows import IpuRows, size_of
+from tessella.core.rows.ipu._split import IpuSplitRows
+from tessella.core.rows.ipu._sums import IpuColumnSums
 from tessella.sim import _program as ir
 
 
@@ -24,7 +24,7 @@ def ipu_program(job: Job, strategy: str) -> ir.Program:
     row_stages = stages(job.row_results, keep_rows=keep_rows)
     work = _work.split_rows(layout) if strategy == "split" else _work.whole_rows(layout)
     teams = work.teams if any(stage.means for stage in row_stages) else ()
-    sums = ColumnSums(job)
+    sums = IpuColumnSums(job)
     spread = ir.Buffer("plain arrays", "uint8", ceil_div(bytes_outside(job), job.device.num_tiles))
 
     groups = group_by_share(work.blocks, sums.strips, layout.width, page_width=1)
@@ -33,9 +33,9 @@ def ipu_program(job: Job, strategy: str) -> ir.Program:
     fullest = max(size_of(shards[s].buffers + constants[s].buffers) for s in groups)
     free = job.device._usable_memory - fullest - size_of([spread, *sums.buffers])
     rows = [
-        SplitRows(job, row_stages, share, shards[share])
+        IpuSplitRows(job, row_stages, share, shards[share])
         if teams and share.bands
-        else Rows(job, row_stages, share, shards[share], free, keep_rows)
+        else IpuRows(job, row_stages, share, shards[share], free, keep_rows)
         for share in groups
     ]
     exchange: Code = [ir.Sync()] if job.constant_columns and layout.tiles is None else []

@@ -31,7 +31,7 @@ class Piece(Frozen):
     columns: int
 
 
-class Rows:
+class IpuRows:
     """One tile's buffers and code, if it needs no other tile's part of a row."""
 
     def __init__(

@@ -12,12 +12,12 @@ from tessella.core.programs._layout import Operand
 from tessella.core.rows._job import Job
 from tessella.core.rows._shards import Shards
 from tessella.core.rows._stages import Stage
-from tessella.core.rows.ipu._rows import LONGEST_CHUNK, Piece, Rows
+from tessella.core.rows.ipu._rows import LONGEST_CHUNK, IpuRows, Piece
 from tessella.sim import _program as ir
 from tessella.sim._index import Index
 
 
-class SplitRows(Rows):
+class IpuSplitRows(IpuRows):
     def __init__(self, job: Job, all_stages: list[Stage], share: Share, shards: Shards) -> None:
         # With no memory to spare, a batch is one row, and the whole team stays in step.
         super().__init__(job, all_stages, share, shards, free=0, whole=True)

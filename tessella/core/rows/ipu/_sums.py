@@ -12,7 +12,7 @@ _MOST_TERMS = 3072
 """Of one sum, in a tile's memory at a time."""
 
 
-class ColumnSums:
+class IpuColumnSums:
     """Terms that are on the tile are summed there. Others are gathered through the exchange."""
 
     def __init__(self, job: Job) -> None:

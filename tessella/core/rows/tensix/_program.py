@@ -8,9 +8,9 @@ from tessella.core.rows._constant_columns import ConstantColumns
 from tessella.core.rows._job import Job
 from tessella.core.rows._shards import Shards, bytes_outside
 from tessella.core.rows._stages import stages
-from tessella.core.rows.tensix._rows import Rows
-from tessella.core.rows.tensix._split import SplitRows
-from tessella.core.rows.tensix._sums import ColumnSums
+from tessella.core.rows.tensix._rows import TensixRows
+from tessella.core.rows.tensix._split import TensixSplitRows
+from tessella.core.rows.tensix._sums import TensixColumnSums
 from tessella.numerics._expression import Extent, ancestry
 from tessella.sim import _program as ir
 
@@ -29,10 +29,12 @@ def tensix_program(job: Job, strategy: str) -> ir.Program:
     for share, arguments in group_by_share(blocks, strips, layout.width, PAGE).items():
         shards = Shards(job, share)
         if teams and share.bands:
-            rows: Rows = SplitRows(job, row_stages, share, shards, work)
+            rows: TensixRows = TensixSplitRows(job, row_stages, share, shards, work)
         else:
-            rows = Rows(job, row_stages, share, shards, keep_rows, is_split=strategy == "split")
-        sums = ColumnSums(job, share, shards, tiles_with_rows=len(blocks))
+            rows = TensixRows(
+                job, row_stages, share, shards, keep_rows, is_split=strategy == "split"
+            )
+        sums = TensixColumnSums(job, share, shards, tiles_with_rows=len(blocks))
         constants = ConstantColumns(job, share, shards, chunk=1)
         pages = constants.buffers
         prepared = filled(pages, 1, constants.prepare())

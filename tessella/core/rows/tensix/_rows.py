@@ -17,7 +17,7 @@ from tessella.sim import _program as ir
 from tessella.sim._index import Index
 
 
-class Rows:
+class TensixRows:
     """One core's buffers and code, if it needs no other core's pages."""
 
     def __init__(

@@ -16,7 +16,7 @@ from tessella.core.programs._work import Work
 from tessella.core.rows._job import Job
 from tessella.core.rows._shards import Shards
 from tessella.core.rows._stages import Stage
-from tessella.core.rows.tensix._rows import Rows
+from tessella.core.rows.tensix._rows import TensixRows
 from tessella.numerics._expression import Node
 from tessella.sim import _program as ir
 from tessella.sim._index import Index
@@ -25,7 +25,7 @@ _TERMS_READY, _STATISTICS_READY = "terms ready", "statistics ready"
 _ROOM_READY = "room ready"
 
 
-class SplitRows(Rows):
+class TensixSplitRows(TensixRows):
     def __init__(
         self, job: Job, row_stages: list[Stage], share: Share, shards: Shards, work: Work
     ) -> None:

@@ -14,7 +14,7 @@ from tessella.sim._index import Index
 _ROWS_DONE = "rows done"
 
 
-class ColumnSums:
+class TensixColumnSums:
     """One core's buffers and code. Its reader starts once every core has written its terms."""
 
     def __init__(self, job: Job, share: Share, shards: Shards, tiles_with_rows: int) -> None:

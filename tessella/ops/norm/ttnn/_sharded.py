@@ -52,7 +52,7 @@ def sharded_norm_program(
         if leads:
             code += [ir.Await("partial ready", members, "team")]
             for count in stages or [1]:
-                code += [ir.Loop("band", own_bands, filled([gathered], 1, read_peers(count)))]
+                code += [ir.Repeat("band", own_bands, filled([gathered], 1, read_peers(count)))]
                 code += emptied([combined], 1, [ir.Signal("combined", "leader")])
                 code += [ir.Await("combined", 1, "team")]
             code += read_peers(bands - own_bands) if bands > own_bands else []
@@ -68,7 +68,9 @@ def sharded_norm_program(
         for i, count in enumerate(counts := stages or [1]):
             each = emptied([gathered], 1, [pieces.operation(op, "reduce", 1, count)])
             last = finished(op, sweep, own_bands) if i == len(counts) - 1 else []
-            code += filled([combined], 1, [ir.Configure(), ir.Loop("band", own_bands, each), *last])
+            code += filled(
+                [combined], 1, [ir.Configure(), ir.Repeat("band", own_bands, each), *last]
+            )
         return code
 
     def compute(leads: bool) -> Code:

@@ -1,15 +1,16 @@
-"""An op's plans, one for each variant: whether they fit the chip, and which runs fastest."""
+"""An op's tile programs, for each variant: whether they fit the chip, and which runs fastest."""
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 from absl import logging
 
 from tessella._frozen import Frozen
-from tessella.errors import TileMemoryError
+from tessella.errors import TileMemoryError, UnsupportedError
 from tessella.sim._engine import record_program, time_program
 from tessella.sim._program import Program
 from tessella.sim._slices import Slice
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from tessella.core._op import Op
 
 
-class Plan(Frozen):
+class VariantPrograms(Frozen):
     op: Op
     launches: tuple[Program, ...]
 
@@ -40,25 +41,27 @@ class Plan(Frozen):
         )
 
 
-def plan(variant: Op) -> Plan:
-    return (_large_plans if variant.has_large_programs else _plans)(variant)
+def programs_of(variant: Op) -> VariantPrograms:
+    return (_large_programs if variant.has_large_programs else _programs)(variant)
 
 
-def _build(variant: Op) -> Plan:
-    return Plan(variant, tuple(variant.programs()))
+def _build(variant: Op) -> VariantPrograms:
+    return VariantPrograms(variant, tuple(variant.programs()))
 
 
-_plans = functools.lru_cache(maxsize=256)(_build)
-_large_plans = functools.lru_cache(maxsize=4)(_build)
+_programs = functools.lru_cache(maxsize=256)(_build)
+_large_programs = functools.lru_cache(maxsize=4)(_build)
 
 
 @functools.lru_cache(maxsize=4096)
 def check_fit(op: Op) -> None:
     """Raises unless one of the op's variants applies and fits. Nothing is simulated."""
     variants, device = op.variants(), op.device
-    if op.is_empty or any(plan(each).fits for each in variants):
+    if op.is_empty or any(programs_of(each).fits for each in variants):
         return
-    closest = min(map(plan, variants), key=lambda each: (each.dram_bytes, each.peak_tile_bytes))
+    closest = min(
+        map(programs_of, variants), key=lambda each: (each.dram_bytes, each.peak_tile_bytes)
+    )
     if closest.dram_bytes > device._dram_bytes:
         need = f"{closest.dram_bytes:,} bytes of DRAM, and {device} has {device._dram_bytes:,}"
     else:
@@ -90,7 +93,7 @@ class Timing(Frozen, eq=False):
 @functools.lru_cache(maxsize=4096)
 def timing(op: Op) -> Timing:
     check_fit(op)
-    first, *others = (each for each in map(plan, op.variants()) if each.fits)
+    first, *others = (each for each in map(programs_of, op.variants()) if each.fits)
     best = _time(first)
     for each in others:
         if _least_cycles(each) < best.cycles:
@@ -99,14 +102,22 @@ def timing(op: Op) -> Timing:
     return best
 
 
-def _least_cycles(timed: Plan) -> int:
-    """A bound that needs no simulation, and rules most plans out."""
+def cycles_of(op: Op) -> float:
+    """Returns the cycles of all that one call runs, or infinity if some of that cannot run."""
+    try:
+        return sum(timing(each).cycles for each in op.expanded())
+    except (TileMemoryError, UnsupportedError):
+        return math.inf
+
+
+def _least_cycles(timed: VariantPrograms) -> int:
+    """A bound that needs no simulation, and rules most variants out."""
     gap = timed.op.device._costs.launch_gap
     return sum(least_cycles(program, timed.op.device) + gap for program in timed.launches) - gap
 
 
-def _time(timed: Plan) -> Timing:
-    """Each launch of a plan waits for the whole of the one before."""
+def _time(timed: VariantPrograms) -> Timing:
+    """Returns its timing. Each of its programs waits for the whole of the one before."""
     gap = timed.op.device._costs.launch_gap
     path = np.zeros(len(Cause), np.int64)
     path[Cause.LAUNCH] = gap * (len(timed.launches) - 1)
@@ -137,7 +148,7 @@ class Track(Frozen):
 
 def tracks(op: Op) -> list[Track]:
     start, found = 0, []
-    for program in plan(timing(op).op).launches:
+    for program in programs_of(timing(op).op).launches:
         run, recorded = record_program(program, op.device)
         for thread, slices in recorded.items():
             moved = [Slice(each.label, start + each.start, start + each.end) for each in slices]
