@@ -22,7 +22,7 @@ PUBLISHED = pathlib.Path(__file__).parent / "data" / "models.csv"
 POLICY = ts.Policy(
     weights=ts.bfloat8_b, activations=ts.bfloat8_b, math_fidelity="LoFi", norm="ttnn"
 )
-MOST_SECONDS, MOST_GIB, MOST_GROWTH = 30, 2e9 / 2**30, 10
+MOST_SECONDS, MOST_GIB, MOST_GROWTH = 10, 1e9 / 2**30, 12
 gelu = functools.partial(nn.gelu, approximate=False)
 
 
@@ -134,6 +134,28 @@ def growth_with_depth():
     return ratios(deep, [shallow], rounds=3, clock=cold_seconds)[0]
 
 
+def recurrent(weights, inputs):
+    """An unrolled RNN that stacks its states, all of which could stay in L1."""
+    states = [inputs[0]]
+    for x in inputs:
+        states.append(jnp.tanh(states[-1] @ weights["state"] + x @ weights["input"]))
+    return jnp.stack(states)
+
+
+def growth_with_steps():
+    """The time to plan ten times the unrolled steps, as a ratio."""
+
+    def planned(steps):
+        matrix, inputs = (
+            jax.ShapeDtypeStruct(s, "bfloat16") for s in [(256, 256), (steps, 32, 256)]
+        )
+        fn = ts.offload(recurrent, "n150", optimize=True)
+        return ts.profile(fn)({"state": matrix, "input": matrix}, inputs)
+
+    long, short = (functools.partial(planned, steps) for steps in (500, 50))
+    return ratios(long, [short], rounds=3, clock=cold_seconds)[0]
+
+
 def main():
     longest = 0
     print(f"{'model':20} {'card':5} {'batch':>5} {'ours/s':>8} {'port/s':>8} {'ratio':>6} {'s':>5}")
@@ -144,10 +166,14 @@ def main():
         ours = batch / plan().seconds
         figures = f"{ours:8.1f} {theirs:8.1f} {ours / theirs:6.2f} {took:5.1f}"
         print(f"{row['model']:20} {row['device']:5} {batch:5} {figures}")
-    peak, growth = peak_bytes() / 2**30, growth_with_depth()
+    peak, growths = (
+        peak_bytes() / 2**30,
+        {"layers": growth_with_depth(), "steps": growth_with_steps()},
+    )
     print(f"peak memory: {peak:.2f} GiB")
-    print(f"ten times the layers: {growth:.1f} (target: at most {MOST_GROWTH})")
-    return int(longest > MOST_SECONDS or peak > MOST_GIB or growth > MOST_GROWTH)
+    for name, growth in growths.items():
+        print(f"ten times the {name}: {growth:.1f} (target: at most {MOST_GROWTH})")
+    return int(longest > MOST_SECONDS or peak > MOST_GIB or max(growths.values()) > MOST_GROWTH)
 
 
 if __name__ == "__main__":

@@ -35,12 +35,19 @@ class Case:
     chips_error: float = 0
     """If it runs on the matrix unit. `tolerance` is then for the same ops in float32."""
     has_derivative: bool = True
+    is_offloaded: bool = False
+    """Whether the call is its reference under `offload`."""
     reads_halo: bool = False
     """Then other launches move its arrays to and from DRAM."""
 
 
 def _stock(fn, least_operations=X.size):
-    return Case(lambda x: ts.offload(fn, fuse=False)(x), fn, least_operations=least_operations)
+    return Case(
+        lambda x: ts.offload(fn, fuse=False)(x),
+        fn,
+        least_operations=least_operations,
+        is_offloaded=True,
+    )
 
 
 def _row_op(call, reference):

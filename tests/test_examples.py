@@ -133,7 +133,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
         jax.enable_x64(False),
     ):
         runpy.run_path(str(script), run_name="__main__")
-    assert capsys.readouterr().out
+    assert (printed := capsys.readouterr().out)
+    assert page.name != "architecture.md" or f"```text\n{printed}```" in page.read_text()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/layouts.md", "docs/llm.md"])

@@ -150,10 +150,13 @@ def _event(step: ClockStep, device: Device) -> _Event:
 def _stack(loop: FlowStep, result: _hlo.Value, device: Device) -> Bytes:
     """Returns the size of a loop's result, if the host stacks it from what kernels make."""
     body, (shape, dtype) = loop.bodies[1], _hlo.shape_and_dtype(result.type)
-    is_made = body.results[list(loop.results).index(result)].difference(body.arguments)
-    return (
-        bytes_of(Tensor(shape, dtype), device) if is_made and min(shape, default=0) > 0 else Bytes()
-    )
+    trips = dict(zip(body.arguments, body.results, strict=True))
+    sources = body.results[list(loop.results).index(result)]
+    # What it carries was made by the trip before.
+    is_made = sources.union(*(trips.get(each, ()) for each in sources)).difference(trips)
+    if not is_made or min(shape, default=0) <= 0:
+        return Bytes()
+    return bytes_of(Tensor(shape, dtype), device)
 
 
 def _of_schedule(schedule: Schedule, device: Device) -> Footprint:

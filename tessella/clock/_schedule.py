@@ -41,10 +41,16 @@ class Scheduler:
     def __init__(self, symbols: Any, device: Device, *, counts_reads: bool) -> None:
         self.symbols, self.device, self.counts_reads = symbols, device, counts_reads
         self.host_ops: set[str] = set()
-        self.plans: list[_ir.Plan] = []
-        """Those of the offloaded functions that have been met, each once."""
+        self.plans: dict[str, _ir.Plan] = {}
+        """Those of the offloaded functions that have been met, by their names."""
         self._functions: dict[str, Schedule] = {}
         self._sources: dict[Key, Sources] = {}
+
+    def on(self, device: Device) -> Scheduler:
+        """Returns a scheduler for another chip. It need not make the plans again."""
+        other = Scheduler(self.symbols, device, counts_reads=self.counts_reads)
+        other.plans = self.plans
+        return other
 
     def sources(self, value: Key) -> Sources:
         return self._sources.get(value, frozenset([value]))
@@ -52,7 +58,7 @@ class Scheduler:
     def function(self, name: str) -> Schedule:
         if name not in self._functions:
             if settings := settings_of(name):
-                plan = self._planned(name, settings)
+                plan = self.plans.get(name) or self._planned(name, settings)
                 self._functions[name] = dataclasses.replace(self._of_plan(plan), plan=plan)
             else:
                 self._functions[name] = self.block(_hlo.blocks(self.symbols[name].operation)[0])
@@ -116,7 +122,7 @@ class Scheduler:
             if settings.strict:
                 raise ClockError(f"cannot count cycles: {lacking}")
             warnings.warn(lacking, stacklevel=2)
-        self.plans.append(plan)
+        self.plans[function] = plan
         return plan
 
     def _of_plan(self, plan: _ir.Plan) -> Schedule:

@@ -18,6 +18,7 @@ from tessella.compiler._substitution import substituted
 from tessella.core import _meshes
 from tessella.core._body import Body
 from tessella.core._module_scopes import shown
+from tessella.core._op import Op
 from tessella.core._priced import Priced
 from tessella.core._primitive import equation_of
 from tessella.core._scope import Settings, scoped, settings_of
@@ -104,7 +105,7 @@ class FirstStage:
     ) -> Any:
         """What has a derivative rule of its own keeps the ops that the rule was written for."""
         device, jaxpr = around.device, as_called(_jaxprs.inlined(jaxpr))
-        jaxpr = _without_repeats(jaxpr, device)
+        jaxpr = _without_repeats(jaxpr, held, device)
         for eqn in jaxpr.eqns:
             self.too_narrow = _too_narrow(eqn, self._settings_at(scope, eqn)) or self.too_narrow
         self.is_differentiated |= _has_ordinary_derivatives(jaxpr)
@@ -135,9 +136,11 @@ class FirstStage:
         return jaxpr.replace(eqns=eqns)
 
 
-def _without_repeats(jaxpr: Any, device: Device) -> Any:
+def _without_repeats(jaxpr: Any, held: Sequence[Held], device: Device) -> Any:
     """Returns the jaxpr without `x * 1` and `x + 0`, which would hide a fusion and round again."""
     graph = from_jaxpr(jaxpr)
+    for value, known in zip(graph.arguments, held, strict=True):
+        value.scalar = known.scalar
     subject(graph.nodes, graph.results, device, is_lowered=False)  # which works out the scalars
     same: dict[Any, Any] = {}
 
@@ -224,7 +227,7 @@ class _WithOperands(Frozen):
     recipe: Recipe
     operands: Body
 
-    def __call__(self, chip: OnChip, *given: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Op], *given: jax.Array) -> Sequence[jax.Array]:
         return self.recipe(chip, *self.operands(*given))
 
 

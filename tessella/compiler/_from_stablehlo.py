@@ -161,10 +161,8 @@ class _Importer:
                 for x, name in zip(own, computed.loads, strict=True)
             ]
         if isinstance(tag, Computed):
-            options: dict[str, Any] = {
-                "math_fidelity": tag.math_fidelity,
-                "fp32_accumulate": tag.fp32_accumulate,
-            }
+            names = "math_fidelity", "fp32_accumulate"
+            options = {name: getattr(tag.kernel or tag, name) for name in names}
             inside = frame._replace(settings=dataclasses.replace(frame.settings, **options))
             results = self._called(_hlo.ops_of(site.op, self._symbols), site, inputs, inside)
         else:

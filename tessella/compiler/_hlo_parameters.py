@@ -43,7 +43,7 @@ def parameters(name: str, op: _hlo.Operation, combiner: Callable[[], Graph]) -> 
     attributes = op.attributes
     match name:
         case "constant":
-            return {"data": lambda: _data(attributes["value"])}
+            return {"data": lambda: _constant(op)}
         case "compare":
             is_total = "compare_type" in attributes and "TOTAL" in str(attributes["compare_type"])
             return {"direction": _hlo.direction(op), "is_total_order": is_total}
@@ -150,6 +150,15 @@ def _convolution(op: _hlo.Operation) -> dict[str, Any]:
     }
 
 
+def _constant(op: _hlo.Operation) -> np.ndarray:
+    """jaxlib cannot read a complex attribute, so such a constant is read from its text."""
+    shape, dtype = _hlo.shape_and_dtype(op.results[0].type)
+    if "complex" not in dtype:
+        return _data(op.attributes["value"])
+    parts = _from_text(str(op).partition("dense<")[2], np.finfo(dtype).dtype).view(dtype)
+    return parts.reshape(shape if parts.size > 1 else ())
+
+
 def _data(dense: Any) -> np.ndarray:
     """Returns a constant's elements, or its one element if they are all alike."""
     shape, name = _hlo.shape_and_dtype(dense.type)
@@ -158,14 +167,15 @@ def _data(dense: Any) -> np.ndarray:
         return np.asarray(dense.get_splat_value().value).astype(dtype)
     if dtype.kind != "V":
         return np.array(dense)
-    # MLIR hands out no buffer of bfloat16 or FP8. Its text has bytes, or numbers with hex for NaN.
-    text = str(dense).partition(">")[0]
+    return _from_text(str(dense), dtype).reshape(shape)  # MLIR has no buffers of bfloat16 or FP8
+
+
+def _from_text(text: str, dtype: np.dtype) -> np.ndarray:
+    """Reads a dense attribute's text. That has bytes, or numbers with hexadecimal for NaN."""
+    text = text.partition(">")[0]
     if '"' in text:
-        return np.frombuffer(bytes.fromhex(text.split('"')[1][2:]), dtype).reshape(shape)
-    numbers = [
-        np.array(int(word, 16), f"uint{8 * dtype.itemsize}").view(dtype)
-        if "x" in word
-        else float(word)
-        for word in re.findall(r"[-\d][\w.+-]*", text)
-    ]
-    return np.array(numbers, np.float32).astype(dtype).reshape(shape)
+        return np.frombuffer(bytes.fromhex(text.split('"')[1][2:]), dtype)
+    bits = f"uint{8 * dtype.itemsize}"
+    words = re.findall(r"[-\d][\w.+-]*", text)
+    numbers = [np.array(int(w, 16), bits).view(dtype) if "x" in w else float(w) for w in words]
+    return np.array(numbers, np.float64).astype(dtype)

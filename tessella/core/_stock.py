@@ -246,6 +246,11 @@ class StockOp(Op, kw_only=True):
         return FIDELITIES[self.math_fidelity]
 
     @property
+    def passes(self) -> int:
+        """How often it goes over its arrays. Assumed: a derivative repeats the forward pass."""
+        return 2 if self.is_backward else 1
+
+    @property
     def intermediate(self) -> str:
         return "float32" if self.fp32_accumulate else "bfloat16"
 

@@ -102,7 +102,7 @@ class Computed(Tag):
     """Says that ordinary ops have the values of one kernel, and all that was settled for it.
 
     Those ops are its body, or that of a `Replaced` which comes first in its body. Before format 8
-    it had only its first three fields.
+    it had no `kernel`, and the two options instead.
     """
 
     kind = "computed"
@@ -117,8 +117,10 @@ class Computed(Tag):
     """Whether the chip's arithmetic is known. If not, it is XLA's between the formats."""
     order: Annotated[tuple[int, ...] | None, "order"] = None
     """The order of the axes in which it works, if that affects the result's bits."""
+    recipe: Annotated[Tag | None, "recipe"] = None
+    """A public kernel's own recipe. Any other is found again from the ops that it stands for."""
     in_axes: Annotated[tuple[tuple[int | None, ...], ...], "in_axes"] = ()
-    """Those of each `vmap` around a public kernel, innermost first."""
+    """Those of each `vmap` around that recipe, innermost first."""
     stored_as: Annotated[str | None, "stored_as"] = None
     """The format that an array is rounded to where no kernel does that."""
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -62,7 +63,7 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
         kernels = (each.request.device for each in possible if each.op is not each.collective)
         counted = next(kernels, chip) if device is None else chip
         if counted != chip:
-            scheduler = Scheduler(symbols, counted, counts_reads=False)
+            scheduler = scheduler.on(counted)
         schedule = scheduler.function("main")
         lowered_for = module.operation.attributes["mhlo.num_partitions"].value
         devices = max(lowered_for, _largest_mesh(module, symbols))
@@ -81,7 +82,7 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
             starts=starts,
             host_ops=host_ops,
             memory=checked_memory(schedule.steps, schedule.results, counted),
-            plan=_joined(scheduler.plans),
+            plan=_joined([replace(each, module=module) for each in scheduler.plans.values()]),
         )
 
     return profiled

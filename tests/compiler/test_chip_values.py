@@ -13,6 +13,7 @@ from flax import linen
 import tessella as ts
 from tessella.testing import assert_pcc, assert_same_bits
 
+from plans import assert_has_the_chips_bits
 from support import HALF, jit_pulled_back, mesh_of, normal, relative_error, shaped
 
 pytestmark = pytest.mark.unoptimised
@@ -147,6 +148,14 @@ def test_the_price_is_that_of_xlas_values(name, device, policy, transform):
         return [(op.name, op.scope, op.shape, op.cycles) for op in ops]
 
     assert priced("chip") == priced("xla")
+
+
+@pytest.mark.both_jax
+@pytest.mark.extended
+@pytest.mark.parametrize(("device", "policy"), [("n150", NARROW), ("bow", ts.Policy())])
+@each_model
+def test_the_kernels_that_are_priced_give_the_values(name, device, policy):
+    assert_has_the_chips_bits(*model(name), device=device, policy=policy, optimize=True)
 
 
 def test_each_op_says_how_its_bits_are_known():

@@ -12,6 +12,7 @@ import tessella as ts
 from tessella.chips._formats import size_in_bytes
 from tessella.core import _tags
 from tessella.core._op import op_classes
+from tessella.core._patterns import Selection, selections
 from tessella.core._stock import StockOp
 from tessella.core._timing import check_fit, programs_of, timing
 from tessella.core.programs._row_passes import Sweep, rows_program
@@ -204,7 +205,7 @@ def test_a_call_that_no_chip_holds_has_no_count(kind):
         ts.profile(CASES[kind].call)(shaped(2**28, 64))
 
 
-def test_a_new_op_needs_nothing_but_its_class(monkeypatch):
+def test_a_new_op_needs_nothing_but_its_class_and_a_pattern(monkeypatch):
     transformed = ts.offload(lambda x: jnp.fft.fft(x))
     with pytest.warns(UserWarning, match="no kernel for fft"):
         assert "fft" in ts.profile(transformed)(X.astype("complex64")).host_ops
@@ -212,11 +213,17 @@ def test_a_new_op_needs_nothing_but_its_class(monkeypatch):
     del _tags.registered["fft"]
 
     class Fourier(StockOp):
-        kind, computes = "fft", ("fft",)
+        kind = "fft"
 
         def tensix(self):
             return [rows_program(self, [Sweep([("matmul", 2)])])]
 
+    def select(request):
+        (x,), (y,) = request.inputs, request.outputs
+        arrays = {"operands": (x.tensor(),), "result": y.tensor()}
+        return Selection(Fourier.open(request.device, name="fft", **arrays))
+
+    monkeypatch.setitem(selections, "fft", select)
     report = ts.profile(jax.vmap(transformed))(shaped(3, *X.shape, dtype="complex64"))
     assert [(op.name, op.shape) for op in report.ops] == [("fft", (3, *X.shape))]
     assert report.cycles > 0 and not report.host_ops
@@ -228,6 +235,5 @@ def test_two_ops_cannot_share_a_kind():
 
 
 def test_the_manual_shows_the_smallest_op_whole():
-    folders = (ROOT / "tessella/ops").glob("*/_op.py")
-    smallest = min((path.read_text() for path in folders), key=len)
-    assert smallest in (ROOT / "docs/architecture.md").read_text()
+    manual = (ROOT / "docs/architecture.md").read_text()
+    assert all(path.read_text() in manual for path in (ROOT / "tessella/ops/scan").glob("*.py"))

@@ -35,7 +35,13 @@ def _is_on_the_chip(node: GraphNode) -> bool:
 
 def arranged(graph: Graph, device: Device) -> Graph:
     """Returns the graph with each fused kernel's arrays in its shapes, and with its free casts."""
-    return _Arranger(graph, device).graph(graph)
+    nodes = (node for body in graph.nested() for node in body.nodes)
+    has_any = any(node.name == "cast" or _has_arrangement(node) for node in nodes)
+    return _Arranger(graph, device).graph(graph) if has_any else graph
+
+
+def _has_arrangement(node: GraphNode) -> bool:
+    return isinstance(op := kernel_of(node), Op) and op.kind in arrangements and op.can_move
 
 
 class _Arranger(Rewriter):
@@ -54,12 +60,7 @@ class _Arranger(Rewriter):
         op, meaning = kernel_of(node), node.meaning
         if node in self._casts:
             self.keep(node, name=self._casts[node])
-        elif (
-            isinstance(op, Op)
-            and op.kind in arrangements
-            and op.can_move
-            and isinstance(meaning, Fused)
-        ):
+        elif _has_arrangement(node) and isinstance(meaning, Fused):
             if meaning not in self._axes:
                 self._axes[meaning] = arrangements[op.kind](op, meaning.body)
             self._arrange(node, meaning, self._axes[meaning])

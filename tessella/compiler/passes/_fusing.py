@@ -21,7 +21,9 @@ def simplified(graph: Graph, device: Device) -> Graph:
     """Returns the graph without `x * 1`, `x + 0` and sums over one term."""
     for body in graph.nested():
         subject(body.nodes, body.results, device, is_lowered=True)  # which works out the scalars
-    return _Simplifier().graph(graph)
+    nodes = (node for body in graph.nested() for node in body.nodes)
+    has_any = any(repeated_operand(node) or only_drops_axes(node) for node in nodes)
+    return _Simplifier().graph(graph) if has_any else graph
 
 
 class _Simplifier(Rewriter):

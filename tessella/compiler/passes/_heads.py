@@ -39,13 +39,13 @@ def with_heads(graph: Graph, device: Device) -> Graph:
     rewriter = _HeadFinder()
     for body in graph.nested():
         rewriter.look_through(subject(body.nodes, body.results, device, is_lowered=True))
-    return rewriter.graph(graph)
+    return rewriter.graph(graph) if rewriter.changes else graph
 
 
 class _HeadFinder(Rewriter):
     def __init__(self) -> None:
         super().__init__()
-        self._changes: dict[GraphNode, dict[str, object]] = {}
+        self.changes: dict[GraphNode, dict[str, object]] = {}
         self._sources: dict[GraphNode, Value] = {}
 
     def look_through(self, found: Subject) -> None:
@@ -57,7 +57,7 @@ class _HeadFinder(Rewriter):
 
     def visit(self, node: GraphNode) -> None:
         inputs = [self.read(self._sources[node])] if node in self._sources else None
-        self.keep(node, inputs, **self._changes.get(node, {}))
+        self.keep(node, inputs, **self.changes.get(node, {}))
 
     def _transpose(self, node: GraphNode, found: Subject) -> None:
         if not (heads := heads_in(node, found)):
@@ -65,11 +65,11 @@ class _HeadFinder(Rewriter):
         (name, reshape), (x,), (y,) = heads, node.inputs, node.outputs
         params = {"from": x.shape, "apart": y.shape if name == "create_heads" else x.shape}
         last, first = (node, reshape) if name == "create_heads" else (reshape, node)
-        self._changes[last] = {"name": name, "params": params}
+        self.changes[last] = {"name": name, "params": params}
         self._sources[last] = first.inputs[0]
 
     def _attention(self, node: GraphNode, op: Attention, found: Subject) -> None:
-        ways = [_way_back(x) for x in node.inputs[op.is_backward :][:3]]
+        ways = [_way_back(x) for x in (node.inputs[1:4] if op.is_backward else node.inputs[:3])]
         projections = [way.pop() if way and _is_product(way[-1]) else None for way in ways]
         for way, projection in zip(ways, projections, strict=True):
             self._spare_views(way if projection else _leading_views(way, found))
@@ -92,12 +92,12 @@ class _HeadFinder(Rewriter):
             joins=own > 1 and bool(readers),
             values_in_keys=is_shared and not any(splits),
         )
-        self._changes[node] = {"params": {**node.params, "tag": op}}
+        self.changes[node] = {"params": {**node.params, "tag": op}}
 
     def _spare_views(self, nodes: Sequence[GraphNode]) -> None:
         for node in nodes:
-            if node.name in ("reshape", "slice") and node not in self._changes:
-                self._changes[node] = {"params": {**node.params, BY_ATTENTION: True}}
+            if node.name in ("reshape", "slice") and node not in self.changes:
+                self.changes[node] = {"params": {**node.params, BY_ATTENTION: True}}
 
 
 def _is_product(node: GraphNode) -> bool:

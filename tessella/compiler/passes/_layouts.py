@@ -13,14 +13,15 @@ import dataclasses
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from tessella._frozen import Frozen
+from tessella.compiler.passes._heads import BY_ATTENTION
 from tessella.compiler.passes._options import NEVER, Option, moves, options_of, time_of
 from tessella.compiler.plan._ir import (
     Alias,
     Control,
-    Host,
     Launch,
     Loop,
     Plan,
@@ -41,8 +42,32 @@ _MOST_IN_L1 = 16
 _USUAL_TRIPS = 8
 """Assumed, for a loop whose trips data decides."""
 
-_State = frozenset[tuple[Array, Home]]
 _Homes = tuple[Home | None, ...]
+
+
+class _Resident(Frozen, eq=False):
+    """An array at a home in L1. There is one object for each pair, so states hash quickly."""
+
+    array: Array
+    home: Home
+    size: int
+    """The bytes that it takes of each core."""
+
+
+_State = frozenset[_Resident]
+
+
+class _Move(NamedTuple):
+    """One way through a step, from where its operands are."""
+
+    choice: Option | _Carrying
+    made: _State
+    """The outputs that it leaves in L1."""
+    cycles: int
+    peak: int
+    """The most L1 that it takes besides the state's arrays, which may be less than nothing."""
+    is_plain: bool
+    """Whether it leaves all as it is without a plan. That is open even if it does not fit."""
 
 
 class _Carrying(NamedTuple):
@@ -82,16 +107,18 @@ class _Search:
 
     def __init__(
         self, plan: Plan, room: int, read_once: set[Array], *, frees_results: bool = False
-    ):
+    ) -> None:
         """With `frees_results`, the results may end anywhere, which shows where they suit."""
         self._plan, self._read_once, self._last = plan, read_once, last_reads(plan)
         self._carried = {step: _movable(step) for step in plan.body if isinstance(step, Loop)}
-        self._free = self._free_arrays(frees_results)
+        self.free = self._free_arrays(frees_results)
         work = (step for step in plan.body if not isinstance(step, Alias))
-        placed = {x.stored for step in work for x in (*step.inputs, *step.outputs)} - self._free
-        self._room = room - sum(x.whole().bytes_on_a_core for x in placed)
-        self._held = room - self._room
-        self._size = functools.cache(lambda x, home: x.whole().at(home).bytes_on_a_core)
+        placed = {x.stored for step in work for x in (*step.inputs, *step.outputs)} - self.free
+        self._held = _bytes(placed)
+        self._room = room - self._held
+        self._resident = functools.cache(
+            lambda x, home: _Resident(x, home, x.whole().at(home).bytes_on_a_core)
+        )
 
     def _free_arrays(self, frees_results: bool) -> set[Array]:
         """Returns those that kernels make whole, and that only kernels read."""
@@ -120,113 +147,105 @@ class _Search:
         beam = {_State(): _Path(0)}
         for place, step in enumerate(self._plan.body):
             if isinstance(step, Launch) and _is_planned(step):
-                beam = self._advanced(beam, place, step, self._launch_options(step))
+                beam = self._advanced(beam, place, functools.partial(self._launching, place, step))
             elif isinstance(step, Loop) and self._carried[step]:
-                beam = self._advanced(beam, place, step, self._loop_options(step))
-            elif isinstance(step, Control | Launch) or (
-                isinstance(step, Host) and step.lacks_kernel
-            ):
-                beam = self._past(beam, step)
+                looping = functools.partial(self._looping, place, step, self._ways_to_carry(step))
+                beam = self._advanced(beam, place, looping)
+            elif isinstance(step, Control) or (isinstance(step, Launch) and step.kernels):
+                beam = {_State(): beam[_State()]._replace(peak=self._room)}  # it may take all of L1
         path = min(beam.values(), key=lambda each: each.cycles)
         return self._applied(path), path.cycles, path.peak + self._held
 
-    def _past(self, beam: dict[_State, _Path], step: Step) -> dict[_State, _Path]:
-        """A step that is not planned may take all of L1, unless the host does it."""
-        if isinstance(step, Host) or (isinstance(step, Launch) and step.op.is_empty):
-            return beam
-        return {_State(): beam[_State()]._replace(peak=self._room)}
-
     def _advanced(
-        self,
-        beam: dict[_State, _Path],
-        place: int,
-        step: Step,
-        options: Callable[[dict[Array, Home]], Iterator[tuple[Any, _Homes, int, int, int]]],
+        self, beam: dict[_State, _Path], place: int, find: Callable[[_State], list[_Move]]
     ) -> dict[_State, _Path]:
-        """`options` yields each choice with its outputs' homes, its cycles, and the L1 it takes.
-
-        The last number is 1 for a choice that needs no room of its own, and so is always open.
-        """
+        """`find` gives the ways through the step, for those of its operands that are in L1."""
+        step, moves_from = self._plan.body[place], functools.cache(find)
+        read = {x.stored for x in step.inputs}
         best: dict[_State, _Path] = {}
         for state, path in beam.items():
-            kept = [(x, home) for x, home in state if self._last[x] > place]
-            for choice, homes, cycles, peak, is_plain in options(dict(state)):
-                if peak > self._room and (state or not is_plain):
+            operands = _State(each for each in state if each.array in read)
+            kept = state.difference(each for each in operands if self._last[each.array] == place)
+            held = sum(each.size for each in state)
+            for choice, made, cycles, peak, is_plain in moves_from(operands):
+                if held + peak > self._room and (state or not is_plain):
                     continue
-                made = zip(step.outputs, homes, strict=True)
-                new = [
-                    (y, home)
-                    for y, home in made
-                    if home and y in self._free and self._last[y] > place
-                ]
-                after, total = _State([*kept, *new]), path.cycles + cycles
+                after, total = kept | made, path.cycles + cycles
                 if len(after) <= _MOST_IN_L1 and (after not in best or total < best[after].cycles):
-                    best[after] = _Path(total, max(path.peak, peak), step, choice, path)
+                    best[after] = _Path(total, max(path.peak, held + peak), step, choice, path)
         cheapest = heapq.nsmallest(_BEAM, best, key=lambda state: best[state].cycles)
         return {state: best[state] for state in (*cheapest, _State())}
 
-    # Launches
+    def _left_in_l1(self, place: int, arrays: Sequence[Array], homes: _Homes) -> _State:
+        made = ((y, home) for y, home in zip(arrays, homes, strict=False) if home)
+        return _State(
+            self._resident(*each)
+            for each in made
+            if each[0] in self.free and self._last[each[0]] > place
+        )
 
-    def _launch_options(self, launch: Launch) -> Callable[..., Iterator[Any]]:
+    def _launching(self, place: int, launch: Launch, in_l1: _State) -> list[_Move]:
         op, inputs = launch.op, [x.stored for x in launch.read]
         are_whole = tuple(t.size == x.size for t, x in zip(op.operands, inputs, strict=False))
-        are_free = tuple(y in self._free for y in launch.written)
-        twins = tuple(map(launch.read.index, launch.read))
-        matrices = [x for place, x in enumerate(inputs) if op.is_matrix(place)]
-        may_bank = any(x.is_weight and not x.is_placed and x in self._read_once for x in matrices)
-
-        @functools.cache
-        def at(homes: _Homes) -> Sequence[Option]:
-            if not launch.can_move:
-                return [Option(*time_of(op.expanded()), op, op.results, is_one_kernel=True)]
-            seen = zip(op.operands, inputs, homes, strict=False)
-            found = [t.at(x.home_seen(home, t)) if x in self._free else t for t, x, home in seen]
-            here = (
-                op.relocated([*found, *op.operands[len(found) :]], op.results) if any(homes) else op
+        options = self._options(launch, are_whole, {each.array: each.home for each in in_l1})
+        # An op counts its own arrays, but only in the kernels that read or write them.
+        own = set(itertools.compress(inputs, are_whole))
+        counted = [each for each in in_l1 if each.array in own]
+        ending = sum(each.size for each in counted if self._last[each.array] == place)
+        placed = own.union(y for y in launch.written if not y.base) - self.free
+        whole = sum(each.size for each in counted) + _bytes(placed)
+        return [
+            _Move(
+                option,
+                self._left_in_l1(place, launch.written, tuple(y.home for y in option.results)),
+                option.cycles,
+                option.peak - (whole if option.is_one_kernel else ending),
+                option.results == op.results,
             )
-            return options_of(
-                here, are_whole, are_free, twins, may_bank=may_bank, is_as_given=not any(homes)
-            )
+            for option in options
+        ]
 
-        def options(state: dict[Array, Home]) -> Iterator[Any]:
-            # An op counts its own operands, but only in the kernels that read them.
-            counted = set(itertools.compress(inputs, are_whole))
-            apart = sum(self._size(x, home) for x, home in state.items() if x not in counted)
-            own = sum(
-                self._size(x, state[x]) for x in counted if x in state and self._outlasts(x, launch)
-            )
-            for option in at(tuple(map(state.get, inputs))):
-                homes = dict(zip(launch.results, (t.home for t in option.results), strict=False))
-                peak = apart + option.peak + (0 if option.is_one_kernel else own)
-                made = tuple(map(homes.get, range(len(launch.outputs))))
-                yield option, made, option.cycles, peak, option.results == op.results
+    def _options(
+        self, launch: Launch, are_whole: tuple[bool, ...], homes: dict[Array, Home]
+    ) -> Sequence[Option]:
+        op, inputs = launch.op, [x.stored for x in launch.read]
+        if not launch.can_move:
+            return [Option(*time_of(op.expanded()), op, op.results, is_one_kernel=False)]
+        seen = zip(op.operands, inputs, strict=False)
+        found = [t.at(x.home_seen(homes[x], t)) if x in homes else t for t, x in seen]
+        matrices = (x for operand, x in enumerate(inputs) if op.is_matrix(operand))
+        return options_of(
+            op.relocated([*found, *op.operands[len(found) :]], op.results) if homes else op,
+            are_whole,
+            tuple(y in self.free for y in launch.written),
+            tuple(map(launch.read.index, launch.read)),
+            may_bank=any(
+                x.is_weight and not x.is_placed and x in self._read_once for x in matrices
+            ),
+            is_as_given=not homes and all(x.is_placed for x in inputs if x.home),
+        )
 
-        return options
-
-    def _outlasts(self, x: Array, step: Step) -> bool:
-        body = self._plan.body
-        return self._last[x] >= len(body) or body[self._last[x]] is not step
-
-    # Loops
-
-    def _loop_options(self, loop: Loop) -> Callable[..., Iterator[Any]]:
-        ways, places, device = self._ways_to_carry(loop), self._carried[loop], self._plan.device
-
-        def options(state: dict[Array, Home]) -> Iterator[Any]:
-            held = sum(self._size(x, home) for x, home in state.items())
-            for way in ways:
-                kernels: list[Op] = []
-                for place in (each for each in places if _has_elements(loop.inputs[each])):
-                    x, there = loop.inputs[place], way.body.arguments[place].whole()
-                    home = state.get(x.stored) if x.stored in self._free else x.stored.home
-                    kernels += moves([there.at(x.stored.home_seen(home, there))], [there], device)
-                for place in (each for each in places if loop.outputs[each] not in self._free):
-                    there = way.body.arguments[place].whole()
-                    kernels += moves([there], [there.at(loop.outputs[place].home)], device)
-                cycles = way.cycles + (time_of(kernels)[0] if kernels else 0)
-                yield way, way.homes, cycles, held + way.peak, not any(way.homes)
-
-        return options
+    def _looping(
+        self, place: int, loop: Loop, ways: Sequence[_Carrying], in_l1: _State
+    ) -> list[_Move]:
+        homes, found = {each.array: each.home for each in in_l1}, list[_Move]()
+        ending = sum(each.size for each in in_l1 if self._last[each.array] == place)
+        for way in ways:
+            sources, targets = list[Tensor](), list[Tensor]()
+            for carried in self._carried[loop]:
+                x, y = loop.inputs[carried].stored, loop.outputs[carried]
+                there = way.body.arguments[carried].whole()
+                if _has_elements(loop.inputs[carried]):
+                    sources.append(there.at(x.home_seen(homes.get(x, x.home), there)))
+                    targets.append(there)
+                if y not in self.free:
+                    sources.append(there)
+                    targets.append(there.at(y.home))
+            reshards = moves(sources, targets, self._plan.device)
+            cycles = way.cycles + (time_of(reshards)[0] if reshards else 0)
+            made = self._left_in_l1(place, loop.outputs, way.homes)
+            found.append(_Move(way, made, cycles, way.peak - ending, not any(way.homes)))
+        return found
 
     def _ways_to_carry(self, loop: Loop) -> list[_Carrying]:
         """Tries DRAM, interleaved L1, and the homes at which a trip would leave its results."""
@@ -259,10 +278,10 @@ class _Search:
         for step, choice in choices.items():
             if isinstance(step, Launch) and isinstance(choice, Option):
                 made = zip(step.written, choice.results, strict=False)
-                changes |= {y: {"home": t.home} for y, t in made if y in self._free and t.home}
+                changes |= {y: {"home": t.home} for y, t in made if y in self.free and t.home}
             elif isinstance(choice, _Carrying):
                 carried = zip(step.outputs, choice.homes, choice.body.arguments, strict=True)
-                for y, home, inside in (each for each in carried if each[0] in self._free):
+                for y, home, inside in (each for each in carried if each[0] in self.free):
                     changes[y] = {"home": home, "matrix": inside.matrix}
         change, body = changing(changes), list[Step]()
         for old in self._plan.body:
@@ -286,6 +305,10 @@ class _Search:
         )
 
 
+def _bytes(arrays: Iterable[Array]) -> int:
+    return sum(x.whole().bytes_on_a_core for x in arrays if x.home)
+
+
 def _is_planned(launch: Launch) -> bool:
     return (launch.can_move or isinstance(launch.op, StockOp)) and not launch.op.is_empty
 
@@ -294,7 +317,7 @@ def _is_a_part(view: Alias) -> bool:
     """Returns whether it takes one layer of a stack, which is only an address while in DRAM."""
     return (
         view.outputs[0].size < view.inputs[0].size
-        and not view.meaning.attributes().get("by_attention")
+        and not view.meaning.attributes().get(BY_ATTENTION)
         and view.meaning.name != "bias"
     )
 
@@ -320,7 +343,7 @@ def _movable(loop: Loop) -> list[int]:
     return [
         place
         for place, (x, y) in enumerate(zip(body.arguments, body.results, strict=True))
-        if y.stored in search._free and results[y.stored] == 1 and y.size == y.stored.size
+        if y.stored in search.free and results[y.stored] == 1 and y.size == y.stored.size
         if not (x in fixed or x in results or x.is_placed or test.arguments[place] in tested)
         if not (loop.outputs[place].base or loop.inputs[place].stored.is_weight)
     ]

@@ -43,7 +43,7 @@ def options_of(
         are_free: whether each result may end anywhere.
         twins: for each operand, the first place of the same array.
         may_bank: whether the op's matrix may be sharded in DRAM.
-        is_as_given: whether the plan has moved none of its operands.
+        is_as_given: whether its operands are where the caller has put them.
     """
     found: list[Option] = []
     for placed in _placements(op, are_whole, are_free, may_bank, is_as_given):

@@ -218,9 +218,8 @@ class _Selector:
                 op = op.for_shards(tiles)
                 fields[0] |= self._place_of(varying[0]) if op.result_tiles else {}
         if (target := selection.updates) is not None:
-            inputs = (*inputs[:target], self._own_copy(node, target), *inputs[target + 1 :])
-            if _can_be_changed(inputs[target]):
-                fields[0] = {"base": inputs[target].stored}
+            own = self._own_copy(node, target)
+            inputs, fields[0] = (*inputs[:target], own, *inputs[target + 1 :]), {"base": own.stored}
         for place, y in enumerate(node.outputs):
             self._arrays[y] = outputs[place] = dataclasses.replace(outputs[place], **fields[place])
         if node.name == "cast":
@@ -244,14 +243,17 @@ class _Selector:
         )
 
     def _own_copy(self, node: GraphNode, place: int) -> Array:
-        """Returns an array that the node may change: its input, or a copy if that is needed."""
+        """Returns an array that the node may change: its input, or else a copy.
+
+        It takes a copy if the input is needed again, or is a weight, a constant or a broadcast.
+        """
         value, body = node.inputs[place], self._body
         is_needed = body.last_reads.get(value, math.inf) > body.place
         while not is_needed and (maker := value.producer) and maker.name in _WHOLE_VIEWS:
             value = maker.inputs[maker.outputs.index(value)]
             is_needed = body.last_reads.get(value, math.inf) > body.place
         x = self._arrays[node.inputs[place]]
-        return self._copied(x, node) if is_needed and _can_be_changed(x) else x
+        return self._copied(x, node) if is_needed or not _can_be_changed(x) else x
 
     def _copied(self, x: Array, beside: GraphNode) -> Array:
         """Launches a copy with all of an array's elements in DRAM, and returns that."""
@@ -278,7 +280,7 @@ class _Selector:
         """Adds a kernel whose caller has said where its arrays are."""
         outputs = []
         for place, y in enumerate(node.outputs):
-            fields: dict[str, Any] = {"tiles": op.result_tiles}
+            fields: dict[str, Any] = {"tiles": op.result_tiles, "is_placed": True}
             for tensor in op.results[place : place + 1]:
                 fields["narrowed_to"] = tensor.dtype if tensor.dtype in BLOCK_FLOATS else None
                 fields |= {

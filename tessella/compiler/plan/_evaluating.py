@@ -88,6 +88,8 @@ def _on_chip(launch: Launch, bound: Computed, *operands: jax.Array) -> Sequence[
 
 
 def _fused_recipe(launch: Launch, bound: Computed, operands: Sequence[jax.Array]) -> Recipe:
+    if callable(bound.recipe):
+        return functools.reduce(Mapped, bound.in_axes, bound.recipe)
     meaning, recipe = launch.meaning.core, None
     if isinstance(meaning, OwnKernel):
         recipe = meaning.op.in_formats()
@@ -96,5 +98,4 @@ def _fused_recipe(launch: Launch, bound: Computed, operands: Sequence[jax.Array]
         recipe = recipe_of(launch.op, body)
     if recipe is None:
         raise UnsupportedError(f"the plan does not hold the arithmetic of {launch.op.name}")
-    # These two take one member's arrays. Any other has been read from the batch's own ops.
-    return functools.reduce(Mapped, bound.in_axes, recipe) if launch.op.has_weights else recipe
+    return recipe

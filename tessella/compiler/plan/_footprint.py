@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from tessella._integers import ceil_div
 from tessella.chips._description import Device
 from tessella.chips._formats import size_in_bytes
-from tessella.compiler.plan._ir import Alias, Control, Free, Host, Launch, Loop, Plan
+from tessella.compiler.plan._ir import Alias, Control, Free, Host, Launch, Loop, Plan, Step
 from tessella.core._op import Op
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
@@ -88,22 +89,37 @@ def footprint_of(plan: Plan) -> Footprint:
 
 def _fullest(plan: Plan, now: Bytes, sizes: _Sizes) -> Bytes:
     most = now
-    for step in plan.body:
+    for step, after in itertools.zip_longest(plan.body, plan.body[1:]):
         if isinstance(step, Free):
             now = now.plus(total(map(sizes.of, step.inputs)), -1)
             continue
         made = total(sizes.of(y) for y in step.outputs if not (y.base or y.is_weight))
         if isinstance(step, Control):
             # A loop's outputs hold what it carries. Any other's are its bodies' results.
-            during = now.plus(made) if isinstance(step, Loop) else now
+            during = (
+                now.plus(made).plus(_taken_over(step, after, sizes), -1)
+                if isinstance(step, Loop)
+                else now
+            )
             for body in step.bodies:
                 most = most.fuller(_fullest(body, during, sizes))
         now = now.plus(made)
         if isinstance(step, Launch):
             held = map(sizes.of, {x.stored for x in (*step.inputs, *step.outputs)})
             most = most.fuller(now.plus(buffers_of(step.kernels, held)))
-        most = most.fuller(now)
+        elif not isinstance(step, Loop):
+            most = most.fuller(now)
     return most
+
+
+def _taken_over(loop: Loop, after: Step | None, sizes: _Sizes) -> Bytes:
+    """Returns the memory of the inputs that end with the first trip. The loop carries on in it."""
+    ending = set(after.inputs) if isinstance(after, Free) else set()
+    captured = {x.stored for x in dataclasses.replace(loop, inputs=()).reads()}
+    kept = {y.base for y in loop.outputs}
+    return total(
+        map(sizes.of, ending.intersection(x.stored for x in loop.inputs) - captured - kept)
+    )
 
 
 class _Sizes:

@@ -162,6 +162,8 @@ class Plan(Frozen, kw_only=True, eq=False):
     """The work on weights and constants, which is done once, when the model is loaded."""
     body: tuple[Step, ...]
     results: Arrays
+    module: object = None
+    """The lowered program, which the steps refer to. MLIR frees it once nothing holds this."""
 
     @property
     def steps(self) -> tuple[Step, ...]:

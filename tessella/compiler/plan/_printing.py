@@ -134,8 +134,9 @@ class _Printer:
         return " ".join([f"{self._names[x]}: {x.format}{list(shape)}", *self._notes(x)])
 
     def _notes(self, x: Array) -> Iterator[str]:
-        if x.order:
-            yield f"order={x.order}"
+        # Any other order depends on how the function is spelled, and the shape shows it.
+        if len(x.order) > 3 and x.order == (0, *range(2, len(x.order)), 1):
+            yield "channels-last"
         if x.base:
             yield f"in {self._names.get(x.base, 'place')}"
             return

@@ -21,7 +21,7 @@ def verify(plan: Plan) -> None:
     - Each array is made once, before it is read, and is not read once it is freed.
     - A body frees all that it makes and does not return.
     - The prelude launches nothing, and reads only arguments and its own results.
-    - Each op finds its arrays where they are, in their formats. Block floats are tiled.
+    - Each op finds its arrays where they are, in their formats and layouts. Block floats are tiled.
     - A loop carries each array at one home.
     - All that the plan has put in L1 fits there, with the kernels' buffers.
     """
@@ -72,6 +72,8 @@ def _of_step(step: Step) -> Iterator[str]:
     elif isinstance(step, Launch) and _is_planned(step):
         yield from _of_arrays(step, step.op.operands, step.read)
         yield from _of_arrays(step, step.op.results, step.written)
+        if not all(x.stored.is_tiled or step.op.reads_rows(i) for i, x in enumerate(step.read)):
+            yield f"{step.op.name} takes pages, and an array is row-major"
     elif isinstance(step, Loop):
         body = step.bodies[1]
         for arrays in zip(body.arguments, body.results, step.outputs, strict=True):
@@ -94,8 +96,6 @@ def _of_arrays(launch: Launch, tensors: Sequence[Tensor], arrays: Sequence[Array
             yield f"{launch.op.name} looks for an array at {tensor.home}, and it is at {found.home}"
         if tensor.dtype != found.dtype and not x.is_weight:
             yield f"{launch.op.name} takes an array for {tensor.dtype}, and it is {found.dtype}"
-    if launch.op.contracts and not all(x.stored.is_tiled for x in arrays):
-        yield f"{launch.op.name} has an array that is not tiled"
 
 
 def _of_room(plan: Plan) -> Iterator[str]:

@@ -19,7 +19,7 @@ class AsWritten(Frozen):
     """The format that each operand has yet to be brought to, if any."""
     bits: str
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Op], *operands: jax.Array) -> Sequence[jax.Array]:
         given = (
             chip.by_blocks(loaded_as(name), x) if name else x
             for x, name in zip(operands, self.formats, strict=True)
@@ -37,7 +37,7 @@ def written_by(op: Op) -> Callable[[jax.Array], jax.Array]:
     return lambda y: narrowed(_stored(OnChip(op), y), y.dtype)
 
 
-def _stored(chip: OnChip, y: jax.Array) -> jax.Array:
+def _stored(chip: OnChip[Op], y: jax.Array) -> jax.Array:
     """A NaN stays one, as it does in JAX, since a guard may follow."""
     if not jnp.issubdtype(y.dtype, jnp.floating):
         return y

@@ -15,7 +15,8 @@ from tessella.core._op import Op
 from tessella.core._priced import Priced
 from tessella.core._primitive import equation_of
 from tessella.core._scope import Settings, settings_of
-from tessella.core._tags import MODELLED, TTSIM, Computed
+from tessella.core._stock import StockOp
+from tessella.core._tags import MODELLED, TTSIM, Computed, Tag
 from tessella.core._tensor import Tensor
 from tessella.core.exact import _held
 from tessella.core.exact._as_written import AsWritten
@@ -126,7 +127,8 @@ class Binding:
         """Returns what is known of the operands of an equation that has bodies."""
         if (node := self._callers.get(next(iter(eqn.outvars), None))) is None:
             return [UNKNOWN] * len(eqn.invars)
-        return [self._held(x, self._orders.get(id(node.origin), ())) for x in _operands(node)]
+        order = self._orders.get(id(node.origin), ())
+        return [dataclasses.replace(self._held(x, order), scalar=x.scalar) for x in _operands(node)]
 
     def _bound(self, chosen: Chosen) -> Any:
         """Returns one equation, which has the kernel's values, in place of the group's."""
@@ -171,7 +173,7 @@ class Binding:
         )
         return AsWritten(body.for_values(), tuple(formats), op.best_bits)
 
-    def _settled(self, chosen: Chosen, bits: str, settings: Settings) -> OnChip:
+    def _settled(self, chosen: Chosen, bits: str, settings: Settings) -> OnChip[Op]:
         op, outputs = chosen.op, chosen.group.nodes[-1].outputs
         operands, results, converts = list(op.operands), list(op.results), []
         for i, value in enumerate(chosen.operands[: len(operands)] if op.can_move else ()):
@@ -240,7 +242,7 @@ class Unfused(Frozen):
     bits = MODELLED
     body: Body
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Array]:
         op, given = chip.op, list(operands)
         for i, x in enumerate(operands[: len(chip.converts)]):
             given[i] = narrowed(chip.loaded(i, x), x.dtype) if "float" in x.dtype.name else x
@@ -252,7 +254,7 @@ class Unfused(Frozen):
         return [chip.stored(widened(each)) for each in results]
 
 
-def _computed(chosen: Chosen, chip: OnChip, recipe: Recipe) -> Computed:
+def _computed(chosen: Chosen, chip: OnChip[Op], recipe: Recipe) -> Computed:
     """Returns the tag that takes all that was settled for a kernel to the second stage."""
     op, in_axes = chip.op, list[tuple[int | None, ...]]()
     while isinstance(recipe, Mapped):
@@ -265,12 +267,11 @@ def _computed(chosen: Chosen, chip: OnChip, recipe: Recipe) -> Computed:
         )
     return Computed(
         op.best_bits,
-        op.math_fidelity,
-        op.fp32_accumulate,
         kernel=op,
         loads=loads,
         has_recipe=not isinstance(recipe, AsWritten),
         order=order_for_bits(chosen, op),
+        recipe=recipe if isinstance(recipe, Tag) else None,
         in_axes=tuple(in_axes),
     )
 

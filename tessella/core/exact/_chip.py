@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,19 @@ from tessella.numerics.tensix._rounding import packed, rounded_even
 
 if TYPE_CHECKING:
     from tessella.core._op import Op
+    from tessella.core._stock import StockOp
+
+_Op_co = TypeVar("_Op_co", bound="Op", covariant=True)
 
 Recipe = Callable[..., Sequence[jax.Array]]
 """Takes an `OnChip` and the operands, and gives float32 results. Equal ones are compiled once."""
 
 
-class OnChip(Frozen):
+class OnChip(Generic[_Op_co], Frozen):
     """A kernel as its recipe sees it."""
 
-    op: Any
-    """The op, with its formats and its options settled. Each recipe knows its own op's class."""
+    op: _Op_co
+    """The op, with its formats and its options settled."""
     converts: tuple[bool, ...] = ()
     """Whether the host has yet to bring each operand to its format."""
     block_axis: int = -1
@@ -44,7 +47,7 @@ class OnChip(Frozen):
         return bool(self.op.device.family == "ipu")
 
     @property
-    def compute(self) -> ComputeUnits:
+    def compute(self: "OnChip[StockOp]") -> ComputeUnits:
         return compute_of(self.op.device, self.op.phases, self.op.fp32_accumulate)
 
     @property
@@ -72,20 +75,19 @@ class Mapped(Frozen):
     recipe: Recipe
     in_axes: tuple[int | None, ...]
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: "OnChip[Op]", *operands: jax.Array) -> Sequence[jax.Array]:
         return jax.vmap(functools.partial(self.recipe, chip), self.in_axes)(*operands)
 
 
 class BoundKernel(Frozen):
     recipe: Recipe
-    chip: OnChip
+    chip: "OnChip[Op]"
     dtypes: tuple[str, ...]
     """Those that JAX holds its results in."""
 
     @property
     def op(self) -> "Op":
-        op: Op = self.chip.op
-        return op
+        return self.chip.op
 
     @functools.partial(jax.jit, static_argnums=0)
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from tessella._frozen import Frozen
 from tessella.core._meaning import Arrays, Meaning
+from tessella.core._op import Op
 from tessella.core.exact._chip import OnChip, Recipe, widened
 from tessella.core.exact._products import ALU
 from tessella.core.graph._groups import ChannelRow, Views, viewed
@@ -83,7 +84,7 @@ class Grouped(Frozen):
     def bits(self) -> str | None:
         return getattr(self.kernel, "bits", None)
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Op], *operands: jax.Array) -> Sequence[jax.Array]:
         given, arrays = list(map(viewed, operands, self.before)), operands[len(self.before) :]
         if places := scaling_places(self.rows):
             scaled = ScaledWeights(tuple(self.rows[i] for i in places))

@@ -29,6 +29,8 @@ class Held(Frozen):
     """Whether it is random numbers that are still being shaped."""
     is_angle: bool = False
     """Whether it is a body's result of which only a sine is taken."""
+    scalar: float | None = None
+    """The number that a body's argument is everywhere, if there is one."""
     order: tuple[int, ...] = ()
     """The order in which its axes are stored, unless that is their own."""
 

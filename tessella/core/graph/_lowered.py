@@ -50,12 +50,12 @@ _SCATTERS = {
     "max": lax.scatter_max,
 }
 _REDUCTIONS = {
-    "sum": (lax.reduce_sum, lax.add),
-    "prod": (lax.reduce_prod, lax.mul),
-    "max": (lax.reduce_max, lax.max),
-    "min": (lax.reduce_min, lax.min),
-    "and": (lax.reduce_and, lax.bitwise_and),
-    "or": (lax.reduce_or, lax.bitwise_or),
+    "sum": lax.add,
+    "prod": lax.mul,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
 }
 
 
@@ -146,7 +146,7 @@ def _ranked(x: Any) -> Any:
 def _combining(params: Params) -> Callable[..., Any]:
     """Returns the function with which a reduction combines two terms, or two tuples of them."""
     if params["by"] in _REDUCTIONS:
-        return _REDUCTIONS[params["by"]][1]
+        return _REDUCTIONS[params["by"]]
 
     def combined(a: Any, b: Any) -> Any:
         results = graph_values(params["combiner"](), *jax.tree.leaves((a, b)))
@@ -159,8 +159,6 @@ def _reduce(params: Params, result: Any, *operands: Any) -> Any:
     arrays, starts = list(operands[: len(operands) // 2]), list(operands[len(operands) // 2 :])
     if len(arrays) > 1:
         return lax.reduce(arrays, starts, _combining(params), params["axes"])
-    if params["by"] in _REDUCTIONS and params["start"] is None:
-        return _REDUCTIONS[params["by"]][0](arrays[0], params["axes"])
     return lax.reduce(arrays[0], starts[0], _combining(params), params["axes"])
 
 

@@ -9,6 +9,7 @@ permutations cancel, and a network that is channels-first throughout pays once a
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -54,15 +55,18 @@ def ordered(graph: Graph, *, is_lowered: bool) -> Graph:
     """Returns the graph with every array in the order in which it is stored.
 
     Putting a transpose off can repeat it, if several results come of one array. So the function's
-    own transposes stay where they are if that moves fewer elements.
+    own transposes stay where they are unless that moves more elements.
     """
     lazy = _Orderer(is_lowered=is_lowered, defers=True)
     best = lazy.graph(graph)
-    if not lazy.moved or not lazy.has_deferred:
+    has_been_chosen = any(x.order for x in graph.arguments)  # by the function around it
+    if has_been_chosen or not lazy.moved or not lazy.has_deferred:
         return best
     eager = _Orderer(is_lowered=is_lowered, defers=False)
     other = eager.graph(graph)
-    return other if eager.moved <= lazy.moved else best
+    # A tie goes to channels last, which a loop around a convolution may then carry.
+    has_images = any(node.name == "conv2d" for node in graph.nodes)
+    return best if lazy.moved < eager.moved or (lazy.moved == eager.moved and has_images) else other
 
 
 class _Orderer(Rewriter):
@@ -216,8 +220,8 @@ class _Orderer(Rewriter):
             order = ()
         if bound is not None and len(bound) in (0, rank) and takes_any_order(node, bound):
             # The blocks of a block float are along the innermost axis, so that one is settled.
-            shape = max((x.shape for x in node.inputs), key=math.prod)
-            order = order if _innermost(shape, order) == _innermost(shape, bound) else bound
+            last, settled = ((each or identity(rank))[-1] for each in (order, bound))
+            order = order if last == settled else bound
         self.has_deferred |= bool(order)
         return order
 
@@ -241,10 +245,10 @@ class _Orderer(Rewriter):
             return ()
         # An axis of size 1 may grow, as in a pad, and then takes the place that its source has.
         source = self._where(next(x for x in arrays if self._lies_in(x, order))).source
-        is_its_order = source.order and all(
+        is_its_order = len(source.order) == rank and all(
             self._lies_in(x, source.order) == self._lies_in(x, order) for x in arrays
         )
-        return source.order if len(source.order) == rank and is_its_order else order
+        return source.order if is_its_order else order
 
     def _work_in(self, node: GraphNode, order: Order) -> None:
         orders = [order if len(x.shape) == len(order) else () for x in node.inputs]
@@ -376,11 +380,14 @@ def _moves(shape: tuple[int, ...], strides: Strides) -> Views:
     ends = {end for size, step in strides.runs for end in (step, size * step)}
     steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if not ends <= {*steps, math.prod(shape)}:  # the array's own axes have to be cut
-        shape = tuple(size for size, _ in sorted(strides.runs, key=lambda run: -run[1]))
-        steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        cuts = sorted({*ends, *steps}, reverse=True)
+        if any(outer % inner for outer, inner in itertools.pairwise(cuts)):
+            cuts = sorted(ends, reverse=True)
+        shape = tuple(outer // inner for outer, inner in itertools.pairwise(cuts))
+        steps = cuts[1:]
     within = collections.defaultdict[int, list[int]](list)
     for axis, step in enumerate(steps):
-        runs = enumerate(strides.runs)
+        runs = enumerate(strides.runs if shape[axis] > 1 else ())  # an axis of size 1 goes first
         within[next((i for i, (n, own) in runs if own <= step < n * own), -1)].append(axis)
     order = [axis for run in sorted(within) for axis in within[run]]
     return reshaped(shape), permuted(order)

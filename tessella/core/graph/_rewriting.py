@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -94,6 +93,5 @@ class Rewriter:
 
 def like(value: Value, **changes: Any) -> Value:
     """Returns a value that nothing makes yet, of which the same is known."""
-    new = copy.copy(value)
-    vars(new).update(changes, producer=None)
-    return new
+    fields: dict[str, Any] = vars(value) | changes | {"producer": None}
+    return Value(**fields)

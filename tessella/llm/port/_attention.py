@@ -141,7 +141,9 @@ class _PagedFlash(Frozen):
 
     scoring: Scoring
 
-    def __call__(self, chip: OnChip, q: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
+    def __call__(
+        self, chip: OnChip[Attention], q: jax.Array, *others: jax.Array
+    ) -> Sequence[jax.Array]:
         scoring, (*pools, layer), places = self.scoring, others[:3], Places(*others[3:7])
         where, keys, values = _attention.read(pools, layer, places, 0, places.table.shape[1])
         queries = _attention.grouped(widened(q), keys.shape[2])

@@ -31,7 +31,7 @@ _IPU_KEYS = 128
 
 
 class Attention(StockOp, kw_only=True):
-    """Of queries [heads, rows, width], keys and values [their heads, keys, width], and masks.
+    """It takes queries [heads, rows, width], keys and values [heads, keys, width], and masks.
 
     The heads are those of the whole batch. A backward kernel takes the result's cotangent first.
     """
@@ -50,7 +50,7 @@ class Attention(StockOp, kw_only=True):
     """Whether the result is wanted so."""
     sequences: int = 1
     values_in_keys: bool = False
-    """As in latent attention's cache, whose keys start with the values."""
+    """Whether the keys start with the values, as in latent attention's cache."""
 
     @classmethod
     def open(cls, device: Any, **fields: Any) -> Self:
@@ -65,7 +65,7 @@ class Attention(StockOp, kw_only=True):
 
     @property
     def _inputs(self) -> tuple[Tensor, ...]:
-        return self.operands[self.is_backward :]
+        return self.operands[1:] if self.is_backward else self.operands
 
     @property
     def q(self) -> Tensor:
@@ -89,14 +89,14 @@ class Attention(StockOp, kw_only=True):
 
     @property
     def chunks(self) -> tuple[int, int]:
-        """Of queries and of keys, in pages."""
+        """The pages in a chunk of queries, and in one of keys."""
         sizes = (self.q_chunk_size, self.q.shape[1]), (self.k_chunk_size, self.k.shape[1])
         m, n = (ceil_div(min(each), PAGE) for each in sizes)
         return m, n
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """[heads, queries, keys, width]."""
+        """Its heads, queries, keys and width."""
         heads, rows, width = self.q.shape
         return heads, rows, self.k.shape[1], width
 
@@ -192,12 +192,15 @@ class Attention(StockOp, kw_only=True):
         panel, blocks = min(keys, _IPU_KEYS), heads * ceil_div(rows, own)
         partials = "float32" if self.fp32_accumulate else dtype
         size = vertices.bytes_of(self.k, panel * (width + value_width))
-        softmax = ("row_sum", "scalar", "exp", "row_sum", *["add"] * bool(self.mask))
+        softmax = ["row_sum", "scalar", "exp", "row_sum"]
+        if self.mask:
+            softmax.append("add")
+        later_products = 4 if self.is_backward else 1  # the gradients of P, Q, K and V
         step = [
             *vertices.exchange("keys and values", size),
             *vertices.products(dtype, partials, 1, own, width, panel),
             *(ir.Operate(name, own * panel, (dtype,), dtype) for name in softmax),
-            *vertices.products(dtype, partials, 1 + 3 * self.is_backward, own, panel, value_width),
+            *vertices.products(dtype, partials, later_products, own, panel, value_width),
             ir.Operate("scaled_add", own * value_width, (partials,), partials),
         ]
         steps = int(np.ceil(_tensix.steps_of(self, own, panel).mean()))

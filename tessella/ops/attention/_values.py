@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 
 from tessella._frozen import Frozen
 from tessella.core._body import Body
+from tessella.core._tags import Tag
 from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.exact._products import ALU
 from tessella.core.graph._algebra import VIEWS, arrays, behind, is_scaling
@@ -20,6 +21,7 @@ from tessella.numerics._amp import amp_products
 from tessella.numerics.tensix._attention import Flash
 from tessella.numerics.tensix._rounding import packed
 from tessella.ops.attention._matches import factor_of
+from tessella.ops.attention._op import Attention
 from tessella.ops.matmul._values import as_matrices
 from tessella.ops.softmax._matches import FoundSoftmax, scores_of
 from tessella.ops.softmax._values import Arrays, hidden_by, logits_of, masked, plain_softmax, read
@@ -27,7 +29,7 @@ from tessella.ops.softmax._values import Arrays, hidden_by, logits_of, masked, p
 _SCALINGS = ("mul", "div")
 
 
-def products(chip: OnChip, a: jax.Array, b: jax.Array) -> Any:
+def products(chip: OnChip[Attention], a: jax.Array, b: jax.Array) -> Any:
     """Of [batch, M, K] by [batch, K, N], as the kernel keeps it."""
     if not chip.is_ipu:
         return packed(ALU, chip.compute.dot(a, b), "bfloat16")
@@ -36,7 +38,7 @@ def products(chip: OnChip, a: jax.Array, b: jax.Array) -> Any:
     return amp_products(ALU, a, b, operands=dtype, partials=partials)
 
 
-def attended(chip: OnChip, scores: jax.Array, v: jax.Array, scale: float) -> jax.Array:
+def attended(chip: OnChip[Attention], scores: jax.Array, v: jax.Array, scale: float) -> jax.Array:
     """Of [batch, queries, keys], with -inf where hidden. A row that sees nothing gives zeros."""
     op, sees = chip.op, (scores != -np.inf).any(-1, keepdims=True)
     if chip.is_ipu:
@@ -53,13 +55,14 @@ def attended(chip: OnChip, scores: jax.Array, v: jax.Array, scale: float) -> jax
     return jnp.where(sees, chip.packed(flash.attend(on_host(scores, "bfloat16"), v)), 0)
 
 
-class ByHeads(Frozen):
+class ByHeads(Tag):
     """The public kernel's recipe."""
 
-    is_causal: bool
-    scale: float
+    kind = "attention_by_heads"
+    is_causal: Annotated[bool, "is_causal"]
+    scale: Annotated[float, "scale"]
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Attention], *operands: jax.Array) -> Sequence[jax.Array]:
         (*batch, queries, heads, _), keys = operands[0].shape, operands[1].shape[-3]
         q, k, v = (chip.loaded(i, x).swapaxes(-2, -3) for i, x in enumerate(operands[:3]))
         k, v = (jnp.repeat(x, heads // x.shape[-3], -3) for x in (k, v))
@@ -116,7 +119,7 @@ class MatchedAttention(Frozen):
 
     body: Body
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Attention], *operands: jax.Array) -> Sequence[jax.Array]:
         (graph, _), parts = read(self.body), parts_of(self.body)
         if parts is None:
             raise ValueError("the body is no plain attention")

@@ -5,18 +5,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._patterns import (
     NodeRequest,
     Selection,
-    arithmetic,
     description,
     grouping,
     selection,
 )
-from tessella.core.exact._chip import Recipe
-from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Subject
 from tessella.core.graph._groups import Group, permuted
 from tessella.ops.conv._op import Conv
@@ -79,10 +75,3 @@ def _plane(sizes: Sequence[int]) -> tuple[int, int]:
 def _described(op: Op, body: Graph) -> Mapping[str, object]:
     """Returns the windows of a call of `ts.conv2d`."""
     return next((window_params(node.params) for node in body.nodes if node.name in _NAMES), {})
-
-
-@arithmetic(Conv.kind)
-def _recipe(op: Op, body: Body) -> Recipe:
-    windows = _described(op, from_jaxpr(body.closed.jaxpr))
-    groups = {"feature_group_count": op.groups} if isinstance(op, Conv) else {}
-    return Convolution.of({**windows, **groups})

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core._tags import Tag
 from tessella.core.exact._chip import OnChip
+from tessella.ops.conv._op import Conv
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._values import blocking, product
 
@@ -28,21 +29,22 @@ def window_params(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: params[name] for name in _PARAMETERS}
 
 
-class Convolution(Frozen):
+class Convolution(Tag):
     """The recipe for images and a kernel that have their channels last, and perhaps a bias."""
 
-    strides: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...]
-    input_dilation: tuple[int, ...]
-    dilation: tuple[int, ...]
-    channel_groups: int
-    image_groups: int
+    kind = "convolution_by_windows"
+    strides: Annotated[tuple[int, ...], "strides"]
+    padding: Annotated[tuple[tuple[int, int], ...], "padding"]
+    input_dilation: Annotated[tuple[int, ...], "input_dilation"]
+    dilation: Annotated[tuple[int, ...], "dilation"]
+    channel_groups: Annotated[int, "channel_groups"]
+    image_groups: Annotated[int, "image_groups"]
 
     @classmethod
     def of(cls, params: Mapping[str, Any]) -> Self:
         return cls(*window_params(params).values())
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Conv | Matmul], *operands: jax.Array) -> Sequence[jax.Array]:
         x, w, *biases = (chip.loaded(*each) for each in enumerate(operands))
         groups, rows = self.channel_groups * self.image_groups, self._windows(x, w.shape[:-2])
         w = w.reshape(-1, groups, w.shape[-1] // groups).swapaxes(0, 1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._conversions import converted
+from tessella.core._stock import StockOp
 from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.exact._products import ALU
 from tessella.core.programs._products import activation_of
@@ -20,7 +21,7 @@ BINARY = ("add", "sub", "mul", "div")
 UNARY = (*TABULATED, "relu", "relu6")
 
 
-def elementwise(chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+def elementwise(chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Array]:
     op, (x, *others) = chip.op, [chip.loaded(*each) for each in enumerate(operands)]
     if op.name == "cast":
         is_typecast = chip.result_format == "bfloat16" and not chip.is_ipu
@@ -31,8 +32,9 @@ def elementwise(chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
         ]
     if op.name in UNARY:
         return [chip.stored(_unary(chip, op.name, x))]
-    is_gate = op.activation and op.name == "mul"
-    x, y = _unary(chip, op.activation, x) if is_gate else x, (*others, x)[0]
+    y = others[0] if others else x
+    if op.activation and op.name == "mul":
+        x = _unary(chip, op.activation, x)
     formats = {each.dtype for each in (*op.operands, *op.results)}
     is_narrow = not chip.is_ipu and not formats.isdisjoint(NARROW)
     compute = chip.compute.with_unit(phases=4, fp32_accumulate=chip.result_format not in NARROW)
@@ -46,14 +48,14 @@ def elementwise(chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
     return [chip.stored(ALU.mul(x, y) if op.name == "mul" else ALU.flush(x / y))]
 
 
-def scaled_add(chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+def scaled_add(chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Array]:
     """Returns a + scale * b on an IPU, which rounds the product too."""
     a, b = (chip.loaded(*each) for each in enumerate(operands[:2]))
     scale = on_host(widened(operands[2]), chip.result_format)
     return [chip.stored(ALU.add(a, chip.stored(ALU.mul(scale, b))))]
 
 
-def _unary(chip: OnChip, name: str, x: jax.Array) -> jax.Array:
+def _unary(chip: OnChip[StockOp], name: str, x: jax.Array) -> jax.Array:
     name, is_narrow = activation_of(chip.op, name), chip.op.operands[0].dtype in NARROW
     y: jax.Array
     if name in TABULATED and is_narrow and not chip.is_ipu:

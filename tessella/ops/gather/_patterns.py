@@ -45,7 +45,7 @@ def _scatter(request: NodeRequest) -> Selection:
     (target, indices, updates), (result,) = request.inputs[:3], request.outputs[:1]
     by = _BY_JAXS_NAME.get(request.name) or request.params["by"]
     window, is_blank = _window(request), target.is_broadcast
-    if by == "set" and math.prod(window) == updates.size and not is_blank:
+    if by == "set" and math.prod(window) == updates.size:
         return _update(request, 2, window)
     if (
         len(target.shape) > 3
@@ -54,7 +54,7 @@ def _scatter(request: NodeRequest) -> Selection:
     ):
         return _update_cache(request, 2, updates.shape)
     are_matrices = len(window) > 2 and window[-2:] == target.shape[-2:] and window[-2] >= PAGE
-    if are_matrices and not is_blank and (by == "set" or by in _COMBINING):
+    if are_matrices and (by == "set" or by in _COMBINING):
         return _update_pages(request, 2, (updates.size // window[-1], window[-1]), by)
     rows = _rows(updates, indices)
     op = Gather.open(

@@ -64,7 +64,7 @@ class GroupNorm(StockOp, kw_only=True):
 
         def sweep(listed: Sequence[tuple[str, int]]) -> Code:
             def block(count: int) -> Code:
-                return emptied([pipe] * (not x.shard), count, pieces.passes(self, listed, count))
+                return emptied([] if x.shard else [pipe], count, pieces.passes(self, listed, count))
 
             return pieces.blocks(pages, 1 if x.shard else BLOCK, block)
 
@@ -77,12 +77,12 @@ class GroupNorm(StockOp, kw_only=True):
             *pieces.passes(self, [("rsqrt", 1)], 1),
             *scale,
         ]
-        groups = turns * ceil_div(self.groups, across) * (1 + self.is_backward)
+        groups = turns * ceil_div(self.groups, across) * self.passes
         read = pieces.blocks(pages, BLOCK, lambda count: pieces.read(pipe, x, count))
         in_place = x.shard and self.result.home == x.home
 
         def affine(count: int) -> Code:
-            return filled([out] * (not in_place), count, pieces.passes(self, _SWEEPS[-1], count))
+            return filled([] if in_place else [out], count, pieces.passes(self, _SWEEPS[-1], count))
 
         writes = pieces.blocks(
             bands * columns, BLOCK, lambda n: pieces.written(out, self.result, n)
@@ -106,4 +106,4 @@ class GroupNorm(StockOp, kw_only=True):
             ir.Operate(n, own, (dtype,), dtype) for n in ("scalar", "mul", "scaled_add")
         )
         code = [*total, scalar, square, *total, scalar, affine]
-        return vertices.SpreadWork(workers, working, code * (1 + self.is_backward))
+        return vertices.SpreadWork(workers, working, code * self.passes)

@@ -31,7 +31,7 @@ class InterpretedMatmul(Broadcasting):
     member: Matmul
     """As it was called, before any `vmap`."""
 
-    def product(self, chip: OnChip, *matrices: jax.Array) -> jax.Array:
+    def product(self, chip: OnChip[Matmul], *matrices: jax.Array) -> jax.Array:
         (batch, m, k), n = matrices[0].shape, matrices[1].shape[2]
         check_size(op := chip.op.for_member(self.member), batch * m * k * n, "products")
         compute = ComputeUnits(NumpyAlu(), chip.compute.unit)

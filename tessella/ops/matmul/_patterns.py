@@ -19,7 +19,7 @@ from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul._epilogue import Epilogue
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._ragged import Ragged
-from tessella.ops.matmul._values import Broadcasting, MatrixProduct, Termwise
+from tessella.ops.matmul._values import MatrixProduct, Termwise
 from tessella.ops.reduce._op import Reduce
 
 _Axes = tuple[Sequence[int], Sequence[int]]
@@ -199,6 +199,4 @@ def _ragged_dots(found: Subject) -> Iterator[Match]:
 
 @arithmetic(Matmul.kind)
 def _recipe(op: Op, body: Body) -> Recipe | None:
-    if isinstance(op, Matmul) and op.name == "matmul":
-        return Broadcasting(op.takes_batched_kernel)
     return Ragged() if op.name == "ragged_dot" and Ragged.fits(body) else None

@@ -11,6 +11,7 @@ from tessella._integers import ceil_div
 from tessella.core._body import Body
 from tessella.core._tags import MODELLED
 from tessella.core.exact._chip import OnChip
+from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._values import blocking, product
 
 _ROWS_BY_MATRICES = ((1,), (1,)), ((), ())
@@ -32,7 +33,7 @@ class Ragged(Frozen):
         is_alone = not others and list(eqn.invars) == list(body.closed.jaxpr.invars)
         return is_usual and are_floats and is_alone and eqn.params["group_offset"] is None
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Matmul], *operands: jax.Array) -> Sequence[jax.Array]:
         a, b, sizes = chip.loaded(0, operands[0]), chip.loaded(1, operands[1]), operands[2]
         # Each group is padded to whole blocks of rows, which at most doubles the work.
         rows, height = len(a), ceil_div(len(a), len(b))

@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tessella._frozen import Frozen
-from tessella.core._tags import MODELLED
+from tessella.core._stock import StockOp
+from tessella.core._tags import MODELLED, Tag
 from tessella.core.exact._chip import OnChip
 from tessella.core.exact._products import ALU
 from tessella.core.programs._products import activation_of
@@ -39,7 +40,11 @@ def blocking(op: Matmul, *, is_batched: bool) -> Blocking:
 
 
 def product(
-    chip: OnChip, blocks: Blocking, a: jax.Array, b: jax.Array, bias: jax.Array | None = None
+    chip: OnChip[StockOp],
+    blocks: Blocking,
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None = None,
 ) -> jax.Array:
     """Of loaded operands: [batch, M, K], [batch, K, N] and one that broadcasts to the result."""
     if not chip.is_ipu:
@@ -52,12 +57,13 @@ def product(
     return chip.stored(activated_exactly(ALU, blocks.activation, y))
 
 
-class Broadcasting(Frozen):
+class Broadcasting(Tag):
     """The recipe for operands as `jnp.matmul` takes them."""
 
-    is_batched: bool
+    kind = "broadcasting_matmul"
+    is_batched: Annotated[bool, "is_batched"]
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Matmul], *operands: jax.Array) -> Sequence[jax.Array]:
         a, b, *bias = (chip.loaded(*each) for each in enumerate(operands))
         (k, n), rows = b.shape[-2:], a.shape[-2:-1]
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -67,14 +73,14 @@ class Broadcasting(Frozen):
         matrices = a.reshape(len(b), -1, k), b, *(each.ravel() for each in bias)
         return [self.product(chip, *matrices).reshape(*batch, *rows, n)]
 
-    def product(self, chip: OnChip, *matrices: jax.Array) -> jax.Array:
+    def product(self, chip: OnChip[Matmul], *matrices: jax.Array) -> jax.Array:
         return product(chip, blocking(chip.op, is_batched=self.is_batched), *matrices)
 
 
 class MatrixProduct(Frozen):
     """The recipe for [batch, M, K] by [batch, K, N], with a bias if there is one."""
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Matmul], *operands: jax.Array) -> Sequence[jax.Array]:
         a, b, *bias = (chip.loaded(*each) for each in enumerate(operands))
         blocks = blocking(chip.op, is_batched=chip.op.takes_batched_kernel)
         return [product(chip, blocks, a, b, *(each.ravel() for each in bias))]
@@ -86,7 +92,7 @@ class Termwise(Frozen):
     bits = MODELLED
     dimension_numbers: Any
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: OnChip[Matmul], *operands: jax.Array) -> Sequence[jax.Array]:
         loaded = (chip.loaded(*each) for each in enumerate(operands))
         sides = zip(*self.dimension_numbers, strict=True)
         (a, batch, rows), (b, _, columns) = map(as_matrices, loaded, sides)

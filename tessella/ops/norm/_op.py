@@ -283,7 +283,7 @@ class _InFormats(Frozen):
 
     op: Norm
 
-    def __call__(self, chip: OnChip, *operands: jax.Array) -> Sequence[jax.Array]:
+    def __call__(self, chip: "OnChip[Norm]", *operands: jax.Array) -> Sequence[jax.Array]:
         op, typed = self.op, (*chip.op.inputs, *chip.op.outputs)
         formats = {n if op.is_parameter(n) else _PRIMALS.get(n, n): dtype for n, dtype in typed}
         wide = op._widened(tuple(formats.items()))

@@ -25,9 +25,9 @@ class Pool(Windowed):
         pages = ceil_div(self.channels, PAGE) * ceil_div(math.prod(self.kernel), PAGE)
         windows = ring("windows", "bfloat16", 2 * min(pages, PAGE))
         # Two threads take turns, so one of them reads every second window.
-        rows = ceil_div(self.kernel[0] * (1 + self.is_backward), 2)
+        rows = ceil_div(self.kernel[0] * self.passes, 2)
         read = ir.Burst("window", rows, self.kernel[1] * self.pixel_bytes, "local")
-        reduce = ir.Operate("pool", pages * (1 + self.is_backward), (), None)
+        reduce = ir.Operate("pool", pages * self.passes, (), None)
         pixel = pieces.threads(
             filled([windows], 1, [read, ir.Barrier()]), emptied([windows], 1, [reduce]), []
         )
@@ -41,4 +41,4 @@ class Pool(Windowed):
         own, terms = ceil_div(self.result.size, workers), math.prod(self.kernel)
         size = vertices.bytes_of(self.operands[0], own * min(terms, 2 * math.prod(self.stride)))
         code = vertices.exchange("windows", size) + vertices.sums(self.dtype, own, terms, False)
-        return vertices.SpreadWork(workers, size, code * (1 + self.is_backward))
+        return vertices.SpreadWork(workers, size, code * self.passes)

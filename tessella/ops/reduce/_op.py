@@ -24,7 +24,7 @@ class Reduce(StockOp, kw_only=True):
     across_tiles: Annotated[bool, "across_tiles"] = False
     """Whether the tiles' results are then added up."""
     workers: int = 6
-    """With at least so many results on an IPU's tile, each of its workers makes its own."""
+    """The fewest results on an IPU's tile at which each of its workers makes its own."""
 
     def defaults(self) -> dict[str, Any]:
         is_wormhole = self.device.architecture == "Wormhole"

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from tessella._frozen import Frozen
+from tessella.core._stock import StockOp
 from tessella.core._tags import MODELLED, TTSIM
 from tessella.core.exact._chip import OnChip, widened
 from tessella.core.exact._products import ALU
@@ -17,7 +18,9 @@ class Sum(Frozen):
     axes: tuple[int, ...]
     scale: float
 
-    def __call__(self, chip: OnChip, x: jax.Array, *_start: jax.Array) -> Sequence[jax.Array]:
+    def __call__(
+        self, chip: OnChip[StockOp], x: jax.Array, *_start: jax.Array
+    ) -> Sequence[jax.Array]:
         shape = [size for axis, size in enumerate(x.shape) if axis not in self.axes]
         x, last = chip.loaded(0, x), x.ndim - 1
         if chip.is_ipu:
@@ -45,7 +48,9 @@ class Extreme(Frozen):
     def bits(self) -> str:
         return MODELLED if self.is_sought else TTSIM
 
-    def __call__(self, chip: OnChip, x: jax.Array, *_start: jax.Array) -> Sequence[jax.Array]:
+    def __call__(
+        self, chip: OnChip[StockOp], x: jax.Array, *_start: jax.Array
+    ) -> Sequence[jax.Array]:
         if self.is_sought:
             return [getattr(widened(x), self.by)(self.axes)]
         return [chip.stored(getattr(chip.loaded(0, x), self.by)(self.axes))]

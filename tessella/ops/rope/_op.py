@@ -60,7 +60,7 @@ class Rope(StockOp, kw_only=True):
             cohort = pieces.cohort(self, list(x.shards), [], pieces.threads([], code, []))
             return [pieces.program(self, [cohort])]
         pipe, out = ring("in", x.dtype, 2), ring("out", self.result.dtype, 2)
-        read = [x, table, table, *[x] * (not self.pairs_neighbours)]
+        read = [x, table, table] if self.pairs_neighbours else [x, table, table, x]
         reads: Code = [s for each in read for s in (pieces.burst("x", each, 1), ir.Barrier())]
         compute = emptied([pipe], 1, filled([out], 1, pieces.passes(self, work, 1)))
         page = pieces.threads(

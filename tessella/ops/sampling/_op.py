@@ -61,7 +61,7 @@ class Ranking(StockOp):
         teams = min(rows, self.cores)
         members = max(min(self.cores // teams, math.isqrt(width // k)), 1)
         code: Code = []
-        for terms in (ceil_div(width, members), *[members * k] * (members > 1)):
+        for terms in (ceil_div(width, members), members * k) if members > 1 else (width,):
             count = ceil_div(rows, teams) * terms
             steps = _IPU_STEPS * count * max(k - 1, 1).bit_length()
             code += vertices.exchange("x", vertices.bytes_of(self.operands[0], count))

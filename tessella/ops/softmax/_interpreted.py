@@ -35,7 +35,7 @@ class InterpretedSoftmax(LastAxis):
     member: Softmax
     """As it was called, before any `vmap`."""
 
-    def probabilities(self, chip: OnChip, x: jax.Array) -> jax.Array:
+    def probabilities(self, chip: OnChip[Softmax], x: jax.Array) -> jax.Array:
         check_size(op := chip.op.for_member(self.member), x.size)
         compute = ComputeUnits(NumpyAlu(), chip.compute.unit)
         steps = SoftmaxSteps(compute, op.approximate, op.numeric_stable)

@@ -43,9 +43,11 @@ class Softmax(StockOp, kw_only=True):
     def _sweeps(self) -> list[Sweep]:
         if self.is_backward:
             return _BACKWARD
-        exp = [*[("add", 1)] * self.numeric_stable, ("rough_exp" if self.approximate else "exp", 1)]
-        total = Sweep([*exp, ("reduce", 1)], ["reciprocal"])
-        return [*[_LARGEST] * self.numeric_stable, total, Sweep(_DIVIDE, again=exp)]
+        exp = [("rough_exp" if self.approximate else "exp", 1)]
+        if self.numeric_stable:
+            exp.insert(0, ("add", 1))
+        sweeps = [Sweep([*exp, ("reduce", 1)], ["reciprocal"]), Sweep(_DIVIDE, again=exp)]
+        return [_LARGEST, *sweeps] if self.numeric_stable else sweeps
 
     def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
         """It takes any order in which an axis as long as its rows is the last."""

@@ -11,6 +11,7 @@ import numpy as np
 from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._body import Body
+from tessella.core._tags import Tag
 from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.graph._algebra import subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
@@ -19,6 +20,7 @@ from tessella.core.graph._jaxprs import inlined
 from tessella.core.graph._widened import value_of
 from tessella.numerics.tensix._rows import SoftmaxSteps
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
+from tessella.ops.softmax._op import Softmax
 
 Arrays = Mapping[Value, Any]
 
@@ -37,7 +39,7 @@ def in_format(x: jax.Array, name: str) -> jax.Array:
     return on_host(x, "bfloat16" if name in BLOCK_FLOATS else name)
 
 
-def probabilities(chip: OnChip, x: jax.Array) -> jax.Array:
+def probabilities(chip: OnChip[Softmax], x: jax.Array) -> jax.Array:
     """Along the last axis, as they are stored."""
     if chip.is_ipu:
         return chip.stored(jax.nn.softmax(x))
@@ -45,14 +47,18 @@ def probabilities(chip: OnChip, x: jax.Array) -> jax.Array:
     return chip.packed(steps.softmax(x))
 
 
-class LastAxis(Frozen):
+class LastAxis(Tag):
     """The public kernel's recipe."""
 
-    def __call__(self, chip: OnChip, x: jax.Array, mask: Any = None) -> Sequence[jax.Array]:
+    kind = "softmax_of_last_axis"
+
+    def __call__(
+        self, chip: OnChip[Softmax], x: jax.Array, mask: Any = None
+    ) -> Sequence[jax.Array]:
         y = self.probabilities(chip, masked(chip.loaded(0, x), mask, chip.op.dtype))
         return [jnp.where(mask, y, 0) if mask is not None and mask.dtype == bool else y]
 
-    def probabilities(self, chip: OnChip, x: jax.Array) -> jax.Array:
+    def probabilities(self, chip: OnChip[Softmax], x: jax.Array) -> jax.Array:
         return probabilities(chip, x)
 
 
@@ -61,7 +67,9 @@ class MatchedSoftmax(Frozen):
 
     body: Body
 
-    def __call__(self, chip: OnChip, x: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
+    def __call__(
+        self, chip: OnChip[Softmax], x: jax.Array, *others: jax.Array
+    ) -> Sequence[jax.Array]:
         (graph, _), core = read(self.body), plain_softmax(self.body)
         if core is None:
             raise ValueError("the body has no plain softmax")

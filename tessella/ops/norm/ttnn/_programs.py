@@ -20,7 +20,7 @@ def ttnn_programs(norm: Norm) -> list[Program]:
     """ttnn's kernel does not write h, so that takes an add of its own."""
     inputs = dict(zip(norm.roles, norm.operands, strict=True))
     outputs = dict(zip(dict(norm.outputs), norm.results, strict=True))
-    op = Elementwise(  # only to carry the arrays and the settings
+    op = Elementwise(  # the builders of row programs take a stock op
         name=norm.name,
         operands=norm.operands,
         result=outputs["y"],

@@ -1,0 +1,119 @@
+"""A permutation is launched, unless it cancels or falls on weights."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import linen
+from jax import lax
+
+import tessella as ts
+
+from support import shaped
+
+pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+
+half = functools.partial(shaped, dtype="bfloat16")
+SQUARE = half(1024, 1024)
+BLOCKS = ts.Policy(weights=ts.bfloat8_b, activations=ts.bfloat8_b)
+
+
+def ops_of(fn, *args, **options):
+    return ts.profile(ts.offload(fn, "n150", **options))(*args).ops
+
+
+def names(fn, *args, **options):
+    return [op.name for op in ops_of(fn, *args, **options)]
+
+
+def cycles(fn, *args):
+    return sum(op.cycles for op in ops_of(fn, *args))
+
+
+def swapped(x):
+    return x.reshape(32, 32, 1024).transpose(1, 0, 2)
+
+
+@pytest.mark.parametrize("move", [jnp.transpose, swapped, lambda x: x.reshape(-1, 16)])
+def test_a_move_after_a_product_costs_what_it_does_alone(move):
+    apart = cycles(jnp.matmul, SQUARE, SQUARE) + cycles(move, SQUARE)
+    assert cycles(lambda a, b: move(a @ b), SQUARE, SQUARE) == apart
+
+
+@pytest.mark.parametrize("fn", [lambda a, b: a.T @ b, jnp.inner])
+def test_a_transposed_operand_is_launched_unless_it_is_a_weight(fn):
+    assert names(fn, SQUARE, SQUARE) == ["transpose", "matmul"]
+    assert names(lambda x, w: x @ w.T, SQUARE, SQUARE, weight_argnums=1) == ["matmul"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "wanted"),
+    [
+        (lambda a, b: (b.T @ a.T).T, ["matmul"]),
+        (lambda a, b: swapped(swapped(a @ b).reshape(1024, 1024)), ["matmul"]),
+        (lambda a, b: (jnp.exp(a.T) * b.T).T, ["exp", "mul"]),
+        (lambda a, b: (jnp.exp(t := a.T), jnp.sin(t)), ["transpose", "exp", "sine"]),
+        (lambda a, b: a.T @ b + (a.T @ a), ["transpose", "matmul", "matmul", "add"]),
+    ],
+)
+def test_inverse_permutations_cancel_and_none_is_repeated(fn, wanted):
+    assert names(fn, SQUARE, SQUARE) == wanted
+
+
+def convolved(x, w):
+    return lax.conv(x, w, (1, 1), "SAME")
+
+
+def channels_first(w, x):
+    x = jax.nn.gelu(convolved(x, w["kernel"]) * w["scale"] + w["scale"])
+    x = jax.nn.relu(convolved(x, w["kernel"]) + x)
+    x *= jax.nn.sigmoid(x.mean((2, 3), keepdims=True))
+    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+    groups = x.reshape(len(x), 8, -1, *x.shape[2:])
+    x = jax.nn.standardize(groups, (2, 3, 4)).reshape(x.shape)
+    x = jnp.concatenate([x[:, :32], jax.nn.softplus(x[:, 32:])], 1)
+    return convolved(jnp.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))), w["kernel"])
+
+
+def looped(w, x):
+    step = lambda _, x: jax.nn.relu(convolved(x, w["kernel"]) + x)
+    return lax.fori_loop(0, 3, step, x)
+
+
+@pytest.mark.parametrize("policy", [None, BLOCKS])
+@pytest.mark.parametrize("fn", [channels_first, looped])
+def test_a_network_that_is_channels_first_pays_once_at_each_end(fn, policy):
+    w = {"kernel": shaped(64, 64, 3, 3), "scale": shaped(1, 64, 1, 1)}
+    launches = names(fn, w, shaped(2, 64, 16, 16), policy=policy)
+    assert launches[0] == launches[-1] == "transpose"
+    assert not {"transpose", "tilize"} & set(launches[1:-1])
+
+
+def test_it_is_otherwise_the_network_that_is_channels_last():
+    keys = jax.random.split(jax.random.key(0), 2)
+    first = [eqx.nn.Conv2d(64, 64, 3, padding=1, dtype=jnp.float32, key=key) for key in keys]
+    last = linen.Sequential([linen.Conv(64, (3, 3)), linen.relu, linen.Conv(64, (3, 3))])
+    weights = jax.eval_shape(last.init, jax.random.key(0), shaped(2, 28, 28, 64))
+    fn = lambda m, x: jax.vmap(lambda x: m[1](jax.nn.relu(m[0](x))))(x)
+    assert ops_of(fn, first, shaped(2, 64, 28, 28))[1:-1] == ops_of(
+        last.apply, weights, shaped(2, 28, 28, 64)
+    )
+
+
+def test_patches_become_tokens_without_a_move():
+    def embedded(w, x):
+        patches = lax.conv(x, w["kernel"], (4, 4), "VALID")
+        return jax.nn.standardize(patches.reshape(2, 64, -1).swapaxes(1, 2))
+
+    launches = names(embedded, {"kernel": shaped(64, 32, 4, 4)}, shaped(2, 32, 32, 32))
+    assert launches.count("transpose") == 1
+
+
+def test_attention_takes_its_tokens_before_or_after_its_heads_and_in_no_other_order():
+    heads, attend = half(2, 128, 4, 64), jax.nn.dot_product_attention
+    assert names(lambda *xs: attend(*xs).swapaxes(1, 2), *[heads] * 3) == ["attention"]
+    assert names(lambda *xs: attend(*xs).mT, *[heads] * 3) == ["attention", "transpose"]
+    turned = lambda q, k, v: attend(q.mT, k, v)
+    assert names(turned, half(2, 128, 64, 4), heads, heads) == ["transpose", "attention"]
