@@ -104,3 +104,9 @@ def folded(shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape
     width = 1 << shape[0].bit_length() // 2
     return ceil_div(shape[0], width), width
+
+
+def keeps_pages(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+    """Returns whether a reshape leaves every element in its page."""
+    widths = {math.prod(before[-1:]), math.prod(after[-1:])} - {1}
+    return len(widths) <= 1 or len(after) == 1 or not any(width % PAGE for width in widths)

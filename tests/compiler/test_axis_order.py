@@ -62,6 +62,13 @@ def test_inverse_permutations_cancel_and_none_is_repeated(fn, wanted):
     assert names(fn, SQUARE, SQUARE) == wanted
 
 
+def test_axes_that_stay_together_move_as_one():
+    flat = lambda x, dy: x.reshape(-1, 1024).T @ dy.reshape(-1, 1024)
+    summed, batch = functools.partial(jnp.einsum, "bti,btj->ij"), half(32, 32, 1024)
+    wanted = cycles(lambda a, b: a.T @ b, SQUARE, SQUARE)
+    assert cycles(flat, batch, batch) == cycles(summed, batch, batch) == wanted
+
+
 def convolved(x, w):
     return lax.conv(x, w, (1, 1), "SAME")
 
@@ -117,3 +124,45 @@ def test_attention_takes_its_tokens_before_or_after_its_heads_and_in_no_other_or
     assert names(lambda *xs: attend(*xs).mT, *[heads] * 3) == ["attention", "transpose"]
     turned = lambda q, k, v: attend(q.mT, k, v)
     assert names(turned, half(2, 128, 64, 4), heads, heads) == ["transpose", "attention"]
+
+
+def attended(q, k, v):
+    return jax.nn.softmax(q @ k.mT) @ v
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jax.nn.softmax(x.transpose(1, 2, 0), 1),
+        lambda x: jax.nn.softmax(x + x.mT),
+        lambda x: jax.nn.standardize(x.mT.reshape(4, 64, 4, 16), (1, 3)).reshape(x.shape),
+        lambda x: attended(-x, x, x).transpose(2, 1, 0),
+        lambda x: attended(x, x, x).mT,
+    ],
+)
+def test_a_fused_kernel_hides_no_transpose(fn):
+    assert names(fn, half(4, 64, 64)).count("transpose") == 1
+
+
+def test_a_bias_of_attention_is_read_as_it_lies():
+    biased = lambda q, kv, bias: jax.nn.dot_product_attention(q, kv, kv, bias=bias)
+    arrays = half(2, 64, 4, 32), half(2, 64, 2, 32), half(2, 4, 64, 64)
+    assert names(biased, *arrays) == ["attention"]
+    assert names(lambda q, kv, bias: biased(q, kv, bias.mT), *arrays) == ["transpose", "attention"]
+
+
+@pytest.mark.parametrize("values", ["xla", "chip"])
+def test_a_mean_in_16_bits_keeps_the_channels_last(values):
+    def fn(w, x):
+        x = convolved(x, w["kernel"])
+        return convolved(x * jax.nn.sigmoid(x.mean((2, 3), keepdims=True)), w["kernel"])
+
+    launches = names(fn, {"kernel": half(32, 32, 3, 3)}, half(2, 32, 8, 8), values=values)
+    assert launches.count("transpose") == 2
+
+
+def test_a_transpose_leaves_a_loop_but_not_a_branch():
+    looped = lambda a, b: lax.fori_loop(0, 3, lambda _, b: a.T @ b, b)
+    assert names(looped, SQUARE, SQUARE) == ["transpose", *["matmul"] * 3]
+    branched = lambda a, b: -lax.cond(False, lambda: a.T @ b, lambda: b)
+    assert names(branched, SQUARE, SQUARE) == ["negate"]

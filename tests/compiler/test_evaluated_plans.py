@@ -148,6 +148,14 @@ def test_a_public_kernel_has_its_bits_under_vmap(mask):
     )
 
 
+def test_a_loop_that_carries_channels_last_has_its_bits():
+    def fn(w, x):
+        return lax.fori_loop(0, 2, lambda _, x: jax.nn.relu(lax.conv(x, w, (1, 1), "SAME")) + x, x)
+
+    args = normal(32, 32, 3, 3) / 16, normal(2, 32, 8, 8, seed=1)
+    assert_has_the_chips_bits(fn, *args, policy=BLOCKS, weight_argnums=0)
+
+
 def test_a_loop_that_data_ends_and_constants_of_16_bits():
     table = np.array([[1.5, -np.inf], [0.1, 3]], jnp.bfloat16)
     wide = normal(64, 2, dtype="bfloat16")

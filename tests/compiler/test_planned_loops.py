@@ -1,6 +1,7 @@
 """Loops, updates in place and weights in a plan, and what `optimize=True` promises."""
 
 import functools
+import math
 import warnings
 
 import jax
@@ -13,7 +14,7 @@ from tessella.compiler.passes import _layouts
 
 from plans import plan_of
 from random_programs import program
-from support import normal, shaped
+from support import mesh_of, normal, shaped
 
 pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 
@@ -57,14 +58,26 @@ def test_a_scan_costs_about_what_its_layers_do(rows, width):
 
 
 @pytest.mark.extended
-def test_a_loop_that_data_ends_carries_in_l1_under_every_clock():
+@pytest.mark.parametrize("trips", [0, 1, 5])
+def test_a_loop_that_data_ends_is_no_slower_for_any_trips(trips):
     def fn(x, trips):
         return jax.jit(lambda x: lax.fori_loop(0, trips, lambda _, x: jnp.sin(x) * x, x))(x + 1) * 2
 
-    x, tuned = normal(256, 256), ts.offload(fn, optimize=True)
-    fixed = ts.profile(ts.offload(lambda x: fn(x, 5), optimize=True))(x)
-    assert fixed.memory.l1_activations > 0
-    assert ts.elapsed(ts.measure(tuned)(x, jnp.int32(5))[1]).max() == fixed.cycles
+    x = normal(256, 256)
+    plain, tuned = (
+        ts.elapsed(ts.measure(ts.offload(fn, optimize=each))(x, jnp.int32(trips))[1]).max()
+        for each in (False, True)
+    )
+    assert plain == ts.profile(ts.offload(lambda x: fn(x, trips)))(x).cycles
+    assert tuned < plain if trips else tuned == plain
+
+
+def test_a_loop_starts_from_its_argument_in_the_policys_format():
+    policy = ts.Policy(weights=ts.bfloat8_b, activations=ts.bfloat8_b)
+    plan = plan_of(
+        scanned, {"layers": half(4, 1024, 1024)}, half(256, 1024), policy=policy, optimize=True
+    )
+    assert plan.arguments[1].format == plan.results[0].format == "bfloat8_b"
 
 
 CACHE, LAYER, INDEX = half(16, 512, 1024), half(512, 1024), shaped(dtype="int32")
@@ -97,6 +110,59 @@ def test_adding_to_a_matrix_costs_an_add():
 def test_an_update_copies_what_it_may_not_change(fn):
     whole, part, *_ = report_of(fn, CACHE, LAYER).ops
     assert (whole.name, whole.shape, part.shape) == ("copy", CACHE.shape, (1, *LAYER.shape))
+
+
+@pytest.mark.parametrize(
+    ("fn", "copied"),
+    [
+        (
+            lambda c: lax.fori_loop(
+                0, 2, lambda i, s: (s[0].at[i].set(1), s[1].at[i].set(2)), (c, c)
+            ),
+            CACHE,
+        ),
+        (lambda c: lax.fori_loop(0, 2, lambda i, s: s.at[i].set(c[0] * 2), c), CACHE),
+        (lambda c: (c[1].at[:32].set(0), c), LAYER),
+        (lambda c: (c[1], c.at[1].set(0)), LAYER),
+    ],
+    ids=[
+        "carried twice",
+        "read as it was",
+        "a layer of an array that is kept",
+        "a layer that is kept",
+    ],
+)
+def test_nothing_that_is_needed_is_overwritten(fn, copied):
+    first = report_of(fn, CACHE).ops[0]
+    assert (first.name, math.prod(first.shape)) == ("copy", copied.size)
+
+
+def test_a_fill_writes_all_that_it_sets():
+    (fill,) = report_of(lambda c, i: c.at[i].set(0), CACHE, INDEX).ops
+    assert fill.bytes_moved >= 2 * LAYER.size
+
+
+def test_a_layer_that_is_used_again_is_loaded_once():
+    def weights(uses):
+        dense = lambda w, x, _: x @ w["kernel"].astype(x.dtype).T + w["bias"].astype(x.dtype)
+        fn = lambda w, x: functools.reduce(functools.partial(dense, w), range(uses), x)
+        return report_of(
+            fn, {"kernel": shaped(256, 256), "bias": shaped(1, 256)}, half(32, 256)
+        ).memory.dram_weights
+
+    assert weights(1) == weights(4)
+
+
+def test_each_chip_holds_its_part_of_the_weights_once():
+    def fn(w, x):
+        specs = {"in_specs": (jax.P("d"), jax.P()), "out_specs": jax.P(None, "d")}
+        return jax.shard_map(lambda w, x: x @ w.T, mesh=mesh_of(d=2), **specs)(w[0], x)
+
+    policy = ts.Policy(weights=ts.bfloat8_b)
+    report = report_of(
+        fn, [half(1024, 256)], half(32, 256), device="n300", policy=policy, weight_argnums=0
+    )
+    assert report.memory.dram_weights == 512 * 256 * 17 // 16
 
 
 def test_an_update_in_place_takes_no_more_memory():

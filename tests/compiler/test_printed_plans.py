@@ -69,6 +69,23 @@ PAIRS = {
     "broadcasts": (lambda x, r: x + r, lambda x, r: x + r.T, SQUARE, ROW),
     "biases": (lambda x, r: x @ x + r, lambda x, r: x @ x - r, SQUARE, ROW),
     "axes of a softmax": (jax.nn.softmax, functools.partial(jax.nn.softmax, axis=0), SQUARE),
+    "a scale before or after a mask": (
+        lambda x, y: jax.nn.softmax((x + y) * 2),
+        lambda x, y: jax.nn.softmax(x * 2 + y),
+        *[SQUARE] * 2,
+    ),
+    "a mask's axis": (
+        lambda x, r: jax.nn.softmax(x + r),
+        lambda x, r: jax.nn.softmax(x + r.reshape(-1, 1)),
+        SQUARE,
+        ROW,
+    ),
+    "groups": (
+        lambda x: jax.nn.standardize(x.reshape(2, 32, 4, 8), (1, 3)).reshape(x.shape),
+        lambda x: jax.nn.standardize(x.reshape(2, 32, 8, 4), (1, 2)).reshape(x.shape),
+        shaped(2, 32, 32),
+    ),
+    "fills": (*(functools.partial(jnp.take, axis=0, fill_value=n) for n in (0, 1)), SQUARE, IDS),
     "temperatures": (jax.nn.softmax, lambda x: jax.nn.softmax(x / 2), SQUARE),
     "eps": (jax.nn.standardize, functools.partial(jax.nn.standardize, epsilon=0.1), SQUARE),
     "a GroupNorm's eps": (standardised(1e-5), standardised(0.1), shaped(1, 32, 256)),

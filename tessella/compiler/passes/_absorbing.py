@@ -13,10 +13,7 @@ from tessella.core.graph._groups import reshaped
 from tessella.core.graph._loading import mark_loaded, unmark_returned
 from tessella.core.graph._passes import kernel_of
 from tessella.core.graph._rewriting import Rewriter, like
-from tessella.core.graph._vocabulary import RESHAPES, holds
-
-FREE_CAST, WRITTEN_CAST = "free_cast", "written_cast"
-"""The names of a cast that its readers do themselves, and of one that its operand's maker does."""
+from tessella.core.graph._vocabulary import FREE_CAST, RESHAPES, WRITTEN_CAST, holds
 
 
 def grouped(graph: Graph, device: Device) -> Graph:

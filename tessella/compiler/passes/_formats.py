@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._ir import Launch, Loop, Plan, Step
-from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
@@ -25,8 +24,9 @@ def with_formats(plan: Plan, settings: Settings) -> Plan:
             if isinstance(step, Launch) and step.can_move:
                 formats.note(step)
             elif isinstance(step, Loop):
-                for y in (each for each in step.outputs if each.size > 1):
-                    formats.store(y, settings.activations)
+                given = (x for x in step.inputs if x.stored in plan.arguments and not x.is_weight)
+                for x in (each for each in (*given, *step.outputs) if each.size > 1):
+                    formats.store(x, settings.activations)
     changes: dict[Array, dict[str, object]] = {
         x: {"narrowed_to": n} for x, n in formats.names.items()
     }
@@ -60,7 +60,7 @@ class _Formats:
             self.names[x.stored] = name
 
     def note(self, launch: Launch) -> None:
-        activations, kernel = launch.settings.activations, settled_kernel(launch)
+        activations, kernel = launch.settings.activations, launch.settled
         for place, x in enumerate(launch.inputs):
             if x.stored.is_weight:
                 self.store(x, _weights_format(launch, place))
@@ -78,21 +78,9 @@ class _Formats:
             self.store(y, kept or activations)
 
 
-def settled_kernel(launch: Launch) -> Op | None:
-    """Returns the op that the first stage settled, if the launch is that kernel."""
-    kernel = launch.bound.kernel if launch.bound else None
-    return (
-        kernel
-        if isinstance(kernel, Op)
-        and kernel.kind == launch.op.kind
-        and kernel.name == launch.op.name
-        else None
-    )
-
-
 def _weights_format(launch: Launch, place: int) -> str | None:
     operand = launch.operands.index(place) if place in launch.operands else None
-    kernel = settled_kernel(launch)
+    kernel = launch.settled
     if kernel and operand is not None and operand < len(kernel.operands):
         return kernel.operands[operand].dtype
     return launch.settings.weights_format(
@@ -111,7 +99,7 @@ def _settled(step: Step) -> Sequence[Step]:
             name = (_weights_format(step, place) if is_open else None) or x.format
             operands[operand] = dataclasses.replace(operands[operand], dtype=name)
         op = dataclasses.replace(step, op=op.relocated(operands, op.results)).fitted().op
-    if kernel := settled_kernel(step):
+    if kernel := step.settled:
         op = op.settled_as(kernel)
     elif step.bound:
         op = op.known_as(step.bound.bits)

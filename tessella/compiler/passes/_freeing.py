@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from tessella.compiler.plan._ir import Control, Free, Plan, Step, last_reads
+from tessella.compiler.plan._ir import Control, Free, Plan, Step, last_reads, takes_memory
 from tessella.core._stored import Array
 
 
@@ -22,8 +22,3 @@ def with_frees(plan: Plan) -> Plan:
         if ending[place]:
             body.append(Free(inputs=tuple(ending[place])))
     return dataclasses.replace(plan, body=tuple(body))
-
-
-def takes_memory(x: Array) -> bool:
-    """Returns whether the step that makes the array has to find room for it."""
-    return x.base is None and not (x.is_weight or x.is_constant) and min(x.shape, default=0) >= 0

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from tessella.chips._description import Device
-from tessella.compiler.passes._absorbing import FREE_CAST, WRITTEN_CAST
 from tessella.compiler.plan._ir import Launch, Plan, Step
 from tessella.core._meaning import Permuted, Reordered
 from tessella.core._stored import Array
@@ -20,7 +19,7 @@ from tessella.core.graph._algebra import arrays, subject
 from tessella.core.graph._graph import Graph, GraphNode, Subject, Value
 from tessella.core.graph._passes import kernel_of
 from tessella.core.graph._rewriting import Rewriter
-from tessella.core.graph._vocabulary import ELEMENTWISE
+from tessella.core.graph._vocabulary import ELEMENTWISE, FREE_CAST, WRITTEN_CAST
 from tessella.ops.attention._op import Attention
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.heads._op import Heads

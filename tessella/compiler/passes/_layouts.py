@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from tessella._frozen import Frozen
 from tessella.compiler.passes._heads import BY_ATTENTION
 from tessella.compiler.passes._options import NEVER, Option, moves, options_of, time_of
+from tessella.compiler.passes._resharding import has_elements, with_carried_moves, with_moves
 from tessella.compiler.plan._ir import (
     Alias,
     Control,
@@ -29,18 +30,13 @@ from tessella.compiler.plan._ir import (
     changing,
     last_reads,
 )
-from tessella.core._meaning import Stored
-from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
 from tessella.core._tensor import Home, Tensor, interleaved_l1
-from tessella.ops.reshard._op import Reshard
 
 _BEAM = 32
 _MOST_IN_L1 = 16
 """A state holds at most so many arrays, so that a step's time does not grow with the program."""
-_USUAL_TRIPS = 8
-"""Assumed, for a loop whose trips data decides."""
 
 _Homes = tuple[Home | None, ...]
 
@@ -235,7 +231,7 @@ class _Search:
             for carried in self._carried[loop]:
                 x, y = loop.inputs[carried].stored, loop.outputs[carried]
                 there = way.body.arguments[carried].whole()
-                if _has_elements(loop.inputs[carried]):
+                if has_elements(loop.inputs[carried]):
                     sources.append(there.at(x.home_seen(homes.get(x, x.home), there)))
                     targets.append(there)
                 if y not in self.free:
@@ -255,9 +251,8 @@ class _Search:
             planned, cycles, peak = _Search(
                 _carrying(body, homes), self._room, self._read_once
             ).best()
-            trips = _USUAL_TRIPS if loop.trips is None else loop.trips
             everywhere = tuple(map(homes.get, range(len(loop.outputs))))
-            return _Carrying(everywhere, planned, min(cycles * trips, NEVER), peak)
+            return _Carrying(everywhere, planned, min(cycles * (loop.trips or 0), NEVER), peak)
 
         usual: _Homes = None, interleaved_l1(body.device)
         candidates: list[dict[int, Home | None]] = [dict.fromkeys(places, home) for home in usual]
@@ -295,9 +290,9 @@ class _Search:
                 step = dataclasses.replace(step, bodies=tuple(bodies))
             step = step.with_each(change)
             if isinstance(step, Launch) and isinstance(choice, Option) and step.can_move:
-                body += _with_moves(step, choice.op)
+                body += with_moves(step, choice.op)
             elif isinstance(step, Loop) and isinstance(choice, _Carrying) and isinstance(old, Loop):
-                body += _with_carried_moves(step, self._carried[old])
+                body += with_carried_moves(step, self._carried[old])
             else:
                 body.append(step)
         return dataclasses.replace(
@@ -322,16 +317,14 @@ def _is_a_part(view: Alias) -> bool:
     )
 
 
-def _has_elements(x: Array) -> bool:
-    """Returns whether it is in memory. A loop that starts from a constant has nothing to move."""
-    return not (x.is_broadcast or x.stored.is_constant)
-
-
 def _movable(loop: Loop) -> list[int]:
     """Returns the places of what a loop carries that may be in L1.
 
-    A kernel of its body must make such an array whole, and only kernels may read it.
+    A kernel of its body must make such an array whole, and only kernels may read it. If data
+    decides the trips, there may be too few to pay for the reshards.
     """
+    if not loop.trips:
+        return []
     test, body = loop.bodies
     search = _Search(body, 0, set(), frees_results=True)
     readers = (s for s in body.body if not (isinstance(s, Launch) and s.can_move))
@@ -358,59 +351,3 @@ def _carrying(body: Plan, homes: dict[int, Home | None], *, moves_results: bool 
         if moves_results:
             changes[result] = {"home": home}
     return body.with_arrays(changes).fitted()
-
-
-def _with_moves(launch: Launch, op: Op) -> list[Step]:
-    """Returns the launch with that op, between the reshards that it needs."""
-    inputs, outputs = list(launch.inputs), list(launch.outputs)
-    before: dict[tuple[Array, Tensor], Launch] = {}
-    for place, tensor in zip(launch.operands, op.operands, strict=False):
-        x = launch.inputs[place]
-        if x.tensor(tensor.shape).home != tensor.home:
-            before.setdefault((x, tensor), _move(launch, x, _at(x, tensor), tensor.shape))
-            inputs[place] = before[x, tensor].outputs[0]
-    after = []
-    for place, tensor in zip(launch.results, op.results, strict=False):
-        y = launch.outputs[place]
-        if y.tensor(tensor.shape).home != tensor.home:
-            outputs[place] = _at(y, tensor)
-            after.append(_move(launch, outputs[place], y, tensor.shape))
-    own = dataclasses.replace(launch, op=op, inputs=tuple(inputs), outputs=tuple(outputs))
-    return [*before.values(), own, *after]
-
-
-def _with_carried_moves(loop: Loop, places: Sequence[int]) -> list[Step]:
-    """Returns the loop between the reshards to and from the homes of what it carries."""
-    inputs, outputs, body = list(loop.inputs), list(loop.outputs), loop.bodies[1]
-    beside, before, after = next(body.launches()), list[Step](), list[Step]()
-    for place in places:
-        x, y, there = inputs[place], outputs[place], body.arguments[place].whole()
-        if _has_elements(x) and x.tensor(there.shape).home != there.home:
-            inputs[place] = _at(x, there)
-            before.append(_move(beside, x, inputs[place], there.shape, site=loop.site))
-        if y.tensor(there.shape).home != there.home:
-            outputs[place] = _at(y, there)
-            after.append(_move(beside, outputs[place], y, there.shape, site=loop.site))
-    return [
-        *before,
-        dataclasses.replace(loop, inputs=tuple(inputs), outputs=tuple(outputs)),
-        *after,
-    ]
-
-
-def _at(x: Array, tensor: Tensor) -> Array:
-    """Returns a new array for the elements of x, where the tensor is."""
-    where: dict[str, Any] = {
-        "home": tensor.home,
-        "matrix": tensor.shape,
-        "narrowed_to": tensor.dtype,
-    }
-    return Array(shape=x.shape, dtype=x.dtype, order=x.order, narrow_shape=x.narrow_shape, **where)
-
-
-def _move(beside: Launch, x: Array, y: Array, shape: tuple[int, ...], **fields: Any) -> Launch:
-    source, target = x.tensor(shape), y.tensor(shape)
-    op = Reshard(source.home, target.home, beside.op.device, target.dtype, shape=shape)
-    arrays: dict[str, Any] = {"inputs": (x,), "outputs": (y,), "operands": (0,), "results": (0,)}
-    fields = {"settings": beside.settings, "site": beside.site} | fields
-    return Launch(op=op, meaning=Stored(), **arrays, **fields)

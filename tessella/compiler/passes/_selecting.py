@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.compiler.passes._absorbing import FREE_CAST, WRITTEN_CAST
+from tessella.compiler.passes._lives import Lives
 from tessella.compiler.passes._views import SAME_VALUES, extent_of_view
 from tessella.compiler.plan._ir import (
     Alias,
@@ -33,11 +33,11 @@ from tessella.core._tags import Located, OnHost
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._lowered import types_of
 from tessella.core.graph._rewriting import FLOW
-from tessella.core.graph._vocabulary import ELEMENTWISE
+from tessella.core.graph._vocabulary import ELEMENTWISE, FREE_CAST, WRITTEN_CAST
 from tessella.ops.copy._op import Copy
 
 _KEEP_FORMAT = ("transpose", "reshape", "slice", "dynamic_slice")
-_WHOLE_VIEWS = ("reshape", "cast", *SAME_VALUES)
+_PREPARATIONS = ("bias", "fold_scales", "cast", "transpose", "reshape")
 _LARGEST_KEY = 8
 """So few integers, such as random keys and indices, are the host's."""
 _NOWHERE = {"home": None, "in_banks": False, "narrowed_to": None, "tiles": None}
@@ -58,8 +58,7 @@ class _Body:
     """Its own, or that of the body around it."""
     loaded: set[Array]
     """The arrays that the prelude may read."""
-    last_reads: dict[Value, int]
-    """For each value that is made in this body, the place of the last node that needs it."""
+    lives: Lives
     steps: list[Step] = dataclasses.field(default_factory=list)
     place: int = 0
     casts: dict[tuple[Value, str], Array] = dataclasses.field(default_factory=dict)
@@ -73,6 +72,7 @@ class _Selector:
         self.changes: dict[Array, dict[str, Any]] = {}
         """What later nodes say of a stored array, as where the caller wants a result."""
         self._arrays: dict[Value, Array] = {}
+        self._prepared: dict[Hashable, Value] = {}
         self._launched: set[Array] = set()
         """The arrays whose kernels can write them anywhere."""
 
@@ -80,9 +80,9 @@ class _Selector:
         around = None if is_whole else self._body
         arguments = tuple(self._arrays.get(x) or self._new(x) for x in graph.arguments)
         if has_prelude or around is None:
-            body = _Body([], {x for x in arguments if x.is_weight}, _last_reads(graph))
+            body = _Body([], {x for x in arguments if x.is_weight}, Lives(graph))
         else:
-            body = _Body(around.prelude, around.loaded, _last_reads(graph))
+            body = _Body(around.prelude, around.loaded, Lives(graph))
         self._body = body
         for place, node in enumerate(graph.nodes):
             body.place = place
@@ -158,7 +158,8 @@ class _Selector:
             if node.name == "cast" and key in self._body.casts:
                 self._arrays[y] = self._body.casts[key]
                 return True
-            if (extent := extent_of_view(node, self._current(inputs[0]))) is None:
+            extent = extent_of_view(node, self._current(inputs[0]))
+            if extent is None or self._body.lives.is_overwritten(node):
                 return False
             extents = [extent]
         else:
@@ -179,6 +180,13 @@ class _Selector:
         self._add(step, is_loaded=all(y.is_weight or y.is_constant for y in outputs))
 
     def _loaded(self, node: GraphNode, inputs: tuple[Array, ...]) -> None:
+        """Adds work on weights. A layer that is used several times is prepared once."""
+        if inputs and node.name in _PREPARATIONS and self._body.loaded.issuperset(inputs):
+            (y,), shown = node.outputs, str(_meaning(node).attributes())
+            key = node.name, shown, y.shape, y.dtype, *map(_contents, inputs)
+            if (earlier := self._prepared.setdefault((id(self._body.prelude), key), y)) is not y:
+                self._arrays[y] = self._arrays[earlier]
+                return
         fields = self._place_of(inputs[0]) if node.name in _KEEP_FORMAT else {}
         if fields and self._current(inputs[0].stored).is_placed:
             fields["is_placed"] = True
@@ -242,18 +250,15 @@ class _Selector:
             )
         )
 
-    def _own_copy(self, node: GraphNode, place: int) -> Array:
+    def _own_copy(self, node: GraphNode, place: int, *, is_shared: bool = False) -> Array:
         """Returns an array that the node may change: its input, or else a copy.
 
-        It takes a copy if the input is needed again, or is a weight, a constant or a broadcast.
+        It takes a copy of one that is needed again, and of a weight, a constant or a broadcast.
         """
-        value, body = node.inputs[place], self._body
-        is_needed = body.last_reads.get(value, math.inf) > body.place
-        while not is_needed and (maker := value.producer) and maker.name in _WHOLE_VIEWS:
-            value = maker.inputs[maker.outputs.index(value)]
-            is_needed = body.last_reads.get(value, math.inf) > body.place
-        x = self._arrays[node.inputs[place]]
-        return self._copied(x, node) if is_needed or not _can_be_changed(x) else x
+        value = node.inputs[place]
+        x, is_needed = self._arrays[value], self._body.lives.outlasts(value, self._body.place)
+        can_be_changed = _can_be_changed(x) and x.size == x.stored.size
+        return x if can_be_changed and not (is_needed or is_shared) else self._copied(x, node)
 
     def _copied(self, x: Array, beside: GraphNode) -> Array:
         """Launches a copy with all of an array's elements in DRAM, and returns that."""
@@ -355,11 +360,13 @@ class _Selector:
     def _loop(self, node: GraphNode) -> None:
         """What a loop changes in place stays in its input's memory. The rest has its own."""
         test, body = (self.plan(each) for each in node.regions)
-        inputs, outputs = [], []
-        for place, y in enumerate(node.outputs):
-            x = self._arrays[node.inputs[place]]
+        given, inputs, outputs = [self._arrays[x] for x in node.inputs], list[Array](), []
+        captured = [x for each in (test, body) for step in each.body for x in step.reads()]
+        for place, (x, y) in enumerate(zip(given, node.outputs, strict=True)):
             is_in_place = body.results[place].stored is body.arguments[place] and _can_be_changed(x)
-            inputs.append(self._own_copy(node, place) if is_in_place else x)
+            others = (*inputs, *given[place + 1 :], *captured)
+            is_shared = any(each.stored is x.stored for each in others)
+            inputs.append(self._own_copy(node, place, is_shared=is_shared) if is_in_place else x)
             outputs.append(self._new(y, base=inputs[-1].stored if is_in_place else None))
         arrays: dict[str, Any] = {"inputs": tuple(inputs), "outputs": tuple(outputs)}
         loop = Loop(bodies=(test, body), trips=node.params["trips"], site=node.origin, **arrays)
@@ -385,6 +392,14 @@ def _extent(node: GraphNode, y: Value, inputs: Sequence[Array]) -> dict[str, Any
     return {}
 
 
+def _contents(x: Array) -> Hashable:
+    """Returns a key that is equal for two views of the prelude's which hold the same elements."""
+    if x.scalar is not None:
+        return x.scalar, x.dtype
+    is_whole = math.prod(x.extent) == x.stored.size and x.dtype == x.stored.dtype
+    return (x.stored, x.shape, x.extent) if is_whole else x
+
+
 def _places(
     given: tuple[int, ...] | None, tensors: Sequence[object], arrays: Sequence[Array]
 ) -> tuple[int, ...]:
@@ -406,15 +421,3 @@ def _on_one_set_of_tiles(inputs: Sequence[Array]) -> list[Array]:
     varying = [x for x in inputs if x.extent[:1] not in ((), (1,)) or x.stored.tiles]
     places = {x.stored.tiles for x in varying}
     return varying if len(places) == 1 and places.pop() else []
-
-
-def _last_reads(graph: Graph) -> dict[Value, int]:
-    """Returns the place of the last node that needs each of the body's values, or a view of it."""
-    own = (*graph.arguments, *(y for node in graph.nodes for y in node.outputs))
-    last = dict.fromkeys(own, -1)
-    last.update({x: len(graph.nodes) for x in graph.results if x in last})
-    for place, node in reversed(list(enumerate(graph.nodes))):
-        is_view = node.name in _WHOLE_VIEWS
-        needed = max([place, *(last[y] for y in node.outputs if is_view)])
-        last.update({x: max(last[x], needed) for x in node.reads() if x in last})
-    return last

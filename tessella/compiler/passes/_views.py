@@ -2,12 +2,11 @@
 
 import math
 
-from tessella.chips._description import PAGE
-from tessella.compiler.passes._absorbing import FREE_CAST, WRITTEN_CAST
 from tessella.compiler.passes._heads import BY_ATTENTION
-from tessella.core._stored import Array
+from tessella.core._stored import Array, keeps_pages
 from tessella.core.graph._graph import GraphNode
 from tessella.core.graph._passes import takes_one_layer
+from tessella.core.graph._vocabulary import FREE_CAST, WRITTEN_CAST
 
 Shape = tuple[int, ...]
 
@@ -48,12 +47,6 @@ def _without_unit_axes(x: Array, after: Shape) -> Shape | None:
         return None
     sizes = (own for own, size in zip(x.extent, x.shape, strict=True) if size != 1)
     return tuple(1 if size == 1 else next(sizes) for size in after)
-
-
-def keeps_pages(before: Shape, after: Shape) -> bool:
-    """Returns whether a reshape leaves every element in its page."""
-    widths = {math.prod(before[-1:]), math.prod(after[-1:])} - {1}
-    return len(widths) <= 1 or len(after) == 1 or not any(width % PAGE for width in widths)
 
 
 def _takes_whole_matrices(x: Array, after: Shape) -> bool:

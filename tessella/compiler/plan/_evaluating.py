@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tessella.compiler.passes._formats import settled_kernel
 from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, Plan, Step
 from tessella.core._body import Body
 from tessella.core._meaning import Fused, OwnKernel, Reordered
@@ -60,7 +59,7 @@ def _outputs(step: Step, known: Mapping[Array, Any], is_exact: bool) -> Sequence
         raise UnsupportedError("a plan over several chips or calls cannot be evaluated")
     if is_exact:
         made = step.meaning.exact(*operands)
-    elif isinstance(step, Launch) and step.bound and step.bound.has_recipe and settled_kernel(step):
+    elif isinstance(step, Launch) and step.bound and step.bound.has_recipe and step.settled:
         made = step.meaning.around(functools.partial(_on_chip, step, step.bound), *operands)
     else:
         made = step.meaning.values(*operands)

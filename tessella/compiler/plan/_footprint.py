@@ -78,7 +78,9 @@ def footprint_of(plan: Plan) -> Footprint:
     sizes = _Sizes(plan)
     arguments, resident = dict.fromkeys(plan.arguments, Bytes()), Bytes()
     for x, size in sizes.of_arrays.items():
-        source = sizes.sources.get(x, x)
+        source = x
+        while source in sizes.sources:
+            source = sizes.sources[source]
         if source in arguments:
             arguments[source] = arguments[source].plus(size)
         elif x.is_weight:
@@ -187,9 +189,8 @@ class _Sizes:
             return
         for body in (each for each in control.bodies if each.arguments):
             for part, whole in zip(body.arguments, control.inputs, strict=True):
-                self._tensors.pop(whole.stored, None)
-                self._hold(part)
-                self._tensors[whole.stored] = self._tensors.pop(part, {})
+                self._tensors.pop(whole.stored, None)  # a chip holds only its own part
+                self.sources[part] = whole.stored
             for part, whole in zip(body.results, control.outputs, strict=True):
                 self._tensors[whole] = {part.format: part.whole()}
 

@@ -74,6 +74,14 @@ class Launch(Step, kw_only=True, eq=False):
         """What the chip runs for the call, such as a halo and then a convolution."""
         return () if self.op.is_empty else self.op.expanded()
 
+    @property
+    def settled(self) -> Op | None:
+        """The op that the first stage settled, if the launch is that kernel."""
+        kernel = self.bound.kernel if self.bound else None
+        if not isinstance(kernel, Op):
+            return None
+        return kernel if (kernel.kind, kernel.name) == (self.op.kind, self.op.name) else None
+
     def fitted(self) -> Self:
         """Returns the launch with an op that finds its arrays where they are."""
         if not self.can_move:
@@ -245,3 +253,8 @@ def last_reads(plan: Plan) -> dict[Array, int]:
         for x in (*step.outputs, *step.reads())
     }
     return last | {x.stored: len(plan.body) for x in plan.results}
+
+
+def takes_memory(x: Array) -> bool:
+    """Returns whether the step that makes the array has to find room for it."""
+    return x.base is None and not (x.is_weight or x.is_constant) and min(x.shape, default=0) >= 0

@@ -23,7 +23,7 @@ from tessella.compiler.plan._ir import (
 from tessella.core._meaning import Ordinary
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
-from tessella.core.graph._formulas import number
+from tessella.core.graph._formulas import number, without_leading_ones
 
 _ONLY_VIEWS = (
     *("reshape", "broadcast_in_dim", "cast", "copy", "sharding_constraint", "optimization_barrier"),
@@ -160,7 +160,7 @@ class _Printer:
         if (scalar := shown.scalar if x.scalar is None else x.scalar) is not None:
             return number(scalar)
         name = self._names.get(shown, "?")
-        is_as_declared = _without_leading_ones(x.extent) == _without_leading_ones(shown.extent)
+        is_as_declared = without_leading_ones(x.extent) == without_leading_ones(shown.extent)
         return name if is_as_declared else f"{name}{list(x.extent)}"
 
 
@@ -192,10 +192,6 @@ def _counted(names: Sequence[str]) -> str:
     repeats = min((names.count(name) for name in distinct), default=1)
     once = " + ".join(names[: len(names) // repeats])
     return once if repeats == 1 else f"{repeats} x ({once})"
-
-
-def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _without_leading_ones(shape[1:]) if shape[:1] == (1,) else shape
 
 
 def _text(value: object) -> str:

@@ -3,9 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.compiler.passes._freeing import takes_memory
 from tessella.compiler.plan._footprint import footprint_of, total
-from tessella.compiler.plan._ir import Alias, Control, Free, Host, Launch, Loop, Plan, Step
+from tessella.compiler.plan._ir import (
+    Alias,
+    Control,
+    Free,
+    Host,
+    Launch,
+    Loop,
+    Plan,
+    Step,
+    takes_memory,
+)
 from tessella.core._meaning import Stored
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
@@ -18,7 +27,7 @@ class MalformedPlanError(AssertionError):
 def verify(plan: Plan) -> None:
     """Raises unless the plan keeps these rules.
 
-    - Each array is made once, before it is read, and is not read once it is freed.
+    - Each array is made once, before it is read, and is not read once it is freed or changed.
     - A body frees all that it makes and does not return.
     - The prelude launches nothing, and reads only arguments and its own results.
     - Each op finds its arrays where they are, in their formats and layouts. Block floats are tiled.
@@ -31,10 +40,22 @@ def verify(plan: Plan) -> None:
 
 def _of_body(plan: Plan, around: set[Array]) -> Iterator[str]:
     exists, freed, own = around | set(plan.arguments), set[Array](), set[Array]()
+    changed: set[Array] = set()
     if any(isinstance(step, Launch | Control) for step in plan.prelude):
         yield "the prelude launches a kernel"
-    for step in plan.steps:
+    for place, step in enumerate(plan.steps):
         yield from _of_reads(_name(step), step.inputs, exists, freed)
+        if not isinstance(step, Free) and not changed.isdisjoint(step.inputs):
+            yield f"{_name(step)} reads an array that has since been changed in place"
+        targets = (
+            [y.base for y in step.outputs if y.base] if isinstance(step, Launch | Loop) else []
+        )
+        if targets:
+            changed.update(x for x in exists if x.stored in targets)
+        if isinstance(step, Loop) and (
+            len(set(targets)) < len(targets) or _reads_any(step, changed)
+        ):
+            yield "a loop changes an array in place that it also reads as it was"
         if isinstance(step, Free):
             if not own.issuperset(step.inputs):
                 yield "an array is freed that the body has not made"
@@ -47,11 +68,17 @@ def _of_body(plan: Plan, around: set[Array]) -> Iterator[str]:
             if y in exists or (y.base and y.base not in exists):
                 yield f"{_name(step)} makes an array twice, or a view of one that does not exist"
         exists.update(step.outputs)
-        if step not in plan.prelude:
+        if place >= len(plan.prelude):
             own.update(filter(takes_memory, step.outputs))
     yield from _of_reads("the return", plan.results, exists, freed)
+    if not changed.isdisjoint(plan.results):
+        yield "an array is returned that has since been changed in place"
     if own - freed - {y.stored for y in plan.results}:
         yield "an array is never freed"
+
+
+def _reads_any(loop: Loop, arrays: set[Array]) -> bool:
+    return any(x in arrays for body in loop.bodies for step in body.body for x in step.reads())
 
 
 def _of_reads(

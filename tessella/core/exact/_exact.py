@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, mlir
 
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core import _meshes
 from tessella.core._body import Body
 from tessella.core._checkpoints import saveable_if_dots
@@ -131,9 +132,10 @@ class Rounded(Linear):
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         values = _meshes.with_free_sharding(ctx, self.values)
-        return lower_in_place_of(
-            ctx, args, Computed(MODELLED, stored_as=self.format), lambda x: [x], values
-        )
+        # Its blocks are along the model's last axis, however the array was made.
+        order = () if self.format in BLOCK_FLOATS else None
+        tag = Computed(MODELLED, stored_as=self.format, order=order)
+        return lower_in_place_of(ctx, args, tag, lambda x: [x], values)
 
 
 class RoundedCotangent(Linear):

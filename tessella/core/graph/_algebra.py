@@ -21,6 +21,8 @@ from tessella.core.graph._vocabulary import (
 )
 
 VIEWS = (*RESHAPES, *SAME)
+IN_ORDER = tuple(name for name in VIEWS if name != "transpose")
+"""The views that leave the elements in their order."""
 _LONGEST_WAY_BACK = 24
 _LOGICAL = ("and", "or", "not")
 """On integers these work on bits, which is not followed."""
@@ -65,6 +67,29 @@ def behind(value: Value, inner: list[GraphNode], names: Collection[str] = VIEWS)
         inner.append(node)
         value = arrays(node)[0]
     return value
+
+
+def behind_in_order(
+    value: Value, inner: list[GraphNode], names: Collection[str] = VIEWS, *, free_axes: int = 0
+) -> Value:
+    """Works as `behind` does, but stops at a transpose that a chip would have to launch.
+
+    The first `free_axes` axes may change places among themselves.
+    """
+    passed: list[GraphNode] = []
+    first = behind(value, passed, names)
+    moved = [] if value.is_constant else [node for node in passed if _reorders(node, free_axes)]
+    inner += passed[: passed.index(moved[0])] if moved else passed
+    return moved[0].outputs[0] if moved else first
+
+
+def _reorders(node: GraphNode, free_axes: int) -> bool:
+    """Returns whether the node is a transpose that changes the order of the stored elements."""
+    if node.name != "transpose":
+        return False
+    stored = narrow_shape(node.inputs[0])
+    axes = [max(axis, free_axes - 1) for axis in node.params["permutation"] if stored[axis] > 1]
+    return axes != sorted(axes)
 
 
 def narrow_shape(value: Value) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tessella.core.graph._algebra import VIEWS
+from tessella.core.graph._algebra import VIEWS, narrow_shape
 from tessella.core.graph._graph import Graph, Value
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
@@ -13,7 +13,7 @@ _DEEPEST = 8
 
 
 def formula(value: Value, body: Graph, names: Mapping[Value, str] | None = None) -> str:
-    """Returns the formula. The kernel's operands are $0, $1 and so on, and views are left out."""
+    """Returns the formula. The kernel's operands are $0, $1 and so on, and a view is its shape."""
     known = {x: f"${place}" for place, x in enumerate(body.arguments)} | dict(names or {})
 
     def written(x: Value, depth: int) -> str:
@@ -22,7 +22,11 @@ def formula(value: Value, body: Graph, names: Mapping[Value, str] | None = None)
         if x.scalar is not None:
             return number(x.scalar)
         if node.name in VIEWS:
-            return written(node.inputs[0], depth)
+            source, extent = node.inputs[0], without_leading_ones(narrow_shape(x))
+            while source not in known and source.producer and source.producer.name in VIEWS:
+                source = source.producer.inputs[0]
+            is_reshaped = source in body.arguments and extent != without_leading_ones(source.shape)
+            return written(source, depth) + (str(list(extent)) if is_reshaped else "")
         if depth == _DEEPEST:
             return "..."
         operands = [written(each, depth + 1) for each in node.inputs]
@@ -47,3 +51,7 @@ def formula(value: Value, body: Graph, names: Mapping[Value, str] | None = None)
 def number(value: float) -> str:
     """Returns a number with as many digits as tell two float32 numbers apart."""
     return str(int(value)) if abs(value) < 2**53 and value == int(value) else str(np.float32(value))
+
+
+def without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return without_leading_ones(shape[1:]) if shape[:1] == (1,) else shape

@@ -114,7 +114,9 @@ def node_values(
     elif name in ("sharding_constraint", "optimization_barrier", "copy"):
         made = operands
     else:
-        raise UnsupportedError(f"a plan that has the host's {name} cannot be evaluated")
+        raise UnsupportedError(
+            f"a plan that has a {name} cannot be evaluated, since no JAX op is listed for it"
+        )
     made = list(made) if isinstance(made, list | tuple) else [made]
     if params.get("scale") is not None:
         made = [made[0] * jnp.asarray(params["scale"], made[0].dtype)]

@@ -9,12 +9,14 @@ permutations cancel, and a network that is channels-first throughout pays once a
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tessella.core._meaning import Reordered
+from tessella.core._stored import keeps_pages
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._groups import Views, permuted, reshaped
 from tessella.core.graph._passes import kernel_of, readers_of
@@ -28,6 +30,7 @@ from tessella.core.graph._permuting import (
 )
 from tessella.core.graph._rewriting import Rewriter, like
 from tessella.core.graph._strides import Strides
+from tessella.core.graph._vocabulary import WRITTEN_CAST
 
 _LAZY = ("reshape", "squeeze", "transpose")
 _POOLS = ("reduce_window", "select_and_scatter")
@@ -80,11 +83,23 @@ class _Orderer(Rewriter):
         self._bodies: dict[Value, list[GraphNode]] = {}
         """The nodes of the body that each new value belongs to. It is moved there, and once."""
         self._readers: dict[Value, list[GraphNode | None]] = {}
+        self._open: list[tuple[list[GraphNode], bool]] = []
+        """The nodes of each body that is being written, outermost first, and if it is a branch."""
+        self._branches: set[Graph] = set()
         self._carried: dict[Graph, Sequence[Order]] = {}
 
     # Where arrays lie
 
+    def graph(self, old: Graph) -> Graph:
+        new = super().graph(old)
+        ended, _ = self._open.pop()
+        if self._open:  # what was made in a body does not exist outside it
+            self._made = {key: y for key, y in self._made.items() if self._bodies[y] is not ended}
+        return new
+
     def enter(self, body: Graph) -> list[Value]:
+        self._open.append((self.nodes, body in self._branches))
+        self._branches.update(b for node in body.nodes if node.name == "cond" for b in node.regions)
         self._readers |= readers_of(body.nodes, body.results)
         orders = self._carried.get(body) or [x.order for x in body.arguments]
         return [self._stored(*each, None) for each in zip(body.arguments, orders, strict=True)]
@@ -113,8 +128,8 @@ class _Orderer(Rewriter):
     def _where(self, old: Value) -> _Lying:
         if old in self._spread:
             return _Lying(self.read(old), Strides.whole(old.size), old.producer)
-        if old not in self._lying:
-            self.define(old)
+        if old not in self._lying:  # a jaxpr's constant, or a value from around a body on trial
+            self._bodies[self.define(old)] = self._open[0][0]
         return self._lying[old]
 
     def _order_of(self, old: Value) -> Order | None:
@@ -141,18 +156,20 @@ class _Orderer(Rewriter):
         beside = beside or next(filter(None, self._readers.get(old, ())), None)
         if beside is None:
             return source
-        moved = self._viewed(beside, source, _moves(source.shape, strides))
-        return self._viewed(beside, moved, (reshaped(_shape_in(old.shape, order)),))
+        shape = _shape_in(old.shape, order)
+        return self._viewed(
+            beside, source, (*_moves(source.shape, strides, shape), reshaped(shape))
+        )
 
     def _viewed(self, beside: GraphNode, x: Value, views: Views) -> Value:
         for view in views:
-            if (x, view) not in self._made:
-                around, self.nodes = self.nodes, self._bodies[x]
-                self._made[x, view] = y = self.view(beside, x, (view,))
-                self._bodies[y], self.nodes = self.nodes, around
+            if (y := self._made.get((x, view))) is None:
+                with self._writing_beside(x):
+                    self._made[x, view] = y = self.view(beside, x, (view,))
+                    self._bodies.setdefault(y, self.nodes)
                 if view.is_permutation and y is not x and not _is_loaded(x):
                     self.moved += x.size
-            x = self._made[x, view]
+            x = y
         return x
 
     def _broadcast(self, old: Value, order: Order) -> Value:
@@ -161,12 +178,22 @@ class _Orderer(Rewriter):
             targets = [order.index(place) for place in places]
             own = tuple(sorted(range(len(places)), key=targets.__getitem__))
             x = self._in_order(node.inputs[0], own)
-            around, self.nodes = self.nodes, self._bodies[x]
             params = {"broadcast_dimensions": tuple(sorted(targets))}
-            y = self.step(node, "broadcast_in_dim", params, x, _shape_in(old.shape, order))
+            with self._writing_beside(x):
+                y = self.step(node, "broadcast_in_dim", params, x, _shape_in(old.shape, order))
+                self._bodies[y] = self.nodes
             y.is_weight, self._made[old, order] = old.is_weight, y
-            self._bodies[y], self.nodes = self.nodes, around
         return self._made[old, order]
+
+    @contextlib.contextmanager
+    def _writing_beside(self, x: Value) -> Iterator[None]:
+        """Has new nodes go before any loop that x is made outside of, but never out of a branch."""
+        around, own = self.nodes, self._bodies[x]
+        depth = next(i for i, (nodes, _) in enumerate(self._open) if nodes is own)
+        branches = (nodes for nodes, is_branch in self._open[depth + 1 :] if is_branch)
+        self.nodes = [own, *branches][-1]
+        yield
+        self.nodes = around
 
     # The nodes
 
@@ -318,7 +345,7 @@ class _Orderer(Rewriter):
                 if (seen := strides.viewed(view)) is None:
                     return y, identity(len(y.shape))
                 strides = seen
-            elif view.name not in ("cast", "written_cast", "stored"):
+            elif view.name not in ("cast", WRITTEN_CAST, "stored"):
                 break
             last = view.outputs[0]
         steps = [math.prod(y.shape[axis + 1 :]) for axis in range(len(y.shape))]
@@ -373,21 +400,32 @@ def _permuted(strides: Strides, shape: tuple[int, ...], order: Sequence[int]) ->
     return Strides.of(run for axis in order for run in axes[axis].runs) if axes else strides
 
 
-def _moves(shape: tuple[int, ...], strides: Strides) -> Views:
-    """Returns the views that put the elements of an array of that shape in the given order."""
+def _moves(shape: tuple[int, ...], strides: Strides, target: tuple[int, ...]) -> Views:
+    """Returns the views that put an array's elements in the order which the strides give.
+
+    Axes that stay together in the target's shape move as one, if that leaves the pages whole.
+    """
     if len(strides.runs) < 2:
         return ()
     ends = {end for size, step in strides.runs for end in (step, size * step)}
+    kept = {step for axis in strides.by_axis(target) or () for _, step in axis.runs}
+    own = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
+    merged, apart = _shape_cut_at(ends | kept), _shape_cut_at(ends | kept | own)
+    if (ends | kept) != own:
+        is_free = merged and keeps_pages(shape, merged)
+        shape = (merged if is_free else apart) or _shape_cut_at(ends) or shape
     steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if not ends <= {*steps, math.prod(shape)}:  # the array's own axes have to be cut
-        cuts = sorted({*ends, *steps}, reverse=True)
-        if any(outer % inner for outer, inner in itertools.pairwise(cuts)):
-            cuts = sorted(ends, reverse=True)
-        shape = tuple(outer // inner for outer, inner in itertools.pairwise(cuts))
-        steps = cuts[1:]
     within = collections.defaultdict[int, list[int]](list)
     for axis, step in enumerate(steps):
         runs = enumerate(strides.runs if shape[axis] > 1 else ())  # an axis of size 1 goes first
         within[next((i for i, (n, own) in runs if own <= step < n * own), -1)].append(axis)
     order = [axis for run in sorted(within) for axis in within[run]]
     return reshaped(shape), permuted(order)
+
+
+def _shape_cut_at(steps: set[int]) -> tuple[int, ...] | None:
+    """Returns the shape whose axes start at those strides, the largest of which is its size."""
+    pairs = list(itertools.pairwise(sorted(steps, reverse=True)))
+    if any(outer % inner for outer, inner in pairs):
+        return None
+    return tuple(outer // inner for outer, inner in pairs)

@@ -6,12 +6,14 @@ from typing import Any
 from tessella.core._tags import Tag
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._passes import kernel_of
-from tessella.core.graph._vocabulary import ELEMENTWISE, SAME
+from tessella.core.graph._vocabulary import ELEMENTWISE, FREE_CAST, SAME, WRITTEN_CAST
 
 Order = tuple[int, ...]
 """The model's axis that each stored axis is. It is empty if the two agree."""
 
-_TERMWISE = frozenset((*ELEMENTWISE, *SAME, "integer_pow", "scaled_add", "stored", "pvary"))
+_TERMWISE = frozenset(
+    (*ELEMENTWISE, *SAME, "integer_pow", "scaled_add", "stored", "pvary", FREE_CAST, WRITTEN_CAST)
+)
 _FOR_EACH_AXIS = {
     "slice": ("start_indices", "limit_indices", "strides"),
     "pad": ("padding_config",),

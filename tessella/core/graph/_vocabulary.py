@@ -53,6 +53,8 @@ RESHAPES = ("reshape", "squeeze", "transpose", "broadcast_in_dim")
 """Those that give every element of one array, under other indices."""
 SAME = ("cast", "stop_gradient", "copy", "sharding_constraint")
 """Those that give one array again, rounding aside."""
+FREE_CAST, WRITTEN_CAST = "free_cast", "written_cast"
+"""A cast that its readers do themselves, and one that its operand's maker does."""
 RETURNED = "returned"
 """A call whose nodes have been put before it. It hands on their result."""
 

@@ -7,7 +7,14 @@ from typing import NamedTuple
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._tensor import Tensor
-from tessella.core.graph._algebra import VIEWS, arrays, axis_map, behind, is_scaling, narrow_shape
+from tessella.core.graph._algebra import (
+    VIEWS,
+    arrays,
+    axis_map,
+    behind_in_order,
+    is_scaling,
+    narrow_shape,
+)
 from tessella.core.graph._casts import behind_exactly, rounds
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._vocabulary import RETURNED
@@ -125,7 +132,10 @@ def _sized(
     for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
         inner = [*back, *core.inner, *on]
         inputs = [behind_exactly(x, inner, through) for x in (q, k, v)]
-        inputs += dict.fromkeys(behind(mask, inner, through) for mask in masks)
+        # JAX permutes a group's heads in the mask as it does in the scores.
+        inputs += dict.fromkeys(
+            behind_in_order(mask, inner, through, free_axes=len(mask.shape) - 2) for mask in masks
+        )
         key_heads = max(inputs[1].size // (keys * width), 1)
         shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
         operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]

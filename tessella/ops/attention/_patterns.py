@@ -97,18 +97,21 @@ def _arranged(op: Op, body: Graph) -> tuple[Axes | None, ...]:
     if not isinstance(op, Attention) or op.is_backward or len(products := _products(body)) != 2:
         return ()
     axes: list[Axes | None] = []
-    for place, source in enumerate(body.arguments[:3]):
-        product = products[place // 2]
-        sides = [i for i, x in enumerate(product.inputs) if behind(x, [], _ON_OPERANDS) is source]
-        if len(sides) != 1:
+    # One array that is passed twice is read as the first of those arguments.
+    sources = [[behind(x, [], _ON_OPERANDS) for x in product.inputs] for product in products]
+    queries = int(sources[0][0] is not body.arguments[0])
+    values = int(sources[1][0] not in body.arguments[:3])
+    for place, side in enumerate((queries, 1 - queries, values)):
+        product, source = products[place // 2], sources[place // 2][side]
+        if source not in body.arguments[:3]:
             return ()
-        x, (contracted, batched) = product.inputs[sides[0]], _axes_of(product, sides[0])
+        x, (contracted, batched) = product.inputs[side], _axes_of(product, side)
         free = [axis for axis in range(len(x.shape)) if axis not in (*contracted, *batched)]
         tokens = _of_length(x, free, op.q.shape[1]) if place == 0 else free
         heads = [*batched, *(axis for axis in free if axis not in tokens)]
         parts = (heads, contracted, free) if place == 2 else (heads, tokens, contracted)
         axes.append(_axes(source, _leading_to(x), parts))
-    return *axes, _of_result(op, body, products[1], sides[0])
+    return *axes, _of_result(op, body, products[1], values)
 
 
 def _axes_of(product: GraphNode, side: int) -> tuple[Sequence[int], Sequence[int]]:

@@ -8,7 +8,7 @@ from tessella.core._op import Op
 from tessella.core._patterns import NodeRequest, Selection, description, fusion, selection
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
-from tessella.core.graph._algebra import VIEWS, arrays, behind, cone
+from tessella.core.graph._algebra import VIEWS, arrays, behind, cone, subject
 from tessella.core.graph._formulas import formula
 from tessella.core.graph._graph import Graph, Match, Subject, Value
 from tessella.core.graph._vocabulary import ELEMENTWISE
@@ -81,15 +81,12 @@ def _update(request: NodeRequest, place: int, shape: Sequence[int]) -> Selection
     cut = [axis for axis, (old, new) in enumerate(zip(whole, shape, strict=True)) if old != new]
     if len(whole) > 2 and cut and 0 < cut[-1] < len(whole) - 1 and shape[cut[-1]] < PAGE:
         return _update_cache(request, place, shape)
-    update = request.inputs[place]
-    return _update_pages(request, place, update.extent if update.is_broadcast else shape, "set")
+    return _update_pages(request, place, shape, "set")
 
 
 def _update_pages(request: NodeRequest, place: int, shape: Sequence[int], by: str) -> Selection:
-    update, part = (
-        request.inputs[place].tensor(tuple(shape)),
-        request.outputs[0].tensor(tuple(shape)),
-    )
+    x, part = request.inputs[place], request.outputs[0].tensor(tuple(shape))
+    update = x.tensor(None if x.is_broadcast else tuple(shape))
     fields = {"result": part, "in_place": True}
     if by == "set":
         copy = Copy.open(request.device, name="copy", operands=(update,), **fields)
@@ -153,13 +150,14 @@ def _derived(ids: Value, found: Subject) -> set[Value]:
 @description(Gather.kind)
 def _described(op: Op, body: Graph) -> Mapping[str, object]:
     """Says along which axes a lookup goes, and what it does to its indices first."""
+    subject(body.nodes, body.results, op.device, is_lowered=True)  # which works out the scalars
     node = next((each for each in body.nodes if each.name == "gather"), None)
     if node is None or op.name != "gather":
         return {}
-    fills = any(x.name == "select" and "float" in x.outputs[0].dtype for x in body.nodes)
+    fills = [x.inputs[2] for x in body.nodes if x.name == "select" and node.outputs[0] in x.inputs]
     return {
         "axes": node.params["dimension_numbers"][2],
         "slice_sizes": node.params["slice_sizes"],
         "indices": formula(node.inputs[1], body),
-        "out_of_range": "fill" if fills else "clip",
+        "out_of_range": formula(fills[0], body) if fills else "clip",
     }

@@ -11,10 +11,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tessella._frozen import Frozen
-from tessella.core.graph._algebra import cone
+from tessella.core.graph._algebra import IN_ORDER, cone
 from tessella.core.graph._casts import behind_exactly
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._spread import Other, is_whole, spread
+from tessella.core.graph._strides import Run, Strides
 from tessella.ops.norm._algebra import EXPONENTS
 
 _MOST_TERMS = 16
@@ -46,18 +47,24 @@ class FoundGroupNorm(NamedTuple):
     examples: int
     groups: int
     eps: float
+    runs: tuple[Run, ...]
+    """The elements of x that make up one group."""
 
 
 def group_norms(found: Subject) -> Iterator[FoundGroupNorm]:
     """Yields each with more or less of its scale and bias, which may be as long as one axis."""
     sums = (node for node in found.named("reduce") if len(node.params.get("axes", ())) > 1)
-    for x in dict.fromkeys(behind_exactly(node.inputs[0], []) for node in sums):
+    for x in dict.fromkeys(behind_exactly(node.inputs[0], [], IN_ORDER) for node in sums):
         known = spread(x, found, _Polynomials())
         for y, function in known.items():
             if not (y.producer and function.row and is_whole(y, function, x)):
                 continue
             are_small = all(behind_exactly(v, []).size <= max(x.shape) for v in function.others)
-            if are_small and _standardises(function.form):
+            if (
+                are_small
+                and function.strides == Strides.whole(x.size)
+                and _standardises(function.form)
+            ):
                 runs = function.row.runs
                 mixes_examples = any(size * step > x.size // x.shape[0] for size, step in runs)
                 examples = 1 if mixes_examples else x.shape[0]
@@ -66,7 +73,7 @@ def group_norms(found: Subject) -> Iterator[FoundGroupNorm]:
                 symbols = (symbol for monomial, _ in function.form for symbol, _ in monomial)
                 eps = next(each.eps for each in symbols if isinstance(each, _Deviation))
                 yield FoundGroupNorm(
-                    x, y.producer, inner, examples, max(statistics // examples, 1), eps
+                    x, y.producer, inner, examples, max(statistics // examples, 1), eps, runs
                 )
 
 

@@ -25,4 +25,6 @@ def _group_norms(found: Subject) -> Iterator[Match]:
 @description(GroupNorm.kind)
 def _described(op: Op, body: Graph) -> Mapping[str, object]:
     norms = group_norms(subject(body.nodes, body.results, op.device, is_lowered=True))
-    return next(({"groups": each.groups, "eps": each.eps} for each in norms), {})
+    return next(
+        ({"groups": each.groups, "eps": each.eps, "group": each.runs} for each in norms), {}
+    )

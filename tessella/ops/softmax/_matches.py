@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tessella.core.graph._algebra import arrays, behind, cone, is_scaling, narrow_shape
+from tessella.core.graph._algebra import (
+    arrays,
+    behind,
+    behind_in_order,
+    cone,
+    is_scaling,
+    narrow_shape,
+)
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._spread import FunctionOfRoot, is_whole, spread
 from tessella.core.graph._strides import Strides
@@ -65,7 +72,7 @@ def _from_each_root(found: Subject, exp: GraphNode) -> Iterator[FoundSoftmax]:
             summed = next(node for node in inner if node.name == "reduce").params["axes"]
             axis = _axis_of(row, known[x].strides, x.shape, max(summed, default=0))
             if axis is not None:
-                others = dict.fromkeys(behind(each, inner) for each in function.others)
+                others = dict.fromkeys(behind_in_order(each, inner) for each in function.others)
                 yield FoundSoftmax(x, axis, last, inner, list(others), known, proof)
 
 

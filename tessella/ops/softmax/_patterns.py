@@ -9,7 +9,7 @@ from tessella.core._tensor import Tensor
 from tessella.core.exact._binding import Unfused
 from tessella.core.exact._chip import Recipe
 from tessella.core.graph._algebra import subject
-from tessella.core.graph._formulas import formula
+from tessella.core.graph._formulas import formula, number
 from tessella.core.graph._graph import Graph, Match, Subject
 from tessella.core.graph._vocabulary import RETURNED
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
@@ -25,7 +25,11 @@ def _all_in(found: Subject) -> Iterator[FoundSoftmax]:
 def _softmaxes(found: Subject) -> Iterator[Match]:
     for each in _all_in(found):
         x, axis, masks, (y,) = each.x, each.axis, each.others, each.last.outputs
-        if y.shape != x.shape and each.last.name != RETURNED:  # a transpose has a price
+        # A transpose has a price, unless it is within a call that has to be taken whole.
+        is_the_call = each.last.name == RETURNED and any(
+            x.origin is v for v in each.last.origin.invars
+        )
+        if not (each.is_laid_out_as_x(y) or is_the_call):
             continue
         shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
         operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
@@ -45,7 +49,10 @@ def described_softmax(op: Op, body: Graph) -> tuple[FoundSoftmax, dict[str, obje
     core = max(_all_in(found), key=lambda each: len(each.inner), default=None)
     if core is None or op.name.endswith("_backward"):
         return None
-    masks = [formula(m.node.outputs[0], body, {m.scores: "s"}) for m in core.proof.masks]
+    masks = []
+    for mask in core.proof.masks:
+        text = formula(mask.node.outputs[0], body, {mask.scores: "s"})
+        masks.append(text if mask.gain in (None, 1) else f"({text}) * {number(mask.gain or 0)}")
     return core, {"scale": core.proof.slope, "masks": tuple(masks)}
 
 
