@@ -18,7 +18,7 @@ from plans import assert_has_the_chips_bits, assert_is_jaxs_function, by_plans, 
 from random_programs import program
 from support import normal
 
-pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised, pytest.mark.extended]
+pytestmark = [pytest.mark.unoptimised, pytest.mark.extended]
 
 BLOCKS = ts.Policy(weights=ts.bfloat8_b, activations=ts.bfloat8_b, math_fidelity="LoFi")
 HALVED = ts.Policy(weights=ts.bfloat4_b, activations=jnp.bfloat16, norm="ttnn")
@@ -38,6 +38,7 @@ def test_a_random_programs_plan_has_its_bits(seed):
     assert_has_the_chips_bits(*program(seed), **options_for(seed))
 
 
+@pytest.mark.both_jax
 @pytest.mark.parametrize("seed", seeds(8))
 def test_a_random_programs_plan_is_its_function(seed):
     assert_is_jaxs_function(*program(seed), tolerance=1e-3, values="xla", **options_for(seed))
@@ -99,6 +100,7 @@ def dense(w, x):
 DENSE = {"kernel": normal(256, 64, seed=1) / 16, "bias": normal(1, 64, seed=2)}, normal(32, 256)
 
 
+@pytest.mark.both_jax
 def test_a_dense_layers_gradient_has_its_bits():
     assert_has_the_chips_bits(dense, *DENSE, policy=BLOCKS, transform=gradient)
 
@@ -156,6 +158,7 @@ def test_a_loop_that_carries_channels_last_has_its_bits():
     assert_has_the_chips_bits(fn, *args, policy=BLOCKS, weight_argnums=0)
 
 
+@pytest.mark.both_jax
 def test_a_loop_that_data_ends_and_constants_of_16_bits():
     table = np.array([[1.5, -np.inf], [0.1, 3]], jnp.bfloat16)
     wide = normal(64, 2, dtype="bfloat16")
