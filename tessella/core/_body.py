@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +33,16 @@ class Body:
     def for_values(self) -> "Body":
         """Each call of a function with a custom derivative has a rule that equals no other."""
         return Body(self.closed, ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"))
+
+    def without_algorithms(self) -> "Body":
+        """Returns it without its products' algorithms, most of which JAX 0.10's CPU refuses."""
+
+        def plain(eqn: Any) -> Any:
+            is_named = isinstance(eqn.params.get("precision"), DotAlgorithm | DotAlgorithmPreset)
+            return eqn.replace(params=eqn.params | {"precision": None}) if is_named else eqn
+
+        jaxpr = self.closed.jaxpr.replace(eqns=[plain(eqn) for eqn in self.closed.eqns])
+        return Body(ClosedJaxpr(jaxpr, self.closed.consts), self.ignored)
 
     def of_some(self, operands: Sequence[Any], chosen: Sequence[bool]) -> tuple[Any, Any]:
         """As a function of the chosen operands alone, and those."""

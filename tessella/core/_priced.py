@@ -17,7 +17,7 @@ from jax.interpreters import ad, mlir
 from tessella.core import _meshes
 from tessella.core._body import Body
 from tessella.core._checkpoints import saveable_if_dots
-from tessella.core._emit import lower_in_place_of, lower_tagged
+from tessella.core._emit import is_outline, lower_in_place_of, lower_tagged
 from tessella.core._op import Op
 from tessella.core._primitive import Batched, Pair, Rules, is_zero, zero_like
 from tessella.core._scope import Settings, scoped
@@ -52,7 +52,8 @@ class Priced(Rules):
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         unpriced = _meshes.why_any_unpriced(ctx) if isinstance(self.price, Op) else None
-        return lower_tagged(ctx, args, unpriced or self.price, self.values, {STANDS_FOR: "ops"})
+        body = self.body.without_algorithms() if is_outline(ctx) else self.values
+        return lower_tagged(ctx, args, unpriced or self.price, body, {STANDS_FOR: "ops"})
 
     def lower_bound(
         self,
@@ -65,7 +66,8 @@ class Priced(Rules):
         if unpriced := _meshes.why_any_unpriced(ctx):
             return lower_tagged(ctx, args, unpriced, values)
         more = {STANDS_FOR: "ops", COMPUTED: encode(computed)}
-        return lower_in_place_of(ctx, args, self.price, self.values, values, more)
+        replaced = self.body.without_algorithms()
+        return lower_in_place_of(ctx, args, self.price, replaced, values, more)
 
     def settled(self, op: Op, recipe: Recipe, scope: Settings) -> "Priced":
         """With that op's options, which its derivatives then have too."""

@@ -411,3 +411,11 @@ def test_a_mask_that_is_read_inside_the_softmax_is_attentions_operand():
     assert [op.name for op in inside.ops] == ["attention"]
     assert inside.ops[0].bytes_moved == before.ops[0].bytes_moved
     assert inside.cycles == before.cycles
+
+
+def test_a_product_whose_algorithm_the_cpu_lacks_has_the_chips_values_and_cycles():
+    named = lambda x: jnp.matmul(x, x, precision="TF32_TF32_F32")
+    plain, x = lambda x: x @ x, jnp.eye(64) / 3
+    on_chip = [ts.offload(fn, "n150", values="chip") for fn in (named, plain)]
+    np.testing.assert_array_equal(*(fn(x) for fn in on_chip))
+    assert len({ts.profile(fn)(x).cycles for fn in on_chip}) == 1

@@ -67,7 +67,7 @@ class Exact(Rules):
         values = _meshes.with_free_sharding(ctx, self.values)
         if self.priced:
             return self.priced.lower_bound(ctx, args, self.computed, values)
-        return lower_in_place_of(ctx, args, self.computed, self.body, values)
+        return lower_in_place_of(ctx, args, self.computed, self.body.without_algorithms(), values)
 
     def batched(self, operands: Sequence[Any], dims: Sequence[Any]) -> Batched:
         operands = [jnp.moveaxis(x, d, 0) if d else x for x, d in zip(operands, dims, strict=True)]
