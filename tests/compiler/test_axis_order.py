@@ -13,7 +13,7 @@ import tessella as ts
 
 from support import shaped
 
-pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+pytestmark = pytest.mark.unoptimised
 
 half = functools.partial(shaped, dtype="bfloat16")
 SQUARE = half(1024, 1024)

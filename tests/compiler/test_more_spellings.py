@@ -15,7 +15,7 @@ from tessella.testing import assert_same_bits
 
 from support import halved, jit_pulled_back, normal, relative_error, shaped
 
-pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+pytestmark = pytest.mark.unoptimised
 
 EPS = 2**-4
 """It is large, so that a kernel with another eps has other values, and bfloat16 holds it."""

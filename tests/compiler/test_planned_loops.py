@@ -16,7 +16,7 @@ from plans import plan_of
 from random_programs import program
 from support import mesh_of, normal, shaped
 
-pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+pytestmark = pytest.mark.unoptimised
 
 half = functools.partial(shaped, dtype="bfloat16")
 
