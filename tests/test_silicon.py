@@ -64,6 +64,7 @@ def assert_under(ceilings, predicted_rows):
         assert (np.percentile(each, [50, 90]) <= ceilings[kind]).all(), kind
 
 
+@pytest.mark.extended
 def test_every_row_keeps_its_count_and_its_kind_keeps_its_accuracy():
     predictions = [silicon.predict(row) for row in ROWS]
     pairs = list(zip(ROWS, predictions, strict=True))

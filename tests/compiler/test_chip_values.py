@@ -118,6 +118,7 @@ def test_todays_arguments_keep_todays_values():
     assert_same_bits(chips, ts.matmul(X, W, math_fidelity="LoFi", device="p150"))
 
 
+@pytest.mark.extended
 @pytest.mark.both_jax
 @each_model
 def test_a_model_is_less_accurate_at_a_lower_fidelity(name):
@@ -129,6 +130,7 @@ def test_a_model_is_less_accurate_at_a_lower_fidelity(name):
     assert 0 < abs(high - exact).mean() < abs(low - exact).mean() / 1.5
 
 
+@pytest.mark.extended
 @pytest.mark.both_jax
 @pytest.mark.parametrize("transform", ["call", "grad", "vmap", "optimize"])
 @pytest.mark.parametrize(("device", "policy"), [("n150", NARROW), ("bow", ts.Policy())])
@@ -303,6 +305,7 @@ def test_symbolic_shapes_are_refused_with_a_way_out():
         jax.export.export(jax.jit(on_chip(layer)))([SQUARE], x)
 
 
+@pytest.mark.extended
 @pytest.mark.both_jax
 def test_the_compiled_program_grows_in_step_with_depth():
     def size(depth):

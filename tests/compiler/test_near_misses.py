@@ -238,6 +238,7 @@ def sweep(first):
             yield pytest.param(family, change, around, first + place, marks=own)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("family", "change", "around", "seed"), list(sweep(0)))
 def test_it_has_jaxs_values(family, change, around, seed):
     port, fn, args = near_miss(family, change, around, seed)

@@ -73,6 +73,7 @@ CHIPS_ERROR = {"matmul": 2e-3, "softmax": 0.04, "attention": 0.04, "conv2d": 0.0
 each_function = pytest.mark.parametrize("name", CALLS)
 
 
+@pytest.mark.extended
 @each_function
 def test_it_and_its_twin_have_jaxs_values_and_gradients(name):
     options, plain, args = CALLS[name]

@@ -92,6 +92,7 @@ def test_every_launch_of_every_architecture_is_priced_under_a_part(saved, name, 
         assert not report.host_ops and all(op.scope for op in report.ops)
 
 
+@pytest.mark.extended
 def test_one_token_reads_only_its_own_experts(saved):
     def read(batch):
         ops = llm.estimate(saved({"model_type": "mixtral"}), "t3k", batch=batch).report.ops
@@ -140,6 +141,7 @@ def test_galaxy_fetches_weights_and_scatters_beside_other_kernels():
     assert report.cycles < 0.8 * sum(op.cycles for op in report.ops)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("device", "chips", "topology"),
     [("T3K", 8, "ring"), ("p300", 2, "line"), ("p150ax4", 4, "ring"), ("n300x2", 4, "line")],

@@ -139,6 +139,7 @@ def test_a_batch_is_one_launch_with_each_members_bits(kind):
         ts.testing.assert_same_bits(jax.jit(batched)(batch), members)
 
 
+@pytest.mark.extended
 @each_call
 def test_its_gradient_is_its_references_and_is_priced(kind):
     case = CASES[kind]
