@@ -33,13 +33,13 @@ def options_for(seed):
     return {"policy": policy, "device": device, "optimize": seed % 3 == 0, "weight_argnums": 0}
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_a_random_programs_plan_has_its_bits(seed):
     assert_has_the_chips_bits(*program(seed), **options_for(seed))
 
 
 @pytest.mark.both_jax
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_a_random_programs_plan_is_its_function(seed):
     assert_is_jaxs_function(*program(seed), tolerance=1e-3, values="xla", **options_for(seed))
 

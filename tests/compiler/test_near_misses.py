@@ -17,7 +17,7 @@ import tessella as ts
 
 from support import jit_pulled_back
 
-pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+pytestmark = pytest.mark.unoptimised
 
 WIDE = ts.Policy(math_fidelity="HiFi4", approximate=False)
 HALVED = ts.Policy(weights="bfloat16", activations="bfloat16", math_fidelity="HiFi4")
@@ -240,6 +240,7 @@ def sweep(first):
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("family", "change", "around", "seed"), list(sweep(0)))
+@pytest.mark.both_jax
 def test_it_has_jaxs_values(family, change, around, seed):
     port, fn, args = near_miss(family, change, around, seed)
     assert error(port(*args), fn(*args)) < tolerance(family)

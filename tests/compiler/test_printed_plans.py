@@ -19,7 +19,7 @@ from tessella.core._tensor import interleaved_l1
 from plans import plan_of
 from support import shaped
 
-pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
+pytestmark = pytest.mark.unoptimised
 
 half = functools.partial(shaped, dtype="bfloat16")
 SQUARE, HEADS, IMAGE = half(256, 256), half(1, 64, 2, 64), half(1, 32, 16, 16)
