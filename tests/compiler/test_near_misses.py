@@ -240,7 +240,6 @@ def sweep(first):
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("family", "change", "around", "seed"), list(sweep(0)))
-@pytest.mark.both_jax
 def test_it_has_jaxs_values(family, change, around, seed):
     port, fn, args = near_miss(family, change, around, seed)
     assert error(port(*args), fn(*args)) < tolerance(family)
