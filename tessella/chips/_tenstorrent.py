@@ -185,8 +185,9 @@ _BLACKHOLE_LINKS = Links(
 )
 
 
-# Memory sizes are from METAL's soc_descriptors. What firmware leaves free, and the grids that an
-# op sees, are from moritztng/tt-bio, docs/part-l1-budgets.md.
+# Memory sizes are from METAL's soc_descriptors. What is left free is what ttnn's allocator has after
+# a default `open_device`. The grids that an op sees are from moritztng/tt-bio,
+# docs/part-l1-budgets.md.
 def _wormhole(name: str, grid: tuple[int, int], links: Links) -> Device:
     return Device(
         name=name,
@@ -197,7 +198,7 @@ def _wormhole(name: str, grid: tuple[int, int], links: Links) -> Device:
         clock_hz=1.0e9,
         tile_memory=1_499_136,
         dtypes=_DTYPES,
-        _reserved_memory=1_499_136 - 1_466_080,
+        _reserved_memory=1_499_136 - 1_393_312,
         _dram_banks=12,
         _dram_bytes=12 * _GIB,
         _costs=calibrated(WORMHOLE, "Wormhole"),
@@ -215,7 +216,7 @@ def _blackhole(name: str, dram_banks: int, links: Links | None) -> Device:
         clock_hz=1.35e9,
         tile_memory=1_572_864,
         dtypes=_DTYPES,
-        _reserved_memory=1_572_864 - 1_532_416,
+        _reserved_memory=1_572_864 - 1_461_120,
         _dram_banks=dram_banks,
         _dram_bytes=dram_banks * 4 * _GIB,
         _costs=calibrated(BLACKHOLE, "Blackhole"),

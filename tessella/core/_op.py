@@ -23,7 +23,7 @@ from tessella.core._primitive import Rules
 from tessella.core._scope import Settings
 from tessella.core._tags import MODELLED, TTSIM, XLA, Tag, registered
 from tessella.core._tensor import Home, Tensor, Tiles
-from tessella.core._timing import check_fit
+from tessella.core._timing import check_fit, timing
 from tessella.core._ttnn_text import memory_options
 from tessella.sim._program import Program
 
@@ -84,6 +84,18 @@ class Op(Tag, abc.ABC):
     def config(self) -> dict[str, str]:
         """Returns what a port would pass to ttnn, as source text."""
         return memory_options(self.results[-1], self.device) if self.results else {}
+
+    def temporaries(self) -> Sequence[int]:
+        """Returns the bytes on a core of each tensor that one call makes in L1, and frees again.
+
+        ttnn allocates them in this order, and then the results.
+        """
+        made = (y for kernel in self.expanded()[:-1] for y in kernel.results)
+        return [y.bytes_on_a_core for y in made if y.home]
+
+    def buffer_bytes(self) -> int:
+        """Returns the L1 that one call needs below all tensors, for its kernels' buffers."""
+        return max(map(_buffer_bytes, self.expanded()))
 
     def reads_rows(self, operand: int) -> bool:
         """Returns whether it takes that operand row-major, and not in pages."""
@@ -152,6 +164,11 @@ class Op(Tag, abc.ABC):
     def is_matrix(self, operand: int) -> bool:
         """Returns whether the operand at that place is the one that takes a policy's `weights`."""
         return self.has_weights and operand == 1
+
+    @property
+    def writes_its_operands_format(self) -> bool:
+        """Whether ttnn's call takes no `dtype`, so that another format takes a cast of its own."""
+        return False
 
     @property
     def is_unbatched_product(self) -> bool:
@@ -248,6 +265,11 @@ class PrimitiveOp(Op, Rules):
     def tag(self, ctx: mlir.LoweringRuleContext) -> Tag:
         avals: Any = ctx.avals_in
         return _meshes.why_unpriced(ctx, self.whole_axes(avals[0].ndim)) or self.sized(*avals)
+
+
+def _buffer_bytes(kernel: Op) -> int:
+    arrays = sum(x.bytes_on_a_core for x in (*kernel.operands, *kernel.results))
+    return 0 if kernel.is_empty else max(timing(kernel).peak_tile_bytes - arrays, 0)
 
 
 def op_classes() -> list[type[Op]]:

@@ -12,6 +12,7 @@ from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._tags import XLA
 from tessella.core._tensor import Tensor, Tiles
+from tessella.core._ttnn_text import compute_config
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.sim._program import Program
@@ -222,9 +223,15 @@ class StockOp(Op, kw_only=True):
         """Says in which blocks it adds up its terms, if that affects its bits."""
         return ()
 
-    def config(self) -> dict[str, str]:
-        fused = {"activation": repr(self.activation)} if self.activation else {}
-        return super().config() | fused
+    @property
+    def compute_config(self) -> str:
+        """Its options for the compute kernel, as source text."""
+        return compute_config(
+            self.math_fidelity,
+            self.fp32_accumulate,
+            approximate=self.approximate,
+            packer_l1_acc=self.packer_l1_acc and self.has_weights,
+        )
 
     @property
     def published_kind(self) -> str:

@@ -39,6 +39,8 @@ class Array(Frozen, kw_only=True, eq=False):
     """Its shape with 1 along the axes that it is broadcast over, if there are any."""
     matrix: tuple[int, ...] | None = None
     """The shape in which the kernel that makes it cuts it into pages."""
+    matrix_rows: int = 0
+    """The rows of each of its matrices, if those are padded to whole pages apart."""
     is_weight: bool = False
     is_constant: bool = False
     """Whether it is made of numbers and positions alone, as a causal mask is."""
@@ -70,7 +72,8 @@ class Array(Frozen, kw_only=True, eq=False):
     def tensor(self, shape: tuple[int, ...] | None = None) -> Tensor:
         """Returns it as a kernel finds it that sees it in that shape, or else in its own."""
         stored = self.stored
-        seen = Tensor(self.extent if shape is None else shape, self.format, None, stored.in_banks)
+        shape = self.extent if shape is None else shape
+        seen = Tensor(shape, self.format, None, stored.in_banks, stored.matrix_rows)
         return seen.at(stored.home_seen(stored.home, seen)) if stored.home else seen
 
     def whole(self) -> Tensor:

@@ -95,6 +95,8 @@ class Tensor(Frozen):
     home: Annotated[Home | None, "home"] = None
     in_banks: Annotated[bool, "in_banks"] = False
     """Width-sharded in DRAM."""
+    matrix_rows: int = 0
+    """The rows of each of its matrices, if those are padded to whole pages apart."""
 
     def __post_init__(self) -> None:
         """Seen in another shape, a sharded array's pages are somewhere on its cores."""
@@ -111,7 +113,10 @@ class Tensor(Frozen):
 
     @property
     def bands(self) -> int:
-        return ceil_div(math.prod(self.shape[:-1]), PAGE)
+        rows = math.prod(self.shape[:-1])
+        if self.matrix_rows and not rows % self.matrix_rows:
+            return rows // self.matrix_rows * ceil_div(self.matrix_rows, PAGE)
+        return ceil_div(rows, PAGE)
 
     @property
     def columns(self) -> int:

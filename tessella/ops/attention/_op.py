@@ -14,7 +14,7 @@ from tessella.core._scope import Settings
 from tessella.core._stock import Choice, StockOp
 from tessella.core._tensor import Tensor, interleaved_l1
 from tessella.core._timing import cycles_of
-from tessella.core._ttnn_text import call, compute_options
+from tessella.core._ttnn_text import call
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import repeat
 from tessella.ops.attention import _masks, _tensix
@@ -233,7 +233,7 @@ class Attention(StockOp, kw_only=True):
             "program_config": call("SDPAProgramConfig", fields),
         }
         own |= {"sliding_window_size": str(self.window)} if self.window else {}
-        return super().config() | own | compute_options(self.math_fidelity, self.fp32_accumulate)
+        return super().config() | own | {"compute_kernel_config": self.compute_config}
 
 
 def _cycles(op: Attention) -> float:

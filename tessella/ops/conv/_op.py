@@ -9,7 +9,7 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._tensor import Home, Tensor
-from tessella.core._ttnn_text import call, compute_options
+from tessella.core._ttnn_text import call
 from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.conv import _tensix
 from tessella.ops.conv._windows import Windowed
@@ -129,7 +129,5 @@ class Conv(Windowed, kw_only=True):
             "enable_act_double_buffer": self.act_double_buffer,
             "enable_weights_double_buffer": self.weights_double_buffer,
         }
-        compute = compute_options(
-            self.math_fidelity, self.fp32_accumulate, packer_l1_acc=self.packer_l1_acc
-        )
+        compute = {"compute_config": self.compute_config}
         return super().config() | {"conv_config": call("Conv2dConfig", fields)} | compute

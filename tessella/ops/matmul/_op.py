@@ -12,7 +12,6 @@ from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Home, Tensor, Tiles, sharded_home, usual_shardings
 from tessella.core._timing import cycles_of
-from tessella.core._ttnn_text import compute_options
 from tessella.core.programs._building import Code
 from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.matmul import _ipu
@@ -184,9 +183,7 @@ class Matmul(StockOp, kw_only=True):
     def config(self) -> dict[str, str]:
         if self.device.family == "ipu":
             return super().config()
-        compute = compute_options(
-            self.math_fidelity, self.fp32_accumulate, packer_l1_acc=self.packer_l1_acc
-        )
+        compute = {"compute_kernel_config": self.compute_config}
         program = described(self, splits(self)[0], k_block(self))
         return super().config() | {"program_config": program} | compute
 

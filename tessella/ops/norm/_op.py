@@ -16,7 +16,7 @@ from tessella.core._primitive import Pair, primitive
 from tessella.core._stock import FIDELITIES
 from tessella.core._tags import TTSIM
 from tessella.core._tensor import Home, Tensor
-from tessella.core._ttnn_text import call, compute_options, grid_size
+from tessella.core._ttnn_text import call, compute_config, grid_size
 from tessella.core.exact._chip import OnChip, Recipe, narrowed, widened
 from tessella.core.exact._products import ALU, compute_of
 from tessella.core.programs._rings import BLOCK
@@ -148,7 +148,8 @@ class Norm(RowOp, kw_only=True):
     def config(self) -> dict[str, str]:
         if self.strategy != "ttnn":
             return super().config()
-        own = compute_options(self.math_fidelity, self.fp32_accumulate)
+        compute = compute_config(self.math_fidelity, self.fp32_accumulate, approximate=False)
+        own = {"compute_kernel_config": compute}
         if (home := self.home("x")) and home.shard:
             fields = {
                 "compute_with_storage_grid_size": grid_size(home, self.device),

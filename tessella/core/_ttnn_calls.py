@@ -1,0 +1,153 @@
+"""The ttnn call that makes a launch, as each op's `_ttnn.py` describes it.
+
+One description has two readers. The compiler learns from it in which shapes and layouts ttnn needs
+the launch's arrays, and launches whatever brings them there. The port prints it.
+
+ttnn pads each matrix of a tensor to whole pages, so a tensor's shape decides where its elements
+are. Two shapes are views of the same pages if `Pages.of` gives the same for both.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from tessella._frozen import Frozen
+from tessella.chips._description import PAGE
+from tessella.core._meaning import Meaning
+from tessella.core._stored import Array
+from tessella.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from tessella.core._op import Op
+
+Shape = tuple[int, ...]
+
+ANY_SHAPE: Shape = (-1,)
+"""Stands for the shape that the array has already. All such arrays of one call have the same."""
+
+
+def any_rows(width: int) -> Shape:
+    """Stands for rows of that width, however they are grouped into matrices.
+
+    All such arrays of one call are grouped alike.
+    """
+    return -1, width
+
+
+class Pages(NamedTuple):
+    """How a tensor's elements lie in its pages."""
+
+    width: int
+    rows: int
+    """The height of each matrix, if those are padded apart, and otherwise 0."""
+
+    @classmethod
+    def of(cls, shape: Shape) -> Pages:
+        *batch, rows, width = (1, 1, *shape)
+        return cls(width, rows if rows % PAGE and math.prod(batch) > 1 else 0)
+
+
+class Operand(Frozen):
+    """One of the launch's inputs. If that is a weight or a constant, it is loaded as asked."""
+
+    place: int
+    shape: Shape = ANY_SHAPE
+    """It has the elements of the input's `extent`, or else those of its whole `shape`."""
+    is_tiled: bool = True
+    name: str = "weight"
+    """What the port calls it, if it is loaded."""
+
+
+class Loaded(Frozen, eq=False):
+    """A tensor that is worked out when the port is written, such as a filter in ttnn's order."""
+
+    name: str
+    make: Callable[..., Any]
+    """It takes the inputs at `places`, as float32 if they are floats, and gives an array."""
+    places: tuple[int, ...] = ()
+    dtype: str = "bfloat16"
+    is_tiled: bool = True
+    is_on_host: bool = False
+
+
+class Result(Frozen):
+    """The tensor that a call gives for one of the launch's outputs."""
+
+    shape: Shape = ANY_SHAPE
+    is_tiled: bool = True
+
+
+class Call(Frozen, eq=False):
+    """A call of a function, such as `ttnn.linear`.
+
+    An argument is source text, an `Operand`, a `Loaded`, a list of those, or another `Call`. That
+    one must launch a kernel, which the op prices, and its result is freed after the outermost call.
+    The text `device` is the card.
+    """
+
+    function: str
+    arguments: Sequence[Argument]
+    keywords: Mapping[str, Argument] = dataclasses.field(default_factory=dict)
+    results: tuple[Result, ...] = (Result(),)
+    definition: str = ""
+    """The source of the function, if the port has to define it. It may use `ttnn` and `np`."""
+    is_view: bool = False
+    """Whether its result is in its first argument's memory, and so is not freed."""
+
+    def parts(self) -> Iterator[Operand | Loaded | Call]:
+        """Yields its arguments that are no text, at any depth, with each call after its own."""
+        for argument in (*self.arguments, *self.keywords.values()):
+            for part in argument if isinstance(argument, list) else [argument]:
+                if isinstance(part, Call):
+                    yield from part.parts()
+                if not isinstance(part, str):
+                    yield part
+
+
+Argument = str | Operand | Loaded | Call | list[Any]
+
+_Op = TypeVar("_Op", bound="Op")
+
+
+class CallRequest(Generic[_Op], Frozen, eq=False):
+    """One launch of a plan."""
+
+    op: _Op
+    meaning: Meaning
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    operands: tuple[int, ...]
+    """The place of each of the op's operands among the inputs."""
+    keywords: Callable[[], Mapping[str, str]]
+    """Gives `op.config()` to the port. The compiler has not chosen layouts yet, and gets none."""
+
+
+class NoCallError(UnsupportedError):
+    """ttnn has no call for a launch. The message says why, and what to do about it."""
+
+
+Calls = Call | Sequence[Call]
+"""Several calls are made in order, and their results together are the launch's outputs."""
+_Describe = TypeVar("_Describe", bound=Callable[[CallRequest[Any]], Calls])
+_registered: dict[str, Callable[[CallRequest[Any]], Calls]] = {}
+
+
+def ttnn_call(kind: str) -> Callable[[_Describe], _Describe]:
+    """Registers the function that describes the calls of this kind of op."""
+
+    def register(function: _Describe) -> _Describe:
+        _registered[kind] = function
+        return function
+
+    return register
+
+
+def calls_for(request: CallRequest[Any]) -> Sequence[Call]:
+    """Returns the launch's calls, or raises `NoCallError`."""
+    if request.op.kind not in _registered or getattr(request.op, "is_backward", False):
+        raise NoCallError("write it with other ops, or call it outside the offloaded function")
+    calls = _registered[request.op.kind](request)
+    return [calls] if isinstance(calls, Call) else calls
