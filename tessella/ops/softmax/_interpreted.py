@@ -17,7 +17,7 @@ from tessella.core.programs._layout import deal
 from tessella.numerics._alu import NumpyAlu
 from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._rounding import packed
-from tessella.numerics.tensix._rows import SoftmaxSteps
+from tessella.numerics.tensix._softmax import SoftmaxSteps
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._values import LastAxis
 from tessella.sim import _program as ir

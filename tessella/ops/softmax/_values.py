@@ -18,7 +18,7 @@ from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Subject, Value
 from tessella.core.graph._jaxprs import inlined
 from tessella.core.graph._widened import value_of
-from tessella.numerics.tensix._rows import SoftmaxSteps
+from tessella.numerics.tensix._softmax import SoftmaxSteps
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 from tessella.ops.softmax._op import Softmax
 
