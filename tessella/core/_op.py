@@ -220,6 +220,11 @@ class Op(Tag, abc.ABC):
         """Returns the same kernel for other arrays."""
         raise NotImplementedError(f"{self.name} stays where its caller put it")
 
+    @property
+    def takes_interleaved(self) -> bool:
+        """Whether it may run on interleaved arrays. It may not if shards have given it its bits."""
+        return True
+
     def sharded(self, homes: Sequence[Home]) -> Iterable[Self]:
         """Yields its kernels for sharded arrays, with the first operand at one of these homes."""
         return ()

@@ -92,14 +92,16 @@ def _placements(
     l1, wholes = interleaved_l1(op.device), (*are_whole, *[False] * len(op.operands))
     given = list(zip(op.operands, wholes, strict=False))
     operands = [x.at(l1) if x.shard and is_whole else x for x, is_whole in given]
-    for home in dict.fromkeys((None, l1 if any(are_free) else None)):
+    interleaved = (None, l1 if any(are_free) else None) if op.takes_interleaved else ()
+    for home in dict.fromkeys(interleaved):
         made = zip(op.results, (*are_free, False), strict=False)
         yield (own := op.relocated(operands, [x.at(home) if is_free else x for x, is_free in made]))
         if may_bank and (banked := own.with_weights_in_banks()):
             yield banked
     if is_as_given and operands != list(op.operands):  # as it runs without a plan
         yield op
-    if wholes[0] and not (isinstance(op, StockOp) and op.in_place):
+    may_shard = wholes[0] and not (isinstance(op, StockOp) and op.in_place)
+    if may_shard or not op.takes_interleaved:
         first = op.operands[0]
         cores = op.cores if isinstance(op, StockOp) else op.device.num_tiles
         present = (x.home for x in op.operands if x.home and x.shard and x.shape == first.shape)
