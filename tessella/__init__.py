@@ -77,6 +77,7 @@ from tessella.ops.tile_map._made import (
     tile_random_normal,
     tile_random_uniform,
 )
+from tessella.porting._api import port
 from tessella.profiling._op_report import OpReport
 from tessella.profiling._profile import profile
 from tessella.profiling._report import Report
@@ -139,6 +140,7 @@ __all__ = [
     "measure",
     "offload",
     "planning",
+    "port",
     "profile",
     "reduce_scatter",
     "reference",

@@ -185,8 +185,8 @@ _BLACKHOLE_LINKS = Links(
 )
 
 
-# Memory sizes are from METAL's soc_descriptors. What is left free is what ttnn's allocator has after
-# a default `open_device`. The grids that an op sees are from moritztng/tt-bio,
+# Memory sizes are from METAL's soc_descriptors. What is left free is what ttnn's allocator has
+# after a default `open_device`. The grids that an op sees are from moritztng/tt-bio,
 # docs/part-l1-budgets.md.
 def _wormhole(name: str, grid: tuple[int, int], links: Links) -> Device:
     return Device(

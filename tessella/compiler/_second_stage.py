@@ -7,8 +7,10 @@ from tessella.compiler.passes._absorbing import arranged, grouped
 from tessella.compiler.passes._formats import with_formats
 from tessella.compiler.passes._freeing import with_frees
 from tessella.compiler.passes._fusing import fused, simplified, without_dead_nodes
-from tessella.compiler.passes._heads import with_head_launches, with_heads
+from tessella.compiler.passes._head_launches import with_head_launches
+from tessella.compiler.passes._heads import with_heads
 from tessella.compiler.passes._layouts import with_layouts
+from tessella.compiler.passes._pages import with_pages
 from tessella.compiler.passes._selecting import selected
 from tessella.compiler.plan._ir import Host, Plan
 from tessella.core._scope import Settings
@@ -24,9 +26,10 @@ def planned(symbols: Any, function: str, settings: Settings) -> Plan:
     graph = arranged(without_dead_nodes(grouped(graph, device)), device)
     graph = without_dead_nodes(with_heads(ordered(graph, is_lowered=True), device))
     plan = with_formats(selected(graph, settings), settings)
-    if settings.optimize and device.family == "tensix":
-        plan = with_layouts(plan)
-    return with_frees(with_head_launches(plan))
+    if device.family == "tensix":
+        plan = with_pages(with_head_launches(plan))
+        plan = with_layouts(plan) if settings.optimize else plan
+    return with_frees(plan)
 
 
 def lacking_kernels(plan: Plan) -> str:

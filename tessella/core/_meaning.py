@@ -147,6 +147,20 @@ class Stored(Meaning, eq=False):
         return operands[-1:]
 
 
+class Viewed(Meaning, eq=False):
+    """The same elements in another shape."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return "reshape"
+
+    def values(self, *operands: jax.Array) -> Arrays:
+        return [operands[0].reshape(self.shape).astype(self.dtype)]
+
+
 class Permuted(Meaning, eq=False):
     """Each operand, with its axes in another order."""
 

@@ -171,6 +171,17 @@ class Op(Tag, abc.ABC):
         return False
 
     @property
+    def working_format(self) -> str | None:
+        """The one format in which such a call reads its first operand and writes its results.
+
+        It is the wider of the two, so only the cast after the call can round.
+        """
+        if not (self.writes_its_operands_format and self.device.family == "tensix"):
+            return None
+        ends = [x for x in (self.operands[0], self.results[-1]) if "float" in x.dtype]
+        return max(ends, key=lambda x: x.page_bytes).dtype if ends else None
+
+    @property
     def is_unbatched_product(self) -> bool:
         """Whether it multiplies by one matrix, which is what `jax.checkpoint`'s policies ask."""
         return False

@@ -66,6 +66,11 @@ class Array(Frozen, kw_only=True, eq=False):
         return self.shape if self.narrow_shape is None else self.narrow_shape
 
     @property
+    def is_loaded(self) -> bool:
+        """Whether it is known when the model is loaded."""
+        return self.is_weight or self.is_constant
+
+    @property
     def is_broadcast(self) -> bool:
         return math.prod(self.extent) < self.size
 

@@ -128,7 +128,7 @@ class Tensor(Frozen):
 
     @property
     def page_bytes(self) -> int:
-        return size_in_bytes(PAGE * PAGE, self.dtype)
+        return size_in_bytes(PAGE * PAGE, "bfloat16" if self.dtype == "bool" else self.dtype)
 
     @property
     def shard(self) -> tuple[int, int] | None:

@@ -11,8 +11,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from tessella._frozen import Frozen
 from tessella.chips._description import PAGE
@@ -37,6 +40,30 @@ def any_rows(width: int) -> Shape:
     return -1, width
 
 
+def merged_axes(shapes: Sequence[Shape]) -> list[Shape]:
+    """Returns shapes that broadcast as these do, with the fewest axes but at least four.
+
+    The last axis stays as it is.
+    """
+    rank = max(1, *map(len, shapes))
+    *leading, last = zip(*((*[1] * (rank - len(each)), *each) for each in shapes), strict=True)
+    axes: list[tuple[int, ...]] = []
+    for sizes in (each for each in leading if max(each) > 1):
+        if axes and [size > 1 for size in axes[-1]] == [size > 1 for size in sizes]:
+            axes[-1] = tuple(map(operator.mul, axes[-1], sizes))
+        else:
+            axes.append(sizes)
+    ones = [(1,) * len(shapes)] * (3 - len(axes))
+    return list(zip(*ones, *axes, last, strict=True))
+
+
+def number_text(number: float, dtype: str) -> str:
+    """Returns a number of that dtype as source text."""
+    if "int" in dtype:
+        return str(int(number))
+    return str(np.float32(number)) if math.isfinite(number) else f'float("{float(number)}")'
+
+
 class Pages(NamedTuple):
     """How a tensor's elements lie in its pages."""
 
@@ -45,9 +72,18 @@ class Pages(NamedTuple):
     """The height of each matrix, if those are padded apart, and otherwise 0."""
 
     @classmethod
-    def of(cls, shape: Shape) -> Pages:
+    def of(cls, shape: Shape, *, is_tiled: bool = True) -> Pages:
+        """A row-major tensor has no padding, so only its width counts."""
         *batch, rows, width = (1, 1, *shape)
-        return cls(width, rows if rows % PAGE and math.prod(batch) > 1 else 0)
+        return cls(width, rows if is_tiled and rows % PAGE and math.prod(batch) > 1 else 0)
+
+    def shape(self, size: int) -> Shape:
+        """Returns the shape of four axes in which so many elements lie like this."""
+        rows = size // self.width
+        is_padded = self.rows and rows > self.rows and not rows % self.rows
+        return (
+            (rows // self.rows, 1, self.rows, self.width) if is_padded else (1, 1, rows, self.width)
+        )
 
 
 class Operand(Frozen):
@@ -59,6 +95,28 @@ class Operand(Frozen):
     is_tiled: bool = True
     name: str = "weight"
     """What the port calls it, if it is loaded."""
+    dtype: str | None = None
+    """The format that the call needs, if that is not the plan's."""
+    is_whole: bool = False
+    """Whether it has all the elements of a broadcast, even if its shape is left open."""
+    limit: int | None = None
+    """For indices, the number of rows that they choose from."""
+
+    def finds(self, x: Array) -> bool:
+        """Returns whether that input is stored as the call needs it."""
+        stored = x.stored
+        width = math.prod((stored.matrix or stored.extent)[-1:])
+        if self.is_tiled != stored.is_tiled or self.size_of(x) != math.prod(stored.extent):
+            return False
+        if self.shape[0] < 0:
+            return self.shape == ANY_SHAPE or self.shape[-1] == width
+        return Pages.of(self.shape, is_tiled=self.is_tiled) == (width, stored.matrix_rows)
+
+    def size_of(self, x: Array) -> int:
+        """Returns how many elements the call needs of that input."""
+        if self.shape[0] >= 0:
+            return math.prod(self.shape)
+        return x.size if self.is_whole else math.prod(x.extent)
 
 
 class Loaded(Frozen, eq=False):
@@ -78,6 +136,8 @@ class Result(Frozen):
 
     shape: Shape = ANY_SHAPE
     is_tiled: bool = True
+    keeps_blocks: bool = True
+    """For a call that moves elements, whether those that shared an exponent still can."""
 
 
 class Call(Frozen, eq=False):

@@ -15,7 +15,9 @@ def call(name: str, arguments: Mapping[str, object]) -> str:
 def dtype_text(dtype: str) -> str:
     """Booleans are stored as the bfloat16 numbers 0 and 1, and narrow integers as wide ones."""
     name = element_of(dtype)
-    return f"ttnn.{'bfloat16' if name == 'bool' else 'int32' if 'int' in name else name}"
+    if "int" in name:
+        return "ttnn.uint32" if name == "uint32" else "ttnn.int32"
+    return f"ttnn.{'bfloat16' if name == 'bool' else name}"
 
 
 def memory_options(result: Tensor, device: Device) -> dict[str, str]:

@@ -14,6 +14,7 @@ from tessella.compiler import _hlo
 from tessella.compiler._hlo import Operation
 from tessella.core._module_scopes import shown
 from tessella.core._op import Op
+from tessella.core.graph._graph import Site
 
 # Locations then start at the caller's line.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -66,6 +67,11 @@ def launched(schedule: Schedule, outer: _Caller = _OUTERMOST) -> list[CallSite]:
         elif isinstance(step, FlowStep) and step.runs:
             sites += launched(step.runs[0], outer.inside(step)) * step.runs[1]
     return sites
+
+
+def scope_of(site: Site) -> list[str]:
+    """Returns the names of the modules around a step of a plan."""
+    return shown(name for op in (*site.callers, site.op) for name in _scopes(op))
 
 
 def count(schedule: Schedule) -> int:

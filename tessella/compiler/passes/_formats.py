@@ -7,12 +7,12 @@ other takes them from its scope, by the rule that the first stage goes by.
 import dataclasses
 from collections.abc import Sequence
 
-from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._ir import Launch, Loop, Plan, Step
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
 from tessella.core._tags import MODELLED, XLA
+from tessella.ops.gather._op import Gather
 
 
 def with_formats(plan: Plan, settings: Settings) -> Plan:
@@ -30,20 +30,7 @@ def with_formats(plan: Plan, settings: Settings) -> Plan:
     changes: dict[Array, dict[str, object]] = {
         x: {"narrowed_to": n} for x, n in formats.names.items()
     }
-    for x in _read_by_rows(plan) if settings.device.family == "tensix" else ():
-        if formats.of(x) not in BLOCK_FLOATS:
-            changes.setdefault(x, {})["is_tiled"] = False
     return plan.with_arrays(changes).with_steps(_settled)
-
-
-def _read_by_rows(plan: Plan) -> set[Array]:
-    """Returns the arguments that kernels take only row-major, as an image of three channels is."""
-    by_rows, by_pages = set[Array](), set[Array]()
-    for launch in plan.launches():
-        rows = [place for i, place in enumerate(launch.operands) if launch.op.reads_rows(i)]
-        for place, x in enumerate(launch.inputs):
-            (by_rows if place in rows else by_pages).add(x.stored)
-    return by_rows.intersection(plan.arguments) - by_pages
 
 
 class _Formats:
@@ -79,6 +66,8 @@ class _Formats:
 
 
 def _weights_format(launch: Launch, place: int) -> str | None:
+    if launch.op.name == "concat":  # it becomes a part of the activations
+        return launch.settings.activations
     operand = launch.operands.index(place) if place in launch.operands else None
     kernel = launch.settled
     if kernel and operand is not None and operand < len(kernel.operands):
@@ -99,6 +88,8 @@ def _settled(step: Step) -> Sequence[Step]:
             name = (_weights_format(step, place) if is_open else None) or x.format
             operands[operand] = dataclasses.replace(operands[operand], dtype=name)
         op = dataclasses.replace(step, op=op.relocated(operands, op.results)).fitted().op
+    if isinstance(op, Gather) and op.name == "gather" and step.can_move:
+        op = dataclasses.replace(op, is_loaded=step.inputs[0].is_weight)
     if kernel := step.settled:
         op = op.settled_as(kernel)
     elif step.bound:

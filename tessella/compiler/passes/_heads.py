@@ -1,4 +1,4 @@
-"""Says where attention's heads are taken apart and joined, and launches that.
+"""Says where attention's heads are taken apart and joined.
 
 A projection has a token's heads side by side, and attention needs a matrix for each head. An
 operand that no projection makes, such as a cache, is taken to be stored by heads already.
@@ -7,14 +7,9 @@ operand that no projection makes, such as a cache, is taken to be stored by head
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tessella.chips._description import Device
-from tessella.compiler.plan._ir import Launch, Plan, Step
-from tessella.core._meaning import Permuted, Reordered
-from tessella.core._stored import Array
 from tessella.core._tags import Located
-from tessella.core._tensor import Tensor
 from tessella.core.graph._algebra import arrays, subject
 from tessella.core.graph._graph import Graph, GraphNode, Subject, Value
 from tessella.core.graph._passes import kernel_of
@@ -22,7 +17,6 @@ from tessella.core.graph._rewriting import Rewriter
 from tessella.core.graph._vocabulary import ELEMENTWISE, FREE_CAST, WRITTEN_CAST
 from tessella.ops.attention._op import Attention
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.heads._op import Heads
 from tessella.ops.heads._patterns import heads_in
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.norm._op import Norm
@@ -147,76 +141,3 @@ def _unsliced(x: Value) -> Value:
     while (node := x.producer) and node.name in (*_VIEWS, "slice"):
         x = node.inputs[0]
     return x
-
-
-def with_head_launches(plan: Plan) -> Plan:
-    """Returns the plan with launches of their own for taking heads apart and for joining them."""
-    return plan.with_steps(_apart)
-
-
-def _apart(step: Step) -> Sequence[Step]:
-    if not (isinstance(step, Launch) and isinstance(op := step.op, Attention)):
-        return [step]
-    before, own, after = op.with_heads()
-    if not (before or after):
-        return [step]
-    meaning = step.meaning
-    orders: list[tuple[int, ...]] = (
-        list(meaning.operands) if isinstance(meaning, Reordered) else [()] * len(step.inputs)
-    )
-    made = meaning.results[0] if isinstance(meaning, Reordered) else ()
-    wanted = step.orders or [*orders, made]
-    inputs, outputs, steps = list(step.inputs), step.outputs, list[Step]()
-    if before:
-        places = [place for place, splits in enumerate(op.splits) if splits]
-        moves = [_move(orders[i], wanted[i], len(inputs[i].shape)) for i in places]
-        given = [inputs[place] for place in places]
-        for place, move, tensor in zip(places, moves, before.results, strict=True):
-            inputs[place], orders[place] = _array(inputs[place], move, tensor), wanted[place]
-        steps.append(_launch(step, before, moves, given, [inputs[place] for place in places]))
-    if after:
-        (y,), rank = outputs, len(outputs[0].shape)
-        outputs = (_array(y, _move(made, wanted[-1], rank), after.operands[0]),)
-        joining = _launch(step, after, [_move(wanted[-1], made, rank)], outputs, [y])
-        made = wanted[-1]
-    meaning = Reordered(meaning.core, tuple(orders), (made,))
-    steps.append(
-        dataclasses.replace(step, op=own, meaning=meaning, inputs=tuple(inputs), outputs=outputs)
-    )
-    return [*steps, joining] if after else steps
-
-
-def _move(source: tuple[int, ...], target: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    """Returns the permutation that takes an array from one order to another."""
-    return tuple(map((source or tuple(range(rank))).index, target or range(rank)))
-
-
-def _array(like: Array, move: tuple[int, ...], tensor: Tensor) -> Array:
-    shape = tuple(like.shape[axis] for axis in move)
-    where: dict[str, Any] = {
-        "narrowed_to": tensor.dtype,
-        "home": tensor.home,
-        "matrix": tensor.shape,
-    }
-    return Array(shape=shape, dtype=like.dtype, **where)
-
-
-def _launch(
-    beside: Launch,
-    op: Heads,
-    moves: Sequence[tuple[int, ...]],
-    inputs: Sequence[Array],
-    outputs: Sequence[Array],
-) -> Launch:
-    places = tuple(range(len(inputs)))
-    return Launch(
-        op=op,
-        meaning=Permuted(op.name, tuple(moves)),
-        inputs=tuple(inputs),
-        outputs=tuple(outputs),
-        operands=places,
-        results=places,
-        settings=beside.settings,
-        site=beside.site,
-        can_move=True,
-    )

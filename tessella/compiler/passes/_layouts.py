@@ -1,6 +1,7 @@
 """Chooses where each array of a call lies, and each kernel's config, by simulating the choices.
 
-It is a beam search in program order. A state is the arrays that are then in L1, with their homes.
+It is a beam search in program order. A state is the arrays that are then in L1, with their homes,
+and the best path to it also has their addresses.
 A step's options depend only on where its operands are, so equal layers are simulated once. The
 state with nothing in L1 is always kept, so the result is never slower than the plan that it is
 given.
@@ -13,10 +14,12 @@ import dataclasses
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tessella._frozen import Frozen
+from tessella.compiler.passes import _allocator
+from tessella.compiler.passes._allocator import Allocation, Blocks
 from tessella.compiler.passes._heads import BY_ATTENTION
 from tessella.compiler.passes._options import NEVER, Option, moves, options_of, time_of
 from tessella.compiler.passes._resharding import has_elements, with_carried_moves, with_moves
@@ -64,6 +67,8 @@ class _Move(NamedTuple):
     """The most L1 that it takes besides the state's arrays, which may be less than nothing."""
     is_plain: bool
     """Whether it leaves all as it is without a plan. That is open even if it does not fit."""
+    calls: Callable[[], Sequence[Allocation]]
+    """Gives what it does to L1. Few moves are good enough to be asked."""
 
 
 class _Carrying(NamedTuple):
@@ -82,6 +87,7 @@ class _Path(NamedTuple):
     step: Step | None = None
     choice: Option | _Carrying | None = None
     before: _Path | None = None
+    blocks: Blocks = ()
 
 
 def with_layouts(plan: Plan) -> Plan:
@@ -121,7 +127,7 @@ class _Search:
         made, fixed = set[Array](), set[Array]()
         for step in self._plan.body:
             if isinstance(step, Launch) and step.can_move and not step.op.is_empty:
-                made.update(y for y in step.outputs if y.matrix and not y.base)
+                made.update(y for y in step.outputs if y.matrix and y.is_tiled and not y.base)
                 fixed.update(y.base for y in step.outputs if y.base)
             elif isinstance(step, Loop):
                 places = self._carried[step]
@@ -163,12 +169,17 @@ class _Search:
             operands = _State(each for each in state if each.array in read)
             kept = state.difference(each for each in operands if self._last[each.array] == place)
             held = sum(each.size for each in state)
-            for choice, made, cycles, peak, is_plain in moves_from(operands):
-                if held + peak > self._room and (state or not is_plain):
-                    continue
+            for choice, made, cycles, peak, is_plain, calls in moves_from(operands):
+                is_forced = is_plain and not state
                 after, total = kept | made, path.cycles + cycles
-                if len(after) <= _MOST_IN_L1 and (after not in best or total < best[after].cycles):
-                    best[after] = _Path(total, max(path.peak, held + peak), step, choice, path)
+                if held + peak > self._room and not is_forced:
+                    continue
+                if len(after) > _MOST_IN_L1 or (after in best and total >= best[after].cycles):
+                    continue
+                blocks = () if is_forced else _allocator.after(path.blocks, calls(), self._room)
+                if blocks is not None:
+                    most = max(path.peak, held + peak)
+                    best[after] = _Path(total, most, step, choice, path, blocks)
         cheapest = heapq.nsmallest(_BEAM, best, key=lambda state: best[state].cycles)
         return {state: best[state] for state in (*cheapest, _State())}
 
@@ -184,6 +195,9 @@ class _Search:
         op, inputs = launch.op, [x.stored for x in launch.read]
         are_whole = tuple(t.size == x.size for t, x in zip(op.operands, inputs, strict=False))
         options = self._options(launch, are_whole, {each.array: each.home for each in in_l1})
+        shards = {each.array for each in in_l1 if each.home.shard}
+        if not shards.issubset(itertools.compress(inputs, are_whole)):
+            return []  # ttnn's kernels take a sharded array only as all of an operand
         # An op counts its own arrays, but only in the kernels that read or write them.
         own = set(itertools.compress(inputs, are_whole))
         counted = [each for each in in_l1 if each.array in own]
@@ -197,9 +211,50 @@ class _Search:
                 option.cycles,
                 option.peak - (whole if option.is_one_kernel else ending),
                 option.results == op.results,
+                functools.cache(functools.partial(self._allocations, place, option, in_l1)),
             )
             for option in options
         ]
+
+    def _allocations(self, place: int, option: Option, in_l1: _State) -> list[Allocation]:
+        """Follows the launch between its reshards, as `with_moves` and `with_frees` lay them out."""
+        launch: Any = self._plan.body[place]
+        op, homes = option.op, {each.array: each.home for each in in_l1}
+        if option.cycles >= NEVER:
+            return []
+
+        def move(owner: Hashable, source: Tensor, target: Tensor, freed: Hashable) -> Allocation:
+            (reshard,) = moves([source], [target], op.device)
+            return Allocation(((owner, target.bytes_on_a_core),), reshard.buffer_bytes(), (freed,))
+
+        def ends(x: Array) -> bool:
+            return x in self.free and self._last[x] == place
+
+        moved: dict[tuple[Array, Tensor], tuple[Tensor, Array]] = {}
+        stay = {x.stored for i, x in enumerate(launch.inputs) if i not in launch.operands}
+        for x, given, tensor in zip(launch.read, launch.op.operands, op.operands, strict=False):
+            found = (
+                given.at(x.stored.home_seen(homes[x.stored], given)) if x.stored in homes else given
+            )
+            if found.home == tensor.home:
+                stay.add(x.stored)
+            else:
+                moved[x, tensor] = found, x.stored
+        last = {x: key for key, (_, x) in moved.items() if ends(x) and x not in stay}
+        calls = [
+            move(key, found, key[1], x if last.get(x) == key else None)
+            for key, (found, x) in moved.items()
+        ]
+        made = [((None, index), size) for index, size in enumerate(op.temporaries())]
+        freed: list[Hashable] = [*moved, *filter(ends, stay), *(owner for owner, _ in made)]
+        later = []
+        for y, own, asked in zip(launch.written, op.results, option.results, strict=False):
+            owner: Any = y if own.home == asked.home else (y, "before its move")
+            made += [(owner, own.bytes_on_a_core)] if y in self.free or owner is not y else []
+            if owner is not y:
+                later.append(move(y, own, asked if y in self.free else asked.at(None), owner))
+        unread = Allocation((), 0, tuple(filter(ends, launch.written)))
+        return [*calls, Allocation(tuple(made), op.buffer_bytes(), tuple(freed)), *later, unread]
 
     def _options(
         self, launch: Launch, are_whole: tuple[bool, ...], homes: dict[Array, Home]
@@ -240,7 +295,10 @@ class _Search:
             reshards = moves(sources, targets, self._plan.device)
             cycles = way.cycles + (time_of(reshards)[0] if reshards else 0)
             made = self._left_in_l1(place, loop.outputs, way.homes)
-            found.append(_Move(way, made, cycles, way.peak - ending, not any(way.homes)))
+            sizes = tuple((each.array, each.size) for each in made)
+            ended = tuple(each.array for each in in_l1 if self._last[each.array] == place)
+            calls = functools.partial(list, [Allocation((), 0, ended), Allocation(sizes, 0, ())])
+            found.append(_Move(way, made, cycles, way.peak - ending, not any(way.homes), calls))
         return found
 
     def _ways_to_carry(self, loop: Loop) -> list[_Carrying]:

@@ -76,7 +76,7 @@ def moves(sources: Sequence[Tensor], targets: Sequence[Tensor], device: Device) 
     """Returns a reshard for each of the sources that is not at its target's home."""
     pairs = zip(sources, targets, strict=False)
     return [
-        Reshard(a.home, b.home, device, a.dtype, shape=a.shape)
+        Reshard(a.home, b.home, device, a.dtype, shape=a.shape, matrix_rows=a.matrix_rows)
         for a, b in pairs
         if a.home != b.home
     ]

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from tessella.compiler.passes._options import moves
 from tessella.compiler.plan._ir import Launch, Loop, Step
 from tessella.core._meaning import Stored
 from tessella.core._op import Op
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
-from tessella.ops.reshard._op import Reshard
 
 
 def has_elements(x: Array) -> bool:
@@ -60,6 +60,7 @@ def _at(x: Array, tensor: Tensor) -> Array:
     where: dict[str, Any] = {
         "home": tensor.home,
         "matrix": tensor.shape,
+        "matrix_rows": x.stored.matrix_rows,
         "narrowed_to": x.format,
     }
     return Array(shape=x.shape, dtype=x.dtype, order=x.order, narrow_shape=x.narrow_shape, **where)
@@ -67,7 +68,7 @@ def _at(x: Array, tensor: Tensor) -> Array:
 
 def _move(beside: Launch, x: Array, y: Array, shape: tuple[int, ...], **fields: Any) -> Launch:
     source, target = x.tensor(shape), y.tensor(shape)
-    op = Reshard(source.home, target.home, beside.op.device, target.dtype, shape=shape)
+    (op,) = moves([source], [target], beside.op.device)
     arrays: dict[str, Any] = {"inputs": (x,), "outputs": (y,), "operands": (0,), "results": (0,)}
     fields = {"settings": beside.settings, "site": beside.site} | fields
     return Launch(op=op, meaning=Stored(), **arrays, **fields)

@@ -41,7 +41,7 @@ def _results(
     known = {**around, **dict(zip(plan.arguments, arguments, strict=True))}
     for step in plan.steps:
         if not isinstance(step, Free):
-            made = _outputs(step, known, is_exact)
+            made = outputs_of(step, known, is_exact)
             for y, value in zip(step.outputs, made, strict=True):
                 if value.shape != y.shape:
                     raise ValueError(f"a step gave shape {value.shape}, and the plan has {y.shape}")
@@ -49,7 +49,8 @@ def _results(
     return [jnp.asarray(known[y], y.dtype) for y in plan.results]
 
 
-def _outputs(step: Step, known: Mapping[Array, Any], is_exact: bool) -> Sequence[Any]:
+def outputs_of(step: Step, known: Mapping[Array, Any], is_exact: bool) -> Sequence[Any]:
+    """Returns the values of one step's outputs, from those of the arrays that it reads."""
     operands = [known[x] for x in step.inputs]
     if isinstance(step, Loop | Branch):
         bodies = [functools.partial(_results, body, known, is_exact) for body in step.bodies]

@@ -14,6 +14,9 @@ from tessella.core._scope import Settings
 from tessella.core._stored import Array
 from tessella.core._tags import Computed, Tag
 from tessella.core._tensor import Tensor
+from tessella.core._timing import timing
+from tessella.core._ttnn_calls import Call as TtnnCall
+from tessella.core._ttnn_calls import CallRequest, calls_for
 from tessella.core.exact._chip import Recipe
 from tessella.core.graph._graph import Site
 
@@ -82,13 +85,41 @@ class Launch(Step, kw_only=True, eq=False):
             return None
         return kernel if (kernel.kind, kernel.name) == (self.op.kind, self.op.name) else None
 
+    def calls(self, *, has_keywords: bool = True) -> Sequence[TtnnCall]:
+        """Returns the ttnn calls that make it, or raises `NoCallError`."""
+        op = self.op
+        keywords = (
+            (lambda: timing(op).op.config() if self.kernels == [op] else op.config())
+            if has_keywords
+            else dict
+        )
+        return calls_for(
+            CallRequest(op, self.meaning, self.inputs, self.outputs, self.operands, keywords)
+        )
+
+    def beside(
+        self, op: Op, meaning: Meaning, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> Launch:
+        """Returns a launch that a pass adds for this one's sake, with its scope and source line."""
+        return Launch(
+            op=op,
+            meaning=meaning,
+            inputs=tuple(inputs),
+            outputs=tuple(outputs),
+            operands=tuple(range(len(inputs))),
+            results=tuple(range(len(outputs))),
+            settings=self.settings,
+            site=self.site,
+            can_move=op.can_move,
+        )
+
     def fitted(self) -> Self:
         """Returns the launch with an op that finds its arrays where they are."""
         if not self.can_move:
             return self
         operands = _found(self.op.operands, self.read)
         for place, (own, array) in enumerate(zip(self.op.operands, self.read, strict=False)):
-            if array.is_weight:  # weights that two kernels want in two formats are loaded in both
+            if array.is_loaded:  # weights that two kernels want in two formats are loaded in both
                 operands[place] = dataclasses.replace(operands[place], dtype=own.dtype)
         op = self.op.relocated(operands, _found(self.op.results, self.written))
         return self if op == self.op else dataclasses.replace(self, op=op)

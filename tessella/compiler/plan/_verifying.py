@@ -1,5 +1,6 @@
 """Checks that a plan is a program that could run. The tests do that for every plan."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from tessella.chips._formats import BLOCK_FLOATS
@@ -18,6 +19,7 @@ from tessella.compiler.plan._ir import (
 from tessella.core._meaning import Stored
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
+from tessella.core._ttnn_calls import NoCallError, Operand
 
 
 class MalformedPlanError(AssertionError):
@@ -30,7 +32,8 @@ def verify(plan: Plan) -> None:
     - Each array is made once, before it is read, and is not read once it is freed or changed.
     - A body frees all that it makes and does not return.
     - The prelude launches nothing, and reads only arguments and its own results.
-    - Each op finds its arrays where they are, in their formats and layouts. Block floats are tiled.
+    - Each op finds its arrays where they are, in the formats, shapes and layouts that its
+      ttnn call takes. Block floats are tiled.
     - A loop carries each array at one home.
     - All that the plan has put in L1 fits there, with the kernels' buffers.
     """
@@ -99,8 +102,7 @@ def _of_step(step: Step) -> Iterator[str]:
     elif isinstance(step, Launch) and _is_planned(step):
         yield from _of_arrays(step, step.op.operands, step.read)
         yield from _of_arrays(step, step.op.results, step.written)
-        if not all(x.stored.is_tiled or step.op.reads_rows(i) for i, x in enumerate(step.read)):
-            yield f"{step.op.name} takes pages, and an array is row-major"
+        yield from _of_calls(step)
     elif isinstance(step, Loop):
         body = step.bodies[1]
         for arrays in zip(body.arguments, body.results, step.outputs, strict=True):
@@ -109,6 +111,22 @@ def _of_step(step: Step) -> Iterator[str]:
             is_planned = not any(x.stored.is_placed or x.base for x in arrays[::2])
             if is_planned and arrays[0].home and len({x.stored.home for x in arrays}) > 1:
                 yield "a loop carries an array at two homes"
+
+
+def _of_calls(launch: Launch) -> Iterator[str]:
+    """The caller answers for the arrays that it has placed."""
+    arrays = (*launch.inputs, *launch.outputs)
+    if launch.op.device.family != "tensix" or any(x.stored.is_placed for x in arrays):
+        return
+    try:
+        parts = [part for call in launch.calls(has_keywords=False) for part in call.parts()]
+    except NoCallError:
+        return
+    for operand in (each for each in parts if isinstance(each, Operand)):
+        x = launch.inputs[operand.place]
+        is_whole = math.prod(x.extent) == math.prod(x.stored.extent)
+        if is_whole and not x.is_loaded and not launch.op.is_empty and not operand.finds(x):
+            yield f"{launch.op.name} takes {operand}, and the array lies otherwise"
 
 
 def _is_planned(launch: Launch) -> bool:
@@ -121,7 +139,7 @@ def _of_arrays(launch: Launch, tensors: Sequence[Tensor], arrays: Sequence[Array
         found = x.tensor(tensor.shape)
         if (tensor.home, tensor.in_banks) != (found.home, found.in_banks):
             yield f"{launch.op.name} looks for an array at {tensor.home}, and it is at {found.home}"
-        if tensor.dtype != found.dtype and not x.is_weight:
+        if tensor.dtype != found.dtype and not x.is_loaded:
             yield f"{launch.op.name} takes an array for {tensor.dtype}, and it is {found.dtype}"
 
 

@@ -37,6 +37,11 @@ def written_by(op: Op) -> Callable[[jax.Array], jax.Array]:
     return lambda y: narrowed(_stored(OnChip(op), y), y.dtype)
 
 
+def cast_to(op: Op) -> Callable[[jax.Array], jax.Array]:
+    """Returns the function that rounds as this cast does. It keeps the dtype, and a NaN."""
+    return lambda y: jnp.where(jnp.isnan(y), y, narrowed(OnChip(op).cast(widened(y)), y.dtype))
+
+
 def _stored(chip: OnChip[Op], y: jax.Array) -> jax.Array:
     """A NaN stays one, as it does in JAX, since a guard may follow."""
     if not jnp.issubdtype(y.dtype, jnp.floating):

@@ -1,5 +1,6 @@
 """What a kernel's arithmetic is given, and how arrays enter and leave it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -11,6 +12,7 @@ from jax import lax
 
 from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core._conversions import converted
 from tessella.core.exact._products import ALU, compute_of
 from tessella.numerics._block_float import round_on_host
 from tessella.numerics.tensix._compute import ComputeUnits
@@ -64,6 +66,12 @@ class OnChip(Generic[_Op_co], Frozen):
         """Returns what Tensix's packer writes of its registers."""
         return self.by_blocks(lambda dst: packed(ALU, dst, self.result_format), dst)
 
+    def cast(self, x: jax.Array) -> jax.Array:
+        """Returns what a launch that only changes the format writes."""
+        if self.result_format == "bfloat16" and not self.is_ipu:
+            return widened(converted(x, "bfloat16", on_device=True))
+        return self.stored(x)
+
     def stored(self, y: jax.Array) -> jax.Array:
         """Returns what is written of a result that is rounded to nearest even."""
         is_block = self.result_format in BLOCK_FLOATS
@@ -92,9 +100,19 @@ class BoundKernel(Frozen):
     @functools.partial(jax.jit, static_argnums=0)
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         with jax.numpy_rank_promotion("allow"):
-            results = self.recipe(self.chip, *operands)
+            results = self._results(operands)
         # Or XLA copies each kernel into the next, and its compile time grows as depth squared.
         return list(ALU.settled(list(map(narrowed, results, self.dtypes))))
+
+    def _results(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        """A call that cannot write a narrower format than it reads is followed by a cast."""
+        op, name = self.op, self.op.working_format
+        is_cast = name not in (None, self.chip.result_format) and "float" in self.chip.result_format
+        if not (name and is_cast and op.can_move) or hasattr(self.recipe, "formats"):
+            return self.recipe(self.chip, *operands)
+        wide = op.relocated(op.operands, [dataclasses.replace(y, dtype=name) for y in op.results])
+        made = self.recipe(dataclasses.replace(self.chip, op=wide), *operands)
+        return list(map(self.chip.cast, made))
 
 
 def widened(x: jax.Array) -> jax.Array:

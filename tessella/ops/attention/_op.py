@@ -1,7 +1,6 @@
 """Attention as one kernel, which never stores its scores."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
@@ -12,14 +11,13 @@ from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import Choice, StockOp
-from tessella.core._tensor import Tensor, interleaved_l1
+from tessella.core._tensor import Tensor
 from tessella.core._timing import cycles_of
 from tessella.core._ttnn_text import call
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import repeat
 from tessella.ops.attention import _masks, _tensix
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.heads._op import Heads
 from tessella.sim import _program as ir
 
 CHUNKS = (Choice.Q_CHUNK_SIZE, Choice.K_CHUNK_SIZE)
@@ -158,28 +156,7 @@ class Attention(StockOp, kw_only=True):
                 for each in further
             )
             return [*sums, *self.relocated(self.operands[: -len(further)], self.results).expanded()]
-        return [each for each in self.with_heads() if each]
-
-    def with_heads(self) -> tuple[Heads | None, Self, Heads | None]:
-        """Returns the kernel that takes heads apart, the attention alone, and the one that joins.
-
-        Heads are taken apart into the kind of memory that they were in.
-        """
-        if self.device.family == "ipu" or not (any(self.splits) or self.joins):
-            return None, self, None
-
-        def interleaved(tensor: Tensor) -> Tensor:
-            return tensor.at(tensor.home and interleaved_l1(self.device))
-
-        given = list(itertools.zip_longest(self.operands, self.splits))
-        joined = [x for x, splits in given if splits]
-        result = interleaved(self.result) if self.joins else self.result
-        own = dataclasses.replace(self, splits=(), joins=False, sequences=1, result=result)
-        own = own.relocated([interleaved(x) if splits else x for x, splits in given], own.results)
-        apart = list(map(interleaved, joined))
-        before = Heads.beside(self, "create_heads", joined, apart) if joined else None
-        after = Heads.beside(self, "concat_heads", [result], [self.result]) if self.joins else None
-        return before, own, after
+        return [self]
 
     def tensix(self) -> list[ir.Program]:
         """Backward, one pass makes the queries' gradient, and one those of the keys and values."""

@@ -1,9 +1,7 @@
 """A copy reads as much as it writes, and an update is made in place."""
 
 import dataclasses
-from collections.abc import Sequence
 
-from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._streams import elementwise_program
@@ -13,7 +11,7 @@ from tessella.sim._program import Program
 
 
 class Copy(StockOp):
-    """A `reshape` to rows of another width goes through row-major layout.
+    """A `reshape` makes row-major rows of another width.
 
     A `prefetch` brings weights from their banks to L1, while other kernels run.
     """
@@ -28,15 +26,6 @@ class Copy(StockOp):
     def published_kind(self) -> str:
         is_timed = super().published_kind and self.name in ("concat", "tilize", "untilize")
         return self.name if is_timed else ""
-
-    def expanded(self) -> Sequence[Op]:
-        if self.name != "reshape" or self.device.family == "ipu":
-            return [self]
-        (x,), y = self.operands, self.result
-        return [
-            dataclasses.replace(self, name="untilize", result=x),
-            dataclasses.replace(self, name="tilize", operands=(y,)),
-        ]
 
     def tensix(self) -> list[Program]:
         if self.name in ("tilize", "untilize"):

@@ -7,6 +7,7 @@ from typing import Self
 from tessella.core._op import Op
 from tessella.core._stock import StockOp, one_shard_each
 from tessella.core._tensor import Home, Tensor, Tiles
+from tessella.core._ttnn_text import activation_text, dtype_text
 from tessella.core.programs._products import activation_of
 from tessella.core.programs._streams import elementwise_program
 from tessella.numerics.tensix._unary import TABULATED
@@ -16,6 +17,8 @@ from tessella.sim.machines._stock_prices import SIMPLE
 
 _TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
 _EXACT = ("simple", "cast", "copy", "relu", "relu6")
+_WITH_DTYPE = ("add", "sub", "mul", "compare", "cast")
+"""The functions whose ttnn call can write another format than it reads."""
 
 
 class Elementwise(StockOp):
@@ -34,6 +37,29 @@ class Elementwise(StockOp):
         has_scalar = self.name != "mul" and any(each.size == 1 for each in self.operands)
         is_compared = self.name in (*BINARY[:3], *TABULATED) and not self.activation
         return self.is_bfloat16 and is_compared and not has_scalar
+
+    @property
+    def writes_its_operands_format(self) -> bool:
+        return self.name not in _WITH_DTYPE and bool(self.operands) and not self.is_backward
+
+    @property
+    def working_format(self) -> str | None:
+        """All its operands have that format, and a selection's booleans too."""
+        floats = [x for x in (*self.operands, self.result) if "float" in x.dtype and x.size > 1]
+        is_one = self.writes_its_operands_format and self.device.family == "tensix"
+        return max(floats, key=lambda x: x.page_bytes).dtype if is_one and floats else None
+
+    def config(self) -> dict[str, str]:
+        if not (keywords := super().config()):
+            return {}
+        if self.name in _WITH_DTYPE:
+            keywords["dtype"] = dtype_text(self.result.dtype)
+        if self.activation:
+            name = "input_tensor_a_activations" if self.name == "mul" else "activations"
+            keywords[name] = f"[{activation_text(activation_of(self, self.activation))}]"
+        if self.name == "exp" and self.approximate:
+            keywords["fast_and_approximate_mode"] = "True"
+        return keywords
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         op = None if self.is_backward else self.differentiated(varied[: len(self.operands)])
@@ -61,8 +87,10 @@ class Elementwise(StockOp):
         return one_shard_each(first_axes, tiles)
 
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
-        """All its arrays are cut alike, and worked on in place."""
-        if all(each.size in (1, self.result.size) for each in self.operands):
+        """All its arrays are cut alike, and worked on in place. ttnn 0.66 refuses that for some."""
+        has_one_array = len(self.operands) == 1 and self.name != "cast"
+        takes_shards = has_one_array or self.name in BINARY[:3]
+        if takes_shards and all(each.size in (1, self.result.size) for each in self.operands):
             for home in homes:
                 operands = [x.at(home) if x.size > 1 else x for x in self.operands]
                 yield self.relocated(operands, [each.at(home) for each in self.results])

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.core._conversions import converted
 from tessella.core._stock import StockOp
 from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.exact._products import ALU
@@ -24,12 +23,7 @@ UNARY = (*TABULATED, "relu", "relu6")
 def elementwise(chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Array]:
     op, (x, *others) = chip.op, [chip.loaded(*each) for each in enumerate(operands)]
     if op.name == "cast":
-        is_typecast = chip.result_format == "bfloat16" and not chip.is_ipu
-        return [
-            converted(x, "bfloat16", on_device=True).astype(x.dtype)
-            if is_typecast
-            else chip.stored(x)
-        ]
+        return [chip.cast(x)]
     if op.name in UNARY:
         return [chip.stored(_unary(chip, op.name, x))]
     y = others[0] if others else x

@@ -28,19 +28,36 @@ class Gather(StockOp, kw_only=True):
     """The shape of what a gather reads from, and so of its gradient."""
     sequences: Annotated[int, "sequences"] = 1
     """A core takes each one's updates."""
+    is_loaded: bool = False
+    """Whether it looks up rows of weights."""
 
     @property
     def rounds(self) -> bool:
         return self.name == "scatter" and "float" in self.result.dtype
 
-    def reads_rows(self, operand: int) -> bool:
-        return self.name == "gather"
+    @property
+    def parts(self) -> int:
+        """ttnn's tables are bfloat16, so float32 weights are the sum of three."""
+        is_wide = self.operands[0].dtype == self.result.dtype == "float32"
+        return 3 if is_wide and self.is_loaded and self.device.family == "tensix" else 1
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         return dataclasses.replace(self, name="scatter") if self.name == "gather" else None
 
     def expanded(self) -> Sequence[Op]:
-        """A gradient starts as zeros."""
+        """A gradient starts as zeros. The parts of float32 rows are widened and added up."""
+        if self.parts > 1:
+            wide = self.result.at(None)
+            narrow = dataclasses.replace(wide, dtype="bfloat16")
+            part = [
+                self.relocated([narrow], [narrow]),
+                self.launching(Elementwise, name="cast", operands=(narrow,), result=wide),
+            ]
+            first, last = (
+                self.launching(Elementwise, name="add", operands=(wide, wide), result=total)
+                for total in (wide, self.result)
+            )
+            return [*part, *part, first, *part, last]
         if self.name != "scatter" or not self.table:
             return [self]
         whole = dataclasses.replace(self.result, shape=self.table)

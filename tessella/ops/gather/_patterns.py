@@ -113,7 +113,8 @@ def _lookups(found: Subject) -> Iterator[Match]:
     """Yields each lookup, with what JAX does about indices that are negative or out of range."""
     for node in (each for each in found.named("gather") if "op" not in each.params):
         (table, indices), (result,) = node.inputs, node.outputs
-        ids = _source(indices)
+        axes = node.params["dimension_numbers"][2]
+        ids = _source(indices, table.shape[axes[0]] if axes else 0)
         derived, after = _derived(ids, found), found.only_reader(result)
         last = after if after and after.name == "select" and after.inputs[0] in derived else node
         rows = _rows(result, indices)
@@ -123,13 +124,30 @@ def _lookups(found: Subject) -> Iterator[Match]:
         yield Match(node, [table], [], price)
 
 
-def _source(indices: Value) -> Value:
-    """Returns the one array of integers that the indices are worked out from."""
-    source = behind(indices, [], _ON_INDICES)
+def _source(indices: Value, rows: int) -> Value:
+    """Returns the indices as they were before JAX added the number of rows to negative ones."""
+    source = _unviewed(indices)
     if (node := source.producer) and node.name == "select":
-        sources = {behind(each, [], _ON_INDICES) for each in arrays(node)}
-        return sources.pop() if len(sources) == 1 else source
+        test, wrapped, ids = (_unviewed(each) for each in node.inputs)
+        steps = [(x.producer, name) for x, name in ((test, "compare"), (wrapped, "add"))]
+        if all(n and n.name == name and _unviewed(n.inputs[0]) is ids for n, name in steps):
+            is_negative = test.producer and test.producer.params["direction"] == "LT"
+            if is_negative and test.producer and test.producer.inputs[1].scalar == 0:
+                return (
+                    ids
+                    if wrapped.producer and wrapped.producer.inputs[1].scalar == rows
+                    else source
+                )
     return source
+
+
+def _unviewed(x: Value) -> Value:
+    """Returns the array that has the same integers in the same order."""
+    while (node := x.producer) and node.name in VIEWS and node.name != "transpose":
+        if node.inputs[0].size != x.size or "float" in node.inputs[0].dtype:
+            break
+        x = node.inputs[0]
+    return x
 
 
 def _derived(ids: Value, found: Subject) -> set[Value]:

@@ -1,43 +1,31 @@
 """Between a row for each token, with its heads side by side, and a matrix for each head."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Self
+import itertools
+from typing import Annotated
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor, interleaved_l1
+from tessella.core._tensor import interleaved_l1
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import ring
 from tessella.sim import _program as ir
 
-if TYPE_CHECKING:
-    from tessella.ops.attention._op import Attention
-
 _FACE_WIDTH = PAGE // 2
 
 
 class Heads(StockOp, kw_only=True):
-    """Its name is `create_heads` or `concat_heads`. All its arrays are [heads, tokens, width]."""
+    """Its name is `create_heads` or `concat_heads`. Its results are [heads, tokens, width].
+
+    So are its operands, unless one has the heads of all its results side by side.
+    """
 
     kind, keeps_format = "heads", True
     sequences: Annotated[int, "sequences"] = 1
     """Among which the heads are divided. Each core takes a page row of tokens from one."""
-
-    @classmethod
-    def beside(
-        cls,
-        attention: "Attention",
-        name: str,
-        operands: Sequence[Tensor],
-        results: Sequence[Tensor],
-    ) -> Self:
-        """Returns one launch for all of those arrays, with the options of their attention."""
-        fields = {"operands": (), "result": results[0], "sequences": attention.sequences}
-        return attention.launching(cls, name=name, **fields).relocated(operands, results)
 
     def tensix(self) -> list[ir.Program]:
         return [_by_rows(self) if self.result.shape[1] == 1 else _by_pages(self)]
@@ -49,8 +37,8 @@ class Heads(StockOp, kw_only=True):
 def _by_pages(op: Heads) -> ir.Program:
     """The reader and the writer wait for each page."""
     pipe, reader, writer = ring("pipe", op.dtype, 4), Code(), Code()
-    for x, y in zip(op.operands, op.results, strict=True):
-        pages = ceil_div(x.shape[0], op.sequences) * x.columns
+    for x, y in zip(itertools.cycle(op.operands), op.results):
+        pages = ceil_div(y.shape[0], op.sequences) * y.columns
         reader += [ir.Repeat("page", pages, pieces.read(pipe, x, 1))]
         writer += [ir.Repeat("page", pages, pieces.written(pipe, y, 1))]
     bands = op.sequences * ceil_div(op.result.shape[1], PAGE)
@@ -59,9 +47,9 @@ def _by_pages(op: Heads) -> ir.Program:
 
 def _by_rows(op: Heads) -> ir.Program:
     """For one token of each sequence. Two threads fetch a core's rows, each from one face."""
-    x, heads = op.operands[0], sum(each.shape[0] for each in op.operands)
+    x, heads = op.operands[0], sum(each.shape[0] for each in op.results)
     cores = min(op.sequences if op.name == "create_heads" else heads // op.sequences, op.cores)
-    count = ceil_div(heads, cores) * x.columns
+    count = ceil_div(heads, cores) * op.result.columns
     read = pieces.burst("rows", x, count, _FACE_WIDTH * pieces.element_bytes(x))
     is_interleaved = x.home in (None, interleaved_l1(op.device))
     code: Code = [

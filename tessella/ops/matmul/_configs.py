@@ -10,11 +10,11 @@ from tessella.arrays._cores import CoreCoord, CoreGrid
 from tessella.chips._description import Device
 from tessella.core._arguments import checked_flag
 from tessella.core._stock import Choice
-from tessella.core._ttnn_text import call
-from tessella.core.programs._products import subblock
+from tessella.core._ttnn_text import activation_text, call, is_by_column, shard_layout
+from tessella.core.programs._products import activation_of
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.ops.matmul._splits import Kernel, Split, grid_of
-from tessella.ops.matmul._tensix import out_block
+from tessella.ops.matmul._tensix import out_block, subblock_of
 
 if TYPE_CHECKING:
     from tessella.ops.matmul._op import Matmul
@@ -157,20 +157,25 @@ def _dividing(name: str, config: _Config, whole: tuple[int, int]) -> tuple[int, 
 def described(op: Matmul, split: Split, depth: int) -> str:
     """The config that asks ttnn for this split."""
     fields: dict[str, object] = {"in0_block_w": depth, "per_core_M": split.m, "per_core_N": split.n}
+    activation = op.activation and activation_text(activation_of(op, op.activation))
+    fused = {"fused_activation": activation} if activation else {}
     if split.kernel == "banks":
         fields["per_core_N"] = (op.result.shard or (1, split.n))[1]
         fields |= {"num_workers_per_dram_bank": op.dram_readers} if op.dram_readers > 1 else {}
-        return call(MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig.__name__, fields)
+        return call(MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig.__name__, fields | fused)
     (_, rows, columns), block = grid_of(op, split), out_block(op, split)
-    sub, (width, height) = split.subblock or subblock(op, *block), op.device.grid or (1, 1)
+    sub, (width, height) = subblock_of(op, split, block), op.device.grid or (1, 1)
     fields |= {"out_subblock_h": sub[0], "out_subblock_w": sub[1]}
     cls: type = MatmulMultiCoreReuseProgramConfig
     if split.kernel == "multicast":
         fields |= {"out_block_h": block[0], "out_block_w": block[1], "fuse_batch": op.pages[0] == 1}
-        cls, own = MatmulMultiCoreReuseMultiCast1DProgramConfig, {"mcast_in0": rows == 1}
-        if min(rows, columns) > 1:
-            turns = rows > height or columns > width
+        home = next((x.home for x in (op.operands[0], op.result) if x.shard), None)
+        layout = home and shard_layout(home)
+        is_wide = layout == "WIDTH" if layout else rows == 1
+        cls, own = MatmulMultiCoreReuseMultiCast1DProgramConfig, {"mcast_in0": is_wide}
+        if layout == "BLOCK" or min(rows, columns) > 1:
+            turns = is_by_column(home, op.device) if home else rows > height or columns > width
             cls, own = MatmulMultiCoreReuseMultiCastProgramConfig, {"transpose_mcast": turns}
             width, height = (rows, columns) if turns else (columns, rows)
-        fields |= own
+        fields |= own | {"fused_activation": activation}
     return call(cls.__name__, {_GRID: (width, height), **fields})

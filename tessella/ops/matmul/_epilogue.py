@@ -29,6 +29,8 @@ class Epilogue(Frozen):
     group: Group
     stride: int | None
     """The distance between two channels of the group's result. None once they are not one axis."""
+    is_batched: bool = False
+    """Whether each member of a batch has its own matrix. ttnn then has no bias or activation."""
 
     def longest(self, found: Subject) -> Group:
         """Returns the group with all that it can take over. It does not end with a view."""
@@ -47,7 +49,7 @@ class Epilogue(Frozen):
             return grown._with_view(node, y)
         if node.name == "cast":
             return grown
-        if self.group.params["activation"]:
+        if self.group.params["activation"] or (self.is_batched and found.device.family == "tensix"):
             return None
         if activation := activation_in(node):
             return grown._changed(params={**self.group.params, "activation": activation})

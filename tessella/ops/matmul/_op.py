@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
-from tessella.chips._description import PAGE
+from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Home, Tensor, Tiles, sharded_home, usual_shardings
+from tessella.core._tensor import Home, Tensor, Tiles, interleaved_l1, sharded_home, usual_shardings
 from tessella.core._timing import cycles_of
+from tessella.core._ttnn_text import dtype_text, shard_layout
 from tessella.core.programs._building import Code
 from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.matmul import _ipu
@@ -132,7 +133,7 @@ class Matmul(StockOp, kw_only=True):
         """The batch, and M, K and N in pages."""
         batch, *sizes = self._sizes
         m, k, n = (max(ceil_div(size, PAGE), 1) for size in sizes)
-        return batch, m, k, n
+        return batch, max(self.operands[0].bands, 1) if batch == 1 else m, k, n
 
     def variants(self) -> Sequence[Self]:
         if self.device.family == "ipu" or self.is_empty:
@@ -152,21 +153,31 @@ class Matmul(StockOp, kw_only=True):
         return _ipu.spread(self, *self._sizes)
 
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
-        """The result is cut as A is, or any way if A is interleaved. A block divides A's shards."""
+        """The result is cut as A is or is interleaved. If A is interleaved, it is cut any way."""
         (a, *others), result = self.operands, self.result
         if self.pages[0] > 1 or self.split or self.is_backward or others[0].in_banks:
             return
-        for home in (
-            each
-            for each in homes
-            if not min((each.shard or (0, 0))[1], self.pages[2]) % k_block(self)
-        ):
+        if any(x.shard for x in others):
+            return
+        for home in filter(self._takes_shards, homes):
             parts = home.across if len(home.cores) > home.across or result.bands > 1 else self.cores
             shard = (home.shard or (0, 0))[0], ceil_div(result.columns, parts)
-            if made := sharded_home(result, shard, self.device):
+            made = sharded_home(result, shard, self.device)
+            if made and _are_cut_alike(home, made, self.device):
                 yield self.relocated([a.at(home), *others], [result.at(made)])
+                moved = self.relocated(
+                    [a.at(home), *others], [result.at(interleaved_l1(self.device))]
+                )
+                yield dataclasses.replace(moved, split=Split(*shard))
         for made in () if a.shard else usual_shardings(result, self.device, self.cores):
             yield self.relocated(self.operands, [result.at(made)])
+
+    def _takes_shards(self, home: Home) -> bool:
+        """A's shards must hold whole blocks of K, and none may be short of its width."""
+        width, k = (home.shard or (0, 0))[1], self.pages[2]
+        return not (width % k_block(self) or k % width) and (
+            shard_layout(home) == "BLOCK" or home.cores == tuple(range(len(home.cores)))
+        )
 
     def with_weights_in_banks(self) -> Self | None:
         """One page row of A takes the kernel that runs beside DRAM's banks."""
@@ -183,9 +194,18 @@ class Matmul(StockOp, kw_only=True):
     def config(self) -> dict[str, str]:
         if self.device.family == "ipu":
             return super().config()
-        compute = {"compute_kernel_config": self.compute_config}
-        program = described(self, splits(self)[0], k_block(self))
-        return super().config() | {"program_config": program} | compute
+        return super().config() | {
+            "dtype": dtype_text(self.result.dtype),
+            "program_config": described(self, splits(self)[0], k_block(self)),
+            "compute_kernel_config": self.compute_config,
+        }
+
+
+def _are_cut_alike(a: Home, result: Home, device: Device) -> bool:
+    """Blocks must also be on the same cores, since those of A multicast to their own row."""
+    if shard_layout(a) != shard_layout(result):
+        return False
+    return shard_layout(a) != "BLOCK" or a.cores == result.cores
 
 
 def _turned(x: Tensor) -> Tensor:

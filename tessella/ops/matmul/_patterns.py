@@ -102,7 +102,7 @@ def _product(node: GraphNode, *, is_swapped: bool) -> Epilogue:
         shape=shape,
         after=(reshaped((batch, m, n)), permuted((0, 2, 1)), *after) if is_swapped else after,
     )
-    return Epilogue(group, m if is_swapped else 1)
+    return Epilogue(group, m if is_swapped else 1, is_batched=shape[0] > 1)
 
 
 def _unit_batch(x: Value, axes: _Axes) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ _LINE_K_BLOCK, _GRID_K_BLOCK, _SHARDED_K_BLOCK = 2, 4, 8
 _NARROW, _LARGEST_BLOCK = 8, 16
 _SMALL_K, _SMALL_N = 8, 4
 """In pages. Beyond both, ttnn's block depends on M and on the chip."""
-_USUAL_K_BLOCKS = (4, 5, 6, 7, 3)
+_USUAL_K_BLOCKS = (4, 5, 6, 7, 3, 2, 11, 13, 1)
 """Assumed: a port takes ttnn's block for a grid, or else the first of these that divides K."""
 
 Kernel = Literal["multicast", "batched", "banks"]
@@ -79,7 +79,7 @@ def k_block(op: Matmul) -> int:
         row = 3 * ceil_div(n, bank_readers(op)) * b.page_bytes
         while depth > 1 and depth * row > pieces.free_bytes(op) // 2:
             depth //= 2
-    return depth
+    return _dividing(k, depth)
 
 
 def planned_k_blocks(op: Matmul) -> list[int]:
@@ -92,8 +92,8 @@ def planned_k_blocks(op: Matmul) -> list[int]:
 
 
 def _usual_k_block(k: int) -> int:
-    """ttnn's blocks divide K. Where only tiny ones would, a port pads K instead."""
-    return next((size for size in _USUAL_K_BLOCKS if not k % size), _GRID_K_BLOCK)
+    """ttnn's blocks must divide K."""
+    return next(size for size in _USUAL_K_BLOCKS if not k % size)
 
 
 def bank_readers(op: Matmul) -> int:
@@ -118,8 +118,10 @@ def _line(op: Matmul, side: str) -> Split:
 
 
 def _rows_of_a_batch(op: Matmul) -> int:
+    """A core's rows must divide those of a matrix."""
     batch, m, _, _ = op.pages
-    return ceil_div(m, max(op.cores // batch, 1))
+    least = ceil_div(m, max(op.cores // batch, 1))
+    return next(rows for rows in range(least, m + 1) if not m % rows)
 
 
 def _ttnns(op: Matmul) -> Split:

@@ -19,7 +19,7 @@ from tessella._integers import ceil_div
 from tessella.core._tensor import Tensor
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
-from tessella.core.programs._products import epilogue, products, reloaded, shared
+from tessella.core.programs._products import epilogue, products, reloaded, shared, subblock
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
 from tessella.ops.matmul._shares import Shares
 from tessella.ops.matmul._splits import Split, bank_readers, grid_of, k_block, splits
@@ -43,28 +43,42 @@ def _holds_its_weights(op: Matmul, split: Split) -> bool:
 
 
 def _buffers(op: Matmul, split: Split, m: int, n: int) -> list[ir.Buffer]:
-    (a, b, *bias), depth, (_, _, k, width) = op.operands, k_block(op), op.pages
-    copies = 2 if k > depth else 1
-    reads_in_place = split.n >= width and _is_where_it_is_used(a, split.m, k)
+    """They are ttnn's. It reads A in place only if a core has all of K as one block."""
+    (a, b, *bias), depth, (batch, _, k, width) = op.operands, k_block(op), op.pages
+    copies = 2 if k > depth or batch > 1 or (m, n) != (split.m, split.n) else 1
+    reads_in_place = split.n >= width and _is_where_it_is_used(a, split.m, k) and k == depth
     stays = _is_where_it_is_used(op.result, split.m, split.n)
-    # The sums share the result's room, if they have its format.
-    sums = m * n if (k > depth or bias) and op.intermediate != op.result.dtype else 0
+    adds_in_l1 = op.packer_l1_acc and k > depth * (1 if bias else 2)
+    partial = op.intermediate if adds_in_l1 or op.fp32_accumulate else op.result.dtype
+    # The sums share the result's room, if they have its format and its shape.
+    are_apart = partial != op.result.dtype or (stays and (m, n) != (split.m, split.n))
     return [
         ring("a", a.dtype, 0 if reads_in_place else copies * m * depth),
         ring("b", b.dtype, 0 if _holds_its_weights(op, split) else copies * n * depth),
         ring("out", op.result.dtype, 0 if stays else m * n),
-        ir.Buffer("partial sums", op.intermediate, sums),
+        ir.Buffer("partial sums", partial, m * n if are_apart else 0),
         *(ir.Buffer("bias", each.dtype, n) for each in bias),
     ]
 
 
 def out_block(op: Matmul, split: Split) -> tuple[int, int]:
-    """A share that is too large is made in blocks, each of which takes all of K."""
+    """A share that is too large is made in blocks, each of which takes all of K.
+
+    A block of a sharded result is as wide as the shard, or one page high. The batched kernel has
+    no blocks.
+    """
     m, n = split.out_block or (split.m, split.n)
-    room = pieces.free_bytes(op)
-    while not split.out_block and m * n > 1 and pieces.bytes_of(_buffers(op, split, m, n)) > room:
-        m, n = (_part(m), n) if m >= n else (m, _part(n))
+    room, is_fixed = pieces.free_bytes(op), split.out_block or split.kernel == "batched"
+    while not is_fixed and m * n > 1 and pieces.bytes_of(_buffers(op, split, m, n)) > room:
+        m, n = (_part(m), n) if m >= n or (op.result.shard and m > 1) else (m, _part(n))
     return m, n
+
+
+def subblock_of(op: Matmul, split: Split, block: tuple[int, int]) -> tuple[int, int]:
+    """A subblock of a sharded result is as wide as the shard, or one page high."""
+    height, width = split.subblock or subblock(op, *block)
+    is_refused = op.result.shard and height > 1 and width != split.n and not split.subblock
+    return subblock(op, 1, block[1]) if is_refused else (height, width)
 
 
 def _part(pages: int) -> int:
@@ -107,7 +121,7 @@ def multicast_program(op: Matmul, split: Split) -> ir.Program:
         return [each for each in rings if each.pages]
 
     def multiply(pages: int) -> Code:
-        work = _multiplied(op, m, pages, n, split.subblock)
+        work = _multiplied(op, m, pages, n, subblock_of(op, split, (m, n)))
         return emptied(used(a_ring), m * pages, emptied(used(b_ring), n * pages, work))
 
     def write(pages: int) -> Code:

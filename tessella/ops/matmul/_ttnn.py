@@ -1,1 +1,38 @@
-"""Its ttnn call."""
+"""The ttnn call of a matmul."""
+
+from tessella.core._ttnn_calls import (
+    Call,
+    CallRequest,
+    NoCallError,
+    Operand,
+    Result,
+    any_rows,
+    ttnn_call,
+)
+from tessella.ops.matmul._op import Matmul
+from tessella.ops.matmul._splits import k_block
+
+
+@ttnn_call(Matmul.kind)
+def _call(request: CallRequest[Matmul]) -> Call:
+    op, (left, right, *bias) = request.op, request.operands
+    batch, m, k, n = op.shape
+    if op.name != "matmul" or not all("float" in x.dtype for x in op.operands):
+        raise NoCallError("ttnn multiplies only dense matrices of floats; cast the operands")
+    if op.in0_block_w and op.pages[2] % k_block(op):
+        raise NoCallError(
+            f"in0_block_w={k_block(op)} does not divide K's pages; pass one that does"
+        )
+    if op.operands[1].shape[0] == 1:
+        shapes = any_rows(k), (1, 1, k, n), any_rows(n)
+    elif bias or op.activation:
+        raise NoCallError("ttnn's batched matmul has no bias or activation; apply those after it")
+    else:
+        shapes = (1, batch, m, k), (1, batch, k, n), (1, batch, m, n)
+    rows = {"bias": Operand(place, (1, 1, 1, n), name="bias", is_whole=True) for place in bias}
+    return Call(
+        "ttnn.linear" if bias or request.inputs[right].is_weight else "ttnn.matmul",
+        [Operand(left, shapes[0], is_whole=True), Operand(right, shapes[1], is_whole=True)],
+        rows | dict(request.keywords()),
+        (Result(shapes[2]),),
+    )

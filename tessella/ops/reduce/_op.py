@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
+from tessella.chips._description import PAGE
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._stock import StockOp, one_shard_each
 from tessella.core._tensor import Tensor, Tiles
@@ -14,6 +16,7 @@ from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
 from tessella.sim import _program as ir
 
@@ -23,6 +26,8 @@ class Reduce(StockOp, kw_only=True):
     axes: Annotated[tuple[int, ...], "axes"]
     across_tiles: Annotated[bool, "across_tiles"] = False
     """Whether the tiles' results are then added up."""
+    is_filled: bool = False
+    """Whether it is the kernel alone, after the launch that fills the padding."""
     workers: int = 6
     """The fewest results on an IPU's tile at which each of its workers makes its own."""
 
@@ -35,12 +40,45 @@ class Reduce(StockOp, kw_only=True):
         rank = len(self.shape)
         return self.is_bfloat16 and self.axes in ((rank - 1,), (rank - 2,))
 
+    @property
+    def writes_its_operands_format(self) -> bool:
+        return True
+
+    @property
+    def working_format(self) -> str | None:
+        """ttnn's versions differ in what they make of a block float that has padding."""
+        name = super().working_format
+        return "bfloat16" if name in BLOCK_FLOATS and self._edge() else name
+
+    def _edge(self) -> Tensor | None:
+        """Returns the pages whose padding ttnn fills before it reduces them, if there are any."""
+        *rows, width = 1, *self.shape
+        terms = math.prod(self.shape[axis] for axis in self.axes if axis < len(self.shape) - 1)
+        x, height = self.operands[0], terms if terms > 1 else math.prod(rows)
+        pages = bool(width % PAGE) * x.bands
+        pages += bool(height % PAGE) * x.columns * (math.prod(rows) // max(height, 1))
+        return Tensor((pages * PAGE, PAGE), x.dtype, x.home) if pages else None
+
     def expanded(self) -> Sequence[Op]:
-        if len(self.operands) == 1:
+        if len(self.operands) > 1:
+            terms = self.operands[0].at(None)
+            multiply = self.launching(Elementwise, name="mul", operands=self.operands, result=terms)
+            return [multiply, *self.relocated([terms], self.results).expanded()]
+        edge = self._edge() if self.device.family == "tensix" and not self.is_filled else None
+        if edge is None:
             return [self]
-        terms = self.operands[0].at(None)
-        multiply = self.launching(Elementwise, name="mul", operands=self.operands, result=terms)
-        return [multiply, self.relocated([terms], self.results)]
+        fill = self.launching(Copy, name="fill_pad", operands=(edge,), result=edge)
+        return [fill, dataclasses.replace(self, is_filled=True)]
+
+    def temporaries(self) -> Sequence[int]:
+        """The padding is filled in place. Of two launches, the first writes beside its operand."""
+        x = self.operands[0]
+        has_two = len(self.axes) > 1 and len(self.shape) - 1 in self.axes
+        return [dataclasses.replace(x, shape=(*x.shape[:-1], 1)).bytes_on_a_core] if has_two else []
+
+    def config(self) -> dict[str, str]:
+        keywords = super().config()
+        return keywords and keywords | {"compute_kernel_config": self.compute_config}
 
     def variants(self) -> Sequence[Self]:
         is_spread = self.device.family == "ipu" and not self.tiles

@@ -1,1 +1,86 @@
-"""Its ttnn call."""
+"""The ttnn calls of a reduction. As in its recipe, the last axis is a launch of its own."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tessella.core._meaning import Ordinary
+from tessella.core._ttnn_calls import (
+    Argument,
+    Call,
+    CallRequest,
+    NoCallError,
+    Operand,
+    Result,
+    Shape,
+    any_rows,
+    number_text,
+    ttnn_call,
+)
+from tessella.ops.reduce._op import Reduce
+
+_FUNCTIONS = {"sum": "sum", "max": "max", "min": "min", "or": "max", "and": "min"}
+
+
+@ttnn_call(Reduce.kind)
+def _call(request: CallRequest[Reduce]) -> Call:
+    meaning, op, x = request.meaning.core, request.op, request.inputs[0]
+    if not isinstance(meaning, Ordinary):
+        raise NoCallError("write it as a sum, a maximum or a minimum")
+    by = _FUNCTIONS.get(meaning.params.get("by", "sum"))
+    if by is None or "int" in x.dtype:
+        raise NoCallError("ttnn has only sums, maxima and minima of floats; cast the array first")
+    is_product = len(op.operands) == 2
+    shape = (op.result.size, x.size // op.result.size) if is_product else x.shape
+    axes = [1] if is_product else sorted(meaning.params["axes"])
+    steps = list(_steps(shape, axes))
+    source: Argument = Operand(0, steps[0].operand, is_whole=True)
+    if is_product:
+        source = Call("ttnn.multiply", [source, Operand(1, steps[0].operand, is_whole=True)])
+    options = {"keepdim": "True", "compute_kernel_config": op.compute_config}
+    for step in steps[:-1]:
+        source = Call(f"ttnn.{by}", [source, str(step.axis)], options)
+    if scale := meaning.params.get("scale"):
+        options = options | {"scalar": number_text(scale, "float32")}
+    arguments, made = [source, str(steps[-1].axis)], Result(steps[-1].result)
+    return Call(f"ttnn.{by}", arguments, options | dict(request.keywords()), (made,))
+
+
+class _Step(NamedTuple):
+    operand: Shape
+    axis: int
+    result: Shape
+
+
+def _steps(shape: Shape, axes: Sequence[int]) -> Iterator[_Step]:
+    """Yields a reduction for each run of neighbouring axes, from the last one on."""
+    *rows, width = shape or (1,)
+    long = ((axis in axes, size) for axis, size in enumerate(rows) if size > 1)
+    runs = [
+        (is_reduced, math.prod(size for _, size in run))
+        for is_reduced, run in itertools.groupby(long, lambda each: each[0])
+    ]
+    reduced = [place for place, (is_reduced, _) in enumerate(runs) if is_reduced]
+    sizes, has_last = [size for _, size in runs], len(shape) - 1 in axes
+    if not reduced:
+        yield (
+            _Step(any_rows(width), 3, any_rows(1)) if has_last else _alone(math.prod(shape), width)
+        )
+        return
+    if len(reduced) == 1 and not has_last:  # what follows that run is more columns
+        (place,) = reduced
+        outer, columns = math.prod(sizes[:place]), math.prod(sizes[place + 1 :]) * width
+        yield _Step((outer, 1, sizes[place], columns), 2, (outer, 1, 1, columns))
+        return
+    ones = max(3 - len(sizes), 0)
+    now = (*[1] * ones, *sizes, width)
+    for axis in [*[len(now) - 1] * has_last, *(ones + place for place in reversed(reduced))]:
+        after = (*now[:axis], 1, *now[axis + 1 :])
+        yield _Step(now, axis, after)
+        now = after
+
+
+def _alone(size: int, width: int) -> _Step:
+    """Returns the reduction over an axis of size 1."""
+    return _Step((size // width, 1, 1, width), 2, (size // width, 1, 1, width))

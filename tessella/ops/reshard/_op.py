@@ -30,14 +30,17 @@ class Reshard(PrimitiveOp, Linear):
     becomes: str | None = None
     """Another format, for which a cast is launched in its place."""
     shape: Annotated[tuple[int, ...], "shape"] = ()
+    matrix_rows: int = 0
+    """As for a `Tensor`."""
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
-        return (Tensor(self.shape, self.dtype, self.source),)
+        return (Tensor(self.shape, self.dtype, self.source, matrix_rows=self.matrix_rows),)
 
     @property
     def results(self) -> tuple[Tensor, ...]:
-        return (Tensor(self.shape, self.becomes or self.dtype, self.target),)
+        dtype = self.becomes or self.dtype
+        return (Tensor(self.shape, dtype, self.target, matrix_rows=self.matrix_rows),)
 
     @property
     def published_kind(self) -> str:
@@ -73,8 +76,9 @@ class Reshard(PrimitiveOp, Linear):
 def _program(op: Reshard) -> ir.Program:
     """The cores with the new shards read them. Failing that, those with the old ones write."""
     device = op.device
-    source = _layout.matrix(SOURCE, op.shape, op.dtype, op.source)
-    target = _layout.matrix(TARGET, op.shape, op.dtype, op.target)
+    shape = (op.operands[0].bands * PAGE, op.shape[-1]) if op.matrix_rows else op.shape
+    source = _layout.matrix(SOURCE, shape, op.dtype, op.source)
+    target = _layout.matrix(TARGET, shape, op.dtype, op.target)
     homes = {source: op.source, target: op.target}
     in_l1 = {tensor: home for tensor, home in homes.items() if home}
     local = next((end for end in (target, source) if end in in_l1 and in_l1[end].shard), None)

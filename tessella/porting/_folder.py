@@ -1,0 +1,65 @@
+"""Writes a port's folder, whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterator
+
+from tessella._files import PathLike, parsed_json, user_path
+from tessella.errors import _ArgumentError
+
+MODEL, HARNESS, DESCRIPTION = "model.py", "harness.py", "port.json"
+WEIGHTS, EXAMPLE = "weights.npz", "example.npz"
+_FILES = (MODEL, HARNESS, WEIGHTS, EXAMPLE, DESCRIPTION)
+_LEFT_BY_PROGRAMS = ("__pycache__", ".DS_Store")
+
+
+def checked_folder(folder: PathLike) -> pathlib.Path:
+    """Raises unless the folder is new, is empty, or holds a port that nobody has changed."""
+    path = user_path(folder)
+    if not _nearest(path).is_dir():
+        raise _ArgumentError(f"{str(_nearest(path))!r} is a file; name a new folder for the port")
+    names = {each.name for each in path.iterdir()} if path.is_dir() else set()
+    if others := sorted(names - {*_LEFT_BY_PROGRAMS, *_unchanged(path)}):
+        listed = ", ".join(map(repr, others[:3])) + ", ..." * (len(others) > 3)
+        raise _ArgumentError(
+            f"{str(path)!r} holds files that Tessella did not write, or that have been changed "
+            f"since ({listed}); name a new or an empty folder"
+        )
+    return path
+
+
+def digests(folder: pathlib.Path) -> dict[str, str]:
+    """Returns what tells a later `port` that the files have not been changed."""
+    found = {}
+    for path in (folder / name for name in _FILES[:-1] if (folder / name).is_file()):
+        with path.open("rb") as file:
+            found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
+def _unchanged(folder: pathlib.Path) -> list[str]:
+    try:
+        written = dict(parsed_json((folder / DESCRIPTION).read_bytes())["files"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return []
+    return [
+        DESCRIPTION,
+        *(name for name, own in digests(folder).items() if written.get(name) == own),
+    ]
+
+
+@contextlib.contextmanager
+def drafted(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Gives a folder to write into. Its files move to the real one only if all goes well."""
+    with tempfile.TemporaryDirectory(prefix=".port-", dir=_nearest(folder)) as draft:
+        yield pathlib.Path(draft)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _FILES:
+            os.replace(os.path.join(draft, name), folder / name)
+
+
+def _nearest(path: pathlib.Path) -> pathlib.Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())

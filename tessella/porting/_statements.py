@@ -1,0 +1,50 @@
+"""The records that a port's program is made of, before it has names and functions."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from tessella.porting._capture import Path
+
+
+@dataclasses.dataclass(eq=False)
+class Variable:
+    """A ttnn tensor that is no weight."""
+
+    hint: str
+    """What it should be called. This is the user's text, and may be anything."""
+    shape: tuple[int, ...]
+    is_input: bool = False
+
+
+Piece = str | Variable | Path
+"""Source text, a tensor, or the keys of a weight. Only the first is ever printed as it is."""
+
+
+@dataclasses.dataclass(eq=False)
+class Statement:
+    """One call, whose results are assigned to variables."""
+
+    targets: tuple[Variable, ...]
+    pieces: tuple[Piece, ...]
+    scope: Path
+    kernel: str
+    holds: tuple[Variable, ...] = ()
+    """What must outlive it besides its arguments, because the plan's allocations count on that."""
+    frees: tuple[Variable, ...] = ()
+    checksums: tuple[int | None, ...] = ()
+    """Those of its results on the example, where they are known."""
+
+
+class Program(NamedTuple):
+    inputs: list[str]
+    """The hint for each of the caller's arrays."""
+    uploads: list[tuple[Variable, int, str, str]]
+    """Each tensor, the input that it is made of, and the text before and after that input's name."""
+    statements: list[Statement]
+    results: list[tuple[Piece, str]]
+    """Each tensor, and the text that makes the result of its NumPy array."""
+    definitions: list[str]
+    weight_memory: dict[Path, str]
+    """The memory config of each weight that is not interleaved in DRAM."""
