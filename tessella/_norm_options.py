@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     sfpu_broadcast: bool
     math_fidelity: str | None
     fp32_accumulate: bool | None
+    approximate: bool | None
     gamma_layout: str | None
     axis_name: str | tuple[str, ...] | None
 
@@ -41,7 +42,7 @@ class NormOptions(PlacingOptions, total=False):
 _ORDER = (
     *("eps", "strategy", "device", "interpret", "memory_config", "zero_centered_gamma"),
     *("transpose_residual", "transpose_out", "kcat_pages", "lean", "sfpu_broadcast"),
-    *("math_fidelity", "fp32_accumulate", "gamma_layout", "quantize", "axis_name"),
+    *("math_fidelity", "fp32_accumulate", "approximate", "gamma_layout", "quantize", "axis_name"),
 )
 _FLAGS = ("interpret", "zero_centered_gamma", "transpose_out", "sfpu_broadcast")
 DEFAULTS = cast(

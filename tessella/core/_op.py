@@ -262,6 +262,11 @@ class PrimitiveOp(Op, Rules):
         """Returns what a printed plan shows of its meaning."""
         return {}
 
+    @property
+    def settles_layout(self) -> bool:
+        """Whether its bits depend on its shards, so that `optimize` must choose those first."""
+        return False
+
     def in_formats(self) -> Recipe | None:
         """Returns its recipe for arrays in a policy's formats, if it can take those."""
         return None

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tessella._frozen import Frozen
-from tessella.chips._description import PAGE
+from tessella.chips._description import PAGE, whole_pages
 from tessella.core._meaning import Meaning
 from tessella.core._stored import Array
 from tessella.errors import UnsupportedError
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from tessella.core._op import Op
 
 Shape = tuple[int, ...]
+
+_MOST_PADDING = 4 / 3
 
 ANY_SHAPE: Shape = (-1,)
 """Stands for the shape that the array has already. All such arrays of one call have the same."""
@@ -76,6 +78,11 @@ class Pages(NamedTuple):
         """A row-major tensor has no padding, so only its width counts."""
         *batch, rows, width = (1, 1, *shape)
         return cls(width, rows if is_tiled and rows % PAGE and math.prod(batch) > 1 else 0)
+
+    @staticmethod
+    def is_worth_padding(rows: int) -> bool:
+        """Returns whether matrices so high are padded apart even where no call needs that."""
+        return whole_pages(rows) <= rows * _MOST_PADDING
 
     def shape(self, size: int) -> Shape:
         """Returns the shape of four axes in which so many elements lie like this."""

@@ -19,6 +19,8 @@ from tessella.core._timing import check_fit, timing
 from tessella.errors import TileMemoryError, _ArgumentError
 from tessella.numerics._expression import Extent
 from tessella.ops.norm._op import Norm, extent_of
+from tessella.ops.norm.ttnn._config import FORMATS
+from tessella.ops.norm.ttnn._shards import suits_every_version
 from tessella.ops.reshard._op import Reshard
 from tessella.ops.rows._op import STRATEGIES
 from tessella.planning._rules import even_shard_grid
@@ -66,7 +68,8 @@ def rank_layouts(
     Args:
         op: `layer_norm`, `rms_norm`, or either with `residual_` in front. It is planned with gamma,
             and a LayerNorm's beta, in DRAM.
-        ttnn: on Tensix, also list each layout with the vendor's kernel, whose bits differ.
+        ttnn: on Tensix, also list the vendor's kernel, whose bits differ, with each layout that
+            it takes.
     """
     request = _request(memory.checked_shape("shape", shape), dtype, op, _catalog.device(device))
     request = dataclasses.replace(request, sfpu_broadcast=bool(sfpu_broadcast))
@@ -81,9 +84,9 @@ def rank_layouts(
         # Of the grids that give the same shards, the last is kept.
         sharded = {c.shard_spec and c.shard_spec.shape: c for c in [*_shardings(size, grid), rule]}
         choices += [(config, "auto") for config in (memory.L1_MEMORY_CONFIG, *sharded.values())]
-        choices += [
-            (config, "ttnn") for config in dict.fromkeys(each for each, _ in choices) if ttnn
-        ]
+        if ttnn:
+            configs = dict.fromkeys(each for each, _ in choices)
+            choices += [(each, "ttnn") for each in configs if _suits_ttnn(request, each)]
     ranked = []
     for config, strategy in choices:
         with contextlib.suppress(TileMemoryError):
@@ -129,6 +132,11 @@ def _shardings(size: tuple[int, int], grid: tuple[int, int]) -> Iterator[MemoryC
     for strategy, pages in ((ShardStrategy.WIDTH, columns), (ShardStrategy.HEIGHT, bands)):
         for cores in counts(pages, math.prod(grid)):
             yield create_sharded_memory_config(size, first_cores(cores, grid[0]), strategy)
+
+
+def _suits_ttnn(request: Norm, config: MemoryConfig | None) -> bool:
+    x = request.operands[0].at(home_of("x", config, request.device, request.shape, batch_axes=0))
+    return request.dtype in FORMATS and (not x.shard or suits_every_version(x, request.device))
 
 
 def _simulated(

@@ -46,6 +46,9 @@ def options_of(
         is_as_given: whether its operands are where the caller has put them.
     """
     found: list[Option] = []
+    if any(are_free) and not op.takes_interleaved:  # a plan must be able to leave L1 empty
+        fixed = (False,) * len(are_free)
+        found += options_of(op, are_whole, fixed, twins, may_bank=may_bank, is_as_given=is_as_given)
     for placed in _placements(op, are_whole, are_free, may_bank, is_as_given):
         pairs = dict.fromkeys(zip(twins, op.operands, placed.operands, strict=False))
         before = moves([pair[1] for pair in pairs], [pair[2] for pair in pairs], op.device)

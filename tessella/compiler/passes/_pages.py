@@ -14,7 +14,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tessella.chips._description import whole_pages
 from tessella.chips._formats import BLOCK, BLOCK_FLOATS
 from tessella.compiler.plan._ir import Alias, Control, Host, Launch, Plan, Step, changing
 from tessella.core._meaning import Ordinary, Stored, Viewed
@@ -27,9 +26,6 @@ from tessella.core._ttnn_calls import ANY_SHAPE, NoCallError, Operand, Pages, Re
 from tessella.core.exact._as_written import cast_to
 from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
-
-_MOST_PADDING = 4 / 3
-"""Matrices that padding would enlarge by more are padded only where a call needs that."""
 
 
 def with_pages(plan: Plan) -> Plan:
@@ -377,7 +373,7 @@ def _grouped_rows(launches: dict[Launch, _Needs]) -> dict[Array, int]:
     votes = collections.defaultdict[Array, collections.Counter[int]](collections.Counter)
     for x, shape in asked:
         rows = Pages.of(shape).rows
-        if whole_pages(rows) <= rows * _MOST_PADDING:
+        if Pages.is_worth_padding(rows):
             votes[leader(x)][rows] += math.prod(shape)
     return {x: votes[leader(x)].most_common(1)[0][0] for x in list(leaders) if leader(x) in votes}
 

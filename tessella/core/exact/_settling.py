@@ -57,7 +57,8 @@ def chosen_for(group: Group, order: Order) -> Chosen | None:
         return Chosen(group, own.price, recipe, group.inputs, order)
     if isinstance(own, PrimitiveOp):
         sized = own.sized(*(var.aval for var in node.origin.invars))
-        recipe = own.in_formats() if node.scope.activations else None
+        is_open = node.scope.activations or (node.scope.optimize and own.settles_layout)
+        recipe = own.in_formats() if is_open else None
         moves = recipe and isinstance(sized, Op) and sized.can_move
         return (
             Chosen(group, sized, recipe, group.inputs, order)

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 
 from tessella._frozen import Frozen
+from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
 from tessella.core._stock import StockOp
@@ -32,6 +33,22 @@ class Sweep(Frozen):
     """What must be done first, if the row was not kept."""
 
 
+class RowBuffers(Frozen, kw_only=True):
+    """A kernel's circular buffers, where ttnn's own are known."""
+
+    keeps_rows: bool
+    pages: int
+    """The pages of a row that are held at once."""
+    size: int
+    """The bytes of them all."""
+
+
+def filling(rings: Sequence[ir.Buffer], size: int) -> list[ir.Buffer]:
+    """Returns the rings, after a buffer that stands for all others and brings them to that size."""
+    rest = max(size - pieces.bytes_of(rings), 0)
+    return [ir.Buffer("intermediates", "uint8", ceil_div(rest, PAGE * PAGE)), *rings]
+
+
 def finished(op: StockOp, sweep: Sweep, pages: int = 1) -> Code:
     return pieces.passes(op, ((name, 1) for name in sweep.finish), pages)
 
@@ -44,7 +61,11 @@ def read_parameter(parameter: Tensor, pages: int, row_major: bool) -> ir.Burst:
 
 
 def rows_program(
-    op: StockOp, sweeps: Sequence[Sweep], full: int = 1, row_major: bool = False
+    op: StockOp,
+    sweeps: Sequence[Sweep],
+    full: int = 1,
+    row_major: bool = False,
+    known: RowBuffers | None = None,
 ) -> ir.Program:
     """The first `full` operands are added up, and the others are gamma and beta."""
     inputs, parameters = op.operands[:full], op.operands[full:]
@@ -69,9 +90,11 @@ def rows_program(
         return pieces.bytes_of(buffers(pages)) <= pieces.free_bytes(op)
 
     whole, chunk = max(columns, block), _LARGE_TENSOR_PAGES * block // (2 * BLOCK)
-    keeps = fits(whole)
-    rings = buffers(whole if keeps else chunk if fits(chunk) else block)
+    keeps = known.keeps_rows if known else fits(whole)
+    rings = buffers(known.pages if known else whole if keeps else chunk if fits(chunk) else block)
     in_rings, parameter_rings, out = rings[:full], rings[full : full + len(parameters)], rings[-1]
+    if known:
+        rings = filling([*in_rings, *parameter_rings, out], known.size)
 
     blocks = functools.partial(pieces.blocks, columns, block)
 

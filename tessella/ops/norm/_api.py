@@ -51,7 +51,7 @@ def layer_norm(
         eps: a fixed number, not negative.
         strategy: `rows`, `stream`, `split`, `unfused`, or `auto` for the fastest that fits. It
             changes the cycles and never the bits. `ttnn` models Tenstorrent's own kernel, with its
-            rounding; `auto` never picks it.
+            rounding, which depends on the shards; `auto` never picks it.
         device: the chip; if None, that of the placed operands, else the default device.
         interpret: run the tile program on simulated memory. Much slower, with the same bits.
         memory_config: where the results go, on Tensix. If None, where x is; but a result that x's
@@ -65,6 +65,8 @@ def layer_norm(
             a scalar core. Timing only.
         math_fidelity: for `ttnn`: `LoFi`, `HiFi2`, `HiFi3` or, by default, `HiFi4`.
         fp32_accumulate: for `ttnn`. By default True for LayerNorm and False for RMSNorm.
+        approximate: for `ttnn`: its `math_approx_mode`, which takes the fast square root. By
+            default True only for RMSNorm with 16-bit sums.
         gamma_layout: for `ttnn`: `tile`, the default, pads gamma and beta to whole pages, and
             `row_major` does not. Timing only.
         quantize: a `tessella.precision.Quantizer`. In place of y, return it as `Quantized`, from

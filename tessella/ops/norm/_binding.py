@@ -18,7 +18,7 @@ from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.ops.norm import _arguments as arguments
 from tessella.ops.norm._kcat import checked_kcat_pages
 from tessella.ops.norm._op import Norm
-from tessella.ops.norm.ttnn._options import with_ttnn_options
+from tessella.ops.norm.ttnn._options import with_its_split, with_ttnn_options
 from tessella.ops.quantize import _api as _quantize
 from tessella.ops.rows._binding import bound, full_operand, with_homes
 from tessella.ops.rows._op import STRATEGIES, typed
@@ -36,12 +36,14 @@ def norm(
     write_h: bool = False,
     turns_residual: bool = False,
     emulated: Mapping[str, str] | None = None,
+    is_between_matmuls: bool = False,
 ) -> tuple[Any, Any]:
     """Returns (h, y).
 
     Args:
         given: the operands by their roles, in the order of `OPERANDS`.
         emulated: formats that the chip lacks, for arrays whose values are held as float32.
+        is_between_matmuls: whether matmuls make x and read y.
     """
     options, write_h = DEFAULTS | options, checked_flag("write_h", write_h)
     memory_config, kcat_pages = options["memory_config"], options["kcat_pages"]
@@ -72,6 +74,7 @@ def norm(
         zero_centered_gamma=is_zero_centered and "gamma" in arrays,
         transposed=transposed,
         kcat_pages=kcat_pages,
+        is_between_matmuls=is_between_matmuls,
         lean=checked_flag("lean", options["lean"]),
         sfpu_broadcast=checked_flag("sfpu_broadcast", options["sfpu_broadcast"]),
         formats=_block_floats(operands, (*transposed, *["y"] * bool(kcat_pages))),
@@ -87,6 +90,7 @@ def norm(
     }
     call = with_ttnn_options(call, options)
     call = with_homes(call, operands, configs, jax.typeof(arrays["x"]))
+    call = with_its_split(call, x, _meshes.shape_on_chip(jax.typeof(arrays["x"])))
 
     names, chips = _meshes.axis_names(axis_name), _meshes.checked_axis_size(axis_name)
     if chips > 1 and not all(map(_meshes.is_mesh_axis, names)):

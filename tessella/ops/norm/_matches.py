@@ -1,5 +1,6 @@
 """Finds the norms in a jaxpr's graph, each with the residual add before it."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,10 +11,17 @@ from tessella._frozen import Frozen
 from tessella.arrays._placement import is_placed
 from tessella.chips._description import Device
 from tessella.core._arrays import as_array
-from tessella.core.graph._graph import Graph, GraphNode, Match, Value
+from tessella.core.graph._algebra import IN_ORDER
+from tessella.core.graph._graph import Graph, GraphNode, Match, Readers, Value
 from tessella.core.graph._passes import readers_of
 from tessella.ops.norm._algebra import FoundNorm, norm_of, product_of, read
 from tessella.ops.norm._binding import norm
+
+_MOST_NODES = 64
+"""No spelling of a norm has more."""
+_BETWEEN = (*IN_ORDER, "add", "mul")
+_NEAR = 4
+"""So many such nodes may stand between a norm and a matmul that shares its shards."""
 
 
 def norms_in(graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterator[Match]:
@@ -32,16 +40,52 @@ def norms_in(graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterator[Ma
         # x is never rounded.
         dtype = x.dtype if jnp.dtype(x.dtype).itemsize >= jnp.dtype(y.dtype).itemsize else y.dtype
         options = _options(policy_at(node))
-        if (add := x.producer) and add.name == "add" and _are_terms(add.inputs, y.shape, dtype):
-            yield _match(node, found, add.inputs, [add], dtype, options)
-        yield _match(node, found, [x], [], dtype, options)
+        match = functools.partial(_match, node, found, dtype=dtype, options=options)
+        if options:
+            is_between = _is_from_matmul(x) and _is_for_matmul(y, readers)
+            match = functools.partial(match, is_between_matmuls=is_between)
+        is_sum = (
+            (add := x.producer) and add.name == "add" and _are_terms(add.inputs, y.shape, dtype)
+        )
+        # ttnn's norm gives only y, so a sum that others read stays an add of its own.
+        if add and is_sum and not (options and _has_other_readers(x, node, readers)):
+            yield match(add.inputs, [add])
+        yield match([x], [])
 
 
 def _options(policy: Any) -> tuple[tuple[str, Any], ...]:
     if policy is None or policy.norm != "ttnn":
         return ()
-    own = ((name, getattr(policy, name)) for name in ("math_fidelity", "fp32_accumulate"))
-    return ("strategy", "ttnn"), *own
+    names = "math_fidelity", "fp32_accumulate", "approximate"
+    return ("strategy", "ttnn"), *((name, getattr(policy, name)) for name in names)
+
+
+def _has_other_readers(x: Value, last: GraphNode, readers: Readers) -> bool:
+    """Returns whether x reaches anything but through the norm's last node."""
+    pending, seen = [x], {last}
+    while pending:
+        for node in readers[pending.pop()]:
+            if node is None or len(seen) > _MOST_NODES:
+                return True
+            if node not in seen:
+                seen.add(node)
+                pending += node.outputs
+    return False
+
+
+def _is_from_matmul(x: Value, depth: int = _NEAR) -> bool:
+    if not (node := x.producer) or node.name not in (*_BETWEEN, "dot_general") or not depth:
+        return False
+    whole = (each for each in node.inputs if each.size == x.size)
+    return node.name == "dot_general" or any(_is_from_matmul(each, depth - 1) for each in whole)
+
+
+def _is_for_matmul(y: Value, readers: Readers, depth: int = _NEAR) -> bool:
+    return any(
+        node.name == "dot_general"
+        or (node.name in _BETWEEN and depth and _is_for_matmul(node.outputs[0], readers, depth - 1))
+        for node in filter(None, readers[y])
+    )
 
 
 def _are_terms(values: Sequence[Value], shape: tuple[int, ...], dtype: str) -> bool:
@@ -53,13 +97,16 @@ def _match(
     found: FoundNorm,
     terms: list[Value],
     inner: list[GraphNode],
+    *,
     dtype: str,
     options: Any,
+    is_between_matmuls: bool = False,
 ) -> Match:
     roles = dict(zip(("x", "residual"), terms, strict=False))
     roles |= {role: v for role, v in (("gamma", found.gamma), ("beta", found.beta)) if v}
     options = (("eps", found.eps), *options)
-    function = _Fused(tuple(roles), found.subtracts_mean, options, dtype, last.outputs[0].dtype)
+    dtypes = dtype, last.outputs[0].dtype
+    function = _Fused(tuple(roles), found.subtracts_mean, options, *dtypes, is_between_matmuls)
     return Match(last, list(roles.values()), inner, substitute=function)
 
 
@@ -69,6 +116,7 @@ class _Fused(Frozen):
     options: tuple[tuple[str, Any], ...]
     working_dtype: str
     result_dtype: str
+    is_between_matmuls: bool
 
     def __call__(self, given: Sequence[Any], device: Device, keeps_h: bool) -> list[jax.Array]:
         def prepared(role: str, operand: Any) -> Any:
@@ -82,5 +130,6 @@ class _Fused(Frozen):
 
         operands = {role: prepared(role, x) for role, x in zip(self.roles, given, strict=True)}
         options: Any = dict(self.options, device=device)
-        *h, y = jax.tree.leaves(norm(operands, options, centres=self.centres, write_h=keeps_h))
+        own: dict[str, Any] = {"write_h": keeps_h, "is_between_matmuls": self.is_between_matmuls}
+        *h, y = jax.tree.leaves(norm(operands, options, centres=self.centres, **own))
         return [*h, y.astype(self.result_dtype)]

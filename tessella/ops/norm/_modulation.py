@@ -32,7 +32,7 @@ def modulated(node: GraphNode, op: Norm, found: Subject) -> Iterator[Match]:
                 return whole, row
         return None
 
-    for kept, gated in (("x", "residual"), ("residual", "x")) if op.strategy != "ttnn" else ():
+    for kept, gated in (("x", "residual"), ("residual", "x")):
         product = given[gated].producer if "residual" in given and "gate" not in given else None
         if product and found.only_reader(given[gated]) is node and (pair := split(product, "mul")):
             inner.append(product)

@@ -11,27 +11,27 @@ from jax.interpreters import mlir
 
 from tessella._frozen import Frozen
 from tessella.chips._description import PAGE
-from tessella.chips._formats import is_held_as_float32
+from tessella.chips._formats import BLOCK_FLOATS, is_held_as_float32
+from tessella.core._op import Op
 from tessella.core._primitive import Pair, primitive
-from tessella.core._stock import FIDELITIES
+from tessella.core._scope import Settings
 from tessella.core._tags import TTSIM
 from tessella.core._tensor import Home, Tensor
-from tessella.core._ttnn_text import call, compute_config, grid_size
-from tessella.core.exact._chip import OnChip, Recipe, narrowed, widened
-from tessella.core.exact._products import ALU, compute_of
-from tessella.core.programs._rings import BLOCK
+from tessella.core.exact._chip import OnChip, Recipe
 from tessella.core.rows._job import Job
 from tessella.numerics._expression import Extent, Node
-from tessella.numerics.tensix._rounding import packed
-from tessella.numerics.tensix._rows import norm as ttnn_norm
 from tessella.ops.collective._op import check_linked
 from tessella.ops.norm import _derivatives, _kcat
 from tessella.ops.norm._math import norm_results
 from tessella.ops.norm._phases import in_phases, phases
+from tessella.ops.norm.ttnn import _layouts as ttnn_layouts
+from tessella.ops.norm.ttnn._buffers import has_long_rows
+from tessella.ops.norm.ttnn._config import FORMATS, ttnn_config
 from tessella.ops.norm.ttnn._programs import ttnn_programs
+from tessella.ops.norm.ttnn._shards import INTERLEAVED, RowSplit, is_a_rectangle, split_of
+from tessella.ops.norm.ttnn._values import ttnn_values
 from tessella.ops.rows._host import ANY_HOST, HostCompiler
 from tessella.ops.rows._op import RowOp, Typed
-from tessella.ops.rows._values import aligned
 from tessella.sim._program import Program
 
 _PARAMETERS, _FULL = ("gate", "gamma", "beta"), ("x", "residual", "h", "y")
@@ -39,8 +39,6 @@ _PRIMALS = {f"d{role}": role for role in (*_PARAMETERS, *_FULL)} | {"dy again": 
 """Of each tangent or cotangent. A kcat operand holds y twice."""
 _EXTENTS = dict.fromkeys(_PARAMETERS, Extent.PER_COLUMN) | dict.fromkeys(_FULL, Extent.FULL)
 """Any other role is a statistic of one chip's part of each row."""
-_WIDEST_COMPARED = 1024
-"""Far wider rows take another of ttnn's kernels."""
 
 
 class Norm(RowOp, kw_only=True):
@@ -53,9 +51,14 @@ class Norm(RowOp, kw_only=True):
     kcat_pages: Annotated[int | None, "kcat_pages"] = None
     lean: Annotated[bool, "lean"] = True
     math_fidelity: Annotated[str, "math_fidelity"] = "HiFi4"
-    """This and the next two are for strategy "ttnn" alone."""
+    """This and the next five are for strategy "ttnn" alone."""
     fp32_accumulate: Annotated[bool, "fp32_accumulate"] = True
     gamma_layout: Annotated[str, "gamma_layout"] = "tile"
+    approximate: Annotated[bool | None, "approximate"] = None
+    row_split: Annotated[RowSplit | None, "row_split"] = None
+    """How shards cut a row, once that is settled. Until then it follows from where x is."""
+    is_between_matmuls: bool = False
+    """Whether matmuls make x and read y, and so may share their shards."""
     phase: Annotated[Literal["whole", "statistics", "merge"], "phase"] = "whole"
     chips: Annotated[int, "chips"] = 1
     """How many share each row. Their kernels have two phases, with an all-gather between."""
@@ -66,6 +69,8 @@ class Norm(RowOp, kw_only=True):
     """The primals that are stored as a block float, or in a held format.
 
     So are their derivatives, except for a parameter's."""
+    matrix_rows: int = 0
+    """The rows of each matrix of x, if those are padded to whole pages apart."""
 
     def attributes(self) -> Mapping[str, object]:
         shown = {"eps": self.eps, "roles": self.roles, "strategy": self.strategy}
@@ -73,12 +78,49 @@ class Norm(RowOp, kw_only=True):
         return shown | {name: getattr(self, name) for name in options if getattr(self, name)}
 
     def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-        """It takes its rows in any order, unless some have parameters of their own."""
+        """It takes its rows in any order, unless some have parameters of their own.
+
+        The bits of ttnn's sharded kernel depend on where a row is.
+        """
         groups, axes = self.group_axes, tuple(range(len(order)))
+        if self.strategy == "ttnn" and len(shape) <= ttnn_layouts.MOST_AXES:
+            return self.can_move and order == axes
         return self.can_move and order[-1] == axes[-1] and order[:groups] == axes[:groups]
 
     def in_formats(self) -> Recipe | None:
         return None if self.chip_axes else _InFormats(self)
+
+    @property
+    def takes_fast_root(self) -> bool:
+        """By default only RMSNorm with 16-bit sums does, as ttnn's default for it has both."""
+        is_default_fast = not (self.subtracts_mean or self.fp32_accumulate)
+        return is_default_fast if self.approximate is None else self.approximate
+
+    @property
+    def split(self) -> RowSplit:
+        """How the cores of ttnn's kernel share a row."""
+        if self.row_split is not None:
+            return self.row_split
+        x = self.operands[0]
+        return split_of(x, self.device) if x.home and x.home.across > 1 else INTERLEAVED
+
+    @property
+    def settles_layout(self) -> bool:
+        return self.strategy == "ttnn" and self.mode == "forward"
+
+    def within(self, settings: Settings) -> Self:
+        """Only the chip's values tie a plan to one split. Shards that x has already are kept."""
+        is_open = self.settles_layout and self.row_split is None and not self.is_empty
+        if not (is_open and settings.optimize and settings.values == "chip"):
+            return self
+        split = self.split or ttnn_layouts.planned_split(self)
+        return dataclasses.replace(self, row_split=split)
+
+    def pinned(self) -> Self:
+        return dataclasses.replace(self, is_between_matmuls=False)
+
+    def settled_as(self, kernel: Self) -> Self:
+        return dataclasses.replace(self, bits=kernel.bits, row_split=kernel.row_split)
 
     def known_as(self, bits: str) -> Self:
         return dataclasses.replace(self, bits=bits)
@@ -91,9 +133,9 @@ class Norm(RowOp, kw_only=True):
     def is_like_ttsims(self) -> bool:
         dtypes = {dtype for _, dtype in self.inputs + self.outputs}
         if self.strategy == "ttnn":
-            is_interleaved = not any(home.shard for _, home in self.homes)
-            is_plain = is_interleaved and self.shape[-1] <= _WIDEST_COMPARED
-            return is_plain and dtypes in ({"float32"}, {"bfloat16"})
+            home = ttnn_layouts.kernel_home(self) if self.split else None
+            has_its_values = not home or (self.row_split and is_a_rectangle(home, self.device))
+            return bool(has_its_values) and dtypes.issubset(FORMATS)
         is_plain = self.name == "layer_norm" and not self.zero_centered_gamma
         return is_plain and dtypes == {"float32"} and self.device.architecture == "Blackhole"
 
@@ -104,9 +146,8 @@ class Norm(RowOp, kw_only=True):
         primals = (each for each in self.inputs if each[0] != "beta")
         inputs = (*((f"d{name}", dtype) for name, dtype in self.outputs), *primals)
         strategy = "auto" if self.strategy == "ttnn" else self.strategy
-        return dataclasses.replace(
-            self, mode="backward", inputs=inputs, outputs=outputs, strategy=strategy
-        )
+        own: dict[str, Any] = {"strategy": strategy, "row_split": None}
+        return dataclasses.replace(self, mode="backward", inputs=inputs, outputs=outputs, **own)
 
     def for_members(self, size: int, mapped: Sequence[bool]) -> Self:
         own = (role for role, is_mapped in zip(self.roles, mapped, strict=False) if is_mapped)
@@ -130,36 +171,64 @@ class Norm(RowOp, kw_only=True):
             inputs=tuple((name, tensor.dtype) for name, tensor in inputs.items()),
             outputs=tuple((name, tensor.dtype) for name, tensor in outputs.items()),
             homes=tuple((name, home) for name, home in homes.items() if home),
+            matrix_rows=operands[0].matrix_rows,
         )
 
-    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
-        def placed(arrays: Sequence[Tensor], home: Home) -> list[Tensor]:
-            return [each.at(home) if each.shape == self.shape else each for each in arrays]
+    def _tensors(self, typed: Typed) -> tuple[Tensor, ...]:
+        def tensor(role: str, dtype: str) -> Tensor:
+            rows = self.matrix_rows if extent_of(role) == Extent.FULL else 0
+            return Tensor(self.shape_of(role, self.shape), dtype, self.home(role), matrix_rows=rows)
 
-        for home in homes if self.mode == "forward" and not self.group_axes else ():
-            yield self.relocated(placed(self.operands, home), placed(self.results, home))
+        return tuple(itertools.starmap(tensor, typed))
+
+    def at_home(self, home: Home) -> Self:
+        """Returns it with all its arrays of x's size there."""
+
+        def placed(typed: Typed) -> list[Tensor]:
+            arrays = zip(dict(typed), self._tensors(typed), strict=True)
+            return [x.at(home) if extent_of(role) == Extent.FULL else x for role, x in arrays]
+
+        return self.relocated(placed(self.inputs), placed(self.outputs))
+
+    @property
+    def takes_interleaved(self) -> bool:
+        return not self.row_split
+
+    @property
+    def writes_its_operands_format(self) -> bool:
+        return self.strategy == "ttnn"
+
+    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
+        if self.mode == "forward" and not self.group_axes:
+            is_ttnns = self.strategy == "ttnn"
+            yield from map(
+                self.at_home, ttnn_layouts.usable_homes(self, homes) if is_ttnns else homes
+            )
+
+    @property
+    def takes_row_major(self) -> bool:
+        """Whether ttnn can take its gamma and beta row-major, and gives the same bits then."""
+        parameters = (dtype for role, dtype in self.inputs if self.is_parameter(role))
+        needs_pages = self.shape[-1] % PAGE or any(each in BLOCK_FLOATS for each in parameters)
+        return not (needs_pages or (not self.split and has_long_rows(self)))
 
     def tuned(self) -> Iterator[Self]:
         """Neither changes a bit."""
-        is_ttnns = self.strategy == "ttnn"
-        faster: Any = {"gamma_layout": "row_major"} if is_ttnns else {"sfpu_broadcast": True}
-        yield dataclasses.replace(self, **faster)
+        if self.strategy != "ttnn":
+            yield dataclasses.replace(self, sfpu_broadcast=True)
+        else:
+            yield (
+                dataclasses.replace(self, gamma_layout="row_major")
+                if self.takes_row_major
+                else self
+            )
+
+    def expanded(self) -> Sequence[Op]:
+        return ttnn_layouts.with_reshards(self) if self.settles_layout else [self]
 
     def config(self) -> dict[str, str]:
-        if self.strategy != "ttnn":
-            return super().config()
-        compute = compute_config(self.math_fidelity, self.fp32_accumulate, approximate=False)
-        own = {"compute_kernel_config": compute}
-        if (home := self.home("x")) and home.shard:
-            fields = {
-                "compute_with_storage_grid_size": grid_size(home, self.device),
-                "subblock_w": max(n for n in range(1, BLOCK + 1) if not home.shard[1] % n),
-                "block_h": home.shard[0],
-                "block_w": home.shard[1],
-                "inplace": False,
-            }
-            own["program_config"] = call("LayerNormShardedMultiCoreProgramConfig", fields)
-        return super().config() | own
+        is_ttnns = self.strategy == "ttnn"
+        return ttnn_config(ttnn_layouts.kernel_of(self)) if is_ttnns else super().config()
 
     @property
     def name(self) -> str:
@@ -220,7 +289,8 @@ class Norm(RowOp, kw_only=True):
         )
 
     def programs(self) -> Sequence[Program]:
-        return ttnn_programs(self) if self.strategy == "ttnn" else super().programs()
+        is_ttnns = self.strategy == "ttnn"
+        return ttnn_programs(ttnn_layouts.kernel_of(self)) if is_ttnns else super().programs()
 
     def at(self, shape: Sequence[int]) -> Self:
         inputs, outputs = (
@@ -245,17 +315,11 @@ class Norm(RowOp, kw_only=True):
     def values(self, *operands: jax.Array, host: HostCompiler = ANY_HOST) -> Sequence[jax.Array]:
         if self.strategy != "ttnn" or not operands[0].size:
             return super().values(*operands, host=host)
-        compute = compute_of(self.device, FIDELITIES[self.math_fidelity], self.fp32_accumulate)
-        given = {role: widened(x) for role, x in aligned(self, operands).items()}
-        found = ttnn_norm(compute, given, eps=self.eps, subtracts_mean=self.subtracts_mean)
-        return [
-            narrowed(packed(ALU, found[role], self.stored_as(role, dtype)), dtype)
-            for role, dtype in self.outputs
-        ]
+        return ttnn_values(self, operands)
 
     def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
         plain: Any = {"strategy": "auto", "tiles": None, "homes": (), "interpret": False}
-        return dataclasses.replace(self._widened(()), **plain).bind(*operands)
+        return dataclasses.replace(self._widened(()), row_split=None, **plain).bind(*operands)
 
     def _widened(self, formats: Typed) -> Self:
         inputs, outputs = (tuple((n, "float32") for n, _ in x) for x in (self.inputs, self.outputs))
@@ -287,8 +351,11 @@ class _InFormats(Frozen):
     def __call__(self, chip: "OnChip[Norm]", *operands: jax.Array) -> Sequence[jax.Array]:
         op, typed = self.op, (*chip.op.inputs, *chip.op.outputs)
         formats = {n if op.is_parameter(n) else _PRIMALS.get(n, n): dtype for n, dtype in typed}
+        loaded = [chip.loaded(*each) for each in enumerate(operands)]
         wide = op._widened(tuple(formats.items()))
-        return wide.bind(*(chip.loaded(*each) for each in enumerate(operands)))
+        if op.settles_layout:
+            return ttnn_values(dataclasses.replace(wide, row_split=chip.op.split), loaded)
+        return wide.bind(*loaded)
 
 
 def extent_of(role: str) -> Extent:

@@ -18,7 +18,7 @@ def _modulated_norms(found: Subject) -> Iterator[Match]:
         op = node.params.get("op")
         if not isinstance(op, Norm) or op.formats or op.interpret:
             continue
-        if op.mode == "forward" and op.can_move:
+        if op.mode == "forward" and op.can_move and op.strategy != "ttnn":
             yield from modulated(node, op, found)
 
 

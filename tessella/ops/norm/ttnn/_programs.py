@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tessella.core.programs._row_passes import SQUARE, Sweep, rows_program
 from tessella.core.programs._streams import elementwise_program
 from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.norm.ttnn._buffers import interleaved_buffers, sharded_bytes
 from tessella.ops.norm.ttnn._sharded import sharded_norm_program
 from tessella.sim._program import Program
 
@@ -24,6 +25,7 @@ def ttnn_programs(norm: Norm) -> list[Program]:
         name=norm.name,
         operands=norm.operands,
         result=outputs["y"],
+        more_results=norm.results[:-1],
         device=norm.device,
         math_fidelity=norm.math_fidelity,
         fp32_accumulate=norm.fp32_accumulate,
@@ -31,14 +33,15 @@ def ttnn_programs(norm: Norm) -> list[Program]:
     x, full = inputs["x"], 1 + ("residual" in inputs)
     sweeps = _sweeps(norm.subtracts_mean, list(inputs)[full:])
     row_major = norm.gamma_layout == "row_major"
-    shards = x.home.shards(x.bands, x.columns) if x.home else {}
-    if shards:
-        programs = [sharded_norm_program(op, shards, sweeps, full, row_major)]
+    if x.shard:
+        first_stage = norm.split.first_stage
+        size = sharded_bytes(norm, x, first_stage)
+        programs = [sharded_norm_program(op, sweeps, full, row_major, first_stage, size)]
     else:
-        programs = [rows_program(op, sweeps, full, row_major)]
+        programs = [rows_program(op, sweeps, full, row_major, interleaved_buffers(norm))]
     if "h" not in outputs:
         return programs
-    add = dataclasses.replace(op, name="add", operands=op.operands[:2], result=outputs["h"])
+    add = dataclasses.replace(op, name="add").relocated(op.operands[:2], [outputs["h"]])
     return [elementwise_program(add), *programs]
 
 

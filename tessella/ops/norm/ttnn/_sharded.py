@@ -11,38 +11,34 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.chips._formats import size_in_bytes
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Blocks
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import emptied, filled, ring
-from tessella.core.programs._row_passes import Sweep, finished, read_parameter
+from tessella.core.programs._row_passes import Sweep, filling, finished, read_parameter
 from tessella.sim import _program as ir
 
 
 def sharded_norm_program(
-    op: StockOp, shards: Blocks, sweeps: Sequence[Sweep], full: int, row_major: bool
+    op: StockOp, sweeps: Sequence[Sweep], full: int, row_major: bool, first_stage: int, size: int
 ) -> ir.Program:
-    """The first `full` operands are added up, and the others are gamma and beta."""
+    """The first `full` operands are added up, and the others are gamma and beta.
+
+    All its buffers together take `size` bytes.
+    """
+    shards = op.operands[0].shards
     teams = [tuple(team) for _, team in itertools.groupby(shards, lambda core: shards[core][0])]
     bands, columns = map(len, next(iter(shards.values())))
     members, pages, dtype = len(teams[0]), bands * columns, op.intermediate
-    x, parameters = op.operands[0], op.operands[full:]
+    parameters = op.operands[full:]
     page_bytes = size_in_bytes(PAGE * PAGE, dtype)
-    grid_columns, _ = op.device.grid or (1, 1)
-    rows = len({core // grid_columns for core in teams[0]})
-    stages = [each for each in (ceil_div(members, rows), rows) if each > 1]
+    stages = [each for each in (first_stage, ceil_div(members, first_stage)) if each > 1]
     own_bands = ceil_div(bands, max(stages, default=1))
 
     gathered = ring("gathered", dtype, 2)
     partial, combined, statistic, ready = (
         ring(name, dtype, 1) for name in ("partial", "combined", "statistic", "ready")
     )
-    buffers = [
-        *(partial, gathered, combined, statistic, ready),
-        ir.Buffer("rows", dtype, 2 * pages),
-        ir.Buffer("statistics", dtype, 2 * bands + max(stages, default=1)),
-        *(ir.Buffer(f"parameter {i}", each.dtype, columns) for i, each in enumerate(parameters)),
-    ]
+    buffers = filling([partial, gathered, combined, statistic, ready], size)
 
     def read_peers(count: int) -> Code:
         return [ir.Burst("partials", count, page_bytes, "read", members), ir.Barrier()]
@@ -84,18 +80,11 @@ def sharded_norm_program(
             code += emptied([statistic], 1, [])
         return code
 
-    remote = [pieces.burst("residual", a, pages) for a in op.operands[1:full] if a.home != x.home]
-    reads = [*remote, *(read_parameter(each, columns, row_major) for each in parameters)]
+    reads = [read_parameter(each, columns, row_major) for each in parameters]
     writer = filled([ready], 1, [ir.Stores("row"), *reads, ir.Barrier()])
-    result = op.result
-    stored: Code = (
-        []
-        if result.home == x.home
-        else [pieces.burst("result", result, pages, writes=True), ir.Barrier()]
-    )
 
     def cohort(cores: list[int], leads: bool) -> ir.Cohort:
-        code = pieces.threads(exchange(leads) * (len(sweeps) - 1), compute(leads) + stored, writer)
+        code = pieces.threads(exchange(leads) * (len(sweeps) - 1), compute(leads), writer)
         return pieces.cohort(op, cores, buffers, code)
 
     others = [core for team in teams for core in team[1:]]
