@@ -30,6 +30,9 @@ from tessella.sim._program import Program
 if TYPE_CHECKING:
     from tessella.core.exact._chip import Recipe
 
+_LEAST_BUFFER_BYTES = 32 * 1024
+"""ttnn 0.66.0's reshards and elementwise kernels took up to 28 kB, even between shards."""
+
 
 class Op(Tag, abc.ABC):
     """A frozen record of all that a kernel's timing depends on. It holds no data."""
@@ -95,7 +98,7 @@ class Op(Tag, abc.ABC):
 
     def buffer_bytes(self) -> int:
         """Returns the L1 that one call needs below all tensors, for its kernels' buffers."""
-        return max(map(_buffer_bytes, self.expanded()))
+        return max(_LEAST_BUFFER_BYTES, *map(_buffer_bytes, self.expanded()))
 
     def reads_rows(self, operand: int) -> bool:
         """Returns whether it takes that operand row-major, and not in pages."""

@@ -19,6 +19,7 @@ from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._configs import described
 from tessella.ops.matmul._splits import Split, k_block, planned_k_blocks, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
+from tessella.ops.reshard._op import Reshard
 from tessella.sim import _program as ir
 
 
@@ -89,7 +90,7 @@ class Matmul(StockOp, kw_only=True):
 
     def expanded(self) -> Sequence[Op]:
         if not self.is_backward:
-            return [self]
+            return self._between_reshards() if self._reads_banks else [self]
         dy, a, b = self.operands
 
         forward = dataclasses.replace(self, is_backward=False)
@@ -97,6 +98,36 @@ class Matmul(StockOp, kw_only=True):
             forward.relocated((dy, _turned(b)) if dx.shape == a.shape else (_turned(a), dy), [dx])
             for dx in self.results
         ]
+
+    @property
+    def _reads_banks(self) -> bool:
+        is_tensix = self.device.family == "tensix" and not self.is_empty
+        return is_tensix and self.operands[1].in_banks and splits(self)[0].kernel == "banks"
+
+    def _between_reshards(self) -> list[Op]:
+        """The kernel beside DRAM's banks reads and writes only shards by width."""
+        (a, *others), result, (_, _, k, n) = self.operands, self.result, self.pages
+        blocks = k // k_block(self)
+        cores = max(count for count in range(1, min(blocks, self.cores) + 1) if not blocks % count)
+
+        def by_width(x: Tensor, pages: int, unit: int) -> Tensor:
+            is_there = x.home and x.shard and shard_layout(x.home) == "WIDTH"
+            if is_there and x.shard and not x.shard[1] % unit:
+                return x
+            return x.at(sharded_home(x, (x.bands, ceil_div(pages, cores)), self.device))
+
+        given, made = by_width(a, k, k_block(self)), by_width(result, n, 1)
+        moves = [
+            [Reshard(x.home, y.home, self.device, x.dtype, shape=x.shape)] if x != y else []
+            for x, y in ((a, given), (made, result))
+        ]
+        kernel = dataclasses.replace(self, in0_block_w=k_block(self))
+        is_alone = not any(moves)
+        return (
+            [self]
+            if is_alone
+            else [*moves[0], kernel.relocated([given, *others], [made]), *moves[1]]
+        )
 
     def defaults(self) -> dict[str, Any]:
         dtypes = [each.dtype for each in self.operands[:2]]
@@ -185,6 +216,9 @@ class Matmul(StockOp, kw_only=True):
         is_plain = not (self.split or self.is_backward or b.home) and self.name == "matmul"
         if not is_plain or (batch, m) != (1, 1) or n < self.device._dram_banks:
             return None
+        blocks = self.pages[2] // k_block(self)
+        if not any(not blocks % count for count in range(2, self.cores + 1)):
+            return None  # A would be one shard
         sharded = dataclasses.replace(b, in_banks=True)
         return self.pinned().relocated([a, sharded, *bias], self.results)
 

@@ -43,17 +43,19 @@ def _holds_its_weights(op: Matmul, split: Split) -> bool:
 
 
 def _buffers(op: Matmul, split: Split, m: int, n: int) -> list[ir.Buffer]:
-    """They are ttnn's. It reads A in place only if a core has all of K as one block."""
+    """They are ttnn's. Of shards by height it makes a copy, unless all of K is one block."""
     (a, b, *bias), depth, (batch, _, k, width) = op.operands, k_block(op), op.pages
     copies = 2 if k > depth or batch > 1 or (m, n) != (split.m, split.n) else 1
-    reads_in_place = split.n >= width and _is_where_it_is_used(a, split.m, k) and k == depth
+    of_a = copies * m * depth
+    if split.n >= width and _is_where_it_is_used(a, split.m, k):
+        of_a = 0 if k == depth else max(split.m * k, of_a)
     stays = _is_where_it_is_used(op.result, split.m, split.n)
     adds_in_l1 = op.packer_l1_acc and k > depth * (1 if bias else 2)
     partial = op.intermediate if adds_in_l1 or op.fp32_accumulate else op.result.dtype
     # The sums share the result's room, if they have its format and its shape.
     are_apart = partial != op.result.dtype or (stays and (m, n) != (split.m, split.n))
     return [
-        ring("a", a.dtype, 0 if reads_in_place else copies * m * depth),
+        ring("a", a.dtype, of_a),
         ring("b", b.dtype, 0 if _holds_its_weights(op, split) else copies * n * depth),
         ring("out", op.result.dtype, 0 if stays else m * n),
         ir.Buffer("partial sums", partial, m * n if are_apart else 0),

@@ -1,6 +1,7 @@
 """The ttnn call of a matmul."""
 
 from tessella.core._ttnn_calls import (
+    Argument,
     Call,
     CallRequest,
     NoCallError,
@@ -30,9 +31,14 @@ def _call(request: CallRequest[Matmul]) -> Call:
     else:
         shapes = (1, batch, m, k), (1, batch, k, n), (1, batch, m, n)
     rows = {"bias": Operand(place, (1, 1, 1, n), name="bias", is_whole=True) for place in bias}
-    return Call(
-        "ttnn.linear" if bias or request.inputs[right].is_weight else "ttnn.matmul",
-        [Operand(left, shapes[0], is_whole=True), Operand(right, shapes[1], is_whole=True)],
-        rows | dict(request.keywords()),
-        (Result(shapes[2]),),
-    )
+    function = "ttnn.linear" if bias or request.inputs[right].is_weight else "ttnn.matmul"
+    a: Argument = Operand(left, shapes[0], is_whole=True)
+    b, results = Operand(right, shapes[1], is_whole=True), (Result(shapes[2]),)
+    if len(kernels := op.expanded()) == 1:
+        return Call(function, [a, b], rows | dict(request.keywords()), results)
+    for kernel in kernels:  # the one for DRAM-sharded weights, between its reshards
+        if isinstance(kernel, Matmul):
+            a = call = Call(function, [a, b], rows | kernel.config(), results)
+        else:
+            a = call = Call("ttnn.to_memory_config", [a], kernel.config(), results)
+    return call
