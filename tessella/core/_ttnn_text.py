@@ -41,7 +41,7 @@ def activation_text(name: str) -> str:
     """Returns a function that a kernel applies on the way. Older ttnn has only the other GELU."""
     if name == "gelu_tanh":
         kind = 'getattr(ttnn.UnaryOpType, "GELU_TANH", ttnn.UnaryOpType.GELU)'
-        return f"ttnn.UnaryWithParam({kind}, 0)"
+        return f"ttnn.UnaryWithParam({kind})"
     function = name.removesuffix("_approx").upper()
     return f"ttnn.UnaryWithParam(ttnn.UnaryOpType.{function}{_PARAMETERS.get(name, '')})"
 

@@ -186,6 +186,8 @@ class Binding:
             name = asked if asked and "float" in value.dtype else value.dtype
             results[i] = self._at_home(results[i], value, name)
         op = op.relocated(operands, results) if op.can_move else op
+        if chosen.group.params.get("is_sought") and (wide := op.working_format):
+            op = op.relocated(operands, [dataclasses.replace(y, dtype=wide) for y in results])
         op = op.within(settings).pinned().known_as(bits)
         # A reduction's recipe is given its operand in that order.
         order = () if chosen.group.name == "reduce" else order_for_bits(chosen, op)

@@ -19,7 +19,11 @@ from tessella.numerics.tensix._rounding import packed
 TABULATED = (
     *("exp", "exp_approx", "gelu", "gelu_approx", "gelu_tanh"),
     *("reciprocal", "sigmoid", "silu", "sqrt", "tanh"),
+    *("log", "log2", "log1p", "exp2", "expm1", "rsqrt", "cbrt", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"),
+    *("softplus", "mish", "elu", "hardswish", "hardsigmoid"),
 )
+"""They have ttnn's names."""
 
 
 def looked_up(compute: ComputeUnits, name: str, x: Values) -> Values:

@@ -11,7 +11,7 @@ from tessella.core._ttnn_text import activation_text, dtype_text
 from tessella.core.programs._products import activation_of
 from tessella.core.programs._streams import elementwise_program
 from tessella.numerics.tensix._unary import TABULATED
-from tessella.ops.elementwise._values import BINARY
+from tessella.ops.elementwise._values import BINARY, TTNN_NAMES
 from tessella.sim._program import Program
 from tessella.sim.machines._stock_prices import SIMPLE
 
@@ -35,7 +35,7 @@ class Elementwise(StockOp):
         if self.name == "cast":
             return self.device.family == "tensix" and self.result.dtype in self.device.dtypes
         has_scalar = self.name != "mul" and any(each.size == 1 for each in self.operands)
-        is_compared = self.name in (*BINARY[:3], *TABULATED) and not self.activation
+        is_compared = self.name in (*BINARY[:3], *TABULATED, *TTNN_NAMES) and not self.activation
         return self.is_bfloat16 and is_compared and not has_scalar
 
     @property

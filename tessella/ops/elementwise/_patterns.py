@@ -26,7 +26,15 @@ from tessella.core.graph._passes import kernel_of
 from tessella.core.graph._vocabulary import ELEMENTWISE
 from tessella.ops.elementwise._matches import activations, dropouts
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.elementwise._values import BINARY, UNARY, elementwise, scaled_add
+from tessella.ops.elementwise._values import (
+    BINARY,
+    IN_FLOAT32,
+    TTNN_NAMES,
+    UNARY,
+    Tabulated,
+    elementwise,
+    scaled_add,
+)
 
 _WITH_RECIPES = (
     *(*BINARY, "add_any", "square", "integer_pow", "cast"),
@@ -120,14 +128,19 @@ def _elementwise(request: NodeRequest) -> Selection:
         return Selection(op)
     if request.name == "scaled_add":
         return Selection(op, scaled_add)
+    if (name := TTNN_NAMES.get(request.name, request.name)) in IN_FLOAT32:
+        return Selection(op, Tabulated(name))
     is_known = request.name in _WITH_RECIPES and request.params.get("y", 2) == 2
     return Selection(op, elementwise if is_known else None)
 
 
 @arithmetic(Elementwise.kind)
 def _recipe(op: Op, body: Body) -> Recipe | None:
-    is_known = op.name in (*UNARY, "mul") and len(body.closed.in_avals) == len(op.operands)
-    return elementwise if is_known else None
+    if len(body.closed.in_avals) != len(op.operands):
+        return None
+    if op.name in IN_FLOAT32:
+        return Tabulated(op.name)
+    return elementwise if op.name in (*UNARY, "mul") else None
 
 
 @description(Elementwise.kind)

@@ -33,6 +33,11 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], Any]] = {
     "silu": lambda x: x * folded("sigmoid", [x]),
     "gelu": lambda x: x * folded("erfc", [-x / math.sqrt(2)]) / 2,
     "gelu_tanh": _tanh_gelu,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "hardsigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
 }
 _ALGEBRAIC = ("relu", "relu6", "reciprocal")
 _WITH_CONSTANTS = ("erf", "erfc", "gelu", "gelu_tanh")

@@ -23,6 +23,7 @@ from tessella.core._ttnn_calls import (
 from tessella.core._ttnn_text import activation_text
 from tessella.core.programs._products import activation_of
 from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.elementwise._values import TTNN_NAMES
 
 _FUNCTIONS = {
     **{
@@ -30,16 +31,14 @@ _FUNCTIONS = {
         for name in (
             *("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "cbrt", "reciprocal", "erf", "erfc"),
             *("tan", "asin", "acos", "atan", "tanh", "sinh", "cosh", "asinh", "acosh", "atanh"),
-            *("relu", "relu6", "sigmoid", "silu", "gelu", "softplus", "hardswish"),
+            *("relu", "relu6", "sigmoid", "silu", "gelu", "softplus", "mish", "elu"),
+            *("hardswish", "hardsigmoid"),
             *("abs", "sign", "floor", "ceil", "add", "maximum", "minimum", "atan2", "clamp"),
         )
     },
     **{name: f"logical_{name}" for name in ("and", "or", "xor", "not")},
-    "sine": "sin",
-    "cosine": "cos",
+    **TTNN_NAMES,
     "negate": "neg",
-    "log_plus_one": "log1p",
-    "exponential_minus_one": "expm1",
     "erf_inv": "erfinv",
     "is_finite": "isfinite",
     "round_nearest_even": "round",

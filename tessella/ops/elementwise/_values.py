@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._stock import StockOp
 from tessella.core.exact._chip import OnChip, on_host, widened
@@ -17,7 +19,36 @@ from tessella.numerics.tensix._vector_unit import float32_exp
 
 NARROW = ("bfloat16", *BLOCK_FLOATS)
 BINARY = ("add", "sub", "mul", "div")
-UNARY = (*TABULATED, "relu", "relu6")
+TTNN_NAMES = {
+    "sine": "sin",
+    "cosine": "cos",
+    "log_plus_one": "log1p",
+    "exponential_minus_one": "expm1",
+}
+"""Those of the tabulated functions whose nodes have another."""
+IN_FLOAT32 = {
+    **{name: getattr(jnp, name) for name in ("log", "log2", "log1p", "exp2", "expm1", "cbrt")},
+    **{name: getattr(jnp, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    **{name: getattr(lax, name) for name in ("sinh", "cosh", "rsqrt", "erf", "erfc")},
+    **{name: getattr(jax.nn, name) for name in ("softplus", "mish", "elu")},
+    "hardswish": jax.nn.hard_swish,
+    "hardsigmoid": jax.nn.hard_sigmoid,
+}
+"""The functions of which only a table is known, each with what stands in for it in other formats."""
+UNARY = (*(name for name in TABULATED if name not in IN_FLOAT32), "relu", "relu6")
+
+
+class Tabulated(Frozen):
+    """The recipe for one of those."""
+
+    name: str
+
+    def __call__(self, chip: OnChip[StockOp], x: jax.Array) -> Sequence[jax.Array]:
+        x = chip.loaded(0, x)
+        if chip.op.result.dtype in NARROW and chip.op.dtype in NARROW and not chip.is_ipu:
+            return [chip.stored(looked_up(chip.compute, self.name, x))]
+        y = IN_FLOAT32[self.name](x)
+        return [jnp.where(jnp.isnan(y), y, chip.stored(y))]
 
 
 def elementwise(chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Array]:

@@ -144,7 +144,7 @@ def _source(indices: Value, rows: int) -> Value:
 def _unviewed(x: Value) -> Value:
     """Returns the array that has the same integers in the same order."""
     while (node := x.producer) and node.name in VIEWS and node.name != "transpose":
-        if node.inputs[0].size != x.size or "float" in node.inputs[0].dtype:
+        if node.inputs[0].size != x.size or "int" not in node.inputs[0].dtype:
             break
         x = node.inputs[0]
     return x

@@ -24,9 +24,8 @@ def _call(request: CallRequest[Heads]) -> Calls:
     batch, heads, tokens, width = shapes[0]
     if width % PAGE:  # ttnn's kernels move whole pages
         joined = batch, tokens, heads, width
-        return permuting(
-            0, joined if op.name == "create_heads" else shapes[0], (0, 2, 1, 3), keywords
-        )
+        given_shape = joined if op.name == "create_heads" else shapes[0]
+        return permuting(0, given_shape, (0, 2, 1, 3), keywords, op.dtype)
     if op.name == "concat_heads":
         made = Result((batch, 1, tokens, heads * width))
         return Call(

@@ -3,22 +3,30 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from tessella.chips._description import PAGE
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._ttnn_calls import Call, CallRequest, Operand, Result, Shape, ttnn_call
 from tessella.ops.transpose._op import Transpose
 
 
 @ttnn_call(Transpose.kind)
 def _call(request: CallRequest[Transpose]) -> Call:
-    return permuting(0, request.inputs[0].shape, request.op.permutation, request.keywords())
+    return permuting(
+        0, request.inputs[0].shape, request.op.permutation, request.keywords(), request.op.dtype
+    )
 
 
 def permuting(
-    place: int, shape: Shape, permutation: Sequence[int], keywords: Mapping[str, str]
+    place: int, shape: Shape, permutation: Sequence[int], keywords: Mapping[str, str], dtype: str
 ) -> Call:
-    """Pages move whole if the last two axes stay last. Otherwise the array is row-major."""
+    """Pages move whole if the last two axes stay last.
+
+    Otherwise the array is row-major, if pages would have padding or are of a block float.
+    """
     shape, order = _simplified(shape, permutation)
     rank = len(order)
-    is_tiled = set(order[-2:]) == {rank - 2, rank - 1}
+    is_padded = any(shape[axis] % PAGE for axis in (*order[-2:], -2, -1))
+    is_tiled = set(order[-2:]) == {rank - 2, rank - 1} or not (is_padded or dtype in BLOCK_FLOATS)
     keeps_blocks = order[-1] == rank - 1
     made = Result(tuple(shape[axis] for axis in order), is_tiled, keeps_blocks=keeps_blocks)
     if order == tuple(range(rank)):

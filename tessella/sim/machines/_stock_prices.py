@@ -16,7 +16,7 @@ SIMPLE = (
 POLYNOMIALS = {
     "log": 10, "log_plus_one": 13, "exponential_minus_one": 15, "erf": 12, "erfc": 14, "sine": 14,
     "cosine": 14, "tan": 20, "asin": 18, "cbrt": 16, "power": 24, "remainder": 12, "fma": 5,
-    "random": 8,
+    "random": 8, "softplus": 14, "mish": 20, "elu": 15, "hardswish": 3, "hardsigmoid": 2,
 }  # fmt: skip
 """Functions of which no timing is published, each with the multiply-adds that are assumed for it:
 those of its range reduction and of a polynomial that is good for bfloat16."""
