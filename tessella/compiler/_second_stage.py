@@ -10,6 +10,7 @@ from tessella.compiler.passes._fusing import fused, simplified, without_dead_nod
 from tessella.compiler.passes._head_launches import with_head_launches
 from tessella.compiler.passes._heads import with_heads
 from tessella.compiler.passes._layouts import with_layouts
+from tessella.compiler.passes._masks import with_masks
 from tessella.compiler.passes._pages import with_pages
 from tessella.compiler.passes._selecting import selected
 from tessella.compiler.plan._ir import Host, Plan
@@ -27,7 +28,7 @@ def planned(symbols: Any, function: str, settings: Settings) -> Plan:
     graph = without_dead_nodes(with_heads(ordered(graph, is_lowered=True), device))
     plan = with_formats(selected(graph, settings), settings)
     if device.family == "tensix":
-        plan = with_pages(with_head_launches(plan))
+        plan = with_pages(with_head_launches(with_masks(plan)))
         plan = with_layouts(plan) if settings.optimize else plan
     return with_frees(plan)
 

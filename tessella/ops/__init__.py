@@ -33,6 +33,7 @@ import tessella.ops.group_norm._patterns
 import tessella.ops.group_norm._ttnn
 import tessella.ops.heads._patterns
 import tessella.ops.heads._ttnn
+import tessella.ops.mask._ttnn
 import tessella.ops.matmul._patterns
 import tessella.ops.matmul._ttnn
 import tessella.ops.move._op

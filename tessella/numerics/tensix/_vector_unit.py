@@ -39,12 +39,22 @@ def float32_exp(alu: Alu, x: Values) -> Values:
 
 
 def quadratic_exp(alu: Alu, x: Values) -> Values:
-    """Attention's factor for its earlier sums."""
+    """Attention's factor for its earlier sums, on a 16-bit Dst."""
+    series = (0.5062836705674557, 1.0150876009852106, 0.9998487929243953)
+    return packed(alu, _polynomial_exp(alu, x, series), "bfloat16")
+
+
+def quartic_exp(alu: Alu, x: Values) -> Values:
+    """Attention's factor for its earlier sums, on a 32-bit Dst."""
+    series = (4.195943986001434e-2, 0.16792157982882225, 0.4999836570461543, 0.9999622811704765)
+    return _polynomial_exp(alu, x, (*series, 1.000000151080618))
+
+
+def _polynomial_exp(alu: Alu, x: Values, series: tuple[float, ...]) -> Values:
     x = _within(alu, x, -88, 0)
     power = _nearest(alu, alu.mul(x, _F32(1.4426950408889634)))
     rest = _mad(alu, power.astype(_F32), -0.6931471805599453, x)
-    y = _polynomial(alu, rest, (0.5062836705674557, 1.0150876009852106, 0.9998487929243953))
-    return packed(alu, _times_two_to(alu, y, power), "bfloat16")
+    return _times_two_to(alu, _polynomial(alu, rest, series), power)
 
 
 def newton_reciprocal(alu: Alu, x: Values, *, is_fast: bool) -> Values:

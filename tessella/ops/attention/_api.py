@@ -49,7 +49,8 @@ def attention(
         approximate: take the fast reciprocal at the end, as by default.
         q_chunk_size: the queries that a core takes at a time, in multiples of 32. By default 32,
             as in ttnn, and 128 inside `offload`.
-        k_chunk_size: the same for the keys.
+        k_chunk_size: the same for the keys. One query takes ttnn's decode kernel, in which several
+            cores share the keys of a head, unless this is given.
         exp_approx_mode: rescale earlier sums with the fast exponential, as by default.
 
     Other arguments are as for `matmul`.
@@ -90,6 +91,7 @@ def attention(
         memory_config=memory_config,
         name="attention",
         is_causal=is_causal,
+        shares_keys=k_chunk_size is None,
     )
 
 

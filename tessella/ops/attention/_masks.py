@@ -104,7 +104,7 @@ class Bands:
         if guess is None:
             return None
         operands = [x for each in maskings for x in each.operands]
-        key = guess, queries, keys, *(each.key for each in maskings), _structure(operands)
+        key = guess, queries, keys, *(each.key for each in maskings), structure(operands)
         if key not in self._found:
             blocks = _blocks(maskings, queries, keys)
             holds = blocks and all(_agrees(guess, maskings, *block) for block in blocks)
@@ -279,7 +279,7 @@ def _operands(value: Value) -> list[Value]:
     return value.producer.inputs if value.producer and is_made else []
 
 
-def _structure(values: Sequence[Value]) -> Hashable:
+def structure(values: Sequence[Value]) -> Hashable:
     """Returns a key that is equal for constants which are made in the same way."""
     places = {value: place for place, value in enumerate(_making(values))}
 

@@ -20,6 +20,7 @@ from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.core.graph._vocabulary import RETURNED
 from tessella.ops.attention._masks import Band, Bands, of_node
 from tessella.ops.softmax import _matches as softmax
+from tessella.ops.softmax._terms import factor_of, is_truth
 
 _SCALINGS = ("mul", "div")
 _ON_SCORES = (*VIEWS, *softmax.MASKING, *_SCALINGS, RETURNED, "tanh")
@@ -52,16 +53,6 @@ def attentions(found: Subject, bands: Bands) -> Iterator[FoundAttention]:
             if (before := _to_scores(core)) and (after := _to_values(core, found)):
                 yield from _sized(core, before, after, bands)
                 break
-
-
-def factor_of(nodes: Sequence[GraphNode]) -> float:
-    """Returns the number that the scalings among the nodes multiply by together."""
-    numbers = (
-        (n, x.scalar) for n in filter(is_scaling, nodes) for x in n.inputs if x.scalar is not None
-    )
-    return math.prod(
-        number if n.name == "mul" else 1 / (number or math.nan) for n, number in numbers
-    )
 
 
 def _to_scores(core: softmax.FoundSoftmax) -> tuple[list[GraphNode], list[_Mask], int] | None:
@@ -132,16 +123,27 @@ def _sized(
     for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
         inner = [*back, *core.inner, *on]
         inputs = [behind_exactly(x, inner, through) for x in (q, k, v)]
-        # JAX permutes a group's heads in the mask as it does in the scores.
-        inputs += dict.fromkeys(
-            behind_in_order(mask, inner, through, free_axes=len(mask.shape) - 2) for mask in masks
-        )
+        sources = [x for mask in masks for x in _sources(mask, inner, through)]
+        inputs += dict.fromkeys([x for x in sources if not x.is_constant] or sources[:1])
         key_heads = max(inputs[1].size // (keys * width), 1)
         shapes = [(heads, queries, width), (key_heads, keys, width), (key_heads, keys, value_width)]
         operands = [Tensor(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=False)]
         operands += [Tensor((ceil_div(m.size, keys), keys), "bfloat16") for m in inputs[3:]]
         made = Tensor((heads, queries, value_width), result.dtype)
         yield FoundAttention(last, inputs, inner, tuple(operands), made, band)
+
+
+def _sources(mask: Value, inner: list[GraphNode], through: Sequence[str]) -> list[Value]:
+    """Returns the arrays that a mask is made of, since layers share those but not the mask."""
+    # JAX permutes a group's heads in the mask as it does in the scores.
+    x = behind_in_order(mask, inner, through, free_axes=len(mask.shape) - 2)
+    node = x.producer
+    if "and" not in through or not node or x.is_constant or x.dtype != "bool":
+        return [x]
+    if node.name != "and" and not is_truth(node):
+        return [x]
+    inner.append(node)
+    return [source for each in arrays(node) for source in _sources(each, inner, through)]
 
 
 def _masks(

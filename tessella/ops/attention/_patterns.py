@@ -15,13 +15,14 @@ from tessella.core.graph._graph import Graph, GraphNode, Match, Subject, Value
 from tessella.core.graph._strides import Run, Strides
 from tessella.core.graph._vocabulary import RESHAPES
 from tessella.ops.attention import _masks
-from tessella.ops.attention._matches import attentions, factor_of
+from tessella.ops.attention._matches import attentions
 from tessella.ops.attention._op import Attention
-from tessella.ops.attention._values import MatchedAttention, parts_of
+from tessella.ops.attention._values import ByHeads, MatchedAttention, parts_of
 from tessella.ops.softmax._matches import scores_of
 from tessella.ops.softmax._patterns import described_softmax
+from tessella.ops.softmax._terms import factor_of
 
-_ON_OPERANDS = (*VIEWS, "mul", "div")
+ON_OPERANDS = (*VIEWS, "mul", "div")
 
 
 @fusion
@@ -53,6 +54,9 @@ def _without_its_mask(op: Attention, node: GraphNode, bands: _masks.Bands) -> It
 
 @arithmetic(Attention.kind)
 def _recipe(op: Op, body: Body) -> Recipe:
+    inner = body.closed.eqns[-1].params.get("op")
+    if isinstance(inner, Priced) and isinstance(inner.recipe, ByHeads):  # a band is its mask
+        return inner.recipe
     return MatchedAttention(body) if op.name == "attention" and parts_of(body) else Unfused(body)
 
 
@@ -69,11 +73,11 @@ def _described(op: Op, body: Graph) -> Mapping[str, object]:
     before, x = list[GraphNode](), core.x
     while (node := x.producer) and node is not products[0] and (scores := scores_of(node)):
         before, x = [*before, node], scores
-    scalings = [*before, *(n for y in products[0].inputs for n in _leading_to(y))]
+    scalings = [*before, *(n for y in products[0].inputs for n in leading_to(y))]
     if any(node.name == "tanh" for node in before) or op.mask:
         shown["scores"] = formula(core.x, body, {products[0].outputs[0]: "s"})
         shown["masks"], scalings = attributes["masks"], scalings[len(before) :]
-    after = [n for y in products[1].inputs for n in _leading_to(y) if n not in core.inner]
+    after = [n for y in products[1].inputs for n in leading_to(y) if n not in core.inner]
     if factor_of(after) != 1:
         shown["then_times"] = factor_of(after)
     return {"scale": core.proof.slope * factor_of(scalings), **shown}
@@ -83,35 +87,44 @@ def _products(body: Graph) -> list[GraphNode]:
     return [node for node in body.nodes if node.name == "dot_general"]
 
 
-def _leading_to(x: Value) -> list[GraphNode]:
+def leading_to(x: Value) -> list[GraphNode]:
     """Returns the views and the scalings that x comes through, in order."""
     nodes: list[GraphNode] = []
-    behind(x, nodes, _ON_OPERANDS)
+    behind(x, nodes, ON_OPERANDS)
     return nodes[::-1]
 
 
 @arrangement(Attention.kind)
-def _arranged(op: Op, body: Graph) -> tuple[Axes | None, ...]:
+def arranged(op: Op, body: Graph) -> tuple[Axes | None, ...]:
     """Each array is some heads, then the tokens and then the width, as its product sees it."""
     subject(body.nodes, body.results, op.device, is_lowered=True)
     if not isinstance(op, Attention) or op.is_backward or len(products := _products(body)) != 2:
         return ()
     axes: list[Axes | None] = []
     # One array that is passed twice is read as the first of those arguments.
-    sources = [[behind(x, [], _ON_OPERANDS) for x in product.inputs] for product in products]
+    sources = [[behind(x, [], ON_OPERANDS) for x in product.inputs] for product in products]
     queries = int(sources[0][0] is not body.arguments[0])
     values = int(sources[1][0] not in body.arguments[:3])
     for place, side in enumerate((queries, 1 - queries, values)):
         product, source = products[place // 2], sources[place // 2][side]
         if source not in body.arguments[:3]:
             return ()
-        x, (contracted, batched) = product.inputs[side], _axes_of(product, side)
-        free = [axis for axis in range(len(x.shape)) if axis not in (*contracted, *batched)]
-        tokens = _of_length(x, free, op.q.shape[1]) if place == 0 else free
-        heads = [*batched, *(axis for axis in free if axis not in tokens)]
-        parts = (heads, contracted, free) if place == 2 else (heads, tokens, contracted)
-        axes.append(_axes(source, _leading_to(x), parts))
+        x = product.inputs[side]
+        heads, free, contracted = roles_of(product, side, op.q.shape[1] if place == 0 else None)
+        parts = (heads, contracted, free) if place == 2 else (heads, free, contracted)
+        axes.append(_axes(source, leading_to(x), parts))
     return *axes, _of_result(op, body, products[1], values)
+
+
+def roles_of(product: GraphNode, side: int, tokens: int | None) -> tuple[Sequence[int], ...]:
+    """Returns an operand's axes of heads, its own axes and those that are summed over.
+
+    If its own hold so many tokens, the rest of them are a group's heads.
+    """
+    x, (contracted, batched) = product.inputs[side], _axes_of(product, side)
+    free = [axis for axis in range(len(x.shape)) if axis not in (*contracted, *batched)]
+    own = free if tokens is None else _of_length(x, free, tokens)
+    return [*batched, *(axis for axis in free if axis not in own)], own, contracted
 
 
 def _axes_of(product: GraphNode, side: int) -> tuple[Sequence[int], Sequence[int]]:
@@ -135,8 +148,8 @@ def _axes(source: Value, views: Sequence[GraphNode], parts: Sequence[Sequence[in
 
 def _of_result(op: Attention, body: Graph, product: GraphNode, values_side: int) -> Axes | None:
     """Follows the result back through its views, to the axes of the second product."""
-    (y,), views = product.outputs, _leading_to(body.results[0])
-    if behind(body.results[0], [], _ON_OPERANDS) is not y:
+    (y,), views = product.outputs, leading_to(body.results[0])
+    if behind(body.results[0], [], ON_OPERANDS) is not y:
         return None
     strides: Strides | None = Strides.whole(y.size)
     for node in (each for each in reversed(views) if each.name == "transpose"):
@@ -157,6 +170,9 @@ def _of_result(op: Attention, body: Graph, product: GraphNode, values_side: int)
 def _from_parts(axes: list[Strides] | None, parts: Sequence[Sequence[int]]) -> Axes | None:
     """Returns None unless the tokens and the width are each one run of the stored array."""
     if axes is None:
+        return None
+    are_shared = [not step for axis in parts[0] for _, step in axes[axis].runs]
+    if are_shared != sorted(are_shared):  # the heads that share an array are neighbours
         return None
     heads, *others = ([run for axis in part for run in axes[axis].runs if run[1]] for part in parts)
     tokens, width = (Strides.of(runs).runs for runs in others)

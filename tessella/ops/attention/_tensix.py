@@ -24,13 +24,12 @@ from tessella.core.programs import _pieces as pieces
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._products import products
 from tessella.core.programs._rings import emptied, filled, ring
+from tessella.ops.attention import _rules
 from tessella.sim import _program as ir
 
 if TYPE_CHECKING:
     from tessella.ops.attention._op import Attention
 
-_LARGEST_TEAM = 16
-"""This is the default `max_cores_per_head_batch` of tt-metal's SDPAProgramConfig."""
 _BYTES_IN_FLIGHT = 512 * 1152
 """All readers together wait after so many (tt-metal's get_barrier_read_threshold)."""
 
@@ -90,7 +89,7 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
     steps, team = steps_of(op, m * PAGE, n * PAGE), 1
     if op.is_decode:
         heads, steps = key_heads * ceil_div(heads // key_heads * rows, PAGE), steps[-1:]
-        team = min(max(op.cores // heads, 1), int(steps[0]), _LARGEST_TEAM)
+        team = min(max(op.cores // heads, 1), int(steps[0]), op.team)
         heads, steps = heads * team, -(-steps // team)
     masks = [op.mask] if op.mask else []
     mask_pages = n * (m if op.mask and op.mask.shape[0] >= rows else 1)
@@ -101,7 +100,8 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
         ring("out", op.result.dtype, m * value_width),
         *(ring("mask", each.dtype, 2 * mask_pages) for each in masks),
     ]
-    scratch = ir.Buffer("scores and sums", op.intermediate, m * (n + 2 * value_width + 5))
+    rest = max(_rules.buffer_bytes(op) - pieces.bytes_of(rings), 1)
+    scratch = ir.Buffer("scores and sums", "uint8", ceil_div(rest, PAGE * PAGE))
     passes = functools.partial(pieces.passes, op)
     exp = [("column_exp", 1)] * (1 if op.exp_approx_mode else 2)  # the exact one is refined once
     rescale = passes([("maximum", 1), *exp, ("mul", 2)], m) + passes([("mul", 2)], m * value_width)

@@ -19,7 +19,7 @@ from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._rounding import packed
 from tessella.numerics.tensix._softmax import SoftmaxSteps
 from tessella.ops.softmax._op import Softmax
-from tessella.ops.softmax._values import LastAxis
+from tessella.ops.softmax._values import LastAxis, steps_of
 from tessella.sim import _program as ir
 from tessella.sim._engine import run_with
 from tessella.sim._memory import to_pages
@@ -38,7 +38,7 @@ class InterpretedSoftmax(LastAxis):
     def probabilities(self, chip: OnChip[Softmax], x: jax.Array) -> jax.Array:
         check_size(op := chip.op.for_member(self.member), x.size)
         compute = ComputeUnits(NumpyAlu(), chip.compute.unit)
-        steps = SoftmaxSteps(compute, op.approximate, op.numeric_stable)
+        steps = steps_of(op, compute)
         return called_back(functools.partial(_softmax, op, steps), x.shape, x)
 
 
@@ -63,6 +63,8 @@ class _SoftmaxProgress:
     """The block's first, in elements."""
     is_exponential: bool = False
     largest: Any = _LEAST
+    terms: list[np.ndarray] = dataclasses.field(default_factory=list)
+    """The blocks of exponentials that have been added up so far."""
     total: Any = None
 
 
@@ -100,13 +102,13 @@ class _SoftmaxCores(StockInterpreter):
                 own.block = steps.exponentials(_block(own), own.largest)
                 own.is_exponential = True
             case ir.Operate("reduce") if own.is_exponential:
-                own.total = steps.compute.row_sum(own.block, dst=own.total)
+                own.terms.append(own.block)
                 self._end_block(own, keeps=self._passes == 1)
             case ir.Operate("reduce"):
                 own.largest = np.maximum(own.largest, steps.compute.alu.maximum(own.block))
                 self._end_block(own, keeps=self._passes == 1)
             case ir.Operate("reciprocal"):
-                own.total = steps.inverse(own.total)
+                own.total, own.terms = steps.inverse(steps.total(np.concatenate(own.terms, 2))), []
             case ir.Operate("mul", pages):
                 dst = steps.compute.multiply(_block(own), own.total)
                 y = packed(steps.compute.alu, dst, self._op.result.dtype)

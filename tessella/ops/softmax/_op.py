@@ -1,20 +1,20 @@
 """Softmax and its derivative, as passes along a row."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from tessella._integers import ceil_div
-from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp, one_shard_each
 from tessella.core._tensor import Tiles
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
+from tessella.ops.softmax import _buffers
 from tessella.sim import _program as ir
 
-_WIDEST_COMPARED = 128
 _LARGEST, _DIVIDE = Sweep([("reduce", 1)], ["copy"]), [("mul", 1)]
 _BACKWARD = [Sweep([("mul", 2), ("reduce", 1)], ["copy"]), Sweep([("add", 1), ("mul", 2)])]
 
@@ -24,6 +24,24 @@ class Softmax(StockOp, kw_only=True):
 
     kind, has_operand_shape, keeps_sharding, shard_rank = "softmax", True, True, 1
     numeric_stable: Annotated[bool, "numeric_stable"] = True
+    is_scaled: Annotated[bool, "is_scaled"] = False
+    """Whether it has a scale. ttnn then takes a mask too, if only one of zeros."""
+
+    @property
+    def has_mask(self) -> bool:
+        return self.is_scaled or len(self.operands) > 1
+
+    @property
+    def writes_its_operands_format(self) -> bool:
+        return self.device.family == "tensix" and not self.is_backward
+
+    def buffer_bytes(self) -> int:
+        is_ttnns = self.device.family == "tensix" and not (self.is_backward or self.is_empty)
+        return _buffers.buffer_bytes(self) if is_ttnns else super().buffer_bytes()
+
+    def config(self) -> dict[str, str]:
+        is_ipu = self.device.family == "ipu"
+        return {} if is_ipu else super().config() | {"compute_kernel_config": self.compute_config}
 
     def defaults(self) -> dict[str, Any]:
         is_wide = self.dtype == "float32"
@@ -31,13 +49,13 @@ class Softmax(StockOp, kw_only=True):
 
     @property
     def is_like_ttsims(self) -> bool:
-        is_plain = len(self.operands) == 1 and not self.operands[0].shard
-        width = self.shape[-1]
-        return self.is_bfloat16 and is_plain and width <= _WIDEST_COMPARED and not width % PAGE
+        is_interleaved = not any(x.shard for x in self.operands)
+        return self.device.family == "tensix" and is_interleaved and not self.is_backward
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         """It reads the result, which is as large as the operand that stands for it."""
         op = None if self.is_backward else self.differentiated([any(varied)])
+        op = op and dataclasses.replace(op, is_scaled=False)
         return op and op.relocated(op.operands[:2], op.results)
 
     def _sweeps(self) -> list[Sweep]:

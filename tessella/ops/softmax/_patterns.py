@@ -1,5 +1,6 @@
 """Finds each softmax."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 from tessella.core._body import Body
@@ -14,6 +15,7 @@ from tessella.core.graph._graph import Graph, Match, Subject
 from tessella.core.graph._vocabulary import RETURNED
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 from tessella.ops.softmax._op import Softmax
+from tessella.ops.softmax._terms import as_scale
 from tessella.ops.softmax._values import MatchedSoftmax, plain_softmax
 
 
@@ -35,6 +37,7 @@ def _softmaxes(found: Subject) -> Iterator[Match]:
         operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
         result = Tensor(shape, y.dtype)
         price = Softmax.open(found.device, name="softmax", operands=operands, result=result)
+        price = dataclasses.replace(price, is_scaled=as_scale(each.proof.slope) != 1)
         yield Match(each.last, [x, *masks], each.inner, price)
 
 

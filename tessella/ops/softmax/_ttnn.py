@@ -1,1 +1,52 @@
-"""Its ttnn call."""
+"""The ttnn call of a softmax."""
+
+from tessella.chips._description import PAGE
+from tessella.core._ttnn_calls import (
+    Call,
+    CallRequest,
+    NoCallError,
+    Operand,
+    Result,
+    any_rows,
+    ttnn_call,
+)
+from tessella.ops.mask._ttnn import float32_text
+from tessella.ops.softmax._op import Softmax
+from tessella.ops.softmax._reading import OfRows
+
+_MASKED = '''def masked_softmax(x, scale, mask, **options):
+    """ttnn's mask is at most one page high, so each band of pages is passed as a matrix."""
+    width = x.padded_shape[-1]
+    pages = [ttnn.reshape(each, each.padded_shape, each.padded_shape) for each in (x, mask)]
+    bands, mask = (ttnn.reshape(each, (-1, 1, 32, width)) for each in pages)
+    y = ttnn.scale_mask_softmax(bands, scale, mask, is_causal_mask=True, **options)
+    return ttnn.reshape(ttnn.reshape(y, x.padded_shape), x.shape, x.padded_shape)
+'''
+_PADDED = '''def padded_softmax(x, scale, mask, **options):
+    """The mask hides the padding of each row, which ttnn would otherwise count."""
+    whole = ttnn.reshape(x, x.padded_shape, x.padded_shape)
+    y = ttnn.scale_mask_softmax(whole, scale, mask, **options)
+    return ttnn.reshape(y, x.shape, x.padded_shape)
+'''
+
+
+@ttnn_call(Softmax.kind)
+def _call(request: CallRequest[Softmax]) -> Call:
+    op, meaning = request.op, request.meaning
+    if not isinstance(meaning, OfRows):
+        raise NoCallError(
+            "ttnn takes only a scale and masks that hide or add, on an array that offload places; "
+            "apply anything else to the logits in ops of its own"
+        )
+    keywords = {"numeric_stable": str(op.numeric_stable), **request.keywords()}
+    if len(request.inputs) == 1:
+        rows = any_rows(op.shape[-1])
+        return Call("ttnn.softmax", [Operand(0, rows)], {"dim": "-1", **keywords}, (Result(rows),))
+    mask = Operand(1, request.inputs[1].shape, name="mask")
+    arguments = Operand(0, meaning.shape), float32_text(meaning.scale), mask
+    results = (Result(meaning.shape),)
+    if mask.shape[2] > 1:
+        return Call("masked_softmax", arguments, keywords, results, _MASKED)
+    if op.shape[-1] % PAGE:
+        return Call("padded_softmax", arguments, keywords, results, _PADDED)
+    return Call("ttnn.scale_mask_softmax", arguments, keywords, results)

@@ -1,5 +1,6 @@
 """A softmax's values, and how the one inside a match is given them."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,26 +13,23 @@ from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._body import Body
 from tessella.core._tags import Tag
-from tessella.core.exact._chip import OnChip, on_host, widened
-from tessella.core.graph._algebra import subject
+from tessella.core.exact._chip import OnChip, on_host
+from tessella.core.graph._algebra import VIEWS, arrays, subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Subject, Value
 from tessella.core.graph._jaxprs import inlined
+from tessella.core.graph._strides import Strides
+from tessella.core.graph._vocabulary import RETURNED
 from tessella.core.graph._widened import value_of
+from tessella.numerics.tensix._compute import ComputeUnits
 from tessella.numerics.tensix._softmax import SoftmaxSteps
+from tessella.ops.mask._values import Effect, as_additive, computed
+from tessella.ops.softmax import _buffers
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 from tessella.ops.softmax._op import Softmax
+from tessella.ops.softmax._terms import Masking, masking_of
 
 Arrays = Mapping[Value, Any]
-
-
-def masked(x: jax.Array, mask: jax.Array | None, rounded_to: str) -> jax.Array:
-    """A mask of floats is added, and the sum rounded."""
-    if mask is None:
-        return x
-    if mask.dtype == bool:
-        return jnp.where(mask, x, -np.inf)
-    return in_format(x + widened(mask), rounded_to)
 
 
 def in_format(x: jax.Array, name: str) -> jax.Array:
@@ -39,12 +37,29 @@ def in_format(x: jax.Array, name: str) -> jax.Array:
     return on_host(x, "bfloat16" if name in BLOCK_FLOATS else name)
 
 
-def probabilities(chip: OnChip[Softmax], x: jax.Array) -> jax.Array:
+def steps_of(op: Softmax, compute: ComputeUnits) -> SoftmaxSteps:
+    is_float32, part = op.working_format == "float32", _buffers.part_pages(op)
+    return SoftmaxSteps(compute, op.approximate, op.numeric_stable, is_float32, part)
+
+
+def masked(chip: OnChip[Softmax], x: jax.Array, scale: float, mask: jax.Array | None) -> Any:
+    """Returns the logits as the kernel keeps them."""
+    if mask is None and scale == 1:
+        return x
+    mask = jnp.zeros((), np.float32) if mask is None else mask
+    if chip.is_ipu:
+        return in_format(x * np.float32(scale) + mask, chip.op.dtype)
+    return steps_of(chip.op, chip.compute).masked(x, scale, mask)
+
+
+def probabilities(
+    chip: OnChip[Softmax], x: jax.Array, scale: float = 1, mask: jax.Array | None = None
+) -> jax.Array:
     """Along the last axis, as they are stored."""
+    x, chip = masked(chip, x, scale, mask), dataclasses.replace(chip, block_axis=-1)
     if chip.is_ipu:
         return chip.stored(jax.nn.softmax(x))
-    steps = SoftmaxSteps(chip.compute, chip.op.approximate, chip.op.numeric_stable)
-    return chip.packed(steps.softmax(x))
+    return chip.packed(steps_of(chip.op, chip.compute).softmax(x))
 
 
 class LastAxis(Tag):
@@ -55,7 +70,8 @@ class LastAxis(Tag):
     def __call__(
         self, chip: OnChip[Softmax], x: jax.Array, mask: Any = None
     ) -> Sequence[jax.Array]:
-        y = self.probabilities(chip, masked(chip.loaded(0, x), mask, chip.op.dtype))
+        added = None if mask is None else as_additive(mask, is_exact=chip.is_ipu)
+        y = self.probabilities(chip, masked(chip, chip.loaded(0, x), 1, added))
         return [jnp.where(mask, y, 0) if mask is not None and mask.dtype == bool else y]
 
     def probabilities(self, chip: OnChip[Softmax], x: jax.Array) -> jax.Array:
@@ -63,7 +79,7 @@ class LastAxis(Tag):
 
 
 class MatchedSoftmax(Frozen):
-    """The scale and the masks around the softmax itself are applied in float32."""
+    """What ttnn's scale and mask cannot do to the logits is done in float32."""
 
     body: Body
 
@@ -73,8 +89,16 @@ class MatchedSoftmax(Frozen):
         (graph, _), core = read(self.body), plain_softmax(self.body)
         if core is None:
             raise ValueError("the body has no plain softmax")
-        known = {graph.arguments[0]: chip.loaded(0, x)}
-        masks = dict(zip(graph.arguments[1:], others, strict=True))
+        root, masks = graph.arguments[0], dict(zip(graph.arguments[1:], others, strict=True))
+        known, masking = {root: chip.loaded(0, x)}, masking_in(graph, core)
+        if masking and core.x.shape == root.shape and masking.frame == Strides.whole(root.size):
+            terms = terms_at_root(masking, root, masks)
+            mask = jnp.broadcast_to(computed(terms, is_exact=chip.is_ipu), root.shape)
+            x, mask = (jnp.moveaxis(each, core.axis, -1) for each in (known[root], mask))
+            y = probabilities(chip, x, masking.scale, mask if terms else None)
+            if masking.zeroes_hidden_rows:
+                y = jnp.where((mask != -np.inf).any(-1, keepdims=True), y, 0)
+            return [jnp.moveaxis(y, -1, core.axis).reshape(graph.results[0].shape)]
         logits = in_format(logits_of(core, known, masks), chip.op.dtype)
         y = jnp.moveaxis(probabilities(chip, jnp.moveaxis(logits, core.axis, -1)), -1, core.axis)
         # JAX's NaN stays where a row is all hidden, since a guard may look for it.
@@ -82,6 +106,25 @@ class MatchedSoftmax(Frozen):
         (made,) = core.last.outputs
         known[made] = core.known[made].strides.arranged(y, made.shape)
         return [value_of(graph.results[0], known, masks)]
+
+
+def masking_in(body: Graph, core: FoundSoftmax) -> Masking | None:
+    """Returns None unless the body only scales and masks around the softmax."""
+    after, y = list[GraphNode](), body.results[0]
+    while y is not core.last.outputs[0]:
+        if not (node := y.producer) or node.name not in (*VIEWS, RETURNED, "select"):
+            return None
+        given = [x for x in arrays(node) if "float" in x.dtype]
+        if len(given) != 1:
+            return None
+        after, y = [node, *after], given[0]
+    return masking_of(body, core, body.arguments[0], after)
+
+
+def terms_at_root(masking: Masking, root: Value, masks: Arrays) -> list[tuple[Effect, jax.Array]]:
+    """Returns each term's effect, with its array in the shape of the root."""
+    sources = ((term, value_of(term.source, {}, masks)) for term in masking.terms)
+    return [(term.effect, term.spread(x, root.shape)) for term, x in sources]
 
 
 def logits_of(core: FoundSoftmax, known: Arrays, masks: Arrays) -> jax.Array:
@@ -112,7 +155,10 @@ def plain_softmax(body: Body) -> FoundSoftmax | None:
     It starts as early as it can, since the kernel subtracts each row's maximum itself. It ends as
     early as it can, since what follows is worked out as it is written.
     """
-    graph, found = read(body)
+    return plain_softmax_in(*read(body))
+
+
+def plain_softmax_in(graph: Graph, found: Subject) -> FoundSoftmax | None:
     cores = (each for exp in exponentials(found) for each in softmaxes(found, exp))
 
     def start_and_end(core: FoundSoftmax) -> tuple[int, int]:
