@@ -117,6 +117,9 @@ CASES = {
     "pool": dataclasses.replace(
         _stock(lambda x: linen.max_pool(_images(x), (2, 2), (2, 2))), reads_halo=True
     ),
+    "upsample": dataclasses.replace(
+        _stock(lambda x: _images(x).repeat(2, 1).repeat(2, 2), least_operations=0), devices=TENSIX
+    ),
     "rope": _stock(_rotated),
     "sampling": _stock(lambda x: jax.lax.top_k(x, 8)[0]),
     "scan": _stock(lambda x: x.cumsum(-1)),

@@ -11,10 +11,6 @@ import numpy as np
 import pytest
 import silicon
 
-import tessella as ts
-from tessella.sim import _program as ir
-from tessella.sim._engine import time_program
-
 ROOT = pathlib.Path(__file__).parent.parent
 ROWS = silicon.read_rows(silicon.OPS)
 CEILINGS = {
@@ -38,10 +34,9 @@ CEILINGS = {
     "tilize": (0.11, 0.34),
     "topk": (0.02, 0.23),
     "transpose": (0.04, 0.31),
+    "upsample": (0.1, 0.1),
 }
 """Of the error's median and 90th percentile. Lower one when a change betters it; raise none."""
-NO_KERNEL = "upsample"
-"""Tessella prices a copy in place of this kernel, so its one row has a test of its own."""
 CEILINGS_WITHOUT_CONFIGS = {
     "IPU": (0.02, 0.12),
     "collective": (0.07, 0.11),
@@ -68,7 +63,7 @@ def assert_under(ceilings, predicted_rows):
 def test_every_row_keeps_its_count_and_its_kind_keeps_its_accuracy():
     predictions = [silicon.predict(row) for row in ROWS]
     pairs = list(zip(ROWS, predictions, strict=True))
-    assert_under(CEILINGS, [p for p in pairs if silicon.group_of(p[0]) != NO_KERNEL])
+    assert_under(CEILINGS, pairs)
     assert_under(CEILINGS_WITHOUT_CONFIGS, [p for p in pairs if not p[0]["id"].startswith("tt2")])
 
     frozen = json.loads((ROOT / "tests/released/data/silicon.json").read_text())
@@ -80,20 +75,11 @@ def test_every_row_keeps_its_count_and_its_kind_keeps_its_accuracy():
     assert summary in (ROOT / "docs/accuracy.md").read_text()
 
 
-def test_upsampling_is_not_called_calibrated_and_misses_by_its_program_not_by_the_costs():
-    (row,) = (each for each in ROWS if silicon.group_of(each) == NO_KERNEL)
-    (launch,), measured = silicon.launches_of(row), float(row["cycles"])
-    assert (launch.name, launch.basis) == ("copy", "extrapolated")
-    assert measured < launch.cycles <= 3.25 * measured
-
-    # ttnn reads a pixel once, and issues all its copies before one barrier.
-    settings = dict(each.split("=") for each in row["config"].split(";"))
-    _, height, width, channels = map(int, settings["out_shape"].split("x"))
-    read = ir.Burst("x", 1, 2 * channels, "read")
-    written = ir.Burst("result", height * width, 2 * channels, "write")
-    core = ir.Cohort({0: {}}, [], {"writer": [read, ir.Barrier(), written, ir.Barrier()]})
-    ttnns = time_program(ir.Program((32, 32), [core], True), ts.device(row["device"]))
-    assert ttnns.cycles == pytest.approx(measured, rel=0.1)
+def test_upsampling_is_near_its_one_timing_but_not_called_calibrated():
+    (row,) = (each for each in ROWS if silicon.group_of(each) == "upsample")
+    (launch,) = silicon.launches_of(row)
+    assert (launch.name, launch.basis) == ("upsample", "extrapolated")
+    assert launch.cycles == pytest.approx(float(row["cycles"]), rel=0.1)
 
 
 @pytest.mark.extended

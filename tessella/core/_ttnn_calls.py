@@ -108,6 +108,8 @@ class Operand(Frozen):
     """Whether it has all the elements of a broadcast, even if its shape is left open."""
     limit: int | None = None
     """For indices, the number of rows that they choose from."""
+    spacing: tuple[int, int] | None = None
+    """For rows of pixels that are an argument, their channels, and what the host pads those to."""
 
     def finds(self, x: Array) -> bool:
         """Returns whether that input is stored as the call needs it."""

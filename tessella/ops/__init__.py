@@ -12,6 +12,7 @@ What `offload` launches for ordinary ops, on Tensix and then on an IPU:
   decode kernel. An IPU takes panels of keys for some queries of a head.
 - Convolutions and pooling: a reshard, a halo that gathers the windows, and the kernel. An image too
   large for L1 is cut into slices. An IPU has a matmul for each group, and vertices for pooling.
+- Nearest upsampling: each pixel of a row-major image is written several times. An IPU copies.
 - Softmax, reductions, `argmax`, `cumsum`, `sort` and `top_k`: a core takes whole page rows. An IPU
   runs vertices, with an exchange if a sum spans tiles.
 - Transposes, `gather`, `scatter`, slices, updates, `concatenate` and `pad`: a copy, by rows if the
@@ -55,4 +56,6 @@ import tessella.ops.softmax._patterns
 import tessella.ops.softmax._ttnn
 import tessella.ops.tile_map._op
 import tessella.ops.transpose._patterns
-import tessella.ops.transpose._ttnn  # noqa: F401
+import tessella.ops.transpose._ttnn
+import tessella.ops.upsample._patterns
+import tessella.ops.upsample._ttnn  # noqa: F401

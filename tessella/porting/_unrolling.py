@@ -328,8 +328,13 @@ class _Unroller:
         options = [dtype_text(form.tensor.dtype), *["ttnn.ROW_MAJOR_LAYOUT"] * (not form.is_tiled)]
         if form.tensor.home or form.tensor.in_banks:
             options.append(f"memory_config={memory_config(form.tensor, self._device)}")
-        before = f"harness.to_device(device, {before}"
-        after = f"{after}.reshape{shape}, {', '.join(options)})"
+        after = f"{after}.reshape{shape}"
+        if form.spacing:
+            before, after = (
+                f"harness.pixels({before}",
+                f"{after}, {', '.join(map(str, form.spacing))})",
+            )
+        before, after = f"harness.to_device(device, {before}", f"{after}, {', '.join(options)})"
         if (source.place, after) not in self._uploaded:
             variable = Variable(self._program.inputs[source.place], shape, is_input=True)
             self._uploaded[source.place, after] = variable
@@ -337,8 +342,9 @@ class _Unroller:
         return self._uploaded[source.place, after]
 
     def define(self, call: Call) -> None:
-        if call.definition and call.definition not in self._program.definitions:
-            self._program.definitions.append(call.definition)
+        for definition in filter(None, map(str.strip, call.definition.split("\n\n\n"))):
+            if definition not in self._program.definitions:
+                self._program.definitions.append(definition)
 
     def add(self, statement: Statement) -> None:
         self._program.statements.append(statement)
@@ -364,6 +370,7 @@ class _Stored(NamedTuple):
     rounded_to: str | None = None
     """A format that its values are rounded to first."""
     limit: int | None = None
+    spacing: tuple[int, int] | None = None
 
 
 @dataclasses.dataclass
@@ -426,7 +433,11 @@ class _CallWriter:
         if name in BLOCK_FLOATS and not operand.is_tiled:
             name, first = "bfloat16", name
         return _Stored(
-            dataclasses.replace(tensor, dtype=name), operand.is_tiled, first, operand.limit
+            dataclasses.replace(tensor, dtype=name),
+            operand.is_tiled,
+            first,
+            operand.limit,
+            operand.spacing,
         )
 
 

@@ -71,6 +71,17 @@ def indices(array: np.ndarray, rows: int) -> np.ndarray:
     return array.astype(np.int64) % rows
 
 
+def pixels(rows: np.ndarray, channels: int, padded: int) -> np.ndarray:
+    """Returns rows of pixels with their channels padded. Long rows reach L1 far sooner.
+
+    An older ttnn cannot view such a row as its pixels, and gets a row for each.
+    """
+    apart = np.pad(rows.reshape(1, 1, -1, channels), [(0, 0)] * 3 + [(0, padded - channels)])
+    version = importlib.metadata.version("ttnn").split(".")
+    has_views = (int(version[0]), int(version[1])) >= (0, 76)
+    return apart.reshape(*rows.shape[:3], -1) if has_views else apart
+
+
 def _nearest_bfloat16(floats: np.ndarray) -> np.ndarray:
     """Rounds to nearest even, as Tessella does. What is finite stays so."""
     largest = np.uint32(0x7F7F0000).view(np.float32)

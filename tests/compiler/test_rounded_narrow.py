@@ -24,7 +24,6 @@ UNKNOWN = {
     "mul": lambda x: x**3,
     "cumsum": lambda x: x.cumsum(-1),
     "reduce": lambda x: x.prod(1),
-    "avg_pool": lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"),
     "group_norm": lambda x: jax.nn.standardize(x, (1, 2)),
     "scatter": lambda x: x.at[np.array([0, 0])].add(x),
     "dropout": lambda x: DROPOUT.apply({}, x, rngs={"dropout": jax.random.key(0)}),

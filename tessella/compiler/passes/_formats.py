@@ -5,6 +5,7 @@ other takes them from its scope, by the rule that the first stage goes by.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from tessella.compiler.plan._ir import Launch, Loop, Plan, Step
@@ -12,6 +13,7 @@ from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
 from tessella.core._tags import MODELLED, XLA
+from tessella.ops.conv._op import Conv
 from tessella.ops.gather._op import Gather
 
 
@@ -30,7 +32,21 @@ def with_formats(plan: Plan, settings: Settings) -> Plan:
     changes: dict[Array, dict[str, object]] = {
         x: {"narrowed_to": n} for x, n in formats.names.items()
     }
-    return plan.with_arrays(changes).with_steps(_settled)
+    plan = plan.with_arrays(changes)
+    return plan.with_steps(functools.partial(_with_upload, set(plan.arguments))).with_steps(
+        _settled
+    )
+
+
+def _with_upload(arguments: set[Array], step: Step) -> Sequence[Step]:
+    """Tells a convolution that its image comes from the host, which can pad its pixels."""
+    if not (isinstance(step, Launch) and isinstance(step.op, Conv) and step.can_move):
+        return [step]
+    x = step.read[0]
+    is_uploaded = x.stored in arguments and not (
+        x.is_loaded or x.stored.is_placed or x.is_broadcast
+    )
+    return [dataclasses.replace(step, op=dataclasses.replace(step.op, is_uploaded=is_uploaded))]
 
 
 class _Formats:

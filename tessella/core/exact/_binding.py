@@ -9,6 +9,7 @@ import jax
 from jax.extend import source_info_util
 
 from tessella._frozen import Frozen
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._body import Body
 from tessella.core._grouping import groups_in
 from tessella.core._op import Op
@@ -179,6 +180,13 @@ class Binding:
         for i, value in enumerate(chosen.operands[: len(operands)] if op.can_move else ()):
             own, is_matrix = self._formats.get(value), op.is_matrix(i)
             name = own or _held.read_as(value, settings, is_matrix=is_matrix)
+            if (
+                name in BLOCK_FLOATS
+                and op.contracts
+                and op.reads_rows(i)
+                and not (own or _stored(value).producer)
+            ):
+                name = "bfloat16"  # the host uploads it row-major, which no block float can be
             operands[i] = self._at_home(operands[i], _stored(value), name)
             converts.append(own is None and "float" in name)
         for i, value in enumerate(outputs[: len(results)] if op.can_move else ()):

@@ -248,6 +248,9 @@ _WITH_PARAMETERS: dict[str, Callable[..., Any]] = {
     "dot_general": _dot,
     "matmul": _matmul,
     "conv2d": _conv2d,
+    "upsample": lambda _, y, x: x.repeat(y.shape[1] // x.shape[1], 1).repeat(
+        y.shape[2] // x.shape[2], 2
+    ),
     "convolution": lambda p, y, x, w: _convolved(p, y, x, w, p["dimension_numbers"]),
     "iota": lambda p, y: lax.broadcasted_iota(y.dtype, y.shape, p["dimension"]),
     "cast": lambda _, y, x: lax.convert_element_type(x, y.dtype),

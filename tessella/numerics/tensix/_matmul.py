@@ -22,6 +22,8 @@ class Blocking(Frozen, kw_only=True):
     """That kernel reloads a float32 sum as an operand."""
     activation: str | None
     result: str
+    spills_narrow: bool = False
+    """Whether float32 sums too wait in the result's format, unless the packer adds them up."""
 
     @property
     def count(self) -> int:
@@ -47,7 +49,9 @@ class Blocking(Frozen, kw_only=True):
         reloaded = sums if is_wide and not self.is_batched else compute.unpacked(sums)
         if not self.packer_l1_acc or self.count < 3 - self.has_bias:
             dst = compute.dot(a, b, reloaded)
-            return dst if is_wide else alu.xp.where(stays, dst, packed(alu, dst, self.result))
+            if is_wide and not self.spills_narrow:
+                return dst
+            return alu.xp.where(stays, dst, packed(alu, dst, self.result))
         dst = compute.dot(a, b, alu.xp.where(stays, reloaded, np.float32(0)))
         total = flushed(alu, alu.seal(sums + dst))
         return alu.xp.where(stays, dst, total if is_wide else rounded_even(alu, total))

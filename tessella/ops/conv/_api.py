@@ -10,27 +10,44 @@ from jax.typing import DTypeLike
 
 from tessella import _textbook
 from tessella._integers import checked_integer
-from tessella.arrays._memory_config import MemoryConfig
+from tessella.arrays._memory_config import MemoryConfig, TensorMemoryLayout
 from tessella.chips._description import PAGE, DeviceLike
 from tessella.chips._formats import BlockFloat
 from tessella.core._arguments import checked_choice, checked_flag
 from tessella.core._calls import PublicCall, checked_activation
 from tessella.errors import _ArgumentError
 from tessella.ops.conv._op import Conv
+from tessella.ops.conv._shards import BLOCK, HEIGHT, WIDTH
 from tessella.ops.conv._values import Convolution
 from tessella.ops.elementwise._op import Elementwise
+
+_LAYOUTS = {
+    TensorMemoryLayout.HEIGHT_SHARDED: HEIGHT,
+    TensorMemoryLayout.BLOCK_SHARDED: BLOCK,
+    TensorMemoryLayout.WIDTH_SHARDED: WIDTH,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Conv2dConfig:
-    """How a core takes its share of a convolution, with ttnn's names. Timing only."""
+    """How a core takes its share of a convolution, with ttnn's names."""
 
+    shard_layout: TensorMemoryLayout | None = None
+    """How x is cut over the cores, unless it is sharded already. With None, in the fastest way.
+
+    It affects the result's bits, which the other fields do not.
+    """
     act_block_h_override: int = 0
     """The pixels of a block, in multiples of 32. With 0, as many as fit."""
     enable_act_double_buffer: bool = False
     enable_weights_double_buffer: bool = False
 
     def __post_init__(self) -> None:
+        if self.shard_layout is not None and self.shard_layout not in list(_LAYOUTS):
+            raise _ArgumentError(
+                f"shard_layout={self.shard_layout!r} is no sharding; pass "
+                "TensorMemoryLayout.HEIGHT_SHARDED, BLOCK_SHARDED or WIDTH_SHARDED"
+            )
         if checked_integer("act_block_h_override", self.act_block_h_override, 0) % PAGE:
             raise _ArgumentError(
                 f"act_block_h_override={self.act_block_h_override} is not whole pages; use a "
@@ -60,14 +77,14 @@ def conv2d(
     device: DeviceLike = None,
     interpret: bool = False,
 ) -> Any:
-    """activation(convolution + bias), with its halo and its reshards. It has its matmul's bits.
+    """activation(convolution + bias), with its halo and its reshards.
 
     Args:
         x: [batch, height, width, channels]. If it is sharded, its cores do the work.
         w: [kernel height, kernel width, channels / groups, result channels].
         padding: one number; (height, width); (top, bottom, left, right), flat or as two pairs; or
             `SAME` or `VALID`.
-        input_layout: x's, `tile` or `row_major`. Timing only.
+        input_layout: x's, `tile` or `row_major`. With up to 8 channels it is always row-major.
 
     Other arguments are as for `matmul`.
     """
@@ -104,7 +121,9 @@ def conv2d(
         },
         memory_config=memory_config,
         data_format=data_format,
+        finish=functools.partial(_with_layout, config.shard_layout),
         activates=Elementwise,
+        padding=tuple(map(tuple, convolution.params["padding"])),
         name="conv2d",
         kernel=shapes["w"][:2],
         groups=groups,
@@ -115,6 +134,18 @@ def conv2d(
         weights_double_buffer=config.enable_weights_double_buffer,
         **window,
     )
+
+
+def _with_layout(layout: TensorMemoryLayout | None, op: Conv) -> Conv:
+    x = op.operands[0]
+    if op.device.family == "ipu" or op.is_empty:
+        return op
+    if x.home and x.shard:
+        return dataclasses.replace(op, cut=op.cut_at(x.home))
+    if layout is None:
+        return op
+    op = dataclasses.replace(op, is_folded=op.windows_are_tiles)
+    return dataclasses.replace(op, cut=op.cut_for(_LAYOUTS[layout]))
 
 
 def _check_shapes(groups: int, x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> None:

@@ -1,23 +1,36 @@
 """A convolution of NHWC by HWIO, with a bias and an activation if it has them."""
 
 import dataclasses
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.core._meshes import is_symbolic
 from tessella.core._op import Op
-from tessella.core._tensor import Home, Tensor
-from tessella.core._ttnn_text import call
+from tessella.core._scope import Settings
+from tessella.core._tensor import Home, Tensor, even_share
+from tessella.core._timing import cycles_of
+from tessella.core._ttnn_text import activation_text, call, dtype_text, shard_layout
+from tessella.core.programs._products import activation_of
 from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.conv import _tensix
+from tessella.ops.conv._fold import Fold
+from tessella.ops.conv._halo import PADDING_BYTES
+from tessella.ops.conv._runs import Run, run_of, run_with
+from tessella.ops.conv._shards import ALIGNMENT, BLOCK, HEIGHT, WIDTH, Cut, grid_for, ttnns_cut
 from tessella.ops.conv._windows import Windowed
 from tessella.ops.copy._op import Copy
 from tessella.ops.matmul import _ipu
 from tessella.ops.matmul._op import Matmul
+from tessella.ops.reshard._op import Reshard
 from tessella.sim._program import Program
 
+_WORTH_A_RESHARD = 1.1
+"""Assumed: a port leaves height shards only for a kernel that is so much faster."""
 _MOST_TAPS = 1024
 """Assumed: a port would unfold a larger window into a matmul's rows."""
 
@@ -27,26 +40,51 @@ class Conv(Windowed, kw_only=True):
     groups: Annotated[int, "groups"] = 1
     sums_images: Annotated[bool, "sums_images"] = False
     """Whether it sums over the images, as the gradient of a kernel does."""
+    is_folded: Annotated[bool, "is_folded"] = False
+    """Whether it folds windows that do not overlap, as ttnn does by itself for a given layout."""
     act_block_h: Annotated[int | None, "act_block_h"] = None
     """In pages. None is the tallest that fits."""
     act_double_buffer: Annotated[bool, "act_double_buffer"] = False
     weights_double_buffer: Annotated[bool, "weights_double_buffer"] = False
 
+    def reads_rows(self, operand: int) -> bool:
+        """An image of a few channels is row-major, since pages would be mostly padding."""
+        is_narrow = self.operands[0].shape[-1] <= ALIGNMENT and not self.is_pointwise
+        is_by_height = self.cut is None or self.cut.layout == HEIGHT
+        return operand == 0 and (self.is_row_major or (is_narrow and is_by_height))
+
+    # The convolutions that are matmuls
+
     @property
     def is_pointwise(self) -> bool:
+        """Whether ttnn multiplies the input as it lies. It does not with width shards."""
+        is_plain = self.kernel == self.stride == self.input_dilation == (1, 1)
         same_pixels = self.operands[0].shape[:3] == self.result.shape[:3]
-        return self.kernel == (1, 1) and same_pixels and self.groups == 1
+        return is_plain and same_pixels and not (self.cut and self.cut.layout == WIDTH)
 
     @property
-    def is_elementwise(self) -> bool:
-        x = self.operands[0]
-        return self.groups == x.shape[-1] == self.result.shape[-1] > 1 and x.shape[1] == 1
+    def windows_are_tiles(self) -> bool:
+        """Whether each pixel is in one window, of several pixels, and none is padded."""
+        size = list(map(operator.mul, self.result.shape[1:3], self.kernel))
+        is_plain = self.dilation == self.input_dilation == (1, 1) and self.groups == 1
+        is_padded = any((*self.sides(0), *self.sides(1)))
+        is_covered = self.kernel == self.stride != (1, 1) and size == list(self.shape[1:3])
+        return is_covered and is_plain and not is_padded
 
     @property
-    def _unfolds(self) -> bool:
-        """Patches that do not overlap are a matmul's rows. So are very large windows."""
-        is_patches = self.kernel == self.stride and self.operands[0].shape[-1] < PAGE
-        return is_patches or self.sums_images or math.prod(self.kernel) > _MOST_TAPS
+    def has_patches(self) -> bool:
+        """Whether each window is folded into a matmul's row. Those of a narrow image are."""
+        is_open = not (self.cut or self.operands[0].shard) and self.shape[-1] <= ALIGNMENT
+        return (self.is_folded or is_open) and self.windows_are_tiles
+
+    @property
+    def unfolds(self) -> bool:
+        """Whether its windows become a matmul's rows. Patches do, and so do very large windows."""
+        return self.has_patches or self.sums_images or math.prod(self.kernel) > _MOST_TAPS
+
+    @property
+    def has_halo(self) -> bool:
+        return super().has_halo and not (self.is_pointwise or self.unfolds)
 
     @property
     def _sizes(self) -> tuple[int, int, int]:
@@ -59,52 +97,157 @@ class Conv(Windowed, kw_only=True):
         return self._sizes
 
     def as_matmul(self) -> Matmul:
-        (m, k, n), (x, w, *bias) = self._sizes, self.operands
+        x, w, *bias = self.in_memory()
+        m, k, n = math.prod(self.result.shape[:3]), math.prod(w.shape[:-1]), w.shape[-1]
         a, b, made = (
             dataclasses.replace(t, shape=(1, *s))
             for t, s in ((x, (m, k)), (w, (k, n)), (self.result, (m, n)))
         )
+        if self.cut:  # ttnn's conv2d gives the bias the weights' format
+            bias = [dataclasses.replace(each, dtype=w.dtype) for each in bias]
         fields: dict[str, Any] = {
             "operands": (a, b, *bias),
             "result": made,
             "activation": self.activation,
+            "in0_block_w": self.cut.pages if self.cut else None,
         }
-        if not (self.is_pointwise or self._unfolds):  # a block is a row of the kernel
-            fields["in0_block_w"] = ceil_div(k // self.kernel[0], PAGE)
         return self.launching(Matmul, name="matmul", left_open=self.left_open, **fields)
 
     def expanded(self) -> Sequence[Op]:
-        if (
-            self.is_haloed
-            or self.device.family == "ipu"
-            or not (self.is_pointwise or self._unfolds)
-        ):
+        if self.is_haloed or self.device.family == "ipu" or not (self.is_pointwise or self.unfolds):
             return super().expanded()
         product = self.as_matmul()
         if self.is_pointwise:
             return [product]
         rows = product.operands[0].at(None)
-        unfold = self.launching(
-            Copy, name="tilize", operands=(rows.at(self.operands[0].home),), result=rows
-        )
-        return [unfold, product.relocated([rows, *product.operands[1:]], product.results)]
+        source = rows.at(self.operands[0].home)
+        if self.has_patches:
+            fold = self.launching(
+                Fold, name="fold", operands=(source,), result=rows, parts=self.kernel[0]
+            )
+            before: list[Op] = [
+                fold,
+                self.launching(Copy, name="tilize", operands=(rows,), result=rows),
+            ]
+        else:
+            before = [self.launching(Copy, name="tilize", operands=(source,), result=rows)]
+        return [*before, product.relocated([rows, *product.operands[1:]], product.results)]
 
     def in_memory(self) -> Sequence[Tensor]:
         """On Tensix, ttnn expands the weights of groups to those of one dense convolution."""
         x, weights, *bias = self.operands
-        if self.device.family == "ipu" or self.is_elementwise or self._unfolds:
+        if self.device.family == "ipu" or self.unfolds:
             return self.operands
         *window, _, width = weights.shape
         return [x, dataclasses.replace(weights, shape=(*window, x.shape[-1], width)), *bias]
 
+    # Bits
+
+    def within(self, settings: Settings) -> Self:
+        op = super().within(settings)
+        if op.cut or not op.has_halo:
+            return op
+        return dataclasses.replace(op, cut=op._chosen_cut())
+
+    def _chosen_cut(self) -> Cut:
+        """Returns that of a sharded input or result, or else the one whose own kernels are fastest.
+
+        Height shards are taken where they are about as fast, since neighbouring layers can then
+        keep to them.
+        """
+        x, by_height = self.operands[0], self.cut_for(HEIGHT)
+        if x.home and x.shard:
+            return self.cut_at(x.home)
+        if (made := self.result.home) and made.shard:
+            return self.cut_for(shard_layout(made))
+        if is_symbolic(x.shape) or len(cuts := self.cuts()) == 1:
+            return by_height
+        in_dram = self.relocated([each.at(None) for each in self.operands], [self.result.at(None)])
+
+        def cycles(cut: Cut) -> float:
+            runs = (run_with(op, cut) for op in itertools.islice(in_dram.tuned(), 2))
+            fitting = [_own_cycles(run) for run in runs if run.fits_beside(in_dram)]
+            return min(fitting, default=math.inf) * (1 if cut == by_height else _WORTH_A_RESHARD)
+
+        return min(cuts, key=cycles)
+
+    def settled_as(self, kernel: Self) -> Self:
+        return dataclasses.replace(super().settled_as(kernel), cut=kernel.cut)
+
+    def blocks(self) -> Sequence[str]:
+        if not (self.cut and self.has_halo):
+            return ()
+        return [f"{self.cut.layout.lower()} shards of {self.cut.channels} channels"]
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        if self.device.family == "ipu" or self.sums_images or self.is_backward:
+            return False
+        if self.is_pointwise or self.unfolds:
+            return self.as_matmul().is_like_ttsims
+        formats = {x.dtype for x in (self.operands[0], self.result)}
+        if self.fp32_accumulate and self.activation not in (None, "relu"):
+            return False
+        return formats <= {"bfloat16", "bfloat8_b"}
+
+    # Layouts
+
+    def cut_for(self, layout: str) -> Cut:
+        """Returns ttnn's own cut for a layout."""
+        x, (_, across) = self.operands[0], grid_for(layout, self.device, self.cores)
+        if self.has_patches:
+            x = self.as_matmul().operands[0]
+        elif layout == BLOCK and self.reads_rows(0) and x.shape[-1] <= ALIGNMENT:
+            return self.cut_for(HEIGHT)  # it has nothing to cut
+        if not (self.has_patches or (self.is_pointwise and layout != WIDTH)):
+            return ttnns_cut(layout, x, across, is_row_major=self.reads_rows(0))
+        # A matmul's channels are not padded.
+        pages = math.gcd(x.columns, self.result.columns) if layout == BLOCK else x.columns
+        across = max(count for count in range(1, across + 1) if not pages % count)
+        return ttnns_cut(layout, x, across, is_row_major=False)
+
+    def cuts(self) -> Sequence[Cut]:
+        """Block shards are as wide as a matmul's, which can then be used where they lie."""
+        x, y, cuts = self.operands[0], self.result, [self.cut_for(HEIGHT)]
+        if x.columns == 1:
+            return cuts
+        down, across = grid_for(BLOCK, self.device, self.cores)
+        if min(down, across, y.bands) > 1:
+            cuts.append(Cut(BLOCK, even_share(x.columns, across) * PAGE))
+        return [*cuts, self.cut_for(WIDTH)] if y.bands < down else cuts
+
+    def result_columns(self, cut: Cut, across: int) -> int:
+        return ceil_div(self.result.columns, across)
+
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
-        return iter(()) if self._unfolds else super().sharded(homes)
+        if self.has_halo:
+            yield from super().sharded(homes)
 
     def tuned(self) -> Iterator[Self]:
         yield self
-        if not self.act_block_h:
+        if self.has_halo and not self.act_block_h:
             yield dataclasses.replace(self, act_double_buffer=True, weights_double_buffer=True)
             yield dataclasses.replace(self, act_double_buffer=True, act_block_h=2)
+
+    def fitted(self, room: int) -> Self:
+        """Returns it with the tallest block of results that fits, or else with the least room."""
+        if self.act_block_h:
+            return dataclasses.replace(self, act_block_h=_tensix.block_height(self))
+        heights = _tensix.block_heights(self)
+        kernels = [dataclasses.replace(self, act_block_h=m) for m in heights]
+        return min(kernels, key=lambda kernel: max(kernel.kernel_buffer_bytes(), room))
+
+    def buffer_bytes(self) -> int:
+        if self.has_halo or (kernels := self.expanded()) == [self]:
+            return super().buffer_bytes()
+        product = kernels[-1]
+        # ttnn tilizes whole page rows, with room for two before and two after.
+        rows = product.operands[0]
+        tilized = 4 * rows.columns * max(rows.page_bytes, 2 * PAGE * PAGE)
+        return max(product.buffer_bytes(), max(tilized, PADDING_BYTES) if self.has_patches else 0)
+
+    def kernel_buffer_bytes(self) -> int:
+        return _tensix.buffer_bytes(self)
 
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"packer_l1_acc": False}
@@ -118,16 +261,34 @@ class Conv(Windowed, kw_only=True):
         return _ipu.spread(self, self.groups, m, k, max(n // self.groups, 1))
 
     def config(self) -> dict[str, str]:
-        if not self.is_haloed:
+        if self.device.family == "ipu" or self.is_empty:
             return super().config()
-        down = len(self.home.cores) // self.home.across
-        layout = "HEIGHT" if self.home.across == 1 else "WIDTH" if down == 1 else "BLOCK"
+        if self.is_pointwise or self.unfolds:
+            return self.expanded()[-1].config()
+        kernel = self if self.is_haloed else cast("Conv", run_of(self).kernel)
+        height = _tensix.block_height(kernel)
+        is_whole = kernel.own_cut.layout == WIDTH and height > 1
         fields = {
-            "weights_dtype": f"ttnn.{self.operands[1].dtype}",
-            "shard_layout": f"ttnn.TensorMemoryLayout.{layout}_SHARDED",
-            "act_block_h_override": _tensix.blocking(self)[0] * PAGE,
+            "weights_dtype": dtype_text(self.operands[1].dtype),
+            "shard_layout": f"ttnn.TensorMemoryLayout.{kernel.own_cut.layout}_SHARDED",
+            "act_block_h_override": 0 if is_whole else height * PAGE,
             "enable_act_double_buffer": self.act_double_buffer,
             "enable_weights_double_buffer": self.weights_double_buffer,
+            "enable_kernel_stride_folding": False,
+            "reallocate_halo_output": False,
+            "config_tensors_in_dram": True,
         }
-        compute = {"compute_config": self.compute_config}
-        return super().config() | {"conv_config": call("Conv2dConfig", fields)} | compute
+        if self.activation:
+            fields["activation"] = activation_text(activation_of(self, self.activation))
+        # For few blocks ttnn turns the packer's sums off, but block shards keep their format.
+        adds = _tensix.adds_in_l1(kernel)
+        return super().config() | {
+            "dtype": dtype_text(self.result.dtype),
+            "conv_config": call("Conv2dConfig", fields),
+            "compute_config": dataclasses.replace(self, packer_l1_acc=adds).compute_config,
+        }
+
+
+def _own_cycles(run: Run) -> float:
+    """Returns those of the launches that a plan cannot save by leaving the arrays in L1."""
+    return sum(cycles_of(op) for op in run.launches if run.slices or not isinstance(op, Reshard))

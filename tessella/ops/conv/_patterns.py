@@ -15,6 +15,7 @@ from tessella.core._patterns import (
 )
 from tessella.core.graph._graph import Graph, GraphNode, Subject
 from tessella.core.graph._groups import Group, permuted
+from tessella.ops.conv._filters import with_joined_pixels
 from tessella.ops.conv._op import Conv
 from tessella.ops.conv._values import Convolution, window_params
 from tessella.ops.matmul._epilogue import Epilogue
@@ -44,8 +45,10 @@ def _convolution(request: NodeRequest) -> Selection:
     """One axis is a row. Of three, the first is more images and more kernel rows."""
     params, (x, w, *bias), (y,) = request.params, request.inputs, request.outputs
     (batch, *size, channels), (*kernel, depth, width) = x.shape, w.shape
-    # A transposed convolution works on its input with the zeros put in.
-    size = [(n - 1) * gap + 1 for n, gap in zip(size, params["lhs_dilation"], strict=True)]
+    gaps, sides = (1, 1, *params["lhs_dilation"]), ((0, 0), (0, 0), *params["padding"])
+    is_planar = len(size) <= 2 and min(min(each) for each in sides) >= 0
+    if not is_planar:  # it is priced as if the zeros had been put in
+        size = [(n - 1) * gap + 1 for n, gap in zip(size, gaps[2:], strict=True)]
     op = Conv.open(
         request.device,
         name="conv2d",
@@ -58,13 +61,17 @@ def _convolution(request: NodeRequest) -> Selection:
         kernel=_plane(kernel),
         stride=(1, 1, *params["window_strides"])[-2:],
         dilation=(1, 1, *params["rhs_dilation"])[-2:],
+        padding=tuple(map(tuple, sides[-2:])) if is_planar else None,
+        input_dilation=gaps[-2:] if is_planar else (1, 1),
         groups=params["feature_group_count"],
         sums_images=params["sums_images"],
         activation=params["activation"],
     )
     are_floats = all("float" in each.dtype for each in request.inputs)
     recipe = Convolution.of(params) if are_floats else None
-    return Selection(op.as_matmul() if op.is_pointwise else op, recipe)
+    if op.is_pointwise and op.groups == 1:
+        return Selection(op.as_matmul(), recipe)
+    return Selection(with_joined_pixels(op) if params["batch_group_count"] == 1 else op, recipe)
 
 
 def _plane(sizes: Sequence[int]) -> tuple[int, int]:

@@ -1,8 +1,7 @@
 """What convolutions and pools share on Tensix: a sharded input, and the halo of its windows.
 
-A pixel is a row of channels, and each core has a run of pixels. Before the kernel, the halo gives
-it all that the windows of its results reach, padded and in row-major layout. An input that no
-sharding can hold is taken in slices, each of which goes to L1 and back.
+Before the kernel, the halo gives each core all that the windows of its results reach, padded and in
+row-major layout. `_runs.py` says which launches one call takes.
 """
 
 import abc
@@ -10,22 +9,21 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Home, Tensor, usual_shardings
-from tessella.core._timing import programs_of, timing
+from tessella.core._tensor import Home
+from tessella.core._ttnn_text import is_by_column
 from tessella.core.programs import _pieces as pieces
-from tessella.core.programs._building import Code
-from tessella.ops.reshard._op import Reshard
+from tessella.ops.conv import _shards
+from tessella.ops.conv._runs import run_of
+from tessella.ops.conv._shards import Cut
 from tessella.sim import _program as ir
 
 Pair = tuple[int, int]
-_ALIGNMENT = 8
-"""A pixel's channels are padded to 16 bytes."""
 
 
 class Windowed(StockOp, kw_only=True):
@@ -35,13 +33,40 @@ class Windowed(StockOp, kw_only=True):
     kernel: Annotated[Pair, "kernel"]
     stride: Annotated[Pair, "stride"] = (1, 1)
     dilation: Annotated[Pair, "dilation"] = (1, 1)
+    padding: Annotated[tuple[Pair, Pair] | None, "padding"] = None
+    """Above and below, and left and right. None is the least that gives the result's shape."""
+    input_dilation: Annotated[Pair, "input_dilation"] = (1, 1)
+    """A transposed convolution's halo puts its pixels so far apart."""
     is_row_major: Annotated[bool, "is_row_major"] = False
-    """Whether the input is. One of under 32 channels always is."""
+    is_uploaded: bool = False
+    """Whether the host uploads its input. If that is row-major, the host pads its pixels."""
+    cut: Annotated[Cut | None, "cut"] = None
+    """How its input's channels are cut. With None, in the fastest way."""
     is_haloed: Annotated[bool, "is_haloed"] = False
     """Whether it is the kernel alone, after its halo."""
 
     @abc.abstractmethod
     def kernel_program(self) -> ir.Program: ...
+
+    @abc.abstractmethod
+    def kernel_buffer_bytes(self) -> int:
+        """Returns the size of the kernel's circular buffers, in the version that needs most."""
+
+    @abc.abstractmethod
+    def cuts(self) -> Sequence[Cut]:
+        """Returns the cuts that are worth timing, of which the first is by height."""
+
+    @abc.abstractmethod
+    def result_columns(self, cut: Cut, across: int) -> int:
+        """Returns the width of the result's shards, if the grid has room for so many across."""
+
+    def takes_cut(self, cut: Cut, home: Home) -> bool:
+        """Returns whether a plan may give the kernel an input that is sharded there."""
+        return self.cut in (None, cut)
+
+    def fitted(self, room: int) -> Self:
+        """Returns the kernel with buffers of at most so many bytes, if it can choose them."""
+        return self
 
     def tensix(self) -> list[ir.Program]:
         if self.is_haloed:
@@ -49,7 +74,44 @@ class Windowed(StockOp, kw_only=True):
         return [program for each in self.expanded() for program in each.programs()]
 
     def reads_rows(self, operand: int) -> bool:
-        return operand == 0 and (self.is_row_major or self.operands[0].shape[-1] < PAGE)
+        return operand == 0 and self.is_row_major
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.result.size and self.operands[0].size)
+
+    @property
+    def has_padded_pixels(self) -> bool:
+        """Whether the host has padded each pixel of a row-major input."""
+        return self.is_uploaded and self.reads_rows(0) and self.own_cut.layout == _shards.HEIGHT
+
+    @property
+    def pixels_in_a_row(self) -> int:
+        """Of a row-major input in DRAM. Each row is a transfer, so the host makes them long."""
+        return math.gcd(PAGE, self.operands[0].shape[2]) if self.has_padded_pixels else 1
+
+    # The windows
+
+    @property
+    def reach(self) -> Pair:
+        """How far a window's last pixel is from its first, down and across."""
+        down, across = ((k - 1) * d for k, d in zip(self.kernel, self.dilation, strict=True))
+        return down, across
+
+    def spread(self, axis: int) -> int:
+        """Returns the input's height or width, with the zeros between its pixels."""
+        return (self.operands[0].shape[1 + axis] - 1) * self.input_dilation[axis] + 1
+
+    def sides(self, axis: int) -> Pair:
+        """Returns the padding before and after the input's height or width."""
+        if self.padding:
+            return self.padding[axis]
+        needed = (self.result.shape[1 + axis] - 1) * self.stride[axis] + self.reach[axis] + 1
+        both = max(needed - self.spread(axis), 0)
+        return both // 2, both - both // 2
+
+    def padded(self, axis: int) -> int:
+        return self.spread(axis) + sum(self.sides(axis))
 
     # One core's share, once the input is sharded
 
@@ -63,156 +125,116 @@ class Windowed(StockOp, kw_only=True):
         return self.home.shard or (self.result.bands, self.result.columns)
 
     @property
+    def cores_at_work(self) -> list[int]:
+        return list(self.result.shards) or [0]
+
+    @property
+    def own_cut(self) -> Cut:
+        """Its cut, once that has been chosen."""
+        return self.cut or self.cuts()[0]
+
+    @property
     def channels(self) -> int:
         """Of the input, padded."""
-        whole = self.operands[0].shape[-1]
-        unit = PAGE if whole >= PAGE else _ALIGNMENT
-        return ceil_div(ceil_div(whole, self.home.across), unit) * unit
+        return self.own_cut.channels
 
     @property
     def pixel_bytes(self) -> int:
         return self.channels * pieces.element_bytes(self.operands[0])
 
-    @property
-    def padded_width(self) -> int:
-        reach = (self.kernel[1] - 1) * self.dilation[1] + 1
-        return max((self.result.shape[2] - 1) * self.stride[1] + reach, self.operands[0].shape[2])
+    @functools.cached_property
+    def halo_pixels(self) -> int:
+        """The longest run of the padded images that one core's windows span."""
+        (_, height, width, _), own = self.result.shape, self.share[0] * PAGE
+        results, line = math.prod(self.result.shape[:3]), self.padded(1)
+
+        def corner(result: int) -> int:
+            image, (row, column) = (
+                result // (height * width),
+                divmod(result % (height * width), width),
+            )
+            return (image * self.padded(0) + row * self.stride[0]) * line + column * self.stride[1]
+
+        starts = range(0, results, own)
+        longest = max(corner(min(first + own, results) - 1) - corner(first) for first in starts)
+        return longest + self.reach[0] * line + self.reach[1] + 1
 
     @property
-    def halo_pixels(self) -> int:
-        results, width = (
-            min(self.share[0] * PAGE, math.prod(self.result.shape[:3])),
-            self.result.shape[2],
-        )
-        crossings = ceil_div(results, width) - (results % width == 0 or width % results == 0)
-        skipped = self.stride[0] * self.padded_width - width * self.stride[1]
-        down, across = ((k - 1) * d for k, d in zip(self.kernel, self.dilation, strict=True))
-        return results * self.stride[1] + crossings * skipped + down * self.padded_width + across
+    def halo_bytes(self) -> int:
+        return self.halo_pixels * self.pixel_bytes
 
     @property
     def halo(self) -> ir.Buffer:
-        return ir.Buffer(
-            "halo", "uint8", ceil_div(self.halo_pixels * self.pixel_bytes, PAGE * PAGE)
+        return ir.Buffer("halo", "uint8", ceil_div(self.halo_bytes, PAGE * PAGE))
+
+    # Where its arrays lie
+
+    def cut_at(self, home: Home) -> Cut:
+        return _shards.cut_at(home, self.operands[0], is_row_major=self.reads_rows(0))
+
+    def _rows_of_cores(self, cut: Cut) -> list[int]:
+        """Returns as many as the result fills, as ttnn takes, and the most that share it evenly.
+
+        Even shares can suit the layers that follow, also after a stride.
+        """
+        bands, (rows, _) = self.result.bands, _shards.grid_for(cut.layout, self.device, self.cores)
+        even = [down for down in range(rows, rows * 3 // 4 - 1, -1) if down and not bands % down]
+        return list(dict.fromkeys([_shards.filled(bands, rows), *even[:2]]))
+
+    def source_home(self, cut: Cut, down: int | None = None) -> Home:
+        """Returns the input's home on so many rows of cores, or else where ttnn would put it."""
+        x, down = self.operands[0], down or self._rows_of_cores(cut)[0]
+        shard = ceil_div(x.bands, down), cut.pages
+        return _shards.home_for(cut.layout, down, shard, x.columns, self.device)
+
+    def result_home(self, home: Home, cut: Cut) -> Home:
+        """Returns where ttnn leaves the result: on the input's rows of cores, idle or not."""
+        down, y = len(home.cores) // home.across, self.result
+        rows, across = _shards.grid_for(cut.layout, self.device, self.device.num_tiles)
+        is_turned = (
+            cut.layout == _shards.BLOCK and home.across > 1 and is_by_column(home, self.device)
         )
+        shard = ceil_div(y.bands, down), self.result_columns(cut, rows if is_turned else across)
+        if cut.layout == _shards.HEIGHT:
+            return Home(home.cores, shard)
+        made = _shards.home_for(cut.layout, down, shard, y.columns, self.device)
+        return _shards.turned(made, self.device) if is_turned else made
+
+    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
+        """The result must fill its cores, since other kernels take no shards with idle ones."""
+        x, *others = self.operands
+        cuts = [self.cut] if self.cut else self.cuts()
+        own = [self.source_home(cut, down) for cut in cuts for down in self._rows_of_cores(cut)]
+        for home in own if self.reads_rows(0) else dict.fromkeys((*homes, *own)):
+            cut = self.cut_at(home)
+            if not self.takes_cut(cut, home) or is_by_column(home, self.device):
+                continue
+            made = self.result.at(there := self.result_home(home, cut))
+            is_filled = len(made.shards) == len(there.cores)
+            if is_filled and _shards.is_same_place(there, made.home, cut.layout):
+                yield self.relocated([x if self.reads_rows(0) else x.at(home), *others], [made])
 
     # The launches
 
-    def result_home(self, home: Home) -> Home:
-        """On the cores of an input there."""
-        rows = len(home.cores) // home.across
-        shard = ceil_div(self.result.bands, rows), ceil_div(self.result.columns, home.across)
-        across, down = (
-            ceil_div(self.result.columns, shard[1]),
-            ceil_div(self.result.bands, shard[0]),
-        )
-        cores = (home.cores[i * home.across + j] for i in range(down) for j in range(across))
-        return Home(tuple(cores), shard, across)
-
-    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
-        x, *others = self.operands
-        for home in homes:
-            given = x if x.shape[-1] < PAGE else x.at(home)
-            yield self.relocated([given, *others], [self.result.at(self.result_home(home))])
+    @property
+    def has_halo(self) -> bool:
+        """Whether a call is a halo and a kernel, with the reshards around them."""
+        return not (self.is_haloed or self.device.family == "ipu" or self.is_empty)
 
     def expanded(self) -> Sequence[Op]:
-        is_done = self.is_haloed or self.device.family == "ipu" or self.is_empty
-        return [self] if is_done else _launches(self)
+        return run_of(self).launches if self.has_halo else [self]
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.result.size and self.operands[0].size)
+    def temporaries(self) -> Sequence[int]:
+        return run_of(self).temporaries if self.has_halo else super().temporaries()
 
-    def through(self, home: Home) -> list[Op]:
-        """The launches for an input that is there, or is brought there."""
-        (x, *others), made = self.operands, self.result.at(self.result_home(home))
-        kernel = dataclasses.replace(self, is_haloed=True).relocated([x.at(None), *others], [made])
-        is_by_rows = self.reads_rows(0)
-        steps = ["reshard", "halo"] if is_by_rows and x.home != home else ["halo"]
-        fields = {"operands": (x,), "result": x.at(home), "of": kernel, "tiled": not is_by_rows}
-        before: list[Op] = [self.launching(_Preparation, name=name, **fields) for name in steps]
-        if not is_by_rows and x.home != home:
-            before.insert(0, Reshard(x.home, home, self.device, x.dtype, shape=x.shape))
-        after = Reshard(made.home, self.result.home, self.device, made.dtype, shape=made.shape)
-        return [*before, kernel] if made.home == self.result.home else [*before, kernel, after]
+    def buffer_bytes(self) -> int:
+        return run_of(self).buffer_bytes if self.has_halo else super().buffer_bytes()
 
-    def sliced(self, count: int) -> Self:
-        """One of so many slices: some images, or some rows of one."""
-
-        def cut(tensor: Tensor) -> Tensor:
-            batch, height, *rest = tensor.shape
-            rows = ceil_div(height, ceil_div(count, batch))
-            return Tensor((ceil_div(batch, count), rows, *rest), tensor.dtype, tensor.home)
-
-        return self.relocated([cut(self.operands[0]), *self.operands[1:]], [cut(self.result)])
-
-
-@functools.lru_cache(maxsize=1024)
-def _launches(op: Windowed) -> Sequence[Op]:
-    """The fastest sharding, with as few slices as fit."""
-    x, ways = op.operands[0], list[list[Op]]()
-    if x.home and x.shard:
-        return op.through(x.home)
-    rows = 1 if op.result.shard else math.prod(op.result.shape[:2])
-    for count in (1 << power for power in range((rows - 1).bit_length() + 1)):
-        part = op.sliced(count)
-        homes = usual_shardings(part.operands[0], op.device, op.cores)
-        homes = [home for home in homes if part.result_home(home) == op.result.home] or homes
-        ways = [part.through(home) for home in homes]
-        if fitting := [way for way in ways if all(programs_of(each).fits for each in way)]:
-            batch = op.result.shape[0]
-            slices = ceil_div(batch, part.result.shape[0]) * ceil_div(
-                op.result.shape[1], part.result.shape[1]
-            )
-            return min(fitting, key=lambda way: sum(timing(each).cycles for each in way)) * slices
-    return ways[0]  # the clock says that it does not fit
-
-
-class _Preparation(StockOp, kw_only=True):
-    """The halo, or the `reshard` that brings a row-major input to the cores. It is never stored."""
-
-    has_operand_shape, only_moves = True, True
-    of: Windowed
-    tiled: bool
-
-    @property
-    def published_kind(self) -> str:
-        return self.name
-
-    def tensix(self) -> list[ir.Program]:
-        (source,), held, op = self.operands, self.result, self.of
-        own = min((held.shard or (held.bands, 0))[0] * PAGE, math.prod(held.shape[:3]))
-        width, size = held.shape[2], op.pixel_bytes
-        pages = ceil_div(own * size, PAGE * PAGE)
-        buffers = [
-            ir.Buffer(
-                "x", "uint8", ceil_div(held.bytes_on_a_core, PAGE * PAGE) if self.tiled else pages
-            )
-        ]
-        if self.name == "halo":
-            threads, buffers = self._halo(own), [*buffers, op.halo]
-        else:  # narrow pixels lie together, an image row at a time
-            together = width if held.shape[-1] < PAGE else 1
-            read = pieces.burst("x", source, ceil_div(own, together), together * size)
-            threads = pieces.threads([read, ir.Barrier()], [], [])
-        cohort = ir.Cohort({core: {} for core in held.shards}, buffers, threads)
-        return [ir.Program((PAGE, PAGE), [cohort], synchronises_chip=True)]
-
-    def _halo(self, own: int) -> dict[str, Code]:
-        """Each run of pixels is a copy: within the core, or from a neighbour."""
-        held, op = self.result, self.of
-        width, everything = held.shape[2], math.prod(held.shape[:3])
-        real = min(op.halo_pixels * width // op.padded_width, everything)
-
-        def copies(pixels: int, kind: Literal["local", "neighbour"]) -> Code:
-            runs = ceil_div(pixels, width)
-            size = ceil_div(pixels * op.pixel_bytes, max(runs, 1))
-            return [ir.Burst("pixels", runs, size, kind), ir.Barrier()] if pixels > 0 else []
-
-        turn = ir.Operate("tilize", own // PAGE * ceil_div(op.channels, PAGE), (), None)
-        start: Code = [ir.Configure(), turn] if self.tiled else []
-        local = copies(min(own, real), "local")
-        return pieces.threads(
-            start + local + copies(real - own, "neighbour"),
-            [],
-            copies(op.halo_pixels - real, "local"),
+    def part(self, images: int, rows: int, made_rows: int, sides: Pair) -> Self:
+        """Returns the op for some images, or for some rows of one, in DRAM."""
+        (x, *others), y = self.operands, self.result
+        x = dataclasses.replace(x, shape=(images, rows, *x.shape[2:]), home=None)
+        y = dataclasses.replace(y, shape=(images, made_rows, *y.shape[2:]), home=None)
+        return dataclasses.replace(
+            self.relocated([x, *others], [y]), padding=(sides, self.sides(1))
         )

@@ -15,6 +15,7 @@ from tessella.core.graph._vocabulary import ELEMENTWISE
 from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.gather._op import Gather
+from tessella.ops.upsample._patterns import upsampling_gathers
 
 _ON_INDICES = (*VIEWS, *ELEMENTWISE, "reduce")
 _BY_JAXS_NAME = {"scatter-add": "sum", "scatter-sub": "sub", "scatter-mul": "prod"}
@@ -111,7 +112,8 @@ def _update_cache(request: NodeRequest, place: int, shape: Sequence[int]) -> Sel
 @fusion
 def _lookups(found: Subject) -> Iterator[Match]:
     """Yields each lookup, with what JAX does about indices that are negative or out of range."""
-    for node in (each for each in found.named("gather") if "op" not in each.params):
+    others = upsampling_gathers(found)
+    for node in (n for n in found.named("gather") if "op" not in n.params and n not in others):
         (table, indices), (result,) = node.inputs, node.outputs
         axes = node.params["dimension_numbers"][2]
         ids = _source(indices, table.shape[axes[0]] if axes else 0)

@@ -9,6 +9,7 @@ from tessella.core.graph._casts import followers
 from tessella.core.graph._graph import GraphNode, Subject
 from tessella.core.graph._groups import Group, alone, reshaped
 from tessella.core.graph._vocabulary import RESHAPES, SAME
+from tessella.ops.pool._global import as_pool
 from tessella.ops.reduce._op import Reduce
 from tessella.ops.reduce._values import Extreme, Sum
 from tessella.ops.sampling._patterns import argmax
@@ -20,7 +21,7 @@ def _grouped(node: GraphNode, found: Subject) -> Group | None:
     if len(node.outputs) > 1 or not node.inputs[0].shape or by not in ("sum", "max", "min"):
         return None
     if by == "sum":
-        return with_scale(node, found)
+        return as_pool(scaled := with_scale(node, found), found) or scaled
     is_sought = node.bound.bits == MODELLED if node.bound else _is_sought(node, found)
     return dataclasses.replace(alone(node), params={**node.params, "is_sought": is_sought})
 
