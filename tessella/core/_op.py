@@ -28,6 +28,8 @@ from tessella.core._ttnn_text import memory_options
 from tessella.sim._program import Program
 
 if TYPE_CHECKING:
+    from tessella.core._meaning import Meaning
+    from tessella.core._stored import Array
     from tessella.core.exact._chip import Recipe
 
 _LEAST_BUFFER_BYTES = 32 * 1024
@@ -200,6 +202,10 @@ class Op(Tag, abc.ABC):
 
     def pinned(self) -> Self:
         """Returns a copy in which every option that affects the result's bits has a value."""
+        return self
+
+    def for_launch(self, meaning: Meaning, inputs: Sequence[Array]) -> Self:
+        """Returns a copy that knows what its call needs of the launch, such as which are weights."""
         return self
 
     def settled_as(self, kernel: Self) -> Self:

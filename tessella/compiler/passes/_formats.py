@@ -100,7 +100,8 @@ def _settled(step: Step) -> Sequence[Step]:
     if step.can_move:
         operands = list(op.operands)
         for operand, (place, x) in enumerate(zip(step.operands, step.read, strict=True)):
-            is_open = x.is_weight and "float" in x.dtype and not x.stored.is_placed
+            is_loaded = x.is_weight or (x.is_constant and x.size > 1 and step.settled is not None)
+            is_open = is_loaded and "float" in x.dtype and not x.stored.is_placed
             name = (_weights_format(step, place) if is_open else None) or x.format
             operands[operand] = dataclasses.replace(operands[operand], dtype=name)
         op = dataclasses.replace(step, op=op.relocated(operands, op.results)).fitted().op
@@ -117,4 +118,5 @@ def _settled(step: Step) -> Sequence[Step]:
         and not op.rounds
     ):
         op = op.known_as(MODELLED)
-    return [dataclasses.replace(step, op=op.within(step.settings))]
+    op = op.within(step.settings).for_launch(step.meaning, step.inputs)
+    return [dataclasses.replace(step, op=op)]

@@ -68,8 +68,9 @@ class OnChip(Generic[_Op_co], Frozen):
 
     def cast(self, x: jax.Array) -> jax.Array:
         """Returns what a launch that only changes the format writes."""
-        if self.result_format == "bfloat16" and not self.is_ipu:
-            return widened(converted(x, "bfloat16", on_device=True))
+        name = self.result_format
+        if name in ("bfloat16", "bfloat8_b") and not self.is_ipu:  # which rounds only once
+            return self.by_blocks(lambda x: widened(converted(x, name, on_device=True)), x)
         return self.stored(x)
 
     def stored(self, y: jax.Array) -> jax.Array:

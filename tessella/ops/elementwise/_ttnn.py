@@ -67,7 +67,7 @@ _WITH_NUMBER_FIRST = {
     "ge": "le",
 }
 """The function that gives the same for the operands the other way round."""
-_MULTIPLY_FAST = '''
+MULTIPLY_FAST = '''
 def multiply_fast(a, b, **options):
     """Multiplies on the matrix unit. Older ttnn has no keyword for that."""
     try:
@@ -115,7 +115,7 @@ def _call(request: CallRequest[Elementwise]) -> Call:
             raise NoCallError("ttnn needs an array as its first operand; write it the other way")
         function, given = _WITH_NUMBER_FIRST[function], given[::-1]
     if function == "multiply" and op.approximate:
-        return Call("multiply_fast", given, keywords, results, _MULTIPLY_FAST)
+        return Call("multiply_fast", given, keywords, results, MULTIPLY_FAST)
     return Call(f"ttnn.{function}", given, keywords, results)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tessella.core.graph._algebra import VIEWS, arrays, behind
 from tessella.core.graph._graph import GraphNode, Subject, Value
-from tessella.ops.rope._proof import is_rotation
+from tessella.ops.rope._proof import Rotation, rotation_of
 
 _CUTS = ("slice", "split", "unstack", "rev")
 _JOINS = ("concatenate", "stack")
@@ -19,7 +19,7 @@ class FoundRope(NamedTuple):
     x: Value
     tables: list[Value]
     inner: list[GraphNode]
-    pairs_neighbours: bool
+    rotation: Rotation
 
 
 def rotations(found: Subject) -> Iterator[FoundRope]:
@@ -44,10 +44,8 @@ def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Fou
             names = {each.name for each in nodes}
             if not (names & set(_CUTS) and names & set(_JOINS)):
                 return None
-            if not is_rotation(x, tables, nodes[::-1]):
-                return None
-            by_twos = any(each.outputs[0].shape[-1:] == (2,) for each in nodes)
-            return FoundRope(last, x, tables, nodes[1:], by_twos)
+            rotation = rotation_of(x, tables, nodes[::-1])
+            return rotation and FoundRope(last, x, tables, nodes[1:], rotation)
         producers = [made for each in frontier if (made := each.producer) and made in order]
         if not producers:
             return None
@@ -64,7 +62,8 @@ def _table_first(value: Value) -> tuple[bool, int]:
 def _with_surroundings(core: FoundRope, found: Subject) -> Iterator[FoundRope]:
     """With the reshapes and casts of x and of the result, and then with the tables' making."""
     inner, last = list(core.inner), core.last
-    x = behind(core.x, inner, _OF_PAIRS if core.pairs_neighbours else ("cast",))
+    by_twos = any(each.outputs[0].shape[-1:] == (2,) for each in (*inner, last))
+    x = behind(core.x, inner, _OF_PAIRS if by_twos else ("cast",))
     yield core._replace(x=x, inner=list(inner))
     while (after := found.only_reader(last.outputs[0])) and after.name in _OF_PAIRS:
         if after.name == "reshape" and last.outputs[0].shape[-1] != 2:
@@ -79,4 +78,4 @@ def _with_surroundings(core: FoundRope, found: Subject) -> Iterator[FoundRope]:
             pending, making = pending + arrays(node), [*making, node]
         else:
             tables.append(table)
-    yield FoundRope(last, x, tables, inner + making, core.pairs_neighbours)
+    yield FoundRope(last, x, tables, inner + making, core.rotation)

@@ -13,28 +13,31 @@ from tessella.core.graph._formulas import formula
 from tessella.core.graph._graph import Graph, Match, Subject
 from tessella.ops.rope._matches import rotations
 from tessella.ops.rope._op import Rope
+from tessella.ops.rope._tables import rows_shape
+from tessella.ops.rope._values import MatchedRope
 
 
 @fusion
 def _rotations(found: Subject) -> Iterator[Match]:
     for each in rotations(found):
-        inner, shape = list(each.inner), each.x.shape
-        table = behind(each.tables[0], inner)
-        if len(shape) > 1 and shape[-1] == 2:  # it is seen as pairs
-            shape = (*shape[:-2], 2 * shape[-2])
+        inner, rotation = list(each.inner), each.rotation
+        tables = list(dict.fromkeys(behind(table, inner) for table in each.tables))
+        shape = rows_shape(each.x.shape, rotation.width)
         price = Rope.open(
             found.device,
             name="rope",
-            operands=(Tensor(shape, each.x.dtype), Tensor(table.shape, table.dtype)),
+            operands=(Tensor(shape, each.x.dtype), *(Tensor(t.shape, t.dtype) for t in tables)),
             result=Tensor(shape, each.last.outputs[0].dtype),
-            pairs_neighbours=each.pairs_neighbours,
+            pairs_neighbours=rotation.writes_neighbours,
+            regroups=rotation.reads_neighbours != rotation.writes_neighbours,
         )
-        yield Match(each.last, [each.x, table], inner, price)
+        yield Match(each.last, [each.x, *tables], inner, price)
 
 
 @arithmetic(Rope.kind)
 def _recipe(op: Op, body: Body) -> Recipe:
-    return Unfused(body)
+    is_known = isinstance(op, Rope) and op.is_ttnns
+    return MatchedRope(body) if is_known else Unfused(body)
 
 
 @description(Rope.kind)

@@ -5,8 +5,9 @@ each of its elements is a short sum of x's elements with signs.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +29,18 @@ class _Term(NamedTuple):
     position: int
     """The element of x's row that it is a multiple of."""
     sign: complex
-    tables: int
-    """How many tables it has been multiplied by."""
+    tables: tuple[tuple[int, int], ...]
+    """The tables that it has been multiplied by, each as its number and the place in its row."""
+
+
+class Rotation(NamedTuple):
+    """How a row is turned. Its pairs are either neighbours, or an element of each half."""
+
+    width: int
+    reads_neighbours: bool
+    writes_neighbours: bool
+    whole_tables: tuple[int, int] | None
+    """The cosines and the sines, if it is `x * cosines + turned * sines` as ttnn has it."""
 
 
 class _Row(NamedTuple):
@@ -58,12 +69,12 @@ class _RotationStep(NamedTuple):
     params: tuple[tuple[str, Any], ...]
 
 
-def is_rotation(x: Value, tables: Collection[Value], nodes: Sequence[GraphNode]) -> bool:
-    """Returns whether the nodes, in order, turn the halves or the neighbours of x's rows."""
-    numbers: dict[Value, int] = {}
+def rotation_of(x: Value, tables: Sequence[Value], nodes: Sequence[GraphNode]) -> Rotation | None:
+    """Returns how the nodes, in order, turn x's rows, if they do. It numbers tables as listed."""
+    numbers = {table: tables.index(table) for table in tables}
 
     def array(value: Value) -> _RotatedArray:
-        number = numbers.setdefault(value, len(numbers))
+        number = numbers.setdefault(value, len(tables) + len(numbers))
         return _RotatedArray(
             number, value.shape, value.scalar, value in tables, "complex" in value.dtype
         )
@@ -74,24 +85,22 @@ def is_rotation(x: Value, tables: Collection[Value], nodes: Sequence[GraphNode])
         inputs, outputs = tuple(map(array, node.inputs)), tuple(map(array, node.outputs))
         return _RotationStep(node.name, inputs, outputs, params)
 
-    return x.size > 0 and _is_rotation(array(x), tuple(map(step, nodes)))
+    return _rotation(array(x), tuple(map(step, nodes))) if x.size > 0 else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_rotation(x: _RotatedArray, steps: tuple[_RotationStep, ...]) -> bool:
+def _rotation(x: _RotatedArray, steps: tuple[_RotationStep, ...]) -> Rotation | None:
     # A row is the last axis, or the last two where one of them counts the halves of a pair.
     rows = [x.shape[-1:], x.shape[-2:]] if 2 in x.shape[-2:] else [x.shape[-1:]]
-    return any(
-        _rotates(_last_row(x, len(x.shape) - len(row), steps))
-        for row in rows
-        if math.prod(row) <= _WIDEST_ROW
-    )
+    narrow = (row for row in rows if math.prod(row) <= _WIDEST_ROW)
+    found = (_rotation_in(_last_row(x, len(x.shape) - len(row), steps)) for row in narrow)
+    return next(filter(None, found), None)
 
 
 def _last_row(x: _RotatedArray, leading: int, steps: Sequence[_RotationStep]) -> _Row | None:
     shape = (1,) * leading + x.shape[leading:]
     positions = np.arange(math.prod(shape)).reshape(shape)
-    known = {x: _Row(_each(lambda i: (_Term(i, 1, 0),), positions), leading)}
+    known = {x: _Row(_each(lambda i: (_Term(i, 1, ()),), positions), leading)}
     for step in steps:
         given = [known[each] for each in step.inputs if each in known]
         others = [each for each in step.inputs if each.scalar is None and each not in known]
@@ -169,17 +178,22 @@ def _combined(step: _RotationStep, operands: list[np.ndarray]) -> Any:
             return _times(a, numbers[0])
         case "mul", a:
             is_complex = step.outputs[0].is_complex  # a table is then two real ones
-            return _times(a, 1, 1) + _times(a, 1j, 1) if is_complex else _times(a, 1, 1)
+            a = _by_table(a, next((x.number for x in step.inputs if x.is_table), -1))
+            return a + _times(a, 1j) if is_complex else a
         case "real" | "imag", a:
             return _each(_real_part, _times(a, 1 if step.name == "real" else -1j))
     return None
 
 
-def _times(elements: np.ndarray, number: complex, tables: int = 0) -> np.ndarray:
-    def scaled(terms: tuple[_Term, ...]) -> tuple[_Term, ...]:
-        return tuple(_Term(t.position, t.sign * number, t.tables + tables) for t in terms)
+def _times(elements: np.ndarray, number: complex) -> np.ndarray:
+    return _each(lambda terms: tuple(t._replace(sign=t.sign * number) for t in terms), elements)
 
-    return _each(scaled, elements)
+
+def _by_table(elements: np.ndarray, table: int) -> np.ndarray:
+    def multiplied(place: int) -> tuple[_Term, ...]:
+        return tuple(t._replace(tables=(*t.tables, (table, place))) for t in elements.flat[place])
+
+    return _each(multiplied, np.arange(elements.size).reshape(elements.shape))
 
 
 def _real_part(terms: tuple[_Term, ...]) -> tuple[_Term, ...]:
@@ -191,14 +205,17 @@ def _each(function: Any, elements: np.ndarray) -> np.ndarray:
     return made
 
 
-def _rotates(row: _Row | None) -> bool:
-    """Returns whether each pair of results mixes one pair of x, with one of four terms negated."""
-    if row is None or row.elements.size % 2:
-        return False
-    results, half = row.elements.ravel().tolist(), row.elements.size // 2
-    if any(len(terms) != 2 or any(each.tables != 1 for each in terms) for terms in results):
-        return False
-    pairings = [(i, i + half) for i in range(half)], [(2 * i, 2 * i + 1) for i in range(half)]
+def _rotation_in(row: _Row | None) -> Rotation | None:
+    """Each pair of results must mix one pair of x, with one of four terms negated."""
+    if row is None or row.order or row.elements.size % 2:
+        return None
+    results, width = row.elements.ravel().tolist(), row.elements.size
+    if any(len(terms) != 2 or any(len(t.tables) != 1 for t in terms) for terms in results):
+        return None
+
+    def pairs(are_neighbours: bool) -> list[tuple[int, int]]:
+        half = width // 2
+        return [(2 * i, 2 * i + 1) if are_neighbours else (i, i + half) for i in range(half)]
 
     def mixes(made: tuple[int, int], read: tuple[int, int]) -> bool:
         pair = [results[i] for i in made]
@@ -206,4 +223,20 @@ def _rotates(row: _Row | None) -> bool:
         reads_both = all({each.position for each in terms} == set(read) for terms in pair)
         return reads_both and signs.count(1) == 3 and signs.count(-1) == 1
 
-    return any(all(map(mixes, made, read)) for made in pairings for read in pairings)
+    for reads, writes in itertools.product((False, True), repeat=2):
+        if all(map(mixes, pairs(writes), pairs(reads))):
+            return Rotation(width, reads, writes, _whole_tables(results, pairs(writes)))
+    return None
+
+
+def _whole_tables(
+    results: Sequence[tuple[_Term, ...]], pairs: Sequence[tuple[int, int]]
+) -> tuple[int, int] | None:
+    cosines, sines = (t.tables[0][0] for t in sorted(results[0], key=lambda t: t.position))
+
+    def is_plain(place: int, other: int, sign: int) -> bool:
+        terms = _Term(place, 1, ((cosines, place),)), _Term(other, sign, ((sines, place),))
+        return set(results[place]) == set(terms)
+
+    are_plain = all(is_plain(a, b, -1) and is_plain(b, a, 1) for a, b in pairs)
+    return (cosines, sines) if are_plain else None
