@@ -55,6 +55,10 @@ class Tag(Frozen):
         """Returns whether it can work on a first operand of that shape, stored in that order."""
         return False
 
+    def needed_order(self, rank: int) -> tuple[int, ...]:
+        """Returns the one order that it takes its first operand in, if that is not the model's."""
+        return ()
+
 
 class CounterRead(Tag, kw_only=True):
     kind = "read"

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tessella.core._meaning import Reordered
 from tessella.core._stored import keeps_pages
+from tessella.core._tags import Tag
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._groups import Views, permuted, reshaped
 from tessella.core.graph._passes import kernel_of, readers_of
@@ -239,6 +240,8 @@ class _Orderer(Rewriter):
             return ()
         if node.name.startswith(_POOLS):
             return pooling_order(node)
+        if isinstance(kernel := kernel_of(node), Tag) and kernel.needed_order(rank):
+            return kernel.needed_order(rank)
         bound = node.bound.order if node.bound else None
         if bound is not None and len(bound) in (0, rank) and node.name == "reduce":
             return bound

@@ -20,6 +20,7 @@ LEFT, RIGHT = (7, 4), (5, 5)
 BINADES_DOWN = (0, 5, 7, 12)
 """By phase."""
 
+_EMPTY = np.float32(0)
 _OF_ZERO = np.int32(-999)
 _WHOLE_NUMBERS = np.float32(1.5 * 2**23)
 """Whatever is added to this is rounded to a whole number."""
@@ -84,10 +85,9 @@ class MatrixUnit(Frozen):
         total = aligned(given[0]) + aligned(given[1])
         return self.accumulated(alu, np.float32(0), [(total, top)])
 
-    def multiply(self, alu: Alu, x: Values, y: Values) -> Values:
-        """Elementwise, as it stands in Dst. The first operand is the one that is cut 5 + 5."""
+    def multiply(self, alu: Alu, x: Values, y: Values, dst: Values = _EMPTY) -> Values:
+        """Elementwise, added to Dst. The first operand is the one that is cut 5 + 5."""
         left, right = self.factor(alu, y, LEFT), self.factor(alu, x, RIGHT)
-        dst: Values = np.float32(0)
         for phase in range(self.phases):
             a, b = pieces(left, right, phase)
             number = (a * b).astype(np.int32)

@@ -10,6 +10,8 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from tessella._frozen import Frozen
 from tessella.core.graph._algebra import IN_ORDER, cone
 from tessella.core.graph._casts import behind_exactly
@@ -49,6 +51,8 @@ class FoundGroupNorm(NamedTuple):
     eps: float
     runs: tuple[Run, ...]
     """The elements of x that make up one group."""
+    parameters: dict[str, Value] | None
+    """Its `gamma` and its `beta`, if it has them. None if either is more than one array."""
 
 
 def group_norms(found: Subject) -> Iterator[FoundGroupNorm]:
@@ -60,11 +64,8 @@ def group_norms(found: Subject) -> Iterator[FoundGroupNorm]:
             if not (y.producer and function.row and is_whole(y, function, x)):
                 continue
             are_small = all(behind_exactly(v, []).size <= max(x.shape) for v in function.others)
-            if (
-                are_small
-                and function.strides == Strides.whole(x.size)
-                and _standardises(function.form)
-            ):
+            is_in_order = function.strides == Strides.whole(x.size)
+            if are_small and is_in_order and (affine := _scale_and_bias(function.form)):
                 runs = function.row.runs
                 mixes_examples = any(size * step > x.size // x.shape[0] for size, step in runs)
                 examples = 1 if mixes_examples else x.shape[0]
@@ -72,9 +73,25 @@ def group_norms(found: Subject) -> Iterator[FoundGroupNorm]:
                 inner = cone(y.producer, [x], known)
                 symbols = (symbol for monomial, _ in function.form for symbol, _ in monomial)
                 eps = next(each.eps for each in symbols if isinstance(each, _Deviation))
-                yield FoundGroupNorm(
-                    x, y.producer, inner, examples, max(statistics // examples, 1), eps, runs
-                )
+                groups, parameters = max(statistics // examples, 1), _parameters(*affine, x.dtype)
+                yield FoundGroupNorm(x, y.producer, inner, examples, groups, eps, runs, parameters)
+
+
+def _parameters(scale: _Polynomial, bias: _Polynomial, dtype: str) -> dict[str, Value] | None:
+    """A factor may differ from 1 by as much as the dtype rounds, as a root of the count does."""
+    found: dict[str, Value] = {}
+    for name, given in (("gamma", scale), ("beta", bias)) if bias else [("gamma", scale)]:
+        (monomial, factor), *others = given
+        if others or abs(factor - 1) > max(jnp.finfo(dtype).eps, 10.0**-_DIGITS):
+            return None
+        match [*monomial]:
+            case [(Value() as array, 1)]:
+                found[name] = array
+            case [] if name == "gamma":
+                pass
+            case _:
+                return None
+    return found
 
 
 def _sum(terms: Iterable[tuple[_Monomial, float]]) -> _Polynomial:
@@ -186,17 +203,18 @@ def _as_variance(polynomial: _Polynomial) -> tuple[float, float] | None:
     return (scale, eps) if is_variance and eps >= 0 else None
 
 
-def _standardises(polynomial: _Polynomial) -> bool:
-    """Returns whether it is (x - mean) / deviation * scale + bias, for any arrays as those two."""
+def _scale_and_bias(polynomial: _Polynomial) -> tuple[_Polynomial, _Polynomial] | None:
+    """Returns those two if it is (x - mean) / deviation * scale + bias, and they are arrays."""
     deviations = {s for monomial, _ in polynomial for s, _ in monomial if isinstance(s, _Deviation)}
     if len(deviations) != 1:
-        return False
+        return None
     inverse = _of(deviations.pop(), -1)
     ((leading, _),) = _product(_X, inverse)
     scale = _sum((monomial - leading, c) for monomial, c in polynomial if leading <= monomial)
     bias = frozenset(term for term in polynomial if _is_of_arrays(term[0]))
     wanted = _sum([*_product(_product(_difference(_X, _MEAN), inverse), scale), *bias])
-    return all(_is_of_arrays(m) for m, _ in scale) and _rounded(wanted) == _rounded(polynomial)
+    is_one = all(_is_of_arrays(m) for m, _ in scale) and _rounded(wanted) == _rounded(polynomial)
+    return (scale, bias) if is_one else None
 
 
 def _is_of_arrays(monomial: _Monomial) -> bool:

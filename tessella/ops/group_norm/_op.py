@@ -2,34 +2,66 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Tensor, interleaved_l1, usual_shardings
-from tessella.core.programs import _pieces as pieces
+from tessella.core._tags import XLA
+from tessella.core._tensor import Tensor
+from tessella.core._timing import programs_of, timing
+from tessella.core._ttnn_text import call
 from tessella.core.programs import _vertices as vertices
-from tessella.core.programs._building import Code, repeat
-from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.core.programs._streams import elementwise_program
+from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.group_norm._grid import Grid, grid_for, suits_kernel
+from tessella.ops.group_norm._program import group_norm_program
+from tessella.ops.group_norm._steps import steps_of
 from tessella.sim import _program as ir
-
-_SWEEPS = (
-    [("mul", 2), ("reduce", 1)],
-    [("add", 1), ("mul", 2), ("square", 2), ("reduce", 1)],
-    [("mul", 1), ("add", 2)],
-)
 
 
 class GroupNorm(StockOp, kw_only=True):
-    """Its arrays are [examples, positions, channels]."""
+    """x and its result are [examples, positions, channels]. Any other operand is one row."""
 
     kind = "group_norm"
     groups: Annotated[int, "groups"]
+    eps: Annotated[float, "eps"] = 0.0
+    channel_axis: Annotated[int, "channel_axis"] = 0
+    """That of the model's x, from its last. It is 0 on an IPU, and in earlier exports."""
+    parameters: Annotated[tuple[str, ...], "parameters"] = ()
+    """Which of `gamma` and `beta` follow x."""
+    shard_bands: Annotated[int | None, "shard_bands"] = None
+    """The page rows of the shards whose bits it has, or 0 for none. None until that is settled."""
+
+    @property
+    def is_ttnns(self) -> bool:
+        """Whether a port can make it, with ttnn's kernel or in steps."""
+        return self.channel_axis < 0 and not self.is_backward
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether its shape suits ttnn's kernel."""
+        return self.channel_axis < 0 and suits_kernel(self.shape, self.groups)
+
+    @property
+    def takes_kernel(self) -> bool:
+        return self.has_grid and not self.is_backward
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether a port must cast around that kernel, which takes only bfloat16."""
+        return "float32" in (self.operands[0].dtype, self.result.dtype)
+
+    def needed_order(self, rank: int) -> tuple[int, ...]:
+        channels = rank + self.channel_axis
+        others = (axis for axis in range(rank) if axis != channels)
+        return (*others, channels) if self.can_move and self.channel_axis < -1 else ()
 
     def takes_order(self, order: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-        """It takes the examples first and the channels last."""
+        """It takes the examples first and the channels last. The positions' order changes bits."""
+        if self.channel_axis:
+            return order == self.needed_order(len(order))
         return self.can_move and order[0] == 0
 
     def in_order(self, order: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> Self:
@@ -39,60 +71,90 @@ class GroupNorm(StockOp, kw_only=True):
                 x, shape=(examples, x.size // (examples * channels), channels)
             )
 
+        if self.channel_axis:
+            return self
         operands, results = (list(map(by_channels, each)) for each in (self.operands, self.results))
         return self.relocated(operands, results)
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
-        return None if self.is_backward else self.differentiated([any(varied)])
+        alone = dataclasses.replace(self, operands=self.operands[:1], parameters=())
+        return None if self.is_backward else alone.differentiated([any(varied)])
+
+    # Bits
+
+    def defaults(self) -> dict[str, Any]:
+        """For float32, which has no kernel of its own, the port takes the most exact."""
+        if not self.takes_kernel:
+            return super().defaults()
+        is_wide = self.is_float32
+        return {"math_fidelity": "HiFi4", "fp32_accumulate": is_wide, "approximate": not is_wide}
+
+    @property
+    def writes_its_operands_format(self) -> bool:
+        return self.is_ttnns
+
+    @property
+    def working_format(self) -> str | None:
+        name = super().working_format
+        return name if name in (None, "float32") else "bfloat16"
+
+    def pinned(self) -> Self:
+        return dataclasses.replace(super().pinned(), shard_bands=self._own_shard_bands)
+
+    def settled_as(self, kernel: Self) -> Self:
+        return dataclasses.replace(super().settled_as(kernel), shard_bands=kernel.shard_bands)
+
+    def known_as(self, bits: str) -> Self:
+        return super().known_as(XLA if self.is_float32 else bits)
+
+    @property
+    def _own_shard_bands(self) -> int:
+        """The page rows of x's shards, if ttnn takes those. They hold whole groups."""
+        (height, width), (_, positions, channels) = self.operands[0].shard or (0, 0), self.shape
+        bands = ceil_div(positions, PAGE)
+        is_even = height and not max(height, bands) % min(height, bands)
+        return height if is_even and not width * PAGE * self.groups % channels else 0
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        height, _ = self.operands[0].shard or (0, 0)
+        return self.takes_kernel and not self.is_float32 and self.shard_bands == height
+
+    @property
+    def grid(self) -> Grid:
+        return grid_for(self.shape, self.groups, self.device.grid or (1, 1), self.cores)
+
+    @property
+    def sharing(self) -> tuple[int, int | None]:
+        """The cores that share an example, and the blocks of each unless x is sharded."""
+        if self.shard_bands:
+            return max(self.shape[1] // PAGE // self.shard_bands, 1), None
+        return self.grid.team, self.grid.blocks
+
+    def config(self) -> dict[str, str]:
+        if not self.takes_kernel or self.operands[0].shard:
+            return super().config()
+        return super().config() | {
+            "core_grid": call("CoreGrid", {"x": self.grid.columns, "y": self.grid.rows}),
+            "inplace": "False",
+            "num_out_blocks": str(self.grid.blocks),
+            "compute_kernel_config": self.compute_config,
+        }
+
+    # Programs
 
     def tensix(self) -> list[ir.Program]:
-        x, examples = self.operands[0], self.result.shape[0]
-        home = x.home if x.shard else usual_shardings(x, self.device, self.cores)[:2][-1]
-        shards = x.at(home).shards
-        bands, columns = map(len, next(iter(shards.values())))
-        across = ceil_div(x.columns, columns)
-        # A core with several examples takes them in turn, and otherwise shares one with a team.
-        turns, team = (
-            ceil_div(examples * across, len(shards)),
-            max(len(shards) // across // examples, 1),
+        if self.is_ttnns and not self.takes_kernel:
+            return [p for each in steps_of(self) for p in programs_of(timing(each).op).launches]
+        if not (self.is_ttnns and self.is_float32):
+            return [group_norm_program(self)]
+        x, *parameters = self.operands
+        narrow = Tensor(x.shape, "bfloat16")
+        before, after = (
+            elementwise_program(self.launching(Elementwise, name="cast", operands=(a,), result=b))
+            for a, b in ((x, narrow), (narrow, self.result))
         )
-        pages = ceil_div(bands, turns) * ceil_div(ceil_div(x.shape[-1], self.groups), PAGE)
-        pipe, out = ring("in", x.dtype, 2 * BLOCK), ring("out", self.result.dtype, 2 * BLOCK)
-        partials = pieces.burst("partials", x.at(interleaved_l1(self.device)), team, 2 * PAGE)
-        total = ir.Burst("statistic", 1, x.page_bytes, "multicast")
-        shared: Code = [partials, ir.Barrier(), total, ir.Barrier()] if team > 1 else []
-
-        def sweep(listed: Sequence[tuple[str, int]]) -> Code:
-            def block(count: int) -> Code:
-                return emptied([] if x.shard else [pipe], count, pieces.passes(self, listed, count))
-
-            return pieces.blocks(pages, 1 if x.shard else BLOCK, block)
-
-        mean, variance, scale = map(sweep, _SWEEPS)
-        group = [
-            *mean,
-            *shared,
-            *variance,
-            *shared,
-            *pieces.passes(self, [("rsqrt", 1)], 1),
-            *scale,
-        ]
-        groups = turns * ceil_div(self.groups, across) * self.passes
-        read = pieces.blocks(pages, BLOCK, lambda count: pieces.read(pipe, x, count))
-        in_place = x.shard and self.result.home == x.home
-
-        def affine(count: int) -> Code:
-            return filled([] if in_place else [out], count, pieces.passes(self, _SWEEPS[-1], count))
-
-        writes = pieces.blocks(
-            bands * columns, BLOCK, lambda n: pieces.written(out, self.result, n)
-        )
-        code = pieces.threads(
-            [] if x.shard else repeat("sweep", groups * len(_SWEEPS), lambda _: read),
-            [ir.Repeat("group", groups, group), *pieces.blocks(bands * columns, BLOCK, affine)],
-            [] if in_place else writes,
-        )
-        return [pieces.program(self, [pieces.cohort(self, list(shards), [pipe, out], code)])]
+        return [before, group_norm_program(self.relocated([narrow, *parameters], [narrow])), after]
 
     def ipu_spread(self) -> vertices.SpreadWork:
         workers, working, _ = vertices.spread_elements(self)
