@@ -2,6 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
+# ttnn needs an older NumPy than JAX does, and Python 3.10 or 3.12 on Linux.
+TTNN_VENV ?= .venv-ttnn
+TTNN_PYTHON ?= python3.12
+WITH_TTNN = TESSELLA_TTNN_PYTHON=$(abspath $(TTNN_VENV))/bin/python
 # Extra requirements for pip, such as 'jax==0.10.*'.
 PINS ?=
 # The path of uv, which installs sooner than pip but does not read pip's settings.
@@ -13,7 +17,7 @@ PYTEST = $(VENV)/bin/pytest tests --numprocesses=auto --maxprocesses=4 --dist=wo
 # Bytecode is written on first import. Without it, every process spends seconds compiling JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-extended test-both-jax test-xla test-slow test-lowest lint benchmark notebooks
+.PHONY: demo test test-extended test-both-jax test-xla test-ports test-slow test-lowest lint benchmark notebooks
 
 demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/tessella norm
@@ -21,7 +25,7 @@ demo: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/tessella norm --device bow --residual
 
 test: $(VENV)/installed
-	$(PYTEST) -m 'not extended and not slow'
+	$(PYTEST) -m 'not extended and not slow and not ttnn'
 
 test-extended: $(VENV)/installed
 	$(PYTEST) -m 'extended and not slow'
@@ -32,8 +36,11 @@ test-both-jax: $(VENV)/installed
 test-xla: $(VENV)/installed
 	TESSELLA_CPU_BACKEND=xla $(PYTEST) -m 'both_backends and not slow'
 
-test-slow: $(VENV)/installed
-	$(PYTEST) -m 'extended or slow'
+test-ports: $(VENV)/installed $(TTNN_VENV)/installed
+	$(WITH_TTNN) $(PYTEST) -m 'ttnn and not slow'
+
+test-slow: $(VENV)/installed $(TTNN_VENV)/installed
+	$(WITH_TTNN) $(PYTEST) -m 'extended or slow or ttnn'
 
 # pip cannot choose the lowest versions.
 test-lowest:
@@ -73,6 +80,12 @@ endef
 
 $(DEMO_VENV)/installed: pyproject.toml
 	$(call make_environment,.[fast])
+
+# Later versions open no mock card without Tenstorrent's compiler.
+$(TTNN_VENV)/installed:
+	$(TTNN_PYTHON) -m venv $(if $(UV),--without-pip) $(@D)
+	$(INSTALL) --quiet ttnn==0.66.0
+	@touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(call make_environment,.[dev])

@@ -22,6 +22,10 @@ PUBLISHED = pathlib.Path(__file__).parent / "data" / "models.csv"
 POLICY = ts.Policy(
     weights=ts.bfloat8_b, activations=ts.bfloat8_b, math_fidelity="LoFi", norm="ttnn"
 )
+POLICIES = {
+    "vgg11": ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16, math_fidelity="LoFi")
+}
+"""Those of the published ports that have another."""
 MOST_SECONDS, MOST_GIB, MOST_GROWTH = 10, 1e9 / 2**30, 12
 gelu = functools.partial(nn.gelu, approximate=False)
 
@@ -69,6 +73,31 @@ class Siglip(nn.Module):
         return nn.Dense(4096)(gelu(nn.Dense(4096)(nn.LayerNorm()(x))))
 
 
+class Vit(nn.Module):
+    """ViT-base/16, with its class token and its classifier."""
+
+    @nn.compact
+    def __call__(self, images):
+        x = nn.Conv(768, (16, 16), 16, "VALID")(images).reshape(len(images), -1, 768)
+        token = self.param("token", nn.initializers.normal(), (1, 1, 768))
+        x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, 768)), x], 1)
+        x += self.param("positions", nn.initializers.normal(), (1, *x.shape[1:]))
+        for _ in range(12):
+            x = Layer(12, norms_first=True)(x)
+        return nn.Dense(1000)(nn.LayerNorm()(x)[:, 0])
+
+
+class Vgg11(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for widths in ((64,), (128,), (256, 256), (512, 512), (512, 512)):
+            for width in widths:
+                x = nn.relu(nn.Conv(width, (3, 3))(x))
+            x = nn.max_pool(x, (2, 2), (2, 2))
+        x = nn.relu(nn.Dense(4096)(x.reshape(len(x), -1)))
+        return nn.Dense(1000)(nn.relu(nn.Dense(4096)(x)))
+
+
 class ResNet50(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -98,6 +127,8 @@ MODELS = {
     "bert_large": (Bert(24, 1024), sentences),
     "sentence_bert_base": (Bert(12, 768), sentences),
     "resnet50": (ResNet50(), functools.partial(images, side=224)),
+    "vit_base": (Vit(), functools.partial(images, side=224)),
+    "vgg11": (Vgg11(), functools.partial(images, side=224)),
     "siglip_l": (Siglip(), functools.partial(images, side=384)),
 }
 
@@ -111,12 +142,12 @@ def tuned_rows():
 
 
 def report_of(name, device, batch):
-    return _planned(*MODELS[name], device, batch)
+    return _planned(*MODELS[name], device, batch, POLICIES.get(name, POLICY))
 
 
-def _planned(model, inputs, device, batch):
+def _planned(model, inputs, device, batch, policy=POLICY):
     weights = jax.eval_shape(model.init, jax.random.key(0), *inputs(batch))
-    fn = ts.offload(model.apply, device, policy=POLICY, optimize=True)
+    fn = ts.offload(model.apply, device, policy=policy, optimize=True)
     return ts.profile(fn, device)(weights, *inputs(batch))
 
 

@@ -16,7 +16,7 @@ from tessella.core._scope import settings_of
 from tessella.core._state import tracked, unshared
 from tessella.core.graph import _jaxprs
 from tessella.core.graph._widened import bound
-from tessella.errors import UnsupportedError, _ArgumentError
+from tessella.errors import ClockError, UnsupportedError, _ArgumentError
 from tessella.profiling._profile import profile
 
 Path = tuple[str, ...]
@@ -60,7 +60,10 @@ def captured(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     known |= {id(var): each for var, each in zip(jaxpr.invars, named, strict=True)}
     operands = [Given(x.val, ()) if isinstance(x, Literal) else known[id(x)] for x in call.invars]
     shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in call.invars]
-    report = profile(functools.partial(bound, call))(*shapes)
+    try:
+        report = profile(functools.partial(bound, call))(*shapes)
+    except ClockError as error:
+        raise UnsupportedError(f"a port needs a fixed list of launches, and Tessella {error}") from None
     if report.plan is None:
         raise _ArgumentError("the offloaded function computes nothing, so there is nothing to port")
     if report.fits is False:

@@ -100,6 +100,8 @@ def check_portable(plan: Plan) -> None:
                 step.calls(has_keywords=False)
             except NoCallError as error:
                 raise _refusal(step, str(error)) from None
+            if step.op.working_format not in (None, step.op.results[-1].dtype):
+                raise _refusal(step, "it cannot write the data_format asked for; leave that out")
         elif isinstance(step, Host) and step.lacks_kernel and step.outputs[0].size > 1:
             raise _refusal(step, "write it with other ops, or call it outside offload")
         elif isinstance(step, Loop) and step.trips is None:
@@ -261,9 +263,24 @@ class _Unroller:
             self._sources |= dict(zip(made, map(_OnChip, statement.targets), strict=True))
         pieces = (piece for each in statements[first:] for piece in (*each.pieces, *each.targets))
         statements[-1].holds = tuple(each for each in pieces if isinstance(each, Variable))
+        self._inexact.update([launch.op.name] if self._reads_other_values(launch) else [])
         self._inexact.update(
             op.name for op in launch.kernels if op.rounds and op.known_bits != TTSIM
         )
+
+    def _reads_other_values(self, launch: Launch) -> bool:
+        """Returns whether the card has an operand rounded before the chip's values round it.
+
+        Those round an argument where a kernel first computes with it. That comes to the same,
+        unless it is compared first, or is moved to other blocks of a block float.
+        """
+        given = [x for x in launch.inputs if "float" in x.dtype and x.scalar is None]
+        if launch.op.name == "compare":
+            values = ((self._value(x), x.format) for x in given)
+            return not all(np.array_equal(rounded(*each), each[0]) for each in values)
+        uploaded = (x for x in given if isinstance(self._sources[x], _FromInput))
+        is_by_rows = any(x.format != launch.settings.activations for x in uploaded)
+        return is_by_rows and launch.settings.activations in BLOCK_FLOATS and not launch.op.rounds
 
     def tensor(self, step: Step, x: Array, shape: Shape, form: _Stored, name: Path) -> list[Piece]:
         """Returns the text for an array in that shape, and loads or uploads it if need be."""

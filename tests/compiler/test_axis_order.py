@@ -38,7 +38,9 @@ def swapped(x):
 
 @pytest.mark.parametrize("move", [jnp.transpose, swapped, lambda x: x.reshape(-1, 16)])
 def test_a_move_after_a_product_costs_what_it_does_alone(move):
-    apart = cycles(jnp.matmul, SQUARE, SQUARE) + cycles(move, SQUARE)
+    """An argument would be uploaded in the layout that the move needs, so a launch makes it."""
+    alone = cycles(lambda x: move(-x), SQUARE) - cycles(jnp.negative, SQUARE)
+    apart = cycles(jnp.matmul, SQUARE, SQUARE) + alone
     assert cycles(lambda a, b: move(a @ b), SQUARE, SQUARE) == apart
 
 

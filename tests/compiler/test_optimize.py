@@ -33,7 +33,7 @@ def test_a_plan_is_faster_keeps_activations_in_l1_and_stays_within_it():
         and tuned.memory.dram_activations < plain.memory.dram_activations
     )
     assert tuned.memory.dram_weights == plain.memory.dram_weights
-    assert any("create_sharded" in op.config["memory_config"] for op in tuned.ops)
+    assert any("ShardSpec" in op.config["memory_config"] for op in tuned.ops)
     assert tuned.ops[-1].config["memory_config"] == "ttnn.DRAM_MEMORY_CONFIG"
     assert ts.Report.from_json(tuned.to_json()) == tuned
 

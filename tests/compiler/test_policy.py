@@ -57,7 +57,7 @@ def matmuls(ops):
 def test_a_policy_sets_the_formats_and_the_fidelity():
     ops = ops_under(NARROW)
     assert set(matmuls(ops).values()) == {("bfloat8_b", "LoFi")}
-    assert [op.config["dtype"] for op in ops] == ["ttnn.bfloat8_b"] * 5
+    assert [op._request.results[-1].dtype for op in ops] == ["bfloat8_b"] * 5
     assert sum(op.cycles for op in ops) < 0.8 * sum(op.cycles for op in ops_under(None))
 
 

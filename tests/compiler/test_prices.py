@@ -194,8 +194,8 @@ def test_grid_put_inside_offload():
 
     x, narrow = half(512, 512), (ts.DRAM_MEMORY_CONFIG, ts.bfloat8_b)
     made, moved = (report_of(placing(*narrow, f), x, x).ops for f in (jnp.exp, lambda x: x))
-    assert [(op.name, op.config["dtype"]) for op in made[:-1]] == [("exp", "ttnn.bfloat8_b")]
-    assert [(op.name, op.config["dtype"]) for op in moved[:-1]] == [("copy", "ttnn.bfloat8_b")]
+    assert [(op.name, op._request.result.dtype) for op in made[:-1]] == [("exp", "bfloat8_b")]
+    assert [(op.name, op._request.result.dtype) for op in moved[:-1]] == [("copy", "bfloat8_b")]
     exp, product = report_of(placing(ts.L1_MEMORY_CONFIG), x, x).ops
     assert exp.config["memory_config"] == "ttnn.L1_MEMORY_CONFIG"
     assert (exp.bytes_moved, product.bytes_moved) == (2 * x.size, 4 * x.size)
@@ -382,7 +382,7 @@ def test_group_norm_is_one_launch_each_way(device):
 def test_self_attention_is_a_ports_launches_in_each_library():
     x, wanted = (
         shaped(2, 128, 128),
-        [*["matmul"] * 3, "create_heads", "attention", "concat_heads", "matmul"],
+        ["matmul", "create_heads", "attention", "concat_heads", "matmul"],
     )
     structure, state = nnx.split(nnx.MultiHeadAttention(4, 128, decode=False, rngs=nnx.Rngs(0)))
     layer = eqx.nn.MultiheadAttention(4, 128, dtype=jnp.float32, key=jax.random.key(0))
@@ -394,7 +394,7 @@ def test_self_attention_is_a_ports_launches_in_each_library():
         q, k, v = (a.reshape(2, 128, 4, 32).swapaxes(1, 2) for a in jnp.split(x @ w[0], 3, -1))
         return (jax.nn.softmax(q @ k.mT / 8) @ v).swapaxes(1, 2).reshape(x.shape) @ w[1]
 
-    assert names(by_hand, [shaped(128, 384), shaped(128, 128)], x) == wanted[2:]
+    assert names(by_hand, [shaped(128, 384), shaped(128, 128)], x) == wanted
 
 
 def test_a_mask_that_is_read_inside_the_softmax_is_attentions_operand():

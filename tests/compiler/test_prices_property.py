@@ -126,10 +126,12 @@ SIZED = {
 """A function, its shapes for some sizes, and the largest of those."""
 
 
-def test_a_prime_number_of_pages_is_no_cliff():
-    product = ts.profile(ts.offload(jnp.matmul, "p150"))
-    prime, more = (product(shaped(320, k), shaped(k, 1024)).cycles for k in (29 * 32, 30 * 32))
-    assert prime < 1.1 * more
+def test_a_prime_number_of_pages_is_one_block_since_ttnns_blocks_divide_k():
+    operands = shaped(320, 29 * 32), shaped(29 * 32, 1024)
+    (whole,) = ts.profile(ts.offload(jnp.matmul, "p150"))(*operands).ops
+    by_pages = ts.offload(lambda a, b: ts.matmul(a, b, in0_block_w=1), "p150")
+    assert "in0_block_w=29" in whole.config["program_config"]
+    assert whole.cycles < ts.profile(by_pages)(*operands).cycles
 
 
 @pytest.mark.parametrize(

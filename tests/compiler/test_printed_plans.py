@@ -189,7 +189,7 @@ def all_in_l1(plan):
         (never_freed, "never freed"),
         (moved, "looks for an array at None"),
         (narrowed, "takes an array for bfloat16, and it is bfloat8_b"),
-        (in_rows, "takes pages"),
+        (in_rows, "lies otherwise"),
         (all_in_l1, "bytes of a core's L1"),
     ],
 )

@@ -69,7 +69,11 @@ def test_no_threshold_hides_between_the_numbers_that_are_tried(name, fn):
         ("tanh", lambda x: 2 * jax.nn.sigmoid(2 * x) - 1),
         ("gelu", lambda x: x * 0.5 * (1 + lax.erf(x / 1.41421))),
         ("gelu_tanh", lambda x: x * jax.nn.sigmoid(1.59577 * (x + 0.044715 * x**3))),
-        ("silu", lambda x: jax.nn.silu(x).astype(jnp.bfloat16)),
+        ("softplus", lambda x: jnp.logaddexp(0, x)),
+        ("hardswish", jax.nn.hard_swish),
+        ("hardsigmoid", jax.nn.hard_sigmoid),
+        ("mish", jax.nn.mish),
+        ("elu", jax.nn.elu),
         ("softmax", lambda x: jax.nn.softmax(x / -0.7, 0)),
         ("softmax", lambda x: (e := jnp.exp2(x - x.max(-1)[:, None])) / e.sum(-1)[:, None]),
         ("softmax", jax.checkpoint(jax.nn.softmax)),
@@ -77,6 +81,10 @@ def test_no_threshold_hides_between_the_numbers_that_are_tried(name, fn):
 )
 def test_an_unusual_spelling_is_proved_too(name, fn):
     assert names(fn, shaped(64, 64)) == [name]
+
+
+def test_an_activation_that_is_narrowed_takes_a_cast_since_ttnns_call_has_no_dtype():
+    assert names(lambda x: jax.nn.silu(x).astype(jnp.bfloat16), shaped(64, 64)) == ["silu", "cast"]
 
 
 @pytest.mark.parametrize("guarded", [lambda total: total + 1e-9, lambda total: total.clip(1)])

@@ -116,10 +116,10 @@ class PlanTest(parameterized.TestCase):
     def test_the_widest_row_that_fits_runs_and_the_next_does_not(self):
         norm = functools.partial(ts.layer_norm, strategy="rows", interpret=True)
         ts.testing.assert_close_to_reference(
-            norm, normal(2, 92 * 32), reference=ts.reference.layer_norm
+            norm, normal(2, 87 * 32), reference=ts.reference.layer_norm
         )
-        with self.assertRaisesRegex(ts.TileMemoryError, "1,544,192 bytes.*1,532,416.*'stream'"):
-            jax.eval_shape(norm, shaped(2, 92 * 32 + 1))
+        with self.assertRaisesRegex(ts.TileMemoryError, "1,462,272 bytes.*1,461,120.*'stream'"):
+            jax.eval_shape(norm, shaped(2, 87 * 32 + 1))
 
     def test_backward_is_checked_at_trace_time_too(self):
         def gradient(strategy):

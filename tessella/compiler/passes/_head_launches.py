@@ -158,7 +158,7 @@ class _Body:
         are_alike = len({(*shape[:2], shape[3]) for shape in shapes}) == 1  # type: ignore[index]
         if len(operands) == 3 and are_alike and shapes[1] == shapes[2]:
             if not operands[0].shape[3] % PAGE and (
-                joined := self.projections.joined(sources, self._steps)  # type: ignore[arg-type]
+                joined := self.projections.joined(sources, self._attention, self._steps)  # type: ignore[arg-type]
             ):
                 return dict(zip(operands, self._created(joined, operands.values()), strict=True))
         return {place: self._created(x.source, [x])[0] for place, x in operands.items()}

@@ -32,8 +32,11 @@ class Projections:
         self.gone: set[Step] = set()
         """The launches that others have replaced."""
 
-    def joined(self, arrays: Sequence[Array], steps: list[Step]) -> Array | None:
-        """Returns an array whose rows are those of the three in turn, and adds its steps."""
+    def joined(self, arrays: Sequence[Array], attention: Launch, steps: list[Step]) -> Array | None:
+        """Returns an array whose rows are those of the three in turn, and adds its steps.
+
+        A matmul that stands for three has none of their scopes, but their attention's.
+        """
         if len({x.stored for x in arrays}) == 1:
             return arrays[0].stored if self._are_its_columns(arrays) else None
         products = [self._product(x) for x in arrays]
@@ -41,7 +44,8 @@ class Projections:
         if len(launches) < len(arrays) or len(set(map(_likeness, launches))) > 1:
             return None
         self.gone.update(launches)
-        return self._widened(launches, steps)
+        first = dataclasses.replace(launches[0], site=attention.site)
+        return self._widened([first, *launches[1:]], steps)
 
     def is_plain_view(self, x: Array) -> bool:
         """Returns whether it has all that is stored, in the same order."""

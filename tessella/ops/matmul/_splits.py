@@ -22,7 +22,7 @@ _LINE_K_BLOCK, _GRID_K_BLOCK, _SHARDED_K_BLOCK = 2, 4, 8
 _NARROW, _LARGEST_BLOCK = 8, 16
 _SMALL_K, _SMALL_N = 8, 4
 """In pages. Beyond both, ttnn's block depends on M and on the chip."""
-_USUAL_K_BLOCKS = (4, 5, 6, 7, 3, 2, 11, 13, 1)
+_USUAL_K_BLOCKS = (4, 5, 6, 7, 3, 2, 11, 13, 17, 19, 23, 29, 31, 1)
 """Assumed: a port takes ttnn's block for a grid, or else the first of these that divides K."""
 
 Kernel = Literal["multicast", "batched", "banks"]
