@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tessella.porting import _unrolling, _weights
+from tessella.porting import _sources, _unrolling, _weights
 
 from support import DATA
 
@@ -67,6 +67,7 @@ def without_values():
     evaluate = _unrolling.outputs_of
     with (
         mock.patch.multiple(_unrolling, outputs_of=zeros, checksum=lambda *_: None),
+        mock.patch.object(_sources, "outputs_of", zeros),
         mock.patch.object(_weights, "_stored", stored),
     ):
         yield

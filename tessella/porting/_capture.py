@@ -17,10 +17,10 @@ from tessella.core._state import tracked, unshared
 from tessella.core.graph import _jaxprs
 from tessella.core.graph._widened import bound
 from tessella.errors import ClockError, UnsupportedError, _ArgumentError
+from tessella.porting._refusals import SEVERAL_CHIPS
+from tessella.porting._statements import Path
 from tessella.profiling._profile import profile
 
-Path = tuple[str, ...]
-SEVERAL_CHIPS = "a port is for one chip, and the function has several; port what one chip does"
 _CONTAINERS = ("params", "value", "raw_value")
 """Keys that libraries put around every weight, and that so tell none from another."""
 
@@ -63,7 +63,9 @@ def captured(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     try:
         report = profile(functools.partial(bound, call))(*shapes)
     except ClockError as error:
-        raise UnsupportedError(f"a port needs a fixed list of launches, and Tessella {error}") from None
+        raise UnsupportedError(
+            f"a port needs a fixed list of launches, and Tessella {error}"
+        ) from None
     if report.plan is None:
         raise _ArgumentError("the offloaded function computes nothing, so there is nothing to port")
     if report.fits is False:

@@ -12,8 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from tessella.porting._capture import Path
-from tessella.porting._statements import Program, Statement, Variable
+from tessella.porting._statements import Path, Program, Statement, Variable
 
 _FEWEST_STATEMENTS = 3
 """A module with fewer is written out where it is used."""

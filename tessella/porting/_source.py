@@ -12,9 +12,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tessella.porting._capture import Path
 from tessella.porting._functions import Function, Item, Run, functions_of, unnumbered
-from tessella.porting._statements import Piece, Program, Statement, Variable
+from tessella.porting._statements import Path, Piece, Program, Statement, Variable
 
 _WIDTH, _INDENT, _LONGEST_NAME = 100, "    ", 40
 _RESERVED = (

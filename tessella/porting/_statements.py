@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tessella.porting._capture import Path
+Path = tuple[str, ...]
+"""The names of nested modules, or the keys of a weight."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,3 +50,8 @@ class Program(NamedTuple):
     definitions: list[str]
     weight_memory: dict[Path, str]
     """The memory config of each weight that is not interleaved in DRAM."""
+
+
+def joined(parts: Sequence[Sequence[Piece]]) -> list[Piece]:
+    """Returns the parts with commas between them."""
+    return [piece for part in parts for piece in (", ", *part)][1:]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tessella.core._ttnn_text import dtype_text
 from tessella.core.exact._chip import on_host, widened
-from tessella.porting._capture import Path
+from tessella.porting._statements import Path
 
 
 class Weights:
