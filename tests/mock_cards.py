@@ -54,7 +54,7 @@ def outcomes(device, folders):
 
 @contextlib.contextmanager
 def without_values():
-    """Ports then have zeros for all values, which a mock card does not read, and compile nothing."""
+    """Ports then compile nothing, and have zeros for all values. A mock card reads none."""
 
     def zeros(step, known, is_exact):
         if all(y.size == 1 for y in step.outputs):  # such as a loop's counter

@@ -1,4 +1,4 @@
-"""Models that are ported in the tests: the benchmarks', a causal decoder, and small ones of each."""
+"""The models that the tests port: the benchmarks', two more, and three small ones."""
 
 import functools
 

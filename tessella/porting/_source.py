@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tessella.porting._functions import Function, Item, Run, functions_of, unnumbered
-from tessella.porting._statements import Path, Piece, Program, Statement, Variable
+from tessella.porting._statements import Path, Piece, Program, Statement, Variable, joined
 
 _WIDTH, _INDENT, _LONGEST_NAME = 100, "    ", 40
 _RESERVED = (
@@ -168,11 +168,7 @@ class _Printer:
         if isinstance(item, Statement):
             return item.pieces
         given: list[Piece] = [*["device"] * item.uses_device, *item.weights, *item.parameters]
-        return [
-            f"{self._called[item.function]}(",
-            *(p for each in given for p in (each, ", ")),
-            ")",
-        ]
+        return [f"{self._called[item.function]}(", *joined([[each] for each in given]), ")"]
 
     def _hints(self, item: Item) -> list[str]:
         if isinstance(item, Run):

@@ -43,7 +43,7 @@ class Program(NamedTuple):
     inputs: list[str]
     """The hint for each of the caller's arrays."""
     uploads: list[tuple[Variable, int, str, str]]
-    """Each tensor, the input that it is made of, and the text before and after that input's name."""
+    """Each tensor, the input that it is made of, and the text before and after its name."""
     statements: list[Statement]
     results: list[tuple[Piece, str]]
     """Each tensor, and the text that makes the result of its NumPy array."""

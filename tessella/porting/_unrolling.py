@@ -198,12 +198,15 @@ class _Unroller:
         """Returns whether the card has an operand rounded before the chip's values round it.
 
         Those round an argument where a kernel first computes with it. That comes to the same,
-        unless it is compared first, or is moved to other blocks of a block float.
+        unless it is compared first, or is moved or selected into other blocks of a block float.
         """
         given = [x for x in launch.inputs if "float" in x.dtype and x.scalar is None]
         if launch.op.name == "compare":
             values = ((self._value(x), x.format) for x in given)
             return not all(np.array_equal(rounded(*each), each[0]) for each in values)
+        if launch.op.kind == "elementwise" and not launch.bound and given:
+            made = ((self._value(y), y.format) for y in launch.outputs if y.format in BLOCK_FLOATS)
+            return not all(np.array_equal(rounded(*each), each[0]) for each in made)
         asked = launch.settings.activations
         uploaded = (x for x in given if isinstance(self._sources[x], FromInput))
         is_wider = any(x.format != asked for x in uploaded)

@@ -91,7 +91,7 @@ def _nearest_bfloat16(floats: np.ndarray) -> np.ndarray:
 
 
 def load_weights(device: Any, memory: Mapping[tuple[str, ...], Any] | None = None) -> Weights:
-    """Returns the weights as nested dictionaries. `memory` has the configs of some, by their keys."""
+    """Returns the weights as nested dictionaries. `memory` has the configs of some, by key."""
     ttnn, weights = _ttnn(), Weights()
     with np.load(FOLDER / "weights.npz") as stored:
         for place, weight in enumerate(description()["weights"]):

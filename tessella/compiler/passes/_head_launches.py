@@ -154,12 +154,13 @@ class _Body:
 
     def _apart(self, operands: dict[int, _Operand]) -> dict[int, Array]:
         """Takes as many as it can apart in one launch: all three, or else each alone."""
-        sources, shapes = ([each[i] for each in operands.values()] for i in range(2))
-        are_alike = len({(*shape[:2], shape[3]) for shape in shapes}) == 1  # type: ignore[index]
-        if len(operands) == 3 and are_alike and shapes[1] == shapes[2]:
-            if not operands[0].shape[3] % PAGE and (
-                joined := self.projections.joined(sources, self._attention, self._steps)  # type: ignore[arg-type]
-            ):
+        sources = [each.source for each in operands.values()]
+        shapes = [each.shape for each in operands.values()]
+        are_alike = len({(*shape[:2], shape[3]) for shape in shapes}) == 1
+        are_whole = len(operands) == 3 and not operands[0].shape[3] % PAGE
+        if are_whole and are_alike and shapes[1] == shapes[2]:
+            joined = self.projections.joined(sources, self._attention, self._steps)
+            if joined:
                 return dict(zip(operands, self._created(joined, operands.values()), strict=True))
         return {place: self._created(x.source, [x])[0] for place, x in operands.items()}
 

@@ -217,7 +217,7 @@ class _Search:
         ]
 
     def _allocations(self, place: int, option: Option, in_l1: _State) -> list[Allocation]:
-        """Follows the launch between its reshards, as `with_moves` and `with_frees` lay them out."""
+        """Follows the launch and its reshards, as `with_moves` and `with_frees` lay them out."""
         launch: Any = self._plan.body[place]
         op, homes = option.op, {each.array: each.home for each in in_l1}
         if option.cycles >= NEVER:

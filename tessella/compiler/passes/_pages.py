@@ -62,8 +62,8 @@ class _Paging:
         self._forms: dict[Array, _Form] = {}
         self._wanted: dict[Array, str] = {}
         """The format that an array's readers expect, where it is stored in another."""
-        self._is_rounded: set[Array] = set()
-        """Those of them whose values change on the way to that format."""
+        self._is_rounded: dict[Array, bool] = {}
+        """Those that are due a cast to the plan's format, and whether the chip's values have it."""
         self._steps: list[Step] = []
         self._converted: dict[tuple[object, ...], Array] = {}
 
@@ -108,7 +108,7 @@ class _Paging:
         return x if form == held else self._as(x, form, beside)
 
     def _returned(self, y: Array, plan: Plan, beside: Launch) -> Array:
-        """The host reads any layout, but a result must have been rounded, and be all of a tensor."""
+        """The host reads any layout, but a result must be rounded, and be all of a tensor."""
         if plan is not self._plan:
             return self._in_pages(y, beside, is_flat=True)
         if y.stored not in self._forms or y.stored in plan.arguments:
@@ -142,10 +142,15 @@ class _Paging:
             self._forms[y] = written = form(
                 result.shape, math.prod(y.extent), result.is_tiled, name
             )
-            if not _only_moves(op):
-                self._is_rounded |= {y} if written.format != y.format else set()
-            elif not (result.keeps_blocks and set(planned) <= {y.format}):
-                self._wanted[y] = written.format
+            if _only_moves(op):
+                if not (result.keeps_blocks and set(planned) <= {y.format}):
+                    self._wanted[y] = written.format
+            elif written.format != y.format:
+                self._is_rounded[y] = bool(launch.bound)
+            elif y.format in BLOCK_FLOATS and not _keeps_blocks(
+                written.pages.width, _width(y.extent)
+            ):
+                self._wanted[y] = "bfloat16"  # which keeps its values in any other blocks
         moved = dataclasses.replace(launch, inputs=tuple(inputs))
         self._steps.append(dataclasses.replace(moved, op=self._seen(moved, needs)))
 
@@ -181,10 +186,10 @@ class _Paging:
         width = next(
             (form.pages.width for form in held if form), _width(made.matrix or made.extent)
         )
-        is_by_blocks = made.format in BLOCK_FLOATS and (
-            width % BLOCK or _width(made.extent) % BLOCK
-        )
-        if is_by_blocks or math.prod(made.extent) % width:
+        is_by_blocks = made.format in BLOCK_FLOATS
+        if (is_by_blocks and not _keeps_blocks(width, _width(made.extent))) or math.prod(
+            made.extent
+        ) % width:
             width = _width(made.extent)
         open_ones = _open_arrays(launch, needs)
         return Pages(width, next((self._rows[x] for x in open_ones if x in self._rows), 0))
@@ -210,6 +215,10 @@ class _Paging:
         is_as_settled = settled is None or settled.working_format == (
             op.working_format and self._forms[launch.outputs[0]].format
         )
+        if settled and op.name == "mul":  # its operands' formats decide which unit multiplies
+            given = (self._forms.get(x.stored) for x in launch.read)
+            pairs = zip(given, settled.operands, strict=False)
+            is_as_settled &= all(form.format == x.dtype for form, x in pairs if form)
         return op if is_as_settled or op.best_bits != TTSIM else op.known_as(MODELLED)
 
     # Conversions
@@ -219,21 +228,27 @@ class _Paging:
 
     def _as(self, x: Array, form: _Form, beside: Launch) -> Array:
         """Returns an array with the elements of x that is stored in that form."""
-        key = x.stored, x.shape, x.extent, x.dtype, _is_a_part(x) and x, form
         if x.stored in self._plan.arguments and not x.stored.is_placed:
-            if not _is_a_part(x) and self._forms.setdefault(x.stored, form) == form:
-                return x
-            if key not in self._converted:
-                self._converted[key] = y = self._new(x, form)
-                self._steps.append(
-                    Host(meaning=Stored(), inputs=(x,), outputs=(y,), site=beside.site)
-                )
-            return self._converted[key]
-        if x.stored in self._uncalled and self._form_of(x)._replace(pages=form.pages) == form:
-            if self._form_of(x).pages.width == form.pages.width and not _is_a_part(x):
-                self._forms.setdefault(x.stored, form)
-        if key not in self._converted:
+            # The host rounds it to the plan's format, also for a call that works in a wider one.
+            is_widened = (
+                form.is_tiled and _is_float(x.format) and _bytes(form.format) > _bytes(x.format)
+            )
+            x = self._uploaded(x, form._replace(format=x.format) if is_widened else form, beside)
+        own = self._form_of(x)
+        differs_in_rows = own._replace(pages=Pages(own.pages.width, form.pages.rows)) == form
+        if x.stored in self._uncalled and differs_in_rows and not _is_a_part(x):
+            self._forms.setdefault(x.stored, form)
+        if (key := _key(x, form)) not in self._converted:
             self._converted[key] = self._convert(self._whole(x, beside), form, beside)
+        return self._converted[key]
+
+    def _uploaded(self, x: Array, form: _Form, beside: Launch) -> Array:
+        """Returns an argument in that form: itself if that is its first, or else another upload."""
+        if not _is_a_part(x) and self._forms.setdefault(x.stored, form) == form:
+            return x
+        if (key := _key(x, form)) not in self._converted:
+            self._converted[key] = y = self._new(x, form)
+            self._steps.append(Host(meaning=Stored(), inputs=(x,), outputs=(y,), site=beside.site))
         return self._converted[key]
 
     def _form_of(self, x: Array) -> _Form:
@@ -278,7 +293,7 @@ class _Paging:
         source, made = Tensor(shapes[0], held.format), Tensor(shapes[1], form.format)
         cls = Elementwise if name == "cast" else Copy
         op = cls.open(beside.op.device, name=name, operands=(source,), result=made)
-        rounds = name == "cast" and x.stored in self._is_rounded
+        rounds = name == "cast" and self._is_rounded.get(x.stored)
         op = op.within(beside.settings).pinned().known_as(TTSIM)
         self._steps.append(beside.beside(op, Stored(cast_to(op) if rounds else None), [x], [y]))
         return y
@@ -401,6 +416,16 @@ def _with_formats(launch: Launch, formats: dict[int, str]) -> Op:
 
 def _only_moves(op: Op) -> bool:
     return isinstance(op, StockOp) and op.keeps_format and not op.rounds and op.kind != "pool"
+
+
+def _key(x: Array, form: _Form) -> tuple[object, ...]:
+    """Returns what is equal for two readers that can share one conversion."""
+    return x.stored, x.shape, x.extent, x.dtype, _is_a_part(x) and x, form
+
+
+def _keeps_blocks(before: int, after: int) -> bool:
+    """Returns whether rows of the two widths have the same blocks."""
+    return before == after or not (before % BLOCK or after % BLOCK)
 
 
 def _is_a_part(x: Array) -> bool:

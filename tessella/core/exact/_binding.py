@@ -194,7 +194,7 @@ class Binding:
             name = asked if asked and "float" in value.dtype else value.dtype
             results[i] = self._at_home(results[i], value, name)
         op = op.relocated(operands, results) if op.can_move else op
-        if chosen.group.params.get("is_sought") and (wide := op.working_format):
+        if (wide := op.working_format) and _stays_wide(chosen, op):
             op = op.relocated(operands, [dataclasses.replace(y, dtype=wide) for y in results])
         op = op.within(settings).pinned().known_as(bits)
         # A reduction's recipe is given its operand in that order.
@@ -283,6 +283,17 @@ def _computed(chosen: Chosen, chip: OnChip[Op], recipe: Recipe) -> Computed:
         order=order_for_bits(chosen, op),
         recipe=recipe if isinstance(recipe, Tag) else None,
         in_axes=tuple(in_axes),
+    )
+
+
+def _stays_wide(chosen: Chosen, op: Op) -> bool:
+    """Returns whether a reduction's result is not cast to the policy's format.
+
+    A cast would hide where a maximum was, and a column's blocks are not those of the model's array.
+    """
+    is_by_blocks = op.results[0].dtype in BLOCK_FLOATS
+    return chosen.group.name == "reduce" and (
+        is_by_blocks or chosen.group.params.get("is_sought", False)
     )
 
 

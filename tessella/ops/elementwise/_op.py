@@ -1,9 +1,12 @@
 """One operation on each element, or one of the chains that the vendors have a kernel for."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+from tessella.chips._description import PAGE
+from tessella.chips._formats import BLOCK, BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._stock import StockOp, one_shard_each
 from tessella.core._tensor import Home, Tensor, Tiles
@@ -11,20 +14,27 @@ from tessella.core._ttnn_text import activation_text, dtype_text
 from tessella.core.programs._products import activation_of
 from tessella.core.programs._streams import elementwise_program
 from tessella.numerics.tensix._unary import TABULATED
+from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._values import BINARY, TTNN_NAMES
 from tessella.sim._program import Program
 from tessella.sim.machines._stock_prices import SIMPLE
 
 _TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
 _EXACT = ("simple", "cast", "copy", "relu", "relu6")
+_KEEP_ZERO = (
+    *("mul", "cast", "copy", "negate", "abs", "sqrt", "tanh", "relu", "relu6", "silu"),
+    *("gelu", "gelu_tanh", "hardswish", "mish", "elu"),
+)
 _WITH_DTYPE = ("add", "sub", "mul", "compare", "cast")
 """The functions whose ttnn call can write another format than it reads."""
 
 
-class Elementwise(StockOp):
+class Elementwise(StockOp, kw_only=True):
     """Its `activation` is taken of the first operand of a product, or of the result of a sum."""
 
     kind = "elementwise"
+    is_filled: bool = False
+    """Whether it is the kernel alone, after the launch that fills the padding."""
 
     @property
     def rounds(self) -> bool:
@@ -34,20 +44,51 @@ class Elementwise(StockOp):
     def is_like_ttsims(self) -> bool:
         if self.name == "cast":
             return self.device.family == "tensix" and self.result.dtype in self.device.dtypes
-        has_scalar = self.name != "mul" and any(each.size == 1 for each in self.operands)
-        is_compared = self.name in (*BINARY[:3], *TABULATED, *TTNN_NAMES) and not self.activation
-        return self.is_bfloat16 and is_compared and not has_scalar
+        formats = {x.dtype for x in (*self.operands, self.result) if x.size > 1}
+        is_narrow = self.device.family == "tensix" and formats <= {"bfloat16", "bfloat8_b"}
+        return is_narrow and self.name in (*BINARY, *TABULATED, *TTNN_NAMES, "relu", "relu6")
 
     @property
     def writes_its_operands_format(self) -> bool:
-        return self.name not in _WITH_DTYPE and bool(self.operands) and not self.is_backward
+        lacks_dtype = self.name not in _WITH_DTYPE or self._spoils_its_blocks
+        return lacks_dtype and bool(self.operands) and not self.is_backward
+
+    @property
+    def _spoils_its_blocks(self) -> bool:
+        """Whether it would write numbers into the padding, which shares a block's exponent.
+
+        The reciprocal of a padding of zeros would turn the last columns into zeros.
+        """
+        if self.result.dtype not in BLOCK_FLOATS or not math.prod(self.shape[-1:]) % BLOCK:
+            return False
+        are_rows = all(x.shape[-1:] == self.shape[-1:] for x in self.operands)
+        return not (self.name in _KEEP_ZERO or (self.name in ("add", "sub") and are_rows))
 
     @property
     def working_format(self) -> str | None:
         """All its operands have that format, and a selection's booleans too."""
         floats = [x for x in (*self.operands, self.result) if "float" in x.dtype and x.size > 1]
         is_one = self.writes_its_operands_format and self.device.family == "tensix"
-        return max(floats, key=lambda x: x.page_bytes).dtype if is_one and floats else None
+        name = max(floats, key=lambda x: x.page_bytes).dtype if is_one and floats else None
+        return "bfloat16" if name in BLOCK_FLOATS and self._spoils_its_blocks else name
+
+    @property
+    def clears_padding(self) -> bool:
+        """Whether it is a cast to a block float whose last block has padding, which it zeroes."""
+        is_narrowing = self.name == "cast" and self.operands[0].dtype in ("bfloat16", "float32")
+        is_ragged = math.prod(self.shape[-1:]) % BLOCK and self.result.dtype in BLOCK_FLOATS
+        return bool(is_narrowing and is_ragged and self.can_move and not self.is_filled)
+
+    def expanded(self) -> Sequence[Op]:
+        if not self.clears_padding:
+            return [self]
+        x = self.operands[0]
+        edge = Tensor((x.bands * PAGE, PAGE), x.dtype, x.home)
+        fill = self.launching(Copy, name="fill_pad", operands=(edge,), result=edge)
+        return [fill, dataclasses.replace(self, is_filled=True)]
+
+    def temporaries(self) -> Sequence[int]:
+        return ()
 
     def config(self) -> dict[str, str]:
         if not (keywords := super().config()):

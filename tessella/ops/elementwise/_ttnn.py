@@ -106,6 +106,8 @@ def _call(request: CallRequest[Elementwise]) -> Call:
     function = _function(name, params, arrays, request.outputs[0])
     if function == "ne" and name == "cast":
         given = [*given, "0"]
+    elif op.clears_padding:
+        given = [Call("ttnn.fill_implicit_tile_padding", [*given, "0.0"], is_view=True)]
     elif name == "square":
         given = given * 2
     elif name == "clamp":

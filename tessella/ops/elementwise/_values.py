@@ -14,6 +14,7 @@ from tessella.core.exact._products import ALU
 from tessella.core.programs._products import activation_of
 from tessella.numerics import _functions
 from tessella.numerics._smooth_functions import activated_exactly
+from tessella.numerics.tensix._rounding import packed
 from tessella.numerics.tensix._unary import TABULATED, looked_up
 from tessella.numerics.tensix._vector_unit import float32_exp
 
@@ -34,7 +35,7 @@ IN_FLOAT32 = {
     "hardswish": jax.nn.hard_swish,
     "hardsigmoid": jax.nn.hard_sigmoid,
 }
-"""The functions of which only a table is known, each with what stands in for it in other formats."""
+"""The functions of which only a table is known, each with its stand-in for other formats."""
 UNARY = (*(name for name in TABULATED if name not in IN_FLOAT32), "relu", "relu6")
 
 
@@ -60,6 +61,7 @@ def elementwise(chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Arr
     y = others[0] if others else x
     if op.activation and op.name == "mul":
         x = _unary(chip, op.activation, x)
+        x = x if chip.is_ipu else chip.by_blocks(lambda x: packed(ALU, x, op.operands[0].dtype), x)
     formats = {each.dtype for each in (*op.operands, *op.results)}
     is_narrow = not chip.is_ipu and not formats.isdisjoint(NARROW)
     compute = chip.compute.with_unit(phases=4, fp32_accumulate=chip.result_format not in NARROW)
@@ -68,9 +70,10 @@ def elementwise(chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Arr
         total = compute.add(x, y) if is_narrow else ALU.add(x, y)
         total = activated_exactly(ALU, op.activation, total)
         return [chip.packed(total) if is_narrow else chip.stored(total)]
-    if op.name == "mul" and op.approximate and is_narrow:
+    has_blocks = any(each.dtype in BLOCK_FLOATS for each in op.operands)
+    if op.name == "mul" and (op.approximate or has_blocks) and is_narrow:  # on the matrix unit
         return [chip.packed(compute.multiply(x, y))]
-    return [chip.stored(ALU.mul(x, y) if op.name == "mul" else ALU.flush(x / y))]
+    return [chip.stored(ALU.mul(x, y) if op.name == "mul" else ALU.flush(x / ALU.seal(y)))]
 
 
 def scaled_add(chip: OnChip[StockOp], *operands: jax.Array) -> Sequence[jax.Array]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE, Device
-from tessella.chips._formats import BLOCK_FLOATS
+from tessella.chips._formats import BLOCK, BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
@@ -67,7 +67,7 @@ class Matmul(StockOp, kw_only=True):
     def is_like_ttsims(self) -> bool:
         """ttsim refuses Wormhole's float32 reload, except in the batched kernel."""
         arrays, k, has_bias = (*self.operands, self.result), self.pages[2], len(self.operands) > 2
-        if self.device.family == "ipu" or any(x.shard or x.in_banks for x in arrays):
+        if self.device.family == "ipu":
             return False
         if self.result.dtype == "bfloat4_b" or any(
             x.dtype not in self.device.dtypes for x in arrays
@@ -77,7 +77,10 @@ class Matmul(StockOp, kw_only=True):
         is_refused = reloads and self.device.architecture == "Wormhole"
         is_refused &= not self.takes_batched_kernel
         is_unknown = self.fp32_accumulate and (is_refused or self.activation not in (None, "relu"))
-        return not is_unknown and not k % k_block(self) and self.activation != "relu6"
+        # A sigmoid of the padding would share the last block's exponent.
+        is_ragged = self.result.dtype in BLOCK_FLOATS and self.shape[-1] % BLOCK
+        is_unknown |= bool(is_ragged and self.activation == "sigmoid")
+        return not is_unknown and not k % k_block(self)
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
         """JAX's own derivative of any other is matmuls already."""
