@@ -7,6 +7,7 @@ planning misses a target for its own time or memory.
 """
 
 import csv
+import dataclasses
 import functools
 import pathlib
 import sys
@@ -23,7 +24,8 @@ POLICY = ts.Policy(
     weights=ts.bfloat8_b, activations=ts.bfloat8_b, math_fidelity="LoFi", norm="ttnn"
 )
 POLICIES = {
-    "vgg11": ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16, math_fidelity="LoFi")
+    "vit_base": dataclasses.replace(POLICY, approximate=True),
+    "vgg11": ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16, math_fidelity="LoFi"),
 }
 """Those of the published ports that have another."""
 MOST_SECONDS, MOST_GIB, MOST_GROWTH = 10, 1e9 / 2**30, 12

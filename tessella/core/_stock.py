@@ -128,7 +128,7 @@ class StockOp(Op, kw_only=True):
 
     @property
     def rounds(self) -> bool:
-        return not self.keeps_format and "float" in self.result.dtype
+        return not (self.keeps_format or self.only_moves) and "float" in self.result.dtype
 
     @property
     def is_bfloat16(self) -> bool:

@@ -27,6 +27,13 @@ class Copy(StockOp):
         is_timed = super().published_kind and self.name in ("concat", "tilize", "untilize")
         return self.name if is_timed else ""
 
+    def buffer_bytes(self) -> int:
+        """ttnn's conversions buffer a whole page row, as it is read and as it is written."""
+        if self.name not in ("tilize", "untilize"):
+            return super().buffer_bytes()
+        row = self.result.columns * (self.operands[0].page_bytes + self.result.page_bytes)
+        return max(super().buffer_bytes(), min(2 * row, self.device._usable_memory // 2))
+
     def tensix(self) -> list[Program]:
         if self.name in ("tilize", "untilize"):
             return [relayout_program(self)]

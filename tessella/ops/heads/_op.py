@@ -27,6 +27,12 @@ class Heads(StockOp, kw_only=True):
     sequences: Annotated[int, "sequences"] = 1
     """Among which the heads are divided. Each core takes a page row of tokens from one."""
 
+    def buffer_bytes(self) -> int:
+        """ttnn's kernel that joins heads buffers two whole page rows."""
+        y = self.result
+        pages = 2 * y.shape[0] // self.sequences * y.columns if self.name == "concat_heads" else 0
+        return max(super().buffer_bytes(), pages * y.page_bytes)
+
     def tensix(self) -> list[ir.Program]:
         return [_by_rows(self) if self.result.shape[1] == 1 else _by_pages(self)]
 
