@@ -15,7 +15,7 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Home
+from tessella.core._tensor import Home, interleaved_l1
 from tessella.core._ttnn_text import is_by_column
 from tessella.core.programs import _pieces as pieces
 from tessella.ops.conv import _shards
@@ -201,7 +201,7 @@ class Windowed(StockOp, kw_only=True):
         return _shards.turned(made, self.device) if is_turned else made
 
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
-        """The result must fill its cores, since other kernels take no shards with idle ones."""
+        """The result stays in shards only if it fills them, as other kernels need."""
         x, *others = self.operands
         cuts = [self.cut] if self.cut else self.cuts()
         own = [self.source_home(cut, down) for cut in cuts for down in self._rows_of_cores(cut)]
@@ -210,9 +210,12 @@ class Windowed(StockOp, kw_only=True):
             if not self.takes_cut(cut, home) or is_by_column(home, self.device):
                 continue
             made = self.result.at(there := self.result_home(home, cut))
+            given = [x if self.reads_rows(0) else x.at(home), *others]
+            if not self.reads_rows(0):
+                yield self.relocated(given, [self.result.at(interleaved_l1(self.device))])
             is_filled = len(made.shards) == len(there.cores)
             if is_filled and _shards.is_same_place(there, made.home, cut.layout):
-                yield self.relocated([x if self.reads_rows(0) else x.at(home), *others], [made])
+                yield self.relocated(given, [made])
 
     # The launches
 
