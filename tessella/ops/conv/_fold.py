@@ -11,7 +11,7 @@ from tessella.sim import _program as ir
 class Fold(StockOp, kw_only=True):
     """Its arrays have a row for each patch. It is never stored."""
 
-    only_moves = True
+    only_moves, keeps_format = True, True
     parts: int
     """The image rows that a patch has. Each is read on its own."""
 

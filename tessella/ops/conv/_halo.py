@@ -26,7 +26,7 @@ PADDING_BYTES = 96 * 2**10
 class Preparation(StockOp, kw_only=True):
     """The halo, or the `reshard` that brings a row-major input to the cores. It is never stored."""
 
-    has_operand_shape, only_moves = True, True
+    has_operand_shape, only_moves, keeps_format = True, True, True
     of: Windowed
     tiled: bool
 

@@ -9,9 +9,11 @@ from typing import Annotated, Any, Self, cast
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._meshes import is_symbolic
 from tessella.core._op import Op
 from tessella.core._scope import Settings
+from tessella.core._stock import Choice
 from tessella.core._tensor import Home, Tensor, even_share
 from tessella.core._timing import cycles_of
 from tessella.core._ttnn_text import activation_text, call, dtype_text, shard_layout
@@ -144,32 +146,40 @@ class Conv(Windowed, kw_only=True):
     # Bits
 
     def within(self, settings: Settings) -> Self:
+        """Returns it with the cut of a sharded input or result, or else with the fastest."""
         op = super().within(settings)
         if op.cut or not op.has_halo:
             return op
-        return dataclasses.replace(op, cut=op._chosen_cut())
-
-    def _chosen_cut(self) -> Cut:
-        """Returns that of a sharded input or result, or else the one whose own kernels are fastest.
-
-        Height shards are taken where they are about as fast, since neighbouring layers can then
-        keep to them.
-        """
-        x, by_height = self.operands[0], self.cut_for(HEIGHT)
+        x, y = op.operands[0], op.result
         if x.home and x.shard:
-            return self.cut_at(x.home)
-        if (made := self.result.home) and made.shard:
-            return self.cut_for(shard_layout(made))
-        if is_symbolic(x.shape) or len(cuts := self.cuts()) == 1:
-            return by_height
-        in_dram = self.relocated([each.at(None) for each in self.operands], [self.result.at(None)])
+            return dataclasses.replace(op, cut=op.cut_at(x.home))
+        if y.home and y.shard:
+            return dataclasses.replace(op, cut=op.cut_for(shard_layout(y.home)))
+        if is_symbolic(x.shape):
+            return dataclasses.replace(op, cut=op.cut_for(HEIGHT))
+        is_open = Choice.PACKER_L1_ACC in op.left_open and settings.packer_l1_acc is None
+        if is_open and y.dtype in BLOCK_FLOATS:
+            # Otherwise the sums wait in that format, so ports let the packer add if there is room.
+            adding = dataclasses.replace(op, packer_l1_acc=True)._with_fastest_cut()
+            run = run_of(in_dram := adding._in_dram())
+            if run.fits_beside(in_dram) and not run.slices:
+                return adding
+        return op._with_fastest_cut()
+
+    def _in_dram(self) -> Self:
+        return self.relocated([x.at(None) for x in self.operands], [self.result.at(None)])
+
+    def _with_fastest_cut(self) -> Self:
+        """Height shards win where they are about as fast, since neighbours can then keep to them."""
+        in_dram, (by_height, *others) = self._in_dram(), self.cuts()
 
         def cycles(cut: Cut) -> float:
             runs = (run_with(op, cut) for op in itertools.islice(in_dram.tuned(), 2))
             fitting = [_own_cycles(run) for run in runs if run.fits_beside(in_dram)]
             return min(fitting, default=math.inf) * (1 if cut == by_height else _WORTH_A_RESHARD)
 
-        return min(cuts, key=cycles)
+        fastest = min(by_height, *others, key=cycles) if others else by_height
+        return dataclasses.replace(self, cut=fastest)
 
     def settled_as(self, kernel: Self) -> Self:
         return dataclasses.replace(super().settled_as(kernel), cut=kernel.cut)
