@@ -149,8 +149,9 @@ def test_a_fused_kernel_hides_no_transpose(fn):
 def test_a_bias_of_attention_is_read_as_it_lies():
     biased = lambda q, kv, bias: jax.nn.dot_product_attention(q, kv, kv, bias=bias)
     arrays = half(2, 64, 4, 32), half(2, 64, 2, 32), half(2, 4, 64, 64)
-    assert names(biased, *arrays) == ["attention"]
-    assert names(lambda q, kv, bias: biased(q, kv, bias.mT), *arrays) == ["transpose", "attention"]
+    kernels = ["mask_floor", "mul", "attention"]
+    assert names(biased, *arrays) == kernels
+    assert names(lambda q, kv, bias: biased(q, kv, bias.mT), *arrays) == ["transpose", *kernels]
 
 
 @pytest.mark.parametrize("values", ["xla", "chip"])

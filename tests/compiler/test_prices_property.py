@@ -89,7 +89,10 @@ def test_spellings_of_a_function_and_of_its_gradient_get_one_schedule(name, seed
     forward = [schedule(fn, device, *args) for fn in offloaded]
     assert forward == forward[:1] * len(functions)
     is_product = kernel == "matmul"  # its second operand comes transposed
-    assert [each for each, _ in forward[0]] == (["transpose", kernel] if is_product else [kernel])
+    kernels = [each for each, _ in forward[0]]
+    around = {"cast", "mul", "fill_pad", "slice"} if kernel == "attention" else set()
+    own = [each for each in kernels if each not in around]
+    assert own == (["transpose", kernel] if is_product else [kernel])
     cotangent = jax.eval_shape(offloaded[0], *args)
     both = [
         sorted(schedule(with_gradient(fn, count), device, *args, cotangent)) for fn in offloaded
@@ -98,7 +101,8 @@ def test_spellings_of_a_function_and_of_its_gradient_get_one_schedule(name, seed
     backward = (
         ["matmul", "matmul", "transpose", "transpose"] if is_product else [f"{kernel}_backward"]
     )
-    assert [each for each, _ in both[0]] == [kernel, *backward]
+    beside = [each for each in kernels if each in around]
+    assert [each for each, _ in both[0]] == sorted([kernel, *backward, *beside])
 
 
 @pytest.mark.extended
@@ -146,9 +150,11 @@ def test_more_work_is_never_much_cheaper_and_nothing_beats_the_roofline(name, de
         ts.device(device).dtypes[1],
         0,
     )
+    # At LoFi, ttnn's attention hangs on some lengths unless it takes the smallest chunks.
+    fidelity = "HiFi2" if name == "attention" else "LoFi"
     for _ in range(4):
         args = [shaped(*map(int, shape), dtype=dtype) for shape in shapes(*sizes)]
-        report = ts.profile(ts.offload(fn, math_fidelity="LoFi"), device)(*args)
+        report = ts.profile(ts.offload(fn, math_fidelity=fidelity), device)(*args)
         assert report.cycles > 0.8 * before, sizes
         operations, moved = peaks(report.device)
         arrays = (*args, jax.eval_shape(fn, *args))

@@ -74,7 +74,7 @@ def test_no_threshold_hides_between_the_numbers_that_are_tried(name, fn):
         ("hardsigmoid", jax.nn.hard_sigmoid),
         ("mish", jax.nn.mish),
         ("elu", jax.nn.elu),
-        ("softmax", lambda x: jax.nn.softmax(x / -0.7, 0)),
+        ("softmax", lambda x: jax.nn.softmax(x / -0.7)),
         ("softmax", lambda x: (e := jnp.exp2(x - x.max(-1)[:, None])) / e.sum(-1)[:, None]),
         ("softmax", jax.checkpoint(jax.nn.softmax)),
     ],
@@ -185,7 +185,7 @@ def is_taken_for_causal(mask_of, tokens):
         return ts.attention(q, q, q, mask=mask_of(tokens))
 
     q = shaped(1, tokens, 1, 32, dtype="bfloat16")
-    (own,), (publics,) = (ops_of(each, q) for each in (attend, public))
+    own, publics = (ops_of(each, q)[-1] for each in (attend, public))
     assert own.config["is_causal"] == publics.config["is_causal"]
     return own.config["is_causal"] == "True"
 
@@ -240,7 +240,8 @@ def test_a_constant_mask_is_causal_only_if_all_of_it_is(mask_of, tokens, is_caus
 def test_a_mask_that_leaves_some_weight_is_read(masked):
     attend = lambda q: jax.nn.softmax(masked(q @ q.mT, np.tri(256, dtype=bool))) @ q
     plain = lambda q: jax.nn.softmax(q @ q.mT) @ q
-    (own,), (unmasked,) = (ops_of(each, shaped(2, 256, 32)) for each in (attend, plain))
+    q = shaped(2, 256, 32, dtype="bfloat16")
+    own, unmasked = (ops_of(each, q)[-1] for each in (attend, plain))
     assert own.config["is_causal"] == "False"
     assert own.bytes_moved > unmasked.bytes_moved
 

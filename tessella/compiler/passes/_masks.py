@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tessella.chips._description import whole_pages
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._ir import Alias, Control, Host, Launch, Plan, Step
 from tessella.core._meaning import Fused, Meaning, Ordinary, Permuted, Reordered
 from tessella.core._stock import StockOp
@@ -173,8 +174,9 @@ class _Maker:
         op = dataclasses.replace(op, operands=op.operands[:1], is_scaled=bool(masks))
         op = _with_last(op, 1, masks[0]) if masks else op
         before, after = tuple(map(stored.index, order)), tuple(map(order.index, made))
-        given = x if order == stored else _permuted(x, before)
-        result = y if order == made else _permuted(y, tuple(map(made.index, order)))
+        given = x if order == stored else _permuted(x, before, x.format)
+        written = "bfloat16" if y.format in BLOCK_FLOATS else y.format
+        result = y if order == made else _permuted(y, tuple(map(made.index, order)), written)
         kernel = self._like(op, own, (given, *masks), own.recipe)
         steps: list[Step] = [dataclasses.replace(kernel, outputs=(result,))]
         if given is not x:
@@ -407,6 +409,6 @@ def _with_last(op: Any, place: int, mask: Array) -> Any:
     return op.relocated((*op.operands[:place], tensor), op.results)
 
 
-def _permuted(like: Array, move: Shape) -> Array:
+def _permuted(like: Array, move: Shape, name: str) -> Array:
     shape = tuple(like.shape[axis] for axis in move)
-    return Array(shape=shape, dtype=like.dtype, narrowed_to=like.format, matrix=shape)
+    return Array(shape=shape, dtype=like.dtype, narrowed_to=name, matrix=shape)

@@ -87,7 +87,7 @@ def attended(
     else:
         dst = _flash(chip, scores, v, scale, mask, positions)
         y = packed(ALU, dst, op.written().dtype)
-        y = y if op.written().dtype == chip.result_format else chip.stored(y)
+        y = y if op.written().dtype == chip.result_format else chip.cast(y)
     return jnp.where(is_seen.any(-1, keepdims=True), y, 0)
 
 

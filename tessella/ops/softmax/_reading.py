@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tessella.chips._description import Device
@@ -16,7 +15,12 @@ from tessella.core.graph._graph import Graph
 from tessella.core.graph._strides import Strides
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._terms import Masking
-from tessella.ops.softmax._values import masking_in, plain_softmax_in, probabilities
+from tessella.ops.softmax._values import (
+    masking_in,
+    plain_softmax_in,
+    probabilities,
+    without_hidden_rows,
+)
 
 
 class Reading(NamedTuple):
@@ -78,7 +82,5 @@ class OfRows(Meaning, eq=False):
     def recipe(
         self, chip: OnChip[Softmax], x: jax.Array, mask: jax.Array | None = None
     ) -> Sequence[jax.Array]:
-        y = probabilities(chip, chip.loaded(0, x), self.scale, mask)
-        if mask is None or not self.zeroes_hidden_rows:
-            return [y]
-        return [jnp.where((mask != -np.inf).any(-1, keepdims=True), y, 0)]
+        y = probabilities(chip, x := chip.loaded(0, x), self.scale, mask)
+        return [without_hidden_rows(y, x, mask) if self.zeroes_hidden_rows else y]

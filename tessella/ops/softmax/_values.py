@@ -62,6 +62,12 @@ def probabilities(
     return chip.packed(steps_of(chip.op, chip.compute).softmax(x))
 
 
+def without_hidden_rows(y: jax.Array, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Returns y with zeros in the rows that are all minus infinity."""
+    is_seen = (x != -np.inf) & (mask is None or mask != -np.inf)
+    return jnp.where(is_seen.any(-1, keepdims=True), y, 0)
+
+
 class LastAxis(Tag):
     """The public kernel's recipe."""
 
@@ -90,15 +96,19 @@ class MatchedSoftmax(Frozen):
         if core is None:
             raise ValueError("the body has no plain softmax")
         root, masks = graph.arguments[0], dict(zip(graph.arguments[1:], others, strict=True))
-        known, masking = {root: chip.loaded(0, x)}, masking_in(graph, core)
+        masking = masking_in(graph, core)
         if masking and core.x.shape == root.shape and masking.frame == Strides.whole(root.size):
             terms = terms_at_root(masking, root, masks)
             mask = jnp.broadcast_to(computed(terms, is_exact=chip.is_ipu), root.shape)
-            x, mask = (jnp.moveaxis(each, core.axis, -1) for each in (known[root], mask))
+            chip = _along(chip, core.axis - x.ndim)
+            x, mask = (
+                chip.loaded(0, jnp.moveaxis(x, core.axis, -1)),
+                jnp.moveaxis(mask, core.axis, -1),
+            )
             y = probabilities(chip, x, masking.scale, mask if terms else None)
-            if masking.zeroes_hidden_rows:
-                y = jnp.where((mask != -np.inf).any(-1, keepdims=True), y, 0)
+            y = without_hidden_rows(y, x, mask) if masking.zeroes_hidden_rows else y
             return [jnp.moveaxis(y, -1, core.axis).reshape(graph.results[0].shape)]
+        known = {root: chip.loaded(0, x)}
         logits = in_format(logits_of(core, known, masks), chip.op.dtype)
         y = jnp.moveaxis(probabilities(chip, jnp.moveaxis(logits, core.axis, -1)), -1, core.axis)
         # JAX's NaN stays where a row is all hidden, since a guard may look for it.
@@ -106,6 +116,14 @@ class MatchedSoftmax(Frozen):
         (made,) = core.last.outputs
         known[made] = core.known[made].strides.arranged(y, made.shape)
         return [value_of(graph.results[0], known, masks)]
+
+
+def _along(chip: OnChip[Softmax], axis: int) -> OnChip[Softmax]:
+    """Returns the kernel for that axis, once it is last. A transpose takes no block floats."""
+    op = chip.op
+    if axis != chip.block_axis and op.result.dtype in BLOCK_FLOATS:
+        op = op.relocated(op.operands, [dataclasses.replace(op.result, dtype="bfloat16")])
+    return dataclasses.replace(chip, op=op, block_axis=-1)
 
 
 def masking_in(body: Graph, core: FoundSoftmax) -> Masking | None:
