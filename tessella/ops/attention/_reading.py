@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tessella._frozen import Frozen
 from tessella.chips._description import Device
 from tessella.core._meaning import Fused, Meaning
 from tessella.core._patterns import Axes
 from tessella.core._tensor import Tensor
-from tessella.core.exact._chip import OnChip, widened
+from tessella.core.exact._chip import OnChip, Recipe, widened
 from tessella.core.graph._algebra import behind, subject
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._strides import Strides
@@ -151,7 +152,17 @@ class OfMatrices(Meaning, eq=False):
         apart = y.reshape([made.shape[axis] for axis in made.order])
         return [apart.transpose(np.argsort(made.order))]
 
-    def recipe(self, chip: OnChip[Attention], *operands: jax.Array) -> Sequence[jax.Array]:
+    @property
+    def recipe(self) -> Recipe:
+        return _Scaled(self.scale)
+
+
+class _Scaled(Frozen):
+    """The recipe. Those of equal layers are equal, and so are compiled once."""
+
+    scale: float
+
+    def __call__(self, chip: OnChip[Attention], *operands: jax.Array) -> Sequence[jax.Array]:
         q, k, v = (loaded(chip, *each) for each in enumerate(operands[:3]))
         k, v = (jnp.repeat(x, len(q) // len(x), 0) for x in (k, v))
         mask, positions = next(iter(operands[3:]), None), np.arange(q.shape[1])

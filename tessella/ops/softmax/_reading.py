@@ -7,9 +7,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from tessella._frozen import Frozen
 from tessella.chips._description import Device
 from tessella.core._meaning import Fused, Meaning
-from tessella.core.exact._chip import OnChip, widened
+from tessella.core.exact._chip import OnChip, Recipe, widened
 from tessella.core.graph._algebra import subject
 from tessella.core.graph._graph import Graph
 from tessella.core.graph._strides import Strides
@@ -79,7 +80,18 @@ class OfRows(Meaning, eq=False):
         masks = [mask[..., : self.shape[2], : self.shape[3]] for mask in masks]
         return [y.reshape(x.shape) for y in function(x.reshape(self.shape), *masks)]
 
-    def recipe(
+    @property
+    def recipe(self) -> Recipe:
+        return _Scaled(self.scale, self.zeroes_hidden_rows)
+
+
+class _Scaled(Frozen):
+    """The recipe. Those of equal layers are equal, and so are compiled once."""
+
+    scale: float
+    zeroes_hidden_rows: bool
+
+    def __call__(
         self, chip: OnChip[Softmax], x: jax.Array, mask: jax.Array | None = None
     ) -> Sequence[jax.Array]:
         y = probabilities(chip, x := chip.loaded(0, x), self.scale, mask)
