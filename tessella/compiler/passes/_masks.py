@@ -126,7 +126,7 @@ class _Maker:
             effects = [each.term.effect for each in sources]
             if not op.mask:
                 effects, parts = [Effect(-np.inf, keeps=True)], [self._band(op.band, scores)]
-            whole = (1, 1, whole_pages(rows), whole_pages(keys))
+            whole: Shape = (1, 1, whole_pages(rows), whole_pages(keys))
             whole = (*scores[:3], whole[3]) if op.is_decode else whole
             mask = self._mask(list(zip(effects, parts, strict=True)), scores, whole)
             op = dataclasses.replace(op.with_mask(), users=users, scales_mask=reading.scale != 1)
@@ -161,7 +161,8 @@ class _Maker:
         if (sources := self._sources(masking.terms, reading.body, root, order)) is None:
             return None
         *leading, width = (root.shape[axis] for axis in order)
-        masks, scores = list[Array](), (1, 1, math.prod(leading), width)
+        masks: list[Array] = []
+        scores: Shape = (1, 1, math.prod(leading), width)
         if sources or masking.scale != 1:
             if not (shapes := list(_softmax_shapes(leading, width, sources))):
                 return None
@@ -185,8 +186,8 @@ class _Maker:
 
     def _like(self, op: StockOp, meaning: Meaning, inputs: Sequence[Array], recipe: Any) -> Launch:
         places = tuple(range(len(inputs)))
-        changes = {"op": op, "meaning": meaning, "recipe": recipe, "operands": places}
-        return dataclasses.replace(self._launch, inputs=tuple(inputs), **changes)  # type: ignore[arg-type]
+        changes: dict[str, Any] = {"op": op, "meaning": meaning, "recipe": recipe, "operands": places}
+        return dataclasses.replace(self._launch, inputs=tuple(inputs), **changes)
 
     def _transposing(self, x: Array, move: Shape, y: Array) -> Launch:
         arrays = {"operands": (x.tensor(x.shape),), "result": y.tensor()}
@@ -221,8 +222,7 @@ class _Maker:
                 elif place is not None and (inputs[i].is_broadcast or self._stored_order(i)):
                     return None
             lying = _lying(extent, value.shape, stored if place is not None else sorted(stored))
-            axes = (own := term.strides(lying)) and own.by_axis(root.shape)
-            if axes is None:
+            if not (own := term.strides(lying)) or (axes := own.by_axis(root.shape)) is None:
                 return None
             strides = Strides.of(run for axis in order for run in axes[axis].runs)
             is_in_order = _varying(strides) == Strides.whole(math.prod(extent))

@@ -31,9 +31,9 @@ class Band(NamedTuple):
     offset: int
     window: int | None
 
-    def visible(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    def visible(self, rows: Any, keys: Any) -> Any:
         last = rows + self.offset
-        is_visible: np.ndarray = keys <= last
+        is_visible = keys <= last
         return is_visible & (keys > last - self.window) if self.window else is_visible
 
 
