@@ -12,7 +12,7 @@ from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._scope import Settings
 from tessella.core._stock import Choice, StockOp
-from tessella.core._tensor import Tensor
+from tessella.core._tensor import Home, Tensor
 from tessella.core._timing import cycles_of
 from tessella.core._ttnn_text import call
 from tessella.core.programs import _vertices as vertices
@@ -271,6 +271,16 @@ class Attention(StockOp, kw_only=True):
         if written != self.result:
             add(Elementwise, "cast", written, self.result)
         return kernels
+
+    @property
+    def takes_interleaved(self) -> bool:
+        """Decode reads nothing that is interleaved in L1."""
+        return not self.is_decode or self.is_backward
+
+    def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
+        """It takes no shards. For decode, this brings all its arrays to DRAM."""
+        if not self.takes_interleaved:
+            yield self.relocated([x.at(None) for x in self.operands], [self.result.at(None)])
 
     def temporaries(self) -> Sequence[int]:
         """All that its call makes on the way is in DRAM."""
