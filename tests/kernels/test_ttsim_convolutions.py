@@ -58,9 +58,9 @@ def test_a_convolution_has_every_bit(name):
     weights = {key: given[key] for key in ("w", "bias") if key in given}
     if case["groups"] > 1:  # ttnn rounds the weights once it has expanded them
         x = ts.grid_put(given["x"], ts.DRAM_MEMORY_CONFIG, case["input"], device)
-        policy, convolve = ts.Policy(weights=case["weights"]), functools.partial(convolve, data_format=case["dtype"])
-        offloaded = ts.offload(lambda weights, x: convolve(x, **weights), device, policy=policy)
-        found = offloaded(weights, x).array
+        policy = ts.Policy(weights=case["weights"], activations=case["dtype"])
+        fn = ts.offload(lambda weights, x: convolve(x, **weights), device, policy=policy)
+        found = fn(weights, x)
     else:
         formats = {"x": case["input"], "w": case["weights"], "bias": "bfloat16"}
         placed = {

@@ -195,10 +195,14 @@ class Conv(Windowed, kw_only=True):
             return False
         if self.is_pointwise or self.unfolds:
             return self.as_matmul().is_like_ttsims
-        formats = {x.dtype for x in (self.operands[0], self.result)}
-        if self.fp32_accumulate and self.activation not in (None, "relu"):
+        formats = {self.operands[0].dtype, self.result.dtype}
+        if not self.fp32_accumulate:
+            return formats <= {"bfloat16", "bfloat8_b"}
+        # ttsim refuses Wormhole's packer the last of its float32 sums, unless a bias follows.
+        is_refused = self.packer_l1_acc and len(self.operands) < 3
+        if is_refused and self.device.architecture == "Wormhole":
             return False
-        return formats <= {"bfloat16", "bfloat8_b"}
+        return formats <= {"float32", "bfloat16", "bfloat8_b"} and self.activation in (None, "relu")
 
     # Layouts
 

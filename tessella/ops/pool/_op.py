@@ -46,7 +46,8 @@ class Pool(Windowed):
         if self.device.family == "ipu":
             return op
         is_long = self.name == "avg_pool" and math.prod(self.kernel) > PAGE
-        return dataclasses.replace(op, math_fidelity="HiFi4", fp32_accumulate=is_long)
+        fidelity = "HiFi3" if is_long and self.device.architecture == "Wormhole" else "HiFi4"
+        return dataclasses.replace(op, math_fidelity=fidelity, fp32_accumulate=is_long)
 
     def cuts(self) -> Sequence[Cut]:
         """ttnn's pools take only equal parts of the channels."""
