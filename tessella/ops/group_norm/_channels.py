@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from tessella.core.graph._algebra import IN_ORDER, behind, narrow_shape
+from tessella.core.graph._algebra import IN_ORDER, narrow_shape
+from tessella.core.graph._casts import behind_exactly
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._strides import Strides
 from tessella.ops.group_norm._matches import FoundGroupNorm
@@ -29,7 +30,7 @@ def by_channels(norm: FoundGroupNorm) -> ByChannels | None:
     if norm.parameters is None or any(node.name == "transpose" for node in nodes):
         return None
     rank, views = len(shape), list[GraphNode]()
-    parameters = {name: behind(x, views, IN_ORDER) for name, x in norm.parameters.items()}
+    parameters = {name: behind_exactly(x, views, IN_ORDER) for name, x in norm.parameters.items()}
     spans = [(rank - 1, rank), (rank - 2, rank), *((axis, axis + 1) for axis in range(rank - 1))]
     for (first, end), lead in ((span, lead) for span in spans for lead in range(span[0] + 1)):
         channels, step = math.prod(shape[first:end]), math.prod(shape[end:])
@@ -54,7 +55,7 @@ def _are_by_channel(
         return False
     for node in (*norm.inner, norm.last):
         shape = node.outputs[0].shape
-        for x in (x for x in node.inputs if behind(x, [], IN_ORDER) in parameters.values()):
+        for x in (x for x in node.inputs if behind_exactly(x, [], IN_ORDER) in parameters.values()):
             own = [axis for axis, size in enumerate(narrow_shape(x)) if size > 1]
             is_one_run = own and math.prod(shape[own[0] : own[-1] + 1]) == channels
             # Beside a statistic, the positions have shrunk to 1.

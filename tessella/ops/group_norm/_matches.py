@@ -82,7 +82,7 @@ def _parameters(scale: _Polynomial, bias: _Polynomial, dtype: str) -> dict[str, 
     found: dict[str, Value] = {}
     for name, given in (("gamma", scale), ("beta", bias)) if bias else [("gamma", scale)]:
         (monomial, factor), *others = given
-        if others or abs(factor - 1) > max(jnp.finfo(dtype).eps, 10.0**-_DIGITS):
+        if others or abs(factor - 1) > max(float(jnp.finfo(dtype).eps), 10.0**-_DIGITS):
             return None
         match [*monomial]:
             case [(Value() as array, 1)]:

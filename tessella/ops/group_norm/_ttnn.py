@@ -93,4 +93,4 @@ def _in_steps(request: CallRequest[GroupNorm]) -> Call:
 def _mask(channels: int, groups: int) -> np.ndarray:
     """Returns, for each group, a row of pages with ones in its own columns."""
     _, are_own = group_columns(channels, groups)
-    return np.repeat(np.float32(are_own)[None, :, None], PAGE, 2)
+    return np.repeat(are_own.astype(np.float32)[None, :, None], PAGE, 2)

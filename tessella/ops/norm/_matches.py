@@ -17,6 +17,8 @@ from tessella.core.graph._passes import readers_of
 from tessella.ops.norm._algebra import FoundNorm, norm_of, product_of, read
 from tessella.ops.norm._binding import norm
 
+_WIDE = 2048
+"""From this width on, the buffers for a residual can overflow L1 without ttnn foreseeing it."""
 _MOST_NODES = 64
 """No spelling of a norm has more."""
 _BETWEEN = (*IN_ORDER, "add", "mul")
@@ -47,8 +49,7 @@ def norms_in(graph: Graph, policy_at: Callable[[GraphNode], Any]) -> Iterator[Ma
         is_sum = (
             (add := x.producer) and add.name == "add" and _are_terms(add.inputs, y.shape, dtype)
         )
-        # ttnn's norm gives only y, so a sum that others read stays an add of its own.
-        if add and is_sum and not (options and _has_other_readers(x, node, readers)):
+        if add and is_sum and not (options and _keeps_its_add(x, node, readers)):
             yield match(add.inputs, [add])
         yield match([x], [])
 
@@ -60,8 +61,13 @@ def _options(policy: Any) -> tuple[tuple[str, Any], ...]:
     return ("strategy", "ttnn"), *((name, getattr(policy, name)) for name in names)
 
 
-def _has_other_readers(x: Value, last: GraphNode, readers: Readers) -> bool:
-    """Returns whether x reaches anything but through the norm's last node."""
+def _keeps_its_add(x: Value, last: GraphNode, readers: Readers) -> bool:
+    """Returns whether ttnn's norm, which gives only y, should leave the sum x to an add.
+
+    It must if x reaches anything but through the norm's last node.
+    """
+    if x.shape[-1] >= _WIDE:
+        return True
     pending, seen = [x], {last}
     while pending:
         for node in readers[pending.pop()]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tessella.core.graph._algebra import VIEWS, arrays, behind
+from tessella.core.graph._casts import behind_exactly, rounds
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.ops.rope._proof import Rotation, rotation_of
 
@@ -44,6 +45,8 @@ def _walked_back(last: GraphNode, order: dict[GraphNode, int], side: int) -> Fou
             names = {each.name for each in nodes}
             if not (names & set(_CUTS) and names & set(_JOINS)):
                 return None
+            if rounds(nodes, x.dtype, behind_exactly(x, [], ("cast",)).dtype):
+                return None
             rotation = rotation_of(x, tables, nodes[::-1])
             return rotation and FoundRope(last, x, tables, nodes[1:], rotation)
         producers = [made for each in frontier if (made := each.producer) and made in order]
@@ -63,10 +66,12 @@ def _with_surroundings(core: FoundRope, found: Subject) -> Iterator[FoundRope]:
     """With the reshapes and casts of x and of the result, and then with the tables' making."""
     inner, last = list(core.inner), core.last
     by_twos = any(each.outputs[0].shape[-1:] == (2,) for each in (*inner, last))
-    x = behind(core.x, inner, _OF_PAIRS if by_twos else ("cast",))
+    x = behind_exactly(core.x, inner, _OF_PAIRS if by_twos else ("cast",))
     yield core._replace(x=x, inner=list(inner))
     while (after := found.only_reader(last.outputs[0])) and after.name in _OF_PAIRS:
         if after.name == "reshape" and last.outputs[0].shape[-1] != 2:
+            break
+        if rounds([last], x.dtype, after.outputs[0].dtype):
             break
         inner, last = [*inner, last], after
     yield core

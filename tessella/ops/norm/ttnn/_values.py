@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 
 from tessella.core._stock import FIDELITIES
 from tessella.core.exact._chip import narrowed, widened
@@ -38,10 +39,7 @@ def ttnn_values(norm: Norm, operands: Sequence[jax.Array]) -> list[jax.Array]:
 def _sum(norm: Norm, x: jax.Array, residual: jax.Array) -> jax.Array:
     """Returns h as `ttnn.add` makes it, which takes the vector unit only if all is float32."""
     formats = dict(norm.inputs + norm.outputs)
-    total: jax.Array
     if {formats[role] for role in ("x", "residual", "h")} == {"float32"}:
-        total = ALU.add(x, residual)
-    else:
-        compute = compute_of(norm.device, FIDELITIES["HiFi4"], formats["h"] == "float32")
-        total = packed(ALU, compute.add(x, residual), formats["h"])
-    return total
+        return jnp.asarray(ALU.add(x, residual))
+    compute = compute_of(norm.device, FIDELITIES["HiFi4"], formats["h"] == "float32")
+    return jnp.asarray(packed(ALU, compute.add(x, residual), formats["h"]))
