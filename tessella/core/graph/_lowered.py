@@ -227,6 +227,13 @@ def _conv2d(params: Params, result: Any, x: Any, w: Any, bias: Any = None) -> An
     return y if bias is None else y + jnp.broadcast_to(bias.ravel(), y.shape).astype(y.dtype)
 
 
+def _upsample(_: Params, result: Any, x: Any) -> Any:
+    """Repeats each pixel down and across. The channels are last."""
+    for axis in (-3, -2):
+        x = x.repeat(result.shape[axis] // x.shape[axis], axis)
+    return x
+
+
 def _heads(params: Params, result: Any, x: Any) -> Any:
     """Swaps the tokens with the heads."""
     return x.reshape(params["from"]).swapaxes(-2, -3).reshape(result.shape)
@@ -248,9 +255,7 @@ _WITH_PARAMETERS: dict[str, Callable[..., Any]] = {
     "dot_general": _dot,
     "matmul": _matmul,
     "conv2d": _conv2d,
-    "upsample": lambda _, y, x: x.repeat(y.shape[1] // x.shape[1], 1).repeat(
-        y.shape[2] // x.shape[2], 2
-    ),
+    "upsample": _upsample,
     "convolution": lambda p, y, x, w: _convolved(p, y, x, w, p["dimension_numbers"]),
     "iota": lambda p, y: lax.broadcasted_iota(y.dtype, y.shape, p["dimension"]),
     "cast": lambda _, y, x: lax.convert_element_type(x, y.dtype),

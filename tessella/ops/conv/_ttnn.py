@@ -83,12 +83,14 @@ def _call(request: CallRequest[Conv]) -> Call:
     return windowed_call(request, name, _sizes, keywords, _KEEPING_WEIGHTS.format(name=name))
 
 
-@functools.lru_cache(maxsize=1024)
 def _params(meaning: Meaning) -> Mapping[str, Any]:
     """Returns the parameters of the model's own convolution."""
-    if isinstance(meaning, Fused):
-        return next(node.params for node in meaning.body.nodes if "rhs_dilation" in node.params)
-    return meaning.params if isinstance(meaning, Ordinary) else {}
+    if isinstance(meaning, Ordinary):
+        return meaning.params
+    for node in meaning.body.nodes if isinstance(meaning, Fused) else ():
+        if "rhs_dilation" in node.params:
+            return node.params
+    raise NoCallError("its export does not say which convolution it is; export it again")
 
 
 def _check(op: Conv, params: Mapping[str, Any]) -> None:

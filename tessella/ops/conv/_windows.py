@@ -209,6 +209,8 @@ class Windowed(StockOp, kw_only=True):
             cut = self.cut_at(home)
             if not self.takes_cut(cut, home) or is_by_column(home, self.device):
                 continue
+            if not self.reads_rows(0) and len(x.at(home).shards) < len(home.cores):
+                continue  # ttnn 0.66.0 moves no shards to cores of which some stay idle
             made = self.result.at(there := self.result_home(home, cut))
             given = [x if self.reads_rows(0) else x.at(home), *others]
             if not self.reads_rows(0):

@@ -18,15 +18,13 @@ from tessella.core.graph._vocabulary import ELEMENTWISE
 from tessella.ops.upsample._op import Upsample
 
 _VIEWS = ("broadcast_in_dim", "reshape")
-_ORDERS = ((0, 1, 2, 3), (0, 2, 3, 1))
-"""Those that put the channels last, if they are so already and if they come first."""
 _MOST_NODES, _MOST_STEPS_BACK = 8, 16
 
 
 @grouping(*_VIEWS, "gather")
 def _grouped(first: GraphNode, found: Subject) -> Group | None:
     x, nodes = first.inputs[0], [first]
-    is_image = len(x.shape) == 4 and x.size and "float" in x.dtype
+    is_image = len(x.shape) >= 4 and x.size and "float" in x.dtype
     if not is_image or x.is_weight or x.is_constant or found.device.family != "tensix":
         return None
     strides: Strides | None = Strides.whole(x.size)
@@ -65,7 +63,8 @@ def _channels_last(
     if len(y) != len(x) or any(new % old for old, new in zip(x, y, strict=True)):
         return None
     grown = tuple(axis for axis in range(len(x)) if y[axis] > x[axis])
-    order = next((each for each in _ORDERS if each[1:3] == grown), None)
+    *images, a, b, c = range(len(x))
+    order = next(((*images, *last) for last in ((a, b, c), (b, c, a)) if last[:2] == grown), None)
     runs = (
         run
         for axis, size in enumerate(x)
@@ -115,5 +114,7 @@ def _numbers(x: Value, steps: int) -> Any:
 @selection("upsample")
 def _upsample(request: NodeRequest) -> Selection:
     (x,), (y,) = request.inputs, request.outputs
-    arrays = {"operands": (x.tensor(x.shape),), "result": y.tensor(y.shape)}
+    batch = math.prod(x.shape[:-3])
+    source, made = (each.tensor((batch, *each.shape[-3:])) for each in (x, y))
+    arrays = {"operands": (source,), "result": made}
     return Selection(Upsample.open(request.device, name="upsample", **arrays))
