@@ -187,7 +187,8 @@ class Attention(StockOp, kw_only=True):
             min(_OFFLOAD_CHUNK // PAGE, self.device._usable_memory // _ROWS_IN_L1 // widest), 1
         )
         op, most = super().within(settings), pages * PAGE
-        if self.device.family == "ipu" or op.is_empty:
+        is_paged = not (self.can_move or settings.optimize)  # its chunks serve every context
+        if self.device.family == "ipu" or op.is_empty or is_paged:
             sizes: Any = {name: most for name in self.left_open if name in CHUNKS}
             return dataclasses.replace(op, **sizes)
         usual = next(op._with_chunks([most], [most]))

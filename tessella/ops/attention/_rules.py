@@ -33,7 +33,7 @@ def takes_chunk(op: Attention, pages: int, tokens: int) -> bool:
     """0.66.0 works in powers of two up to all of Dst, and with a mask it takes no short chunk."""
     is_whole = not ceil_div(tokens, PAGE) % pages
     if op.is_decode:
-        return (is_whole or not op.can_move) and pages.bit_count() == 1
+        return is_whole and pages.bit_count() == 1
     is_even = pages.bit_count() == 1 or not pages % (_DST_PAGES >> op.fp32_accumulate)
     return is_even and (is_whole or not op.needs_mask)
 

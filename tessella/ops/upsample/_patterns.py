@@ -77,6 +77,8 @@ def _after(node: GraphNode, strides: Strides) -> Strides | None:
     """Returns the strides of a view's result, or of a gather's that repeats along one axis."""
     if node.name != "gather":
         return strides.viewed(node)
+    if len(node.inputs) != 2:  # such as the lookup of a table
+        return None
     (x, indices), y = node.inputs, node.outputs[0]
     offsets, collapsed, indexed = map(tuple, node.params["dimension_numbers"][:3])
     if len(indexed) != 1 or len(y.shape) != len(x.shape):
