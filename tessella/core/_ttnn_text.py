@@ -46,7 +46,7 @@ def activation_text(name: str) -> str:
     return f"ttnn.UnaryWithParam(ttnn.UnaryOpType.{function}{_PARAMETERS.get(name, '')})"
 
 
-_PARAMETERS = {"gelu": ", 0", "gelu_approx": ", 1", "sigmoid": ", 4, 0", "tanh": ", 0"}
+_PARAMETERS = {"gelu": ", 0", "gelu_approx": ", 1", "tanh": ", 0"}
 
 
 def shard_layout(home: Home) -> str:

@@ -154,7 +154,9 @@ def _token(item: Item) -> Hashable:
     """Returns what items share if they differ only in their tensors and their weights."""
     if isinstance(item, Run):
         return item.function
-    return *(p if isinstance(p, str) else type(p) for p in item.pieces), len(item.frees)
+    return *(p if isinstance(p, str) else isinstance(p, tuple) for p in item.pieces), len(
+        item.frees
+    )
 
 
 def _best_repeat(tokens: np.ndarray) -> tuple[int, int, int]:

@@ -156,10 +156,10 @@ class _Printer:
             for x in item.frees if isinstance(item, Statement) else ():
                 yield f"{_INDENT}ttnn.deallocate({names[x]})"
         if is_whole:
+            pieces = (piece for piece, _ in self._program.results)
             results = (
-                p if isinstance(p, Variable) else "weights" + _keys(p)
-                for p, _ in self._program.results
-            )  # type: ignore[arg-type]
+                "weights" + _keys(each) if isinstance(each, tuple) else each for each in pieces
+            )
             yield from self._lines("return ", f"[{', '.join(map(text_of, results))}]", _INDENT)
         elif run.targets:
             yield f"{_INDENT}return {', '.join(names[x] for x in run.targets)}"

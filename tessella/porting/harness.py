@@ -115,7 +115,7 @@ def load_weights(device: Any, memory: Mapping[tuple[str, ...], Any] | None = Non
 
 def checksum(array: np.ndarray) -> int:
     """Returns a number for the values in order. The sign of a zero does not count."""
-    return zlib.crc32(np.ascontiguousarray(array, np.float32) + np.float32(0))
+    return zlib.crc32((np.ascontiguousarray(array, np.float32) + np.float32(0)).data)
 
 
 def agree(results: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float) -> bool:
@@ -150,17 +150,17 @@ def first_difference(run: Callable[[], Sequence[Tensor]], file: str) -> str:
         for number, launch in enumerate(description()["launches"], 1)
         if any(each is not None for each in launch["checksums"].values())
     ][::-1]
-    found, lines = [], dict[FrameType, dict[str, int]]()
+    found, lines = list[str](), dict[FrameType, set[str]]()
 
     def after_each_line(frame: FrameType, event: str, _: object) -> Any:
         if found or not launches or frame.f_code.co_filename != file:
             return None
         number, launch = launches[-1]
-        wanted, seen = launch["checksums"], lines.setdefault(frame, {})
+        wanted, seen = launch["checksums"], lines.setdefault(frame, set())
         is_made = all(name in frame.f_locals and name not in seen for name in wanted)
         if frame.f_code.co_name == launch["function"] and is_made:
             launches.pop()
-            seen.update(dict.fromkeys(wanted, number))
+            seen.update(wanted)
             sums = {name: checksum(to_numpy(frame.f_locals[name])) for name in wanted}
             if any(wanted[name] not in (None, sums[name]) for name in wanted):
                 found.append(

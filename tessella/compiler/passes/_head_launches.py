@@ -125,8 +125,8 @@ class _Body:
         for place, heads in self._apart(apart).items():
             for launch in apart[place].later:
                 heads = self._on_heads(launch, heads)
-            shape = tuple(arrays[place].shape[axis] for axis in moves[place])
-            found[place] = self._view(heads, shape, arrays[place].dtype)
+            wanted = tuple(arrays[place].shape[axis] for axis in moves[place])
+            found[place] = self._view(heads, wanted, arrays[place].dtype)
         return found
 
     def _traced(self, x: Array, shape: tuple[int, int, int, int]) -> _Operand:

@@ -246,7 +246,11 @@ class _Search:
             for key, (found, x) in moved.items()
         ]
         made = [((None, index), size) for index, size in enumerate(op.temporaries())]
-        freed: list[Hashable] = [*moved, *filter(ends, stay), *(owner for owner, _ in made)]
+        freed: list[Hashable] = [
+            *moved,
+            *(x for x in stay if ends(x)),
+            *(owner for owner, _ in made),
+        ]
         later = []
         for y, own, asked in zip(launch.written, op.results, option.results, strict=False):
             owner: Any = y if own.home == asked.home else (y, "before its move")
@@ -297,7 +301,7 @@ class _Search:
             made = self._left_in_l1(place, loop.outputs, way.homes)
             sizes = tuple((each.array, each.size) for each in made)
             ended = tuple(each.array for each in in_l1 if self._last[each.array] == place)
-            calls = functools.partial(list, [Allocation((), 0, ended), Allocation(sizes, 0, ())])
+            calls = [Allocation((), 0, ended), Allocation(sizes, 0, ())].copy
             found.append(_Move(way, made, cycles, way.peak - ending, not any(way.homes), calls))
         return found
 

@@ -10,6 +10,7 @@ The host uploads an argument in each form that is asked for.
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -379,16 +380,16 @@ def _grouped_rows(launches: dict[Launch, _Needs]) -> dict[Array, int]:
 
     asked: list[tuple[Array, Shape]] = []
     for launch, needs in launches.items():
-        first, *others = *_open_arrays(launch, needs), None
-        for x in filter(None, others):
-            leaders[leader(x)] = leader(first or x)
-        given = [(launch.inputs[each.place].stored, each) for each in needs.operands]
-        pairs = [*given, *zip(launch.outputs, needs.results, strict=True)]
-        asked += [(x, each.shape) for x, each in pairs if each.is_tiled and each.shape[0] >= 0]
+        for x, y in itertools.pairwise(_open_arrays(launch, needs)):
+            leaders[leader(x)] = leader(y)
+        given = ((launch.inputs[each.place].stored, each) for each in needs.operands)
+        asked += [(x, each.shape) for x, each in given if each.is_tiled]
+        made = zip(launch.outputs, needs.results, strict=True)
+        asked += [(y, each.shape) for y, each in made if each.is_tiled]
     votes = collections.defaultdict[Array, collections.Counter[int]](collections.Counter)
     for x, shape in asked:
         rows = Pages.of(shape).rows
-        if Pages.is_worth_padding(rows):
+        if shape[0] >= 0 and Pages.is_worth_padding(rows):
             votes[leader(x)][rows] += math.prod(shape)
     return {x: votes[leader(x)].most_common(1)[0][0] for x in list(leaders) if leader(x) in votes}
 

@@ -43,14 +43,15 @@ class HeadKernels:
 
     def split(self, fn: Callable[..., Any], qkv: jax.Array) -> Any:
         qkv = self._placing.put(qkv, self._placing.interleaved(qkv.shape))
-        parts = tuple(self._apart(each.shape) for each in jax.eval_shape(fn, qkv))
-        fields: Any = {"operands": parts, "result": parts[0], "more_results": parts[1:]}
+        shapes = [each.shape for each in jax.eval_shape(fn, qkv)]
+        first, *more = map(self._heads, shapes)
+        fields: Any = {"result": first, "more_results": tuple(more)}
+        fields["operands"] = tuple(map(self._apart, shapes))
         op = Heads(name="create_heads", sequences=len(qkv), device=self._chip, **fields)
         return launched(op, fn, qkv)
 
     def join(self, fn: Callable[..., Any], x: jax.Array) -> Any:
-        own = self._apart(x.shape)
-        source = own.at(self._by_user(x.shape).home)
+        source, own = self._heads(x.shape), self._apart(x.shape)
         op = Heads(
             name="concat_heads", operands=(source,), result=own, sequences=len(x), device=self._chip
         )
@@ -91,14 +92,14 @@ class HeadKernels:
     ) -> Any:
         """It is priced as if every row had the step's whole context."""
         queries, keys = (
-            self._apart(q.shape),
+            self._heads(q.shape),
             self._cached(len(q) * pools[0].shape[2], 1, q.shape[3]),
         )
         is_narrow = self._placing.is_decode and self._dtype != "float32"
         op = Attention(
             name="attention",
             operands=(queries, keys, keys),
-            result=queries,
+            result=self._apart(q.shape),
             device=self._chip,
             is_causal=True,
             window=scoring.window,
@@ -116,6 +117,10 @@ class HeadKernels:
         rows, length, heads, size = shape
         config = self._placing.interleaved((rows, length, heads * size))
         return self._placing.tensor((rows * heads, length, size), self._dtype, config)
+
+    def _heads(self, shape: Sequence[int]) -> Tensor:
+        """The same where ttnn's kernels for heads have it, which in decode is in shards by user."""
+        return self._apart(shape).at(self._by_user(shape).home)
 
     def _by_user(self, shape: Sequence[int]) -> Tensor:
         if not self._are_sharded:

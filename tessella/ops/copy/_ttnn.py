@@ -13,6 +13,7 @@ from tessella.chips._description import PAGE
 from tessella.chips._formats import BLOCK
 from tessella.core._meaning import Ordinary, Stored
 from tessella.core._ttnn_calls import (
+    Argument,
     Call,
     CallRequest,
     NoCallError,
@@ -106,7 +107,11 @@ def _slice(request: CallRequest[Copy], params: _Params) -> Call:
 
     is_tiled = keeps(PAGE) and not rows.start % PAGE and all(cut.step == 1 for cut in cuts)
     if is_tiled and list(map(len, (*leading, rows))) == list(shape[:-1]):
-        arguments = [Operand(0, any_rows(shape[-1])), str(columns.start), str(columns.stop)]
+        arguments: list[Argument] = [
+            Operand(0, any_rows(shape[-1])),
+            str(columns.start),
+            str(columns.stop),
+        ]
         made = (Result(any_rows(len(columns))),)
         return Call("slice_columns", arguments, request.keywords(), made, _SLICE_COLUMNS)
     bounds = [str([getattr(cut, name) for cut in cuts]) for name in ("start", "stop", "step")]
@@ -146,6 +151,7 @@ def _dynamic_slice(request: CallRequest[Copy], _: _Params) -> Call:
 def _concatenate(request: CallRequest[Copy], params: _Params) -> Call:
     axis, arrays = params["dimension"], (*request.inputs, *request.outputs)
     is_last = axis == len(arrays[0].shape) - 1
+    shapes: list[Shape]
     if is_last:
         shapes = [(1, 1, math.prod(x.shape[:-1]), x.shape[-1]) for x in arrays]
     else:
