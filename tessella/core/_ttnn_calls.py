@@ -104,8 +104,8 @@ class Operand(Frozen):
     """What the port calls it, if it is loaded."""
     dtype: str | None = None
     """The format that the call needs, if that is not the plan's."""
-    is_whole: bool = False
-    """Whether it has all the elements of a broadcast, even if its shape is left open."""
+    may_be_narrow: bool = False
+    """Whether `any_rows` stands only for the input's `extent`, as `ANY_SHAPE` always does."""
     limit: int | None = None
     """For indices, the number of rows that they choose from."""
     spacing: tuple[int, int] | None = None
@@ -125,7 +125,7 @@ class Operand(Frozen):
         """Returns how many elements the call needs of that input."""
         if self.shape[0] >= 0:
             return math.prod(self.shape)
-        return x.size if self.is_whole else math.prod(x.extent)
+        return math.prod(x.extent if self.may_be_narrow or self.shape == ANY_SHAPE else x.shape)
 
 
 class Loaded(Frozen, eq=False):

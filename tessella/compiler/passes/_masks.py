@@ -186,7 +186,12 @@ class _Maker:
 
     def _like(self, op: StockOp, meaning: Meaning, inputs: Sequence[Array], recipe: Any) -> Launch:
         places = tuple(range(len(inputs)))
-        changes: dict[str, Any] = {"op": op, "meaning": meaning, "recipe": recipe, "operands": places}
+        changes: dict[str, Any] = {
+            "op": op,
+            "meaning": meaning,
+            "recipe": recipe,
+            "operands": places,
+        }
         return dataclasses.replace(self._launch, inputs=tuple(inputs), **changes)
 
     def _transposing(self, x: Array, move: Shape, y: Array) -> Launch:

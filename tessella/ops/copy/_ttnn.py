@@ -162,7 +162,7 @@ def _concatenate(request: CallRequest[Copy], params: _Params) -> Call:
     if is_tiled and is_last:
         shapes = list(map(any_rows, lengths))
     parts = [
-        Operand(place, shape, is_tiled, "part", is_whole=True)
+        Operand(place, shape, is_tiled, "part")
         for place, shape in enumerate(shapes[:-1])
         if lengths[place]
     ]

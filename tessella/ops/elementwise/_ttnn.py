@@ -94,7 +94,7 @@ def _call(request: CallRequest[Elementwise]) -> Call:
     is_outer = name == "dot_general"
     *shapes, made = _outer_shapes(op) if is_outer else _shapes(arrays, request.outputs[0])
     given: list[Argument] = [
-        Operand(place, shape, name="operand")
+        Operand(place, shape, name="operand", may_be_narrow=True)
         if x.scalar is None
         else number_text(x.scalar, x.dtype)
         for place, x, shape in zip(request.operands, arrays, shapes, strict=True)

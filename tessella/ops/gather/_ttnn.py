@@ -35,12 +35,10 @@ def _call(request: CallRequest[Gather]) -> Call:
     # Only whole pages are tilized on the way.
     is_tiled = not (count % PAGE or width % PAGE)
     shape = (count // PAGE, PAGE) if is_tiled else (1, count)
-    indices = Operand(
-        places[0], shape, False, "indices", "uint32", is_whole=True, limit=table.shape[0]
-    )
+    indices = Operand(places[0], shape, False, "indices", "uint32", limit=table.shape[0])
     keywords = {"layout": f"ttnn.{'TILE' if is_tiled else 'ROW_MAJOR'}_LAYOUT"}
     if op.parts == 1:
-        rows = Operand(0, (table.shape[0], width), False, "table", "bfloat16", is_whole=True)
+        rows = Operand(0, (table.shape[0], width), False, "table", "bfloat16")
         made = Result((*shape, width), is_tiled, keeps_blocks=width == table.shape[-1])
         return Call("ttnn.embedding", [indices, rows], keywords | dict(request.keywords()), (made,))
 

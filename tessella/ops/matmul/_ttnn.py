@@ -30,10 +30,10 @@ def _call(request: CallRequest[Matmul]) -> Call:
         raise NoCallError("ttnn's batched matmul has no bias or activation; apply those after it")
     else:
         shapes = (1, batch, m, k), (1, batch, k, n), (1, batch, m, n)
-    rows = {"bias": Operand(bias[0], (1, 1, 1, n), name="bias", is_whole=True)} if bias else {}
+    rows = {"bias": Operand(bias[0], (1, 1, 1, n), name="bias")} if bias else {}
     function = "ttnn.linear" if bias or request.inputs[right].is_weight else "ttnn.matmul"
-    a: Argument = Operand(left, shapes[0], is_whole=True)
-    b, results = Operand(right, shapes[1], is_whole=True), (Result(shapes[2]),)
+    a: Argument = Operand(left, shapes[0])
+    b, results = Operand(right, shapes[1]), (Result(shapes[2]),)
     if len(kernels := op.expanded()) == 1:
         return Call(function, [a, b], rows | dict(request.keywords()), results)
     for kernel in kernels:  # the one for DRAM-sharded weights, between its reshards

@@ -35,9 +35,9 @@ def _call(request: CallRequest[Reduce]) -> Call:
     shape = (op.result.size, x.size // op.result.size) if is_product else x.shape
     axes = [1] if is_product else sorted(meaning.params["axes"])
     steps = list(_steps(shape, axes))
-    source: Argument = Operand(0, steps[0].operand, is_whole=True)
+    source: Argument = Operand(0, steps[0].operand)
     if is_product:
-        source = Call("ttnn.multiply", [source, Operand(1, steps[0].operand, is_whole=True)])
+        source = Call("ttnn.multiply", [source, Operand(1, steps[0].operand)])
     options = {"keepdim": "True", "compute_kernel_config": op.compute_config}
     for step in steps[:-1]:
         source = Call(f"ttnn.{by}", [source, str(step.axis)], options)
