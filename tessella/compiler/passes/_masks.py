@@ -44,7 +44,17 @@ def with_masks(plan: Plan) -> Plan:
     if not any(map(_is_ours, plan.launches())):
         return plan
     maker = _Maker(plan)
-    return dataclasses.replace(maker.body(plan), prelude=tuple(maker.prelude))
+    return _with_wide_masks(dataclasses.replace(maker.body(plan), prelude=tuple(maker.prelude)))
+
+
+def _with_wide_masks(plan: Plan) -> Plan:
+    """An argument that only masks read is uploaded as bfloat16, whatever the policy's format."""
+    masks, others = set[Array](), set[Array]()
+    for launch in plan.launches():
+        (masks if isinstance(launch.op, Mask) else others).update(x.stored for x in launch.inputs)
+    given = (x for x in plan.arguments if x in masks - others and not x.is_placed)
+    changes = {x: {"narrowed_to": "bfloat16"} for x in given if x.format in BLOCK_FLOATS}
+    return plan.with_arrays(changes).fitted() if changes else plan
 
 
 def _is_ours(step: Step) -> bool:

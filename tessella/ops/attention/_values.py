@@ -13,7 +13,7 @@ from tessella._frozen import Frozen
 from tessella.chips._description import PAGE
 from tessella.core._body import Body
 from tessella.core._conversions import converted
-from tessella.core._tags import Tag
+from tessella.core._tags import MODELLED, TTSIM, Tag
 from tessella.core.exact._chip import OnChip, on_host, widened
 from tessella.core.exact._products import ALU
 from tessella.core.graph._algebra import VIEWS, arrays, behind, is_scaling
@@ -202,6 +202,11 @@ class MatchedAttention(Frozen):
     """All scales go to the exponential. A soft cap is applied in float32, with its masks."""
 
     body: Body
+
+    @property
+    def bits(self) -> str:
+        parts = parts_of(self.body)
+        return TTSIM if parts and parts.masking else MODELLED
 
     def __call__(self, chip: OnChip[Attention], *operands: jax.Array) -> Sequence[jax.Array]:
         (graph, _), parts = read(self.body), parts_of(self.body)

@@ -13,6 +13,7 @@ from tessella.core.graph._algebra import subject
 from tessella.core.graph._formulas import formula, number
 from tessella.core.graph._graph import Graph, Match, Subject
 from tessella.core.graph._vocabulary import RETURNED
+from tessella.ops.softmax._algebra import HIDDEN, Mask
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._terms import as_scale
@@ -31,7 +32,7 @@ def _softmaxes(found: Subject) -> Iterator[Match]:
         is_the_call = each.last.name == RETURNED and any(
             x.origin is v for v in each.last.origin.invars
         )
-        if not (each.is_laid_out_as_x(y) or is_the_call):
+        if not (each.is_laid_out_as_x(y) or is_the_call) or any(map(_fills, each.proof.masks)):
             continue
         shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
         operands = (Tensor(shape, x.dtype), *(Tensor(m.shape, "bfloat16") for m in masks))
@@ -39,6 +40,14 @@ def _softmaxes(found: Subject) -> Iterator[Match]:
         price = Softmax.open(found.device, name="softmax", operands=operands, result=result)
         price = dataclasses.replace(price, is_scaled=as_scale(each.proof.slope) != 1)
         yield Match(each.last, [x, *masks], each.inner, price)
+
+
+def _fills(mask: Mask) -> bool:
+    """Returns whether it is a select that leaves some weight, which no added mask can do."""
+    if mask.node.name != "select" or mask.gain is None:
+        return False
+    fill = mask.node.inputs[2 if mask.node.inputs[1] is mask.scores else 1].scalar
+    return fill is None or fill * mask.gain > HIDDEN
 
 
 @arithmetic(Softmax.kind)

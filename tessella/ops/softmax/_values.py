@@ -12,7 +12,7 @@ import numpy as np
 from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._body import Body
-from tessella.core._tags import Tag
+from tessella.core._tags import MODELLED, TTSIM, Tag
 from tessella.core.exact._chip import OnChip, on_host
 from tessella.core.graph._algebra import VIEWS, arrays, subject
 from tessella.core.graph._from_jaxpr import from_jaxpr
@@ -88,6 +88,11 @@ class MatchedSoftmax(Frozen):
     """What ttnn's scale and mask cannot do to the logits is done in float32."""
 
     body: Body
+
+    @property
+    def bits(self) -> str:
+        core = plain_softmax(self.body)
+        return TTSIM if core and masking_in(read(self.body)[0], core) else MODELLED
 
     def __call__(
         self, chip: OnChip[Softmax], x: jax.Array, *others: jax.Array
