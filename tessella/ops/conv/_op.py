@@ -170,7 +170,7 @@ class Conv(Windowed, kw_only=True):
         return self.relocated([x.at(None) for x in self.operands], [self.result.at(None)])
 
     def _with_fastest_cut(self) -> Self:
-        """Height shards win where they are about as fast, since neighbours can then keep to them."""
+        """Height shards win where they are about as fast, since neighbours can keep to them."""
         in_dram, (by_height, *others) = self._in_dram(), self.cuts()
 
         def cycles(cut: Cut) -> float:
