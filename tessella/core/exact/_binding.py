@@ -180,12 +180,8 @@ class Binding:
         for i, value in enumerate(chosen.operands[: len(operands)] if op.can_move else ()):
             own, is_matrix = self._formats.get(value), op.is_matrix(i)
             name = own or _held.read_as(value, settings, is_matrix=is_matrix)
-            if (
-                name in BLOCK_FLOATS
-                and op.contracts
-                and op.reads_rows(i)
-                and not (own or _stored(value).producer)
-            ):
+            is_an_image = op.contracts and op.reads_rows(i) and not own
+            if name in BLOCK_FLOATS and is_an_image and not behind(value, [], RESHAPES).producer:
                 name = "bfloat16"  # the host uploads it row-major, which no block float can be
             operands[i] = self._at_home(operands[i], _stored(value), name)
             converts.append(own is None and "float" in name)

@@ -11,13 +11,22 @@ from tessella.ops.transpose._op import Transpose
 
 @ttnn_call(Transpose.kind)
 def _call(request: CallRequest[Transpose]) -> Call:
+    x, op = request.inputs[0], request.op
+    # A block float that has been untilized for this call is bfloat16 by now.
+    was_untilized = not x.stored.is_tiled
     return permuting(
-        0, request.inputs[0].shape, request.op.permutation, request.keywords(), request.op.dtype
+        0, x.shape, op.permutation, request.keywords(), op.dtype, by_rows=was_untilized
     )
 
 
 def permuting(
-    place: int, shape: Shape, permutation: Sequence[int], keywords: Mapping[str, str], dtype: str
+    place: int,
+    shape: Shape,
+    permutation: Sequence[int],
+    keywords: Mapping[str, str],
+    dtype: str,
+    *,
+    by_rows: bool = False,
 ) -> Call:
     """Pages move whole if the last two axes stay last.
 
@@ -26,7 +35,9 @@ def permuting(
     shape, order = _simplified(shape, permutation)
     rank = len(order)
     is_padded = any(shape[axis] % PAGE for axis in (*order[-2:], -2, -1))
-    is_tiled = set(order[-2:]) == {rank - 2, rank - 1} or not (is_padded or dtype in BLOCK_FLOATS)
+    is_tiled = set(order[-2:]) == {rank - 2, rank - 1} or not (
+        is_padded or by_rows or dtype in BLOCK_FLOATS
+    )
     keeps_blocks = order[-1] == rank - 1
     made = Result(tuple(shape[axis] for axis in order), is_tiled, keeps_blocks=keeps_blocks)
     if order == tuple(range(rank)):
