@@ -77,7 +77,7 @@ def test_a_causal_mask_saves_work_a_window_more_and_any_other_mask_is_read():
 )
 def test_a_mask_that_is_no_band_is_not_taken_for_one(mask):
     fn = functools.partial(jax.nn.dot_product_attention, mask=mask.astype(bool))
-    scaling, op = report_of(fn, *[half(1, 128, 2, 32)] * 3).ops
+    *_, scaling, op = report_of(fn, *[half(1, 128, 2, 32)] * 3).ops
     assert scaling.name == "mul"
     assert op.config["is_causal"] == "False"
 
@@ -382,10 +382,8 @@ def test_group_norm_is_one_launch_each_way(device):
 
 
 def test_self_attention_is_a_ports_launches_in_each_library():
-    x, wanted = (
-        shaped(2, 128, 128),
-        ["matmul", "create_heads", "attention", "concat_heads", "matmul"],
-    )
+    x, attention = shaped(2, 128, 128), [*["cast"] * 3, "attention", "cast"]  # it refuses float32
+    wanted = ["matmul", "create_heads", *attention, "concat_heads", "matmul"]
     structure, state = nnx.split(nnx.MultiHeadAttention(4, 128, decode=False, rngs=nnx.Rngs(0)))
     layer = eqx.nn.MultiheadAttention(4, 128, dtype=jnp.float32, key=jax.random.key(0))
     assert of_linen(linen.SelfAttention(4), x) == wanted
