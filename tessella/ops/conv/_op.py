@@ -198,10 +198,6 @@ class Conv(Windowed, kw_only=True):
         formats = {self.operands[0].dtype, self.result.dtype}
         if not self.fp32_accumulate:
             return formats <= {"bfloat16", "bfloat8_b"}
-        # ttsim refuses Wormhole's packer the last of its float32 sums, unless a bias follows.
-        is_refused = self.packer_l1_acc and len(self.operands) < 3
-        if is_refused and self.device.architecture == "Wormhole":
-            return False
         return formats <= {"float32", "bfloat16", "bfloat8_b"} and self.activation in (None, "relu")
 
     # Layouts

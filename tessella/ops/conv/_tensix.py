@@ -43,9 +43,17 @@ def turns_of(op: Conv) -> int:
 
 
 def adds_in_l1(op: Conv) -> bool:
-    """Returns whether the packer adds up the blocks, which ttnn turns off if they are few."""
-    blocks = op.kernel[0] // rows_in_a_block(op) * turns_of(op)
-    return op.packer_l1_acc and blocks > (1 if len(op.operands) > 2 else 2)
+    """Returns whether the packer adds up the blocks, which ttnn turns off if they are few.
+
+    Without a bias, ttnn's kernel tilizes the last block while the packer still has the format of
+    the sums. That ruins a result of another format, so it is turned off for that too. Only
+    Blackhole's bfloat16 of float32 sums comes out right.
+    """
+    blocks, has_bias = op.kernel[0] // rows_in_a_block(op) * turns_of(op), len(op.operands) > 2
+    tilizes_last = not has_bias and turns_of(op) == 1 and op.intermediate != op.result.dtype
+    is_spared = op.device.architecture == "Blackhole" and op.result.dtype == "bfloat16"
+    is_faulty = tilizes_last and not is_spared
+    return op.packer_l1_acc and blocks > (1 if has_bias else 2) and not is_faulty
 
 
 def block_heights(op: Conv) -> list[int]:

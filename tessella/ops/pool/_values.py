@@ -11,6 +11,8 @@ from jax import lax
 from tessella._frozen import Frozen
 from tessella.core._stock import StockOp
 from tessella.core.exact._chip import OnChip
+from tessella.core.exact._products import ALU
+from tessella.numerics.tensix._rounding import packed
 
 
 class Pooling(Frozen):
@@ -34,6 +36,7 @@ class Pooling(Frozen):
         if chip.op.operands[0].dtype == "float32":  # ttnn has no such kernel
             return [chip.stored(pixels.sum(tuple(range(x.ndim))) * np.float32(self.scale))]
         sums = chip.compute.column_sum(pixels.reshape(1, math.prod(self.window), -1), self.scale)
+        sums = packed(ALU, sums, "bfloat16")  # they are tilized from rows of this format
         shape = pixels.shape[x.ndim :]
         return [chip.packed(sums[0, : math.prod(shape)].reshape(shape))]
 
