@@ -65,7 +65,7 @@ def test_it_takes_the_l1_that_ttnn_allocates(layout, image, width, name, tensors
 def test_the_packer_adds_no_sums_where_that_ruins_ttnns_result(has_bias):
     def fn(weights, x):
         y = convolved(weights, x)
-        return y + weights["kernel"][0, 0, :1, None] if has_bias else y
+        return y + weights["kernel"][:1, :1, :1] if has_bias else y
 
     (op,) = windowed(report_of(fn, (3, 3, 32, 32), (1, 8, 8, 32)))
     assert f"packer_l1_acc={has_bias}" in op.config()["compute_config"]
