@@ -8,7 +8,7 @@ What `offload` launches for ordinary ops, on Tensix and then on an IPU:
   batch. Weights that are width-sharded in DRAM are read by `num_workers_per_dram_bank` cores beside
   each bank. An IPU uses the AMP unit, with panels from the exchange.
 - `ragged_dot`: a batch of matmuls on both.
-- Attention: flash attention, with launches that split and join the heads. Under 32 queries take the
+- Attention: flash attention, with launches that split and join the heads. A single query takes the
   decode kernel. An IPU takes panels of keys for some queries of a head.
 - Convolutions and pooling: a reshard, a halo that gathers the windows, and the kernel. An image too
   large for L1 is cut into slices. An IPU has a matmul for each group, and vertices for pooling.
