@@ -189,7 +189,7 @@ def test_what_ttnn_cannot_do_is_refused(fn, policy, why, tmp_path):
 ON_A_MOCK_CARD = {
     "slices_of_images": (convolved, (3, 3, 64, 64), (48, 112, 112, 64)),
     "slices_of_rows": (transposed, (3, 3, 128, 128), (1, 256, 256, 128)),
-    "uploaded_slices": (convolved, (3, 3, 3, 128), (16, 224, 224, 3)),
+    "uploaded_slices": (convolved, (3, 3, 3, 128), (32, 224, 224, 3)),
     "computed_image": (lambda weights, x: convolved(weights, -x), (5, 5, 3, 24), (2, 30, 30, 3)),
     "patches": (functools.partial(convolved, stride=16), (16, 16, 3, 96), (2, 64, 64, 3)),
     "one_row": (
