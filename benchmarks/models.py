@@ -78,13 +78,15 @@ class Siglip(nn.Module):
 class Vit(nn.Module):
     """ViT-base/16, with its class token and its classifier."""
 
+    layers: int = 12
+
     @nn.compact
     def __call__(self, images):
         x = nn.Conv(768, (16, 16), 16, "VALID")(images).reshape(len(images), -1, 768)
         token = self.param("token", nn.initializers.normal(), (1, 1, 768))
         x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, 768)), x], 1)
         x += self.param("positions", nn.initializers.normal(), (1, *x.shape[1:]))
-        for _ in range(12):
+        for _ in range(self.layers):
             x = Layer(12, norms_first=True)(x)
         return nn.Dense(1000)(nn.LayerNorm()(x)[:, 0])
 

@@ -95,12 +95,13 @@ def _ids(*shape):
 
 
 WHOLE = {
-    "bert": (models.Bert(12, 768), models.sentences(8)),
-    "vit": (models.Vit(), models.images(8, 224)),
+    "bert": (models.Bert(3, 768), models.sentences(8)),
+    "vit": (models.Vit(3), models.images(8, 224)),
     "resnet50": (models.ResNet50(), models.images(16, 224)),
     "mobilenet_v2": (MobileNetV2(), models.images(8, 224)),
-    "decoder": (Decoder(4, 1024, 8000), _ids(1, 512)),
+    "decoder": (Decoder(3, 1024, 8000), _ids(1, 512)),
 }
+"""The transformers have three layers, since further ones are planned as the second is."""
 SMALL = {
     "encoder": (SmallEncoder(), [*_ids(2, 48), jax.ShapeDtypeStruct((2, 48), "bool")]),
     "decoder": (Decoder(2, 128, 96), _ids(1, 64)),

@@ -63,7 +63,10 @@ def _at(x: Array, tensor: Tensor) -> Array:
         "matrix_rows": x.stored.matrix_rows,
         "narrowed_to": x.format,
     }
-    return Array(shape=x.shape, dtype=x.dtype, order=x.order, narrow_shape=x.narrow_shape, **where)
+    if x.is_loaded:  # it is loaded as the kernel sees it
+        where["matrix_rows"] = tensor.matrix_rows
+    extent = None if tensor.size == x.size else x.narrow_shape
+    return Array(shape=x.shape, dtype=x.dtype, order=x.order, narrow_shape=extent, **where)
 
 
 def _move(beside: Launch, x: Array, y: Array, shape: tuple[int, ...], **fields: Any) -> Launch:

@@ -118,10 +118,14 @@ class Launch(Step, kw_only=True, eq=False):
         if not self.can_move:
             return self
         operands = _found(self.op.operands, self.read)
+        results = _found(self.op.results, self.written)
         for place, (own, array) in enumerate(zip(self.op.operands, self.read, strict=False)):
             if array.is_loaded:  # weights that two kernels want in two formats are loaded in both
                 operands[place] = dataclasses.replace(operands[place], dtype=own.dtype)
-        op = self.op.relocated(operands, _found(self.op.results, self.written))
+            if array.is_loaded and results and own.shape == results[0].shape:  # and padded alike
+                rows = results[0].matrix_rows
+                operands[place] = dataclasses.replace(operands[place], matrix_rows=rows)
+        op = self.op.relocated(operands, results)
         return self if op == self.op else dataclasses.replace(self, op=op)
 
 
