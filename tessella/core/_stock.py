@@ -131,6 +131,11 @@ class StockOp(Op, kw_only=True):
         return not (self.keeps_format or self.only_moves) and "float" in self.result.dtype
 
     @property
+    def working_format(self) -> str | None:
+        """A caller who places the arrays has chosen their formats too."""
+        return super().working_format if self.can_move else None
+
+    @property
     def is_bfloat16(self) -> bool:
         arrays = (*self.operands, *self.results)
         return self.device.family == "tensix" and {x.dtype for x in arrays} == {"bfloat16"}

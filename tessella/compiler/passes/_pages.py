@@ -386,10 +386,12 @@ def _grouped_rows(launches: dict[Launch, _Needs]) -> dict[Array, int]:
         asked += [(x, each.shape) for x, each in given if each.is_tiled]
         made = zip(launch.outputs, needs.results, strict=True)
         asked += [(y, each.shape) for y, each in made if each.is_tiled]
+    # Much padding costs more than the conversions that it saves only where a matmul has it.
+    multiplied = {leader(each.outputs[0]) for each in launches if each.op.has_weights}
     votes = collections.defaultdict[Array, collections.Counter[int]](collections.Counter)
     for x, shape in asked:
         rows = Pages.of(shape).rows
-        if shape[0] >= 0 and Pages.is_worth_padding(rows):
+        if shape[0] >= 0 and (Pages.is_worth_padding(rows) or leader(x) not in multiplied):
             votes[leader(x)][rows] += math.prod(shape)
     return {x: votes[leader(x)].most_common(1)[0][0] for x in list(leaders) if leader(x) in votes}
 

@@ -14,6 +14,7 @@ from tessella.core.exact._chip import OnChip, narrowed, on_host, widened
 class AsWritten(Frozen):
     """The recipe that rounds the operands, runs the ops as they are, and rounds the results."""
 
+    rounds_itself = True
     body: Body
     formats: tuple[str | None, ...]
     """The format that each operand has yet to be brought to, if any."""

@@ -109,7 +109,7 @@ class BoundKernel(Frozen):
         """A call that cannot write a narrower format than it reads is followed by a cast."""
         op, name = self.op, self.op.working_format
         is_cast = name not in (None, self.chip.result_format) and "float" in self.chip.result_format
-        if not (name and is_cast and op.can_move) or hasattr(self.recipe, "formats"):
+        if not (name and is_cast) or getattr(self.recipe, "rounds_itself", False):
             return self.recipe(self.chip, *operands)
         wide = op.relocated(op.operands, [dataclasses.replace(y, dtype=name) for y in op.results])
         made = self.recipe(dataclasses.replace(self.chip, op=wide), *operands)

@@ -69,6 +69,7 @@ class Elementwise(StockOp, kw_only=True):
         """All its operands have that format, and a selection's booleans too."""
         floats = [x for x in (*self.operands, self.result) if "float" in x.dtype and x.size > 1]
         is_one = self.writes_its_operands_format and self.device.family == "tensix"
+        is_one &= self.can_move
         name = max(floats, key=lambda x: x.page_bytes).dtype if is_one and floats else None
         return "bfloat16" if name in BLOCK_FLOATS and self._spoils_its_blocks else name
 

@@ -27,11 +27,15 @@ class Heads(StockOp, kw_only=True):
     sequences: Annotated[int, "sequences"] = 1
     """Among which the heads are divided. Each core takes a page row of tokens from one."""
 
-    def buffer_bytes(self) -> int:
-        """ttnn's kernel that joins heads buffers two whole page rows."""
+    @property
+    def row_bytes(self) -> int:
+        """The two page rows that ttnn's kernel for joining heads buffers."""
         y = self.result
         pages = 2 * y.shape[0] // self.sequences * y.columns if self.name == "concat_heads" else 0
-        return max(super().buffer_bytes(), pages * y.page_bytes)
+        return pages * y.page_bytes
+
+    def buffer_bytes(self) -> int:
+        return max(super().buffer_bytes(), min(self.row_bytes, self.device._usable_memory // 2))
 
     def tensix(self) -> list[ir.Program]:
         return [_by_rows(self) if self.result.shape[1] == 1 else _by_pages(self)]

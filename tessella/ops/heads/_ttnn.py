@@ -22,7 +22,8 @@ def _call(request: CallRequest[Heads]) -> Calls:
     op, keywords = request.op, dict(request.keywords())
     shapes = [_apart(op, each) for each in op.results]
     batch, heads, tokens, width = shapes[0]
-    if width % PAGE:  # ttnn's kernels move whole pages
+    # ttnn's kernels move whole pages, and the one that joins heads buffers whole rows.
+    if width % PAGE or op.row_bytes > op.device._usable_memory // 2:
         joined = batch, tokens, heads, width
         given_shape = joined if op.name == "create_heads" else shapes[0]
         return permuting(0, given_shape, (0, 2, 1, 3), keywords, op.dtype)
