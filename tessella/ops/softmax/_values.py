@@ -185,7 +185,9 @@ def plain_softmax_in(graph: Graph, found: Subject) -> FoundSoftmax | None:
     cores = (each for exp in exponentials(found) for each in softmaxes(found, exp))
 
     def start_and_end(core: FoundSoftmax) -> tuple[int, int]:
-        first = graph.nodes.index(core.x.producer) if core.x.producer else -1
+        # The body of an early export is part of a larger graph, which makes its arguments.
+        maker = core.x.producer
+        first = graph.nodes.index(maker) if maker and maker in graph.nodes else -1
         return first, graph.nodes.index(core.last)
 
     return min(filter(_is_plain, cores), key=start_and_end, default=None)
