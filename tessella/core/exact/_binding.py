@@ -287,7 +287,7 @@ def _stays_wide(chosen: Chosen, op: Op) -> bool:
 
     A cast would hide where a maximum was, and a column's blocks are not those of the model's array.
     """
-    is_by_blocks = op.results[0].dtype in BLOCK_FLOATS
+    is_by_blocks = bool(chosen.recipe) and op.results[0].dtype in BLOCK_FLOATS
     return chosen.group.name == "reduce" and (
         is_by_blocks or chosen.group.params.get("is_sought", False)
     )
