@@ -96,8 +96,9 @@ def looped(w, x):
 def test_a_network_that_is_channels_first_pays_once_at_each_end(fn, policy):
     w = {"kernel": shaped(64, 64, 3, 3), "scale": shaped(1, 64, 1, 1)}
     launches = names(fn, w, shaped(2, 64, 16, 16), policy=policy)
-    assert launches[0] == launches[-1] == "transpose"
-    assert not {"transpose", "tilize"} & set(launches[1:-1])
+    # Images of 16x16 would be padded as pages, so ttnn permutes their rows.
+    assert launches[:2] + launches[-2:] == ["transpose", "tilize", "untilize", "transpose"]
+    assert not {"transpose", "tilize"} & set(launches[2:-2])
 
 
 def test_it_is_otherwise_the_network_that_is_channels_last():
@@ -106,7 +107,7 @@ def test_it_is_otherwise_the_network_that_is_channels_last():
     last = linen.Sequential([linen.Conv(64, (3, 3)), linen.relu, linen.Conv(64, (3, 3))])
     weights = jax.eval_shape(last.init, jax.random.key(0), shaped(2, 28, 28, 64))
     fn = lambda m, x: jax.vmap(lambda x: m[1](jax.nn.relu(m[0](x))))(x)
-    assert ops_of(fn, first, shaped(2, 64, 28, 28))[1:-1] == ops_of(
+    assert ops_of(fn, first, shaped(2, 64, 28, 28))[2:-2] == ops_of(
         last.apply, weights, shaped(2, 28, 28, 64)
     )
 
@@ -123,9 +124,10 @@ def test_patches_become_tokens_without_a_move():
 def test_attention_takes_its_tokens_before_or_after_its_heads_and_in_no_other_order():
     heads, attend = half(2, 128, 4, 64), jax.nn.dot_product_attention
     assert names(lambda *xs: attend(*xs).swapaxes(1, 2), *[heads] * 3) == ["attention"]
-    assert names(lambda *xs: attend(*xs).mT, *[heads] * 3) == ["attention", "transpose"]
+    swapping = lambda *xs: attend(*xs).mT
+    assert names(swapping, *[heads] * 3) == ["attention", "untilize", "transpose"]
     turned = lambda q, k, v: attend(q.mT, k, v)
-    assert names(turned, half(2, 128, 64, 4), heads, heads) == ["transpose", "attention"]
+    assert names(turned, half(2, 128, 64, 4), heads, heads) == ["transpose", "tilize", "attention"]
 
 
 def attended(q, k, v):
@@ -135,7 +137,6 @@ def attended(q, k, v):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: jax.nn.softmax(x.transpose(1, 2, 0), 1),
         lambda x: jax.nn.softmax(x + x.mT),
         lambda x: jax.nn.standardize(x.mT.reshape(4, 64, 4, 16), (1, 3)).reshape(x.shape),
         lambda x: attended(-x, x, x).transpose(2, 1, 0),
@@ -144,6 +145,11 @@ def attended(q, k, v):
 )
 def test_a_fused_kernel_hides_no_transpose(fn):
     assert names(fn, half(4, 64, 64)).count("transpose") == 1
+
+
+def test_a_softmax_over_another_axis_turns_it_last_and_back():
+    launches = names(lambda x: jax.nn.softmax(x, 1), half(4, 64, 64))
+    assert launches == ["transpose", "softmax", "transpose"]
 
 
 def test_a_bias_of_attention_is_read_as_it_lies():

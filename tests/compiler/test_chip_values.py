@@ -172,9 +172,10 @@ def test_each_op_says_how_its_bits_are_known():
 
     assert set(bits().values()) == {"XLA's"}
     found = bits(values="chip")
-    assert (found["matmul"], found["abs"], found["log"]) == ("matches ttsim", "modelled", "XLA's")
+    assert found["matmul"] == found["log"] == "matches ttsim"
+    assert (found["abs"], found["cumsum"]) == ("modelled", "XLA's")
     assert bits("bow", X.astype("float16"), values="chip")["matmul"] == "modelled"
-    with pytest.raises(ts.UnsupportedError, match=r"arithmetic for .*log is not known"):
+    with pytest.raises(ts.UnsupportedError, match=r"arithmetic for .*cumsum is not known"):
         on_chip(fn, strict=True)([W], X)
 
 

@@ -114,7 +114,8 @@ def test_a_long_chain_of_sums_is_no_rotation():
 
 
 def test_a_matmul_does_not_take_its_rows_apart_for_nothing():
-    assert names(shuffled, X) == ["matmul", "transpose"]
+    """Its result is split along the last axis, which ttnn does to rows, not to pages."""
+    assert names(shuffled, X) == ["matmul", "untilize", "reshape", "tilize", "transpose"]
 
 
 def test_a_sum_needs_no_casts():

@@ -349,7 +349,7 @@ def test_an_inference_batch_norm_is_folded_into_its_convolution():
     assert names(lambda state, x: nnx.merge(structure, state)(x), state, IMAGE) == alone
     model = eqx.nn.Conv2d(64, 64, 3, padding=1, dtype=jnp.float32, key=jax.random.key(0))
     channels_first = names(lambda m, x: jax.nn.relu(jax.vmap(m)(x)), model, shaped(2, 64, 28, 28))
-    assert channels_first == ["transpose", *alone, "transpose"]
+    assert channels_first == ["transpose", "tilize", *alone, "untilize", "transpose"]
 
 
 def test_work_on_weights_is_done_at_load_time_unless_it_is_returned():

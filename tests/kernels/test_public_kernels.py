@@ -202,10 +202,10 @@ def test_dram_sharded_weights_are_read_by_the_cores_beside_the_banks():
         in0_block_w=4, per_core_M=1, per_core_N=4
     )
     b = ts.grid_put(half(4096, 4096), banks, ts.bfloat8_b, "n150")
-    assert (
-        only_op(functools.partial(ts.matmul, program_config=config), half(32, 4096), b).num_tiles
-        == 12
-    )
+    product = functools.partial(ts.matmul, program_config=config)
+    ops = ts.profile(product, "n150")(half(32, 4096), b).ops
+    assert [op.name for op in ops] == ["reshard", "matmul", "reshard"]
+    assert ops[1].num_tiles == 12
 
 
 def test_an_image_too_large_for_l1_is_taken_in_slices():

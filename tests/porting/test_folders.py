@@ -98,9 +98,11 @@ def test_layers_without_names_that_repeat_are_one_function(fn, weights, tmp_path
 
 
 def test_modules_are_functions_of_their_own_names(tmp_path):
-    fn, args = ported_models.with_zeros(*ported_models.SMALL["decoder"])
+    """The first and last layers differ from the others in what they take and give."""
+    _, tokens = ported_models.SMALL["decoder"]
+    fn, args = ported_models.with_zeros(ported_models.Decoder(4, 128, 96), tokens)
     calls = functions(folder := written(fn, *args, folder=tmp_path))
-    assert calls["forward"].count("decoder_layer") == 2
+    assert calls["forward"].count("decoder_layer_2") == 2
     assert "weights['DecoderLayer_1']" in (folder / "model.py").read_text()
 
 
