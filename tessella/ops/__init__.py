@@ -8,13 +8,14 @@ What `offload` launches for ordinary ops, on Tensix and then on an IPU:
   batch. Weights that are width-sharded in DRAM are read by `num_workers_per_dram_bank` cores beside
   each bank. An IPU uses the AMP unit, with panels from the exchange.
 - `ragged_dot`: a batch of matmuls on both.
-- Attention: flash attention, with launches that split and join the heads. A single query takes the
-  decode kernel. An IPU takes panels of keys for some queries of a head.
+- Attention: flash attention, with launches that split and join the heads and that make one additive
+  mask. Only a single query takes the decode kernel. An IPU takes panels of keys for some queries of
+  a head.
 - Convolutions and pooling: a reshard, a halo that gathers the windows, and the kernel. An image too
   large for L1 is cut into slices. An IPU has a matmul for each group, and vertices for pooling.
 - Nearest upsampling: each pixel of a row-major image is written several times. An IPU copies.
-- Softmax, reductions, `argmax`, `cumsum`, `sort` and `top_k`: a core takes whole page rows. An IPU
-  runs vertices, with an exchange if a sum spans tiles.
+- Softmax, reductions, `argmax`, `cumsum`, `sort` and `top_k`: a core takes whole page rows, and the
+  mean of a small image is a pool. An IPU runs vertices, with an exchange if a sum spans tiles.
 - Transposes, `gather`, `scatter`, slices, updates, `concatenate` and `pad`: a copy, by rows if the
   last two axes do not stay last. On an IPU, an exchange.
 """
