@@ -559,14 +559,13 @@ OWN_METHODS = (
     *(
         "cast",
         "softmax",
-        "sum",
         "matmul",
         "sparse_matmul",
         "create_heads",
         "concat_heads",
         "rotary",
     ),
-    *("update_cache", "embedding", "topk", "concat", "group_norm", "upsample"),
+    *("update_cache", "topk", "concat", "group_norm", "upsample"),
 )
 METHODS = {
     **dict.fromkeys(NORMS, ("norm", None)),
@@ -576,6 +575,8 @@ METHODS = {
     **{name: ("pool", name) for name in ("max_pool", "avg_pool")},
     **{name: ("relayout", name) for name in ("tilize", "untilize")},
     **{name: (name, name) for name in ("conv2d", "halo")},
+    "embedding": ("embedding", "gather"),
+    "sum": ("sum", "reduce"),
     "fill_cache": ("update_cache", None),
 }
 ACTIVATIONS = {None: lambda x: x, "relu": jax.nn.relu, "silu": jax.nn.silu, "gelu": jax.nn.gelu}
