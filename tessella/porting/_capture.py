@@ -3,11 +3,11 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from tessella.compiler.plan._ir import Plan
@@ -73,8 +73,7 @@ def captured(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
             f"the model does not fit {report.device}, as its profile shows; use narrower formats "
             "or a smaller batch"
         )
-    # JAX may pass a function the constants that it closes over, before its own operands.
-    constants = call.params["jaxpr"].consts[: len(report.plan.arguments) - len(operands)]
+    constants = _constants(call, report.plan)
     places = {id(var): place for place, var in enumerate(call.outvars)}
     return Captured(
         report.plan,
@@ -82,6 +81,37 @@ def captured(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
         [*(Given(x, ()) for x in constants), *operands],
         [places[id(y)] for y in jaxpr.outvars],
     )
+
+
+def _constants(call: Any, plan: Plan) -> list[Any]:
+    """Returns what JAX passes the call before its own operands, of all that it closes over."""
+    count = len(plan.arguments) - len(call.invars)
+    passed = {id(x): (x, aval) for x, aval in _large_constants(call)} if count else {}
+    found = [(aval.shape, aval.dtype.name) for _, aval in passed.values()]
+    if count < 0 or found != [(x.shape, x.dtype) for x in plan.arguments[:count]]:
+        raise UnsupportedError(
+            "a port cannot tell apart the arrays that the function closes over; pass them as "
+            "arguments"
+        )
+    return [x for x, _ in passed.values()]
+
+
+def _large_constants(eqn: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields those of its bodies with their types, in JAX's order. It embeds the small ones."""
+    most = jax.config.values.get("jax_embedded_constants_max_bytes", 0)
+
+    def large(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        return ((x, var.aval) for x, var in pairs if var.aval.ndim and x.nbytes > most)
+
+    def literals(atoms: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        return large((x.val, x) for x in atoms if isinstance(x, Literal))
+
+    for body in jaxprs_in_params(eqn.params):
+        yield from large(zip(getattr(body, "consts", ()), body.constvars, strict=False))
+        yield from literals(body.outvars)  # an older JAX holds them as literals
+        for each in body.eqns:
+            yield from literals(each.invars)
+            yield from _large_constants(each)
 
 
 def _only_call(jaxpr: Any) -> Any:
