@@ -73,6 +73,7 @@ class Tensors:
             value = (
                 value[tuple(map(slice, x.extent))] if math.prod(wanted.shape) < x.size else value
             )
+            value = value.astype(jnp.int32) % wanted.limit if wanted.limit else value
             value = rounded(value, wanted.rounded_to) if wanted.rounded_to else value
             return value.reshape(wanted.shape)
 

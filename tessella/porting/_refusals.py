@@ -1,6 +1,10 @@
 """Says why a step of a plan cannot be in a port."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, Plan, Step
@@ -51,6 +55,28 @@ def _check_select(launch: Launch) -> None:
             "its where is wrong for two block floats and a broadcast mask; pass the mask in the "
             "result's shape, or use bfloat16 activations",
         )
+
+
+def check_indices(launch: Launch, values: Sequence[Any], place: int, *, can_wrap: bool) -> None:
+    """Raises unless ttnn's lookup finds the rows that JAX does, for these values of its inputs.
+
+    Args:
+        can_wrap: whether the indices come from the host, which counts negative ones from the end.
+    """
+    indices, rows = np.asarray(values[place], np.int64).ravel(), launch.inputs[0].shape[0]
+    if not indices.size or 0 <= indices.min() <= indices.max() < rows:
+        return
+    if can_wrap and -rows <= indices.min() <= indices.max() < rows:
+        # Under a mode such as "clip", JAX does not count from the end.
+        taken = np.asarray(values[0][indices], np.float32).ravel()
+        wanted = np.asarray(launch.meaning.exact(*values)[0], np.float32).ravel()
+        if taken.shape == wanted.shape and np.allclose(taken, wanted, 2**-7, 0, equal_nan=True):
+            return
+    raise refusal(
+        launch,
+        f"its indices run from {indices.min()} to {indices.max()}, and ttnn would read outside "
+        f"the table; keep them from 0 to {rows - 1}",
+    )
 
 
 def refusal(step: Step, why: str) -> UnsupportedError:

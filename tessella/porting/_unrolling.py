@@ -21,7 +21,7 @@ from tessella.porting import _host
 from tessella.porting._calls import CallWriter, Tensors, Wanted
 from tessella.porting._capture import Captured
 from tessella.porting._checksums import checksum
-from tessella.porting._refusals import check_portable, refusal
+from tessella.porting._refusals import check_indices, check_portable, refusal
 from tessella.porting._sources import FromInput, Known, OnChip, OnHost, Source, worked_out
 from tessella.porting._statements import Piece, Program, Statement, Variable, joined
 from tessella.porting._weights import Weights, rounded
@@ -180,6 +180,8 @@ class _Unroller:
                 f"a port has at most {_MOST_STATEMENTS:,} calls; port the body of the longest loop"
             )
         self._evaluate(launch)
+        if launch.op.name == "gather":
+            self._check_lookup(launch)
         writer = CallWriter(self._tensors, launch, tuple(scope))
         first, outputs = len(statements), iter(launch.outputs)
         for call in launch.calls():
@@ -193,6 +195,11 @@ class _Unroller:
         self._inexact |= {op.name for op in launch.kernels if op.rounds and op.known_bits != TTSIM}
         if self._reads_other_values(launch):
             self._inexact.add(launch.op.name)
+
+    def _check_lookup(self, launch: Launch) -> None:
+        place, x = next(each for each in enumerate(launch.inputs) if "int" in each[1].dtype)
+        can_wrap = not isinstance(self._sources[x], OnChip)
+        check_indices(launch, list(map(self._value, launch.inputs)), place, can_wrap=can_wrap)
 
     def _reads_other_values(self, launch: Launch) -> bool:
         """Returns whether the card has an operand rounded before the chip's values round it.
