@@ -70,7 +70,8 @@ def arithmetic_text(step: Launch | Alias | Host) -> tuple[str, str]:
     name = params["direction"] if step.meaning.name == "compare" else step.meaning.name
     if name not in _FUNCTIONS or ("int" in y.dtype and name in ("div", "and", "or", "not")):
         raise refusal(step, "the host would have to do it between launches; leave it out")
-    return f"{numpy_type(y.dtype)}({_FUNCTIONS[name]}(", "))"
+    cast = "harness.bfloat16" if y.dtype == "bfloat16" else numpy_type(y.dtype)
+    return f"{cast}({_FUNCTIONS[name]}(", "))"
 
 
 def numpy_type(dtype: str) -> str:

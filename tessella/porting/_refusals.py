@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from tessella.chips._formats import BLOCK_FLOATS
@@ -13,6 +14,7 @@ from tessella.errors import UnsupportedError
 from tessella.profiling._sites import scope_of
 
 SEVERAL_CHIPS = "a port is for one chip, and the function has several; port what one chip does"
+_CHOOSE_ELEMENTS = ("copy", "select", "maximum", "minimum", "clamp")
 
 
 def check_portable(plan: Plan) -> None:
@@ -39,6 +41,8 @@ def _check_launch(launch: Launch) -> None:
         raise refusal(launch, "it cannot write the data_format asked for; leave that out")
     if launch.op.name == "select":
         _check_select(launch)
+    if launch.op.kind != "copy":
+        check_width(launch)
 
 
 def _check_select(launch: Launch) -> None:
@@ -55,6 +59,25 @@ def _check_select(launch: Launch) -> None:
             "its where is wrong for two block floats and a broadcast mask; pass the mask in the "
             "result's shape, or use bfloat16 activations",
         )
+
+
+def check_width(step: Launch | Alias | Host) -> None:
+    """Raises if a result must wrap or round to a dtype that a port holds in a wider one."""
+    name = step.meaning.name
+    for y in step.outputs:
+        dtype, given = jnp.dtype(y.dtype), [x.dtype for x in step.inputs]
+        if "int" in y.dtype and dtype.itemsize < 4:
+            fits = name == "cast" and all(np.can_cast(jnp.dtype(x), dtype) for x in given)
+            is_kept, wider = fits or name in _CHOOSE_ELEMENTS, "int32"
+        else:
+            is_kept, wider = "float" not in y.dtype or dtype.itemsize > 1, "bfloat16"
+            is_kept |= name in _CHOOSE_ELEMENTS
+        if not is_kept:
+            raise refusal(
+                step,
+                f"a port holds {y.dtype} in a wider format, which does not wrap or round as that "
+                f"does; compute in {wider}, and cast outside offload",
+            )
 
 
 def check_indices(launch: Launch, values: Sequence[Any], place: int, *, can_wrap: bool) -> None:

@@ -21,13 +21,14 @@ from tessella.porting import _host
 from tessella.porting._calls import CallWriter, Tensors, Wanted
 from tessella.porting._capture import Captured
 from tessella.porting._checksums import checksum
-from tessella.porting._refusals import check_indices, check_portable, refusal
+from tessella.porting._refusals import check_indices, check_portable, check_width, refusal
 from tessella.porting._sources import FromInput, Known, OnChip, OnHost, Source, worked_out
 from tessella.porting._statements import Piece, Program, Statement, Variable, joined
 from tessella.porting._weights import Weights, rounded
 from tessella.profiling._sites import scope_of
 
 _MOST_STATEMENTS = 100_000
+_COMPARISONS = ("compare", "maximum", "minimum", "clamp")
 
 
 class Unrolled(NamedTuple):
@@ -137,6 +138,10 @@ class _Unroller:
         starts = [x.make() if isinstance(x, Known) else None for x in sources[1:] if is_slice]
         for x, y in zip(step.inputs, step.outputs, strict=False):
             source, text = self._sources[x], _host.view_text(step, x, y, starts)
+            if text is None or step.meaning.name == "cast":
+                check_width(step)
+                if self._misses_rounding(x, y, is_view=text is not None):
+                    self._inexact.add(step.meaning.name)
             if text is None:
                 before, after = _host.arithmetic_text(step)
                 operands = joined([self._on_host(step, each) for each in step.inputs])
@@ -146,6 +151,15 @@ class _Unroller:
             elif not isinstance(source, Known):
                 source = source._replace(text=source.text + text)
             self._sources[y] = source
+
+    def _misses_rounding(self, x: Array, y: Array, *, is_view: bool) -> bool:
+        """Returns whether a step of the host rounds to y's dtype, and the port does not."""
+        if not is_view or y.dtype not in ("float16", "bfloat16"):
+            return y.dtype == "float16"
+        # Otherwise the upload rounds it, which a single number is spared.
+        is_dropped = y.dtype == "float16" or y.format == "float32" or x.stored.size == 1
+        before, after = self._value(x), self._values[y]
+        return is_dropped and not np.array_equal(_for_numpy(before), _for_numpy(after))
 
     def _on_host(self, step: Step, x: Array) -> Sequence[Piece]:
         """Returns the text for one of the few numbers that the host computes with."""
@@ -208,6 +222,15 @@ class _Unroller:
         unless it is compared first, or is moved or selected into other blocks of a block float.
         """
         given = [x for x in launch.inputs if "float" in x.dtype and x.scalar is None]
+        if launch.op.name in _COMPARISONS and any(x.format != "float32" for x in given):
+            numbers = [x.scalar for x in launch.inputs if x.scalar is not None]
+            if not _are_bfloat16(np.array(numbers, np.float32)):
+                return True
+        # The table of a lookup is in bfloat16, unless it is a weight that is split into parts.
+        if launch.op.name == "gather" and getattr(launch.op, "parts", 1) == 1:
+            y = launch.outputs[0]
+            if y.format == "float32" and not _are_bfloat16(self._value(y)):
+                return True
         if launch.op.name == "compare":
             values = ((self._value(x), x.format) for x in given)
             return not all(np.array_equal(rounded(*each), each[0]) for each in values)
@@ -218,6 +241,10 @@ class _Unroller:
         uploaded = (x for x in given if isinstance(self._sources[x], FromInput))
         is_wider = any(x.format != asked for x in uploaded)
         return is_wider and asked in BLOCK_FLOATS and not launch.op.rounds
+
+
+def _are_bfloat16(x: Any) -> bool:
+    return np.array_equal(rounded(x, "bfloat16"), x, equal_nan=True)
 
 
 def _for_numpy(x: jax.Array) -> np.ndarray:

@@ -82,6 +82,11 @@ def pixels(rows: np.ndarray, channels: int, padded: int) -> np.ndarray:
     return apart.reshape(*rows.shape[:3], -1) if has_views else apart
 
 
+def bfloat16(numbers: Any) -> np.ndarray:
+    """Returns the nearest values of bfloat16, which NumPy lacks, as float32."""
+    return _nearest_bfloat16(np.ravel(numbers).astype(np.float32)).reshape(np.shape(numbers))
+
+
 def _nearest_bfloat16(floats: np.ndarray) -> np.ndarray:
     """Rounds to nearest even, as Tessella does. What is finite stays so."""
     largest = np.uint32(0x7F7F0000).view(np.float32)
