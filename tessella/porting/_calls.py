@@ -180,6 +180,9 @@ class CallWriter:
 
     def _wanted(self, operand: Operand, x: Array) -> Wanted:
         op, shape = self._launch.op, self.shape(operand.shape, operand.size_of(x))
+        if op.kind == "copy" and operand.shape == ANY_SHAPE and x.is_loaded and x.is_broadcast:
+            # A copy broadcasts nothing, so the constant is loaded as large as the result.
+            shape = self.shape(ANY_SHAPE, math.prod(self._launch.outputs[0].extent))
         tensors = dict(zip(self._launch.operands, op.operands, strict=False))
         tensor, first = tensors.get(operand.place) or x.tensor(), None
         name = operand.dtype or tensor.dtype

@@ -41,6 +41,9 @@ def _check_launch(launch: Launch) -> None:
         raise refusal(launch, "it cannot write the data_format asked for; leave that out")
     if launch.op.name == "select":
         _check_select(launch)
+    if launch.op.name == "concat" and sum(x.size > 0 for x in launch.inputs) == 1:
+        # ttnn would give back the operand itself, which the port then frees.
+        raise refusal(launch, "all its operands but one are empty; use that one as it is")
     if launch.op.kind != "copy":
         check_width(launch)
 
