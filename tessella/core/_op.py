@@ -205,7 +205,7 @@ class Op(Tag, abc.ABC):
         return self
 
     def for_launch(self, meaning: Meaning, inputs: Sequence[Array]) -> Self:
-        """Returns a copy that knows what its call needs of the launch, such as which are weights."""
+        """Returns a copy that knows what its call needs of the launch, such as its weights."""
         return self
 
     def settled_as(self, kernel: Self) -> Self:

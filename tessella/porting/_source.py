@@ -195,7 +195,7 @@ class _Printer:
         return "\n".join(
             [
                 "def download(tensors):",
-                f'{_INDENT}"""Takes what `forward` returns, and gives the results as NumPy arrays."""',
+                f'{_INDENT}"""Takes what `forward` returns, and gives it as NumPy arrays."""',
                 *self._lines("return ", f"[{', '.join(arrays)}]", _INDENT),
             ]
         )

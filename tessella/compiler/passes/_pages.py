@@ -98,6 +98,9 @@ class _Paging:
         inputs = tuple(self._in_pages(x, beside, is_flat=is_flat) for x in step.inputs)
         if isinstance(step, Control):
             step = dataclasses.replace(step, bodies=tuple(map(self._body, step.bodies)))
+        elif isinstance(op := step.op, Copy) and op.name == "reshape":
+            is_of_pages = op.device.family == "tensix" and not op.is_empty
+            step = dataclasses.replace(step, op=dataclasses.replace(op, is_of_pages=is_of_pages))
         self._steps.append(dataclasses.replace(step, inputs=inputs))
 
     def _in_pages(self, x: Array, beside: Launch, *, is_flat: bool) -> Array:

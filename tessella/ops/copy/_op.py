@@ -1,7 +1,9 @@
 """A copy reads as much as it writes, and an update is made in place."""
 
 import dataclasses
+from collections.abc import Sequence
 
+from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._streams import elementwise_program
@@ -17,6 +19,8 @@ class Copy(StockOp):
     """
 
     kind, keeps_format = "copy", True
+    is_of_pages: bool = False
+    """Whether a reshape converts its own arrays, since their caller has placed them in pages."""
 
     @property
     def runs_beside(self) -> bool:
@@ -26,6 +30,16 @@ class Copy(StockOp):
     def published_kind(self) -> str:
         is_timed = super().published_kind and self.name in ("concat", "tilize", "untilize")
         return self.name if is_timed else ""
+
+    def expanded(self) -> Sequence[Op]:
+        if not self.is_of_pages:
+            return [self]
+        (x,), y = self.operands, self.result
+        alone = dataclasses.replace(self, is_of_pages=False)
+        return [
+            dataclasses.replace(alone, name="untilize", result=x),
+            dataclasses.replace(alone, name="tilize", operands=(y,)),
+        ]
 
     def buffer_bytes(self) -> int:
         """ttnn's conversions buffer a whole page row, as it is read and as it is written."""
