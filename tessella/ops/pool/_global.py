@@ -18,7 +18,7 @@ _FORMATS = ("bfloat16", "bfloat8_b")
 
 
 def as_pool(group: Group, found: Subject) -> Group | None:
-    """Returns a scaled sum's group as that of a pool, if it is a convolutional network's mean."""
+    """Returns a scaled sum's group as that of a pool, if it is the mean of a small image."""
     node = group.nodes[0]
     x, axes, bound = node.inputs[0], tuple(sorted(node.params["axes"])), node.bound
     rank = len(x.shape)
@@ -31,8 +31,7 @@ def as_pool(group: Group, found: Subject) -> Group | None:
         is_mean = math.isclose((group.params["scale"] or 1) * pixels, 1, rel_tol=1e-6)
         is_narrow = (node.settings and node.settings.activations) in _FORMATS
         is_short = pixels % PAGE and pixels <= _MOST_PIXELS and min(x.shape[a] for a in axes) > 1
-        is_in_network = any(found.named("convolution", "conv_general_dilated"))
-        is_pool = bool(is_mean and is_narrow and is_short and is_in_network)
+        is_pool = bool(is_mean and is_narrow and is_short)
     if not is_pool or found.device.family != "tensix":
         return None
     channels = rank - 1 if axes[1] < rank - 1 else rank - 3
