@@ -30,6 +30,7 @@ from tessella.core.exact._settling import Chosen, chosen_for, order_for_bits, wo
 from tessella.core.exact._too_fine import TooFine
 from tessella.core.graph import _jaxprs
 from tessella.core.graph._algebra import behind, subject
+from tessella.core.graph._casts import behind_exactly
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import GraphNode, Value
 from tessella.core.graph._groups import alone
@@ -183,6 +184,11 @@ class Binding:
             is_an_image = op.contracts and op.reads_rows(i) and not own
             if name in BLOCK_FLOATS and is_an_image and not behind(value, [], RESHAPES).producer:
                 name = "bfloat16"  # the host uploads it row-major, which no block float can be
+            if name == "float32" and chosen.group.name == "reduce":
+                # JAX widens what it sums, and the kernel reads the narrow array itself.
+                narrow = behind_exactly(value, [], ("cast",))
+                held = self._formats.get(narrow) or _held.read_as(narrow, settings, is_matrix=False)
+                name = held if held == "bfloat16" else name
             operands[i] = self._at_home(operands[i], _stored(value), name)
             converts.append(own is None and "float" in name)
         for i, value in enumerate(outputs[: len(results)] if op.can_move else ()):
