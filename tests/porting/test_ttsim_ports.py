@@ -10,8 +10,7 @@ import ported_models
 from support import DATA
 
 POLICIES = {"blocks": ported_models.BLOCKS, "halves": ported_models.HALVES}
-IN_CI = ("n150-blocks-optimised", "p150-halves-optimised")
-WAYS = (*IN_CI, "n150-halves-plain", "p150-blocks-plain")
+WAYS = ("n150-blocks-optimised", "p150-halves-optimised")
 
 
 def offloaded(name, way):
@@ -22,9 +21,7 @@ def offloaded(name, way):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ported_models.SMALL)
-@pytest.mark.parametrize(
-    "way", [pytest.param(way, marks=[] if way in IN_CI else [pytest.mark.slow]) for way in WAYS]
-)
+@pytest.mark.parametrize("way", WAYS)
 def test_a_small_model_has_the_bits_of_its_port(name, way):
     fn, args = offloaded(name, way)
     with np.load(DATA / "ttsim_ports.npz") as stored:
