@@ -251,13 +251,13 @@ class _Search:
             *(x for x in stay if ends(x)),
             *(owner for owner, _ in made),
         ]
-        later = []
+        later: list[Allocation] = []
         for y, own, asked in zip(launch.written, op.results, option.results, strict=False):
             owner: Any = y if own.home == asked.home else (y, "before its move")
             made += [(owner, own.bytes_on_a_core)] if y in self.free or owner is not y else []
             if owner is not y:
                 later.append(move(y, own, asked if y in self.free else asked.at(None), owner))
-        unread = Allocation((), 0, tuple(filter(ends, launch.written)))
+        unread = Allocation((), 0, tuple(y for y in launch.written if ends(y)))
         return [*calls, Allocation(tuple(made), op.buffer_bytes(), tuple(freed)), *later, unread]
 
     def _options(

@@ -121,8 +121,8 @@ class _Maker:
 
     def _attention(self, op: Attention) -> list[Step] | None:
         launch = self._launch
-        keys, masks = launch.inputs[1], launch.inputs[3:]
-        if op.needs_mask and all(x.stored.is_placed for x in (keys, *masks)):
+        keys_and_masks = launch.inputs[1], *launch.inputs[3:]
+        if op.needs_mask and all(x.stored.is_placed for x in keys_and_masks):
             return None  # ttnn reads a caller's own mask as it lies, and has a band for its cache
         if isinstance(reading := attention.reading_of(launch.meaning.core, op), str):
             return None

@@ -228,7 +228,11 @@ class _Paging:
     # Conversions
 
     def _wanted_format(self, x: Array) -> str:
-        return self._wanted.get(x.stored, x.format)
+        """A view whose rows cut a block float's blocks keeps its values only as bfloat16."""
+        name = self._wanted.get(x.stored, x.format)
+        is_recut = not _keeps_blocks(_width(x.stored.extent), _width(x.extent))
+        is_made = x.stored in self._is_rounded
+        return "bfloat16" if name in BLOCK_FLOATS and is_recut and is_made else name
 
     def _as(self, x: Array, form: _Form, beside: Launch) -> Array:
         """Returns an array with the elements of x that is stored in that form."""

@@ -40,7 +40,15 @@ def written_by(op: Op) -> Callable[[jax.Array], jax.Array]:
 
 def cast_to(op: Op) -> Callable[[jax.Array], jax.Array]:
     """Returns the function that rounds as this cast does. It keeps the dtype, and a NaN."""
-    return lambda y: jnp.where(jnp.isnan(y), y, narrowed(OnChip(op).cast(widened(y)), y.dtype))
+
+    def rounded(y: jax.Array) -> jax.Array:
+        # Blocks lie along the rows that the cast sees, of which y may be another view.
+        width = op.results[0].shape[-1]
+        rows = y.reshape(-1, width) if y.size and not y.size % width else y
+        cast = narrowed(OnChip(op).cast(widened(rows)), y.dtype).reshape(y.shape)
+        return jnp.where(jnp.isnan(y), y, cast)
+
+    return rounded
 
 
 def _stored(chip: OnChip[Op], y: jax.Array) -> jax.Array:

@@ -21,6 +21,7 @@ from tessella.numerics.tensix._rounding import packed, rounded_even
 if TYPE_CHECKING:
     from tessella.core._op import Op
     from tessella.core._stock import StockOp
+    from tessella.core._tensor import Tensor
 
 _Op_co = TypeVar("_Op_co", bound="Op", covariant=True)
 
@@ -43,6 +44,24 @@ class OnChip(Generic[_Op_co], Frozen):
         if self.block_axis == -1 or x.ndim < -self.block_axis:
             return rounding(x)
         return jnp.moveaxis(rounding(jnp.moveaxis(x, self.block_axis, -1)), -1, self.block_axis)
+
+    def working_format(self, first: jax.Array) -> str | None:
+        """Returns the op's, for arrays that are stored with the axis of the blocks last.
+
+        A plan's op has them so already, unlike the first operand that its recipe is given.
+        """
+        op, axis = self.op, self.block_axis
+        if axis == -1 or not op.working_format or op.operands[0].shape[axis:] != first.shape[axis:]:
+            return op.working_format
+
+        def stored(x: "Tensor") -> "Tensor":
+            if len(x.shape) < -axis:
+                return x
+            shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
+            return dataclasses.replace(x, shape=shape)
+
+        operands, results = (list(map(stored, xs)) for xs in (op.operands, op.results))
+        return op.relocated(operands, results).working_format
 
     @property
     def is_ipu(self) -> bool:
@@ -107,7 +126,7 @@ class BoundKernel(Frozen):
 
     def _results(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """A call that cannot write a narrower format than it reads is followed by a cast."""
-        op, name = self.op, self.op.working_format
+        op, name = self.op, self.chip.working_format(operands[0])
         is_cast = name not in (None, self.chip.result_format) and "float" in self.chip.result_format
         if not (name and is_cast) or getattr(self.recipe, "rounds_itself", False):
             return self.recipe(self.chip, *operands)
