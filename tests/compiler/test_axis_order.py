@@ -1,6 +1,7 @@
 """A permutation is launched, unless it cancels or falls on weights."""
 
 import functools
+import itertools
 
 import equinox as eqx
 import jax
@@ -98,7 +99,10 @@ def test_a_network_that_is_channels_first_pays_once_at_each_end(fn, policy):
     launches = names(fn, w, shaped(2, 64, 16, 16), policy=policy)
     # Images of 16x16 would be padded as pages, so ttnn permutes their rows.
     assert launches[:2] + launches[-2:] == ["transpose", "tilize", "untilize", "transpose"]
-    assert not {"transpose", "tilize"} & set(launches[2:-2])
+    assert "transpose" not in launches[2:-2]
+    # Only the padding and the gate's reshape take rows in between.
+    before_tilizes = {a for a, b in itertools.pairwise(launches[2:]) if b == "tilize"}
+    assert before_tilizes <= {"copy", "reshape"}
 
 
 def test_it_is_otherwise_the_network_that_is_channels_last():

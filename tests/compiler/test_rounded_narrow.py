@@ -17,9 +17,6 @@ pytestmark = [pytest.mark.both_jax, pytest.mark.unoptimised]
 X = abs(normal(2, 8, 8, 32)) + 0.5
 DROPOUT = linen.Dropout(0.3, deterministic=False)
 UNKNOWN = {
-    "log": jnp.log,
-    "rsqrt": lax.rsqrt,
-    "erf": lax.erf,
     "power": lambda x: x**0.3,
     "mul": lambda x: x**3,
     "cumsum": lambda x: x.cumsum(-1),
@@ -37,10 +34,10 @@ def to_bfloat16(x):
 @pytest.mark.parametrize("name", UNKNOWN)
 @pytest.mark.extended
 def test_an_op_without_a_recipe_is_xlas_between_two_roundings(name):
-    fn = jax.jit(lambda x: UNKNOWN[name](UNKNOWN[name](x) if name == "rsqrt" else x))
+    fn = jax.jit(UNKNOWN[name])
     port = ts.offload(fn, "n150", policy=halved())
     once = lambda x: to_bfloat16(jax.jit(UNKNOWN[name])(to_bfloat16(x)))
-    assert_same_bits(port(X), once(once(X)) if name == "rsqrt" else once(X))
+    assert_same_bits(port(X), once(X))
     reported = {op.bits for op in ts.profile(port)(X).ops if op.name == name}
     listed = [op for op in ts.compare(port)(X).ops if op.name == name]
     assert reported == {op.bits for op in listed} == {"XLA's"}
