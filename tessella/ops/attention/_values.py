@@ -77,8 +77,8 @@ def attended(
     """
     op = chip.op
     if op.band and positions is not None:
-        keys = jnp.arange(scores.shape[2], dtype=np.int32)
-        scores = jnp.where(op.band.visible(positions[:, None], keys), scores, -np.inf)
+        rows, keys = positions.astype(np.int32), jnp.arange(scores.shape[2], dtype=np.int32)
+        scores = jnp.where(op.band.visible(rows[:, None], keys), scores, -np.inf)
     is_seen = (scores != -np.inf) & (mask is None or mask != -np.inf)
     if chip.is_ipu:
         logits = scores * np.float32(scale)
