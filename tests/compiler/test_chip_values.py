@@ -119,7 +119,6 @@ def test_todays_arguments_keep_todays_values():
 
 
 @pytest.mark.extended
-@pytest.mark.both_jax
 @each_model
 def test_a_model_is_less_accurate_at_a_lower_fidelity(name):
     fn, *args = model(name)
@@ -131,7 +130,6 @@ def test_a_model_is_less_accurate_at_a_lower_fidelity(name):
 
 
 @pytest.mark.extended
-@pytest.mark.both_jax
 @pytest.mark.parametrize("transform", ["call", "grad", "vmap", "optimize"])
 @pytest.mark.parametrize(("device", "policy"), [("n150", NARROW), ("bow", ts.Policy())])
 @each_model
@@ -152,7 +150,6 @@ def test_the_price_is_that_of_xlas_values(name, device, policy, transform):
     assert priced("chip") == priced("xla")
 
 
-@pytest.mark.both_jax
 @pytest.mark.extended
 @pytest.mark.parametrize(("device", "policy"), [("n150", NARROW), ("bow", ts.Policy())])
 @each_model

@@ -97,7 +97,7 @@ def test_placed_arrays_stay_where_they_are():
         pytest.param(
             r,
             id=f"{r['model']}-{r['device']}",
-            marks=[pytest.mark.slow] * ("sentence" in r["model"]),
+            marks=[pytest.mark.slow] * r["model"].startswith(("sentence", "vgg")),
         )
         for r in models.tuned_rows()
     ],

@@ -124,7 +124,7 @@ def prefilled_then_decoded(model, **options):
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        ("gpt_oss", "p150"),
+        slow("gpt_oss", "p150"),
         *(slow(name, "n150") for name in CONFIGS if name != "dynamic"),
         slow("qwen3", "bow"),
     ],
@@ -196,7 +196,10 @@ def test_chunks_and_a_cached_prefix(model):
     shared, first = [[*table[0][:-1], 34]], executor.seconds
     again = executor.prefill([prompt], shared, cache, cached=[2048])
     np.testing.assert_allclose(again[0], wanted, atol=1e-4)
-    assert executor.seconds < 1.5 * first
+    with_prefix = executor.seconds
+    executor.prefill([prompt[:2048]], [table[0][:32]], cache)
+    of_one_chunk = executor.seconds - with_prefix
+    assert with_prefix - first == pytest.approx(of_one_chunk) and of_one_chunk < first
 
 
 @pytest.mark.extended

@@ -191,7 +191,8 @@ class FusionTest(OffloadTestCase):
         self.assertIn("Block/Dense_0", forward.by_scope())
         self.assertEqual({op.source.rpartition(":")[0] for op in forward.ops}, {__file__})
         matmuls = [sum(op.name == "matmul" for op in report.ops) for report in (forward, both)]
-        self.assertEqual(matmuls, [6, 18])
+        # On Tensix, inference has one wide matmul for q, k and v.
+        self.assertEqual(matmuls, [4 if ts.device(device).family == "tensix" else 6, 18])
         self.assertEqual(
             ts.elapsed(ts.measure(step(model), device)(parameters)[1]).max(), both.cycles
         )
