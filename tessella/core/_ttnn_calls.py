@@ -30,6 +30,9 @@ Shape = tuple[int, ...]
 
 _MOST_PADDING = 4 / 3
 
+IN_DRAM = {"memory_config": "ttnn.DRAM_MEMORY_CONFIG"}
+"""The keywords of a call whose result only another call of the same launch reads."""
+
 ANY_SHAPE: Shape = (-1,)
 """Stands for the shape that the array has already. All such arrays of one call have the same."""
 
@@ -108,6 +111,8 @@ class Operand(Frozen):
     """Whether `any_rows` stands only for the input's `extent`, as `ANY_SHAPE` always does."""
     limit: int | None = None
     """For indices, the number of rows that they choose from."""
+    wraps: bool = False
+    """For indices, whether a negative one counts from the end."""
     spacing: tuple[int, int] | None = None
     """For rows of pixels that are an argument, their channels, and what the host pads those to."""
 

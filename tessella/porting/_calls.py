@@ -31,6 +31,7 @@ class Wanted(NamedTuple):
     rounded_to: str | None = None
     """A format that a weight's values are rounded to first."""
     limit: int | None = None
+    wraps: bool = False
     spacing: tuple[int, int] | None = None
 
 
@@ -118,7 +119,8 @@ class Tensors:
         if math.prod(wanted.shape) > math.prod(x.extent):
             before, after = "np.broadcast_to(", f".reshape{x.extent or (1,)}, {x.shape})"
         if wanted.limit:
-            before, after = f"harness.indices({before}", f"{after}, {wanted.limit})"
+            option = "" if wanted.wraps else ", wraps=False"
+            before, after = f"harness.indices({before}", f"{after}, {wanted.limit}{option})"
         options = [dtype_text(tensor.dtype)]
         if not wanted.is_tiled:
             options.append("ttnn.ROW_MAJOR_LAYOUT")
@@ -191,4 +193,6 @@ class CallWriter:
         if name in BLOCK_FLOATS and not operand.is_tiled:
             name, first = "bfloat16", name
         tensor = dataclasses.replace(tensor, dtype=name)
-        return Wanted(shape, tensor, operand.is_tiled, first, operand.limit, operand.spacing)
+        return Wanted(
+            shape, tensor, operand.is_tiled, first, operand.limit, operand.wraps, operand.spacing
+        )

@@ -1,7 +1,6 @@
 """Says why a step of a plan cannot be in a port."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, Plan, Step
 from tessella.core._ttnn_calls import NoCallError
 from tessella.errors import UnsupportedError
+from tessella.porting import harness
 from tessella.profiling._sites import scope_of
 
 SEVERAL_CHIPS = "a port is for one chip, and the function has several; port what one chip does"
@@ -83,26 +83,18 @@ def check_width(step: Launch | Alias | Host) -> None:
             )
 
 
-def check_indices(launch: Launch, values: Sequence[Any], place: int, *, can_wrap: bool) -> None:
-    """Raises unless ttnn's lookup finds the rows that JAX does, for these values of its inputs.
+def check_indices(launch: Launch, indices: Any, *, wraps: bool) -> None:
+    """Raises unless ttnn's lookup finds the rows that JAX does.
 
     Args:
-        can_wrap: whether the indices come from the host, which counts negative ones from the end.
+        wraps: whether the host counts the negative indices from the end.
     """
-    indices, rows = np.asarray(values[place], np.int64).ravel(), launch.inputs[0].shape[0]
-    if not indices.size or 0 <= indices.min() <= indices.max() < rows:
-        return
-    if can_wrap and -rows <= indices.min() <= indices.max() < rows:
-        # Under a mode such as "clip", JAX does not count from the end.
-        taken = np.asarray(values[0][indices], np.float32).ravel()
-        wanted = np.asarray(launch.meaning.exact(*values)[0], np.float32).ravel()
-        if taken.shape == wanted.shape and np.allclose(taken, wanted, 2**-7, 0, equal_nan=True):
-            return
-    raise refusal(
-        launch,
-        f"its indices run from {indices.min()} to {indices.max()}, and ttnn would read outside "
-        f"the table; keep them from 0 to {rows - 1}",
-    )
+    rows = launch.inputs[0].shape[0]
+    try:
+        harness.indices(np.asarray(indices), rows, wraps=wraps)
+    except IndexError as error:
+        why = f"ttnn would read outside with {error}; keep them from 0 to {rows - 1}"
+        raise refusal(launch, why) from None
 
 
 def refusal(step: Step, why: str) -> UnsupportedError:

@@ -15,6 +15,7 @@ from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, 
 from tessella.core._stored import Array
 from tessella.core._tags import TTSIM
 from tessella.core._tensor import Tensor
+from tessella.core._ttnn_calls import Operand
 from tessella.core.exact._chip import widened
 from tessella.errors import UnsupportedError
 from tessella.porting import _host
@@ -211,9 +212,11 @@ class _Unroller:
             self._inexact.add(launch.op.name)
 
     def _check_lookup(self, launch: Launch) -> None:
-        place, x = next(each for each in enumerate(launch.inputs) if "int" in each[1].dtype)
-        can_wrap = not isinstance(self._sources[x], OnChip)
-        check_indices(launch, list(map(self._value, launch.inputs)), place, can_wrap=can_wrap)
+        parts = (part for call in launch.calls() for part in call.parts())
+        indices = next(each for each in parts if isinstance(each, Operand) and each.limit)
+        x = launch.inputs[indices.place]
+        wraps = indices.wraps and not isinstance(self._sources[x], OnChip)
+        check_indices(launch, self._value(x), wraps=wraps)
 
     def _reads_other_values(self, launch: Launch) -> bool:
         """Returns whether the card has an operand rounded before the chip's values round it.
@@ -222,7 +225,9 @@ class _Unroller:
         unless it is compared first, or is moved or selected into other blocks of a block float.
         """
         given = [x for x in launch.inputs if "float" in x.dtype and x.scalar is None]
-        if launch.op.name in _COMPARISONS and any(x.format != "float32" for x in given):
+        is_ordering = launch.meaning.attributes().get("direction") in ("LT", "LE", "GT", "GE")
+        is_rounded = launch.op.name in _COMPARISONS and not is_ordering
+        if is_rounded and any(x.format != "float32" for x in given):
             numbers = [x.scalar for x in launch.inputs if x.scalar is not None]
             if not _are_bfloat16(np.array(numbers, np.float32)):
                 return True

@@ -64,9 +64,12 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return np.asarray((ttnn.to_dtype(on_host, ttnn.float32) if is_bfloat16 else on_host).to_numpy())
 
 
-def indices(array: np.ndarray, rows: int) -> np.ndarray:
-    """Returns indices as ttnn takes them. It would read past its table for one out of range."""
-    if array.size and not -rows <= int(array.min()) <= int(array.max()) < rows:
+def indices(array: np.ndarray, rows: int, *, wraps: bool = True) -> np.ndarray:
+    """Returns indices as ttnn takes them. It would read past its table for one out of range.
+
+    If the lookup wraps, a negative index counts from the end.
+    """
+    if array.size and not -rows * wraps <= int(array.min()) <= int(array.max()) < rows:
         raise IndexError(f"indices from {array.min()} to {array.max()} for a table of {rows} rows")
     return array.astype(np.int64) % rows
 

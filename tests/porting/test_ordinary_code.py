@@ -1,6 +1,8 @@
 """Ordinary JAX code is ported with its own numbers, is listed as inexact, or is refused."""
 
 import json
+import operator
+import re
 
 import jax
 import jax.numpy as jnp
@@ -60,11 +62,39 @@ def test_the_host_rounds_its_bfloat16_numbers(tmp_path):
     assert harness.bfloat16(np.float32(1.003)) == 1
 
 
+@pytest.mark.parametrize("number", [0.3, -0.3, 0.5, 0.0])
+@pytest.mark.parametrize("name", ["lt", "le", "gt", "ge"])
+def test_every_bfloat16_compares_with_the_written_number_as_with_the_models(name, number, tmp_path):
+    compare = getattr(operator, name)
+    folder = ts.port(offloaded(lambda x: compare(x @ W, number)), tmp_path)(X)
+    call = re.search(rf"ttnn\.{name}\(\s*\w+,\s*([^,]+),", (folder / "model.py").read_text())
+    written, every = np.float32(call[1]), (np.arange(2**16, dtype="u4") << 16).view("f")
+    assert written == written.astype(jnp.bfloat16)
+    assert np.array_equal(compare(every, written), compare(every, np.float32(number)))
+
+
+def test_an_input_that_is_clipped_does_not_count_from_the_end(tmp_path):
+    fn = offloaded(lambda table, ids: table.take(ids, 0, mode="clip"))
+    assert "wraps=False" in (ts.port(fn, tmp_path)(X, IDS) / "model.py").read_text()
+    with pytest.raises(IndexError, match="from -1 to -1"):
+        harness.indices(np.array([-1]), 5, wraps=False)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, -1e9])
+def test_rows_of_minus_infinity_are_made_zeros_and_that_has_a_price(hidden, tmp_path):
+    fn = offloaded(lambda x, mask: jax.nn.softmax(jnp.where(mask, x @ W.T, hidden)) @ V)
+    source = (ts.port(fn, tmp_path)(X, X > 0) / "model.py").read_text()
+    last = [op.name for op in ts.profile(fn)(X, X > 0).ops][-3:]
+    assert ("without_hidden_rows(" in source) == (hidden == -np.inf)
+    assert (last == ["reduce", "compare", "mul"]) == (hidden == -np.inf)
+
+
 @pytest.mark.parametrize(
     ("fn", "args", "name"),
     [
         (offloaded(lambda x: jnp.maximum(x @ W, 0.3)), [X], "maximum"),
-        (offloaded(lambda x: x @ W < 0.3), [X], "compare"),
+        (offloaded(lambda x: x @ W == 0.3), [X], "compare"),
+        (offloaded(lambda x: x @ W < 0.3), [X], None),
         (offloaded(lambda x: x.astype("float16").astype("float32") @ W), [X], "cast"),
         (offloaded(lambda table, ids: table[ids], ts.Policy()), [X, IDS], "gather"),
         (offloaded(lambda x: jnp.maximum(x @ W, 0.5)), [X], None),
@@ -84,7 +114,7 @@ def test_other_roundings_are_listed(fn, args, name, tmp_path):
             "broadcast mask",
         ),
         (offloaded(lambda ids: jnp.where(ids > 20, ids, 0)), [IDS], "no integers"),
-        (offloaded(lambda table, ids: table[ids - 5]), [X, IDS], "from -5 to 26"),
+        (offloaded(lambda table, ids: table[ids + 5]), [X, IDS], "from 5 to 36"),
         (offloaded(lambda table, ids: table.take(ids, 0, mode="clip")), [X, -IDS], "from -31"),
         (offloaded(lambda x: x + x), [BYTES], "holds uint8"),
         (offloaded(lambda x: x.astype("int8")), [X], "holds int8"),

@@ -142,7 +142,12 @@ class _Maker:
             whole: Shape = (1, 1, whole_pages(rows), whole_pages(keys))
             whole = (*scores[:3], whole[3]) if op.is_decode else whole
             mask = self._mask(list(zip(effects, parts, strict=True)), scores, whole)
-            op = dataclasses.replace(op.with_mask(), users=users, scales_mask=reading.scale != 1)
+            op = dataclasses.replace(
+                op.with_mask(),
+                users=users,
+                scales_mask=reading.scale != 1,
+                clears_rows=bool(op.mask) and reading.masking.zeroes_hidden_rows,
+            )
             op, inputs = _with_last(op, 3, mask), (*inputs, mask)
         own = attention.OfMatrices(
             launch.meaning.core,
@@ -186,7 +191,9 @@ class _Maker:
             masks.append(self._mask(terms, scores, (*whole, whole_pages(width))))
         own = softmax.OfRows(old.core, masking.scale, masking.zeroes_hidden_rows, scores)
         op = dataclasses.replace(op, operands=op.operands[:1], is_scaled=bool(masks))
-        op = _with_last(op, 1, masks[0]) if masks else op
+        if masks:
+            op = _with_last(op, 1, masks[0])
+            op = dataclasses.replace(op, clears_rows=masking.zeroes_hidden_rows)
         before, after = tuple(map(stored.index, order)), tuple(map(order.index, made))
         given = x if order == stored else _permuted(x, before, x.format)
         written = "bfloat16" if y.format in BLOCK_FLOATS else y.format

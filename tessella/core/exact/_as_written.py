@@ -5,16 +5,14 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from tessella._frozen import Frozen
 from tessella.core._body import Body
 from tessella.core._op import Op
-from tessella.core.exact._chip import OnChip, narrowed, on_host, widened
+from tessella.core.exact._chip import OnChip, RoundsItself, narrowed, on_host, widened
 
 
-class AsWritten(Frozen):
+class AsWritten(RoundsItself):
     """The recipe that rounds the operands, runs the ops as they are, and rounds the results."""
 
-    rounds_itself = True
     body: Body
     formats: tuple[str | None, ...]
     """The format that each operand has yet to be brought to, if any."""

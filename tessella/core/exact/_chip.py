@@ -99,6 +99,10 @@ class OnChip(Generic[_Op_co], Frozen):
         return y if self.is_ipu else self.packed(y)
 
 
+class RoundsItself(Frozen):
+    """A recipe that brings its results to their format, whatever format its kernel works in."""
+
+
 class Mapped(Frozen):
     recipe: Recipe
     in_axes: tuple[int | None, ...]
@@ -128,7 +132,7 @@ class BoundKernel(Frozen):
         """A call that cannot write a narrower format than it reads is followed by a cast."""
         op, name = self.op, self.chip.working_format(operands[0])
         is_cast = name not in (None, self.chip.result_format) and "float" in self.chip.result_format
-        if not (name and is_cast) or getattr(self.recipe, "rounds_itself", False):
+        if not (name and is_cast) or isinstance(self.recipe, RoundsItself):
             return self.recipe(self.chip, *operands)
         wide = op.relocated(op.operands, [dataclasses.replace(y, dtype=name) for y in op.results])
         made = self.recipe(dataclasses.replace(self.chip, op=wide), *operands)

@@ -20,6 +20,7 @@ from tessella.core.programs._building import repeat
 from tessella.ops.attention import _masks, _rules, _tensix
 from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.mask._hidden_rows import clearing
 from tessella.sim import _program as ir
 
 CHUNKS = (Choice.Q_CHUNK_SIZE, Choice.K_CHUNK_SIZE)
@@ -48,6 +49,8 @@ class Attention(StockOp, kw_only=True):
     """Whether in decode several cores may share the keys of one head, which affects the bits."""
     scales_mask: bool = True
     """Whether the mask is first divided by the scale, as it is unless that is 1."""
+    clears_rows: bool = False
+    """Whether its mask may hide a whole row, which further kernels then make zeros."""
     users: int = 0
     """The batch that its heads are cut into, if its mask decides that."""
     splits: tuple[bool, ...] = ()
@@ -240,6 +243,9 @@ class Attention(StockOp, kw_only=True):
                 for each in further
             )
             return [*sums, *self.relocated(self.operands[: -len(further)], self.results).expanded()]
+        if self.clears_rows and self.mask:
+            first = dataclasses.replace(self, clears_rows=False, result=self.result.at(None))
+            return [*first.expanded(), *clearing(self, self.mask)]
         return self._in_ttnn()
 
     def _in_ttnn(self) -> list[Op]:

@@ -3,6 +3,7 @@
 from tessella.chips._description import PAGE
 from tessella.core._tensor import Tensor
 from tessella.core._ttnn_calls import (
+    IN_DRAM,
     Argument,
     Call,
     CallRequest,
@@ -16,10 +17,10 @@ from tessella.core._ttnn_text import dtype_text
 from tessella.ops.attention import _rules
 from tessella.ops.attention._op import Attention
 from tessella.ops.attention._reading import OfMatrices, reading_of
+from tessella.ops.mask._hidden_rows import cleared
 from tessella.ops.mask._ttnn import float32_text
 
 _PREFILL = "ttnn.transformer.scaled_dot_product_attention"
-_IN_DRAM = {"memory_config": "ttnn.DRAM_MEMORY_CONFIG"}
 _PADDED = f'''def padded_attention(q, k, v, **options):
     """With a mask, ttnn is given whole pages of tokens. The mask hides the keys' padding."""
     whole = (ttnn.reshape(x, x.padded_shape, x.padded_shape) for x in (q, k, v))
@@ -55,8 +56,9 @@ def _call(request: CallRequest[Attention]) -> Call:
     elif op.is_decode:
         keywords["cur_pos"] = f"[{op.offset if op.is_causal else op.k.shape[1] - 1}] * {users}"
     own, written, results = request.keywords(), op.written(), (Result(shapes[3]),)
-    last = {name: own[name] for name in _IN_DRAM if name in own}
-    keywords |= {**own, **({} if written == op.result else _IN_DRAM)}
+    placed = {name: own[name] for name in IN_DRAM if name in own}
+    last = IN_DRAM if op.clears_rows else placed
+    keywords |= {**own, **(last if written == op.result else IN_DRAM)}
     if op.mask and not op.is_decode and any(size % PAGE for size in op.shape[1:3]):
         call = Call("padded_attention", arguments, keywords, results, _PADDED)
     else:
@@ -66,9 +68,12 @@ def _call(request: CallRequest[Attention]) -> Call:
     is_cast = written.dtype != op.result.dtype
     if written.shape != op.result.shape:
         bounds = "(0, 0, 0, 0)", str(shapes[3])
-        call = Call("ttnn.slice", [call, *bounds], _IN_DRAM if is_cast else last, results)
+        call = Call("ttnn.slice", [call, *bounds], IN_DRAM if is_cast else last, results)
     if is_cast:
         call = Call("ttnn.typecast", [call, dtype_text(op.result.dtype)], last, results)
+    if op.clears_rows:
+        rows = shapes[3][:3] if op.is_decode else (*mask.shape[:2], shapes[3][2])
+        call = cleared(call, mask, rows, placed)
     return call
 
 
@@ -76,13 +81,13 @@ def _as_taken(operand: Operand, x: Tensor, taken: Tensor) -> Argument:
     """Padding within the last page is done in place."""
     argument: Argument = operand
     if x.dtype != taken.dtype:
-        argument = Call("ttnn.typecast", [argument, dtype_text(taken.dtype)], _IN_DRAM)
+        argument = Call("ttnn.typecast", [argument, dtype_text(taken.dtype)], IN_DRAM)
     if x.shape == taken.shape:
         return argument
     widths: tuple[Shape, ...] = *[(0, 0)] * 3, (0, taken.shape[2] - x.shape[2])
     is_view = x.columns == taken.columns
     arguments = [argument, str(list(widths)), "0.0"]
-    return Call("ttnn.pad", arguments, {} if is_view else _IN_DRAM, is_view=is_view)
+    return Call("ttnn.pad", arguments, {} if is_view else IN_DRAM, is_view=is_view)
 
 
 def _check(op: Attention) -> None:

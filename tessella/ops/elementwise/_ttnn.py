@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tessella.core._meaning import Ordinary
 from tessella.core._stored import Array
 from tessella.core._ttnn_calls import (
@@ -23,7 +25,7 @@ from tessella.core._ttnn_calls import (
 from tessella.core._ttnn_text import activation_text
 from tessella.core.programs._products import activation_of
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.elementwise._values import TTNN_NAMES
+from tessella.ops.elementwise._values import NARROW, TTNN_NAMES
 
 _FUNCTIONS = {
     **{
@@ -67,6 +69,8 @@ _WITH_NUMBER_FIRST = {
     "ge": "le",
 }
 """The function that gives the same for the operands the other way round."""
+_ROUNDS_UP = {"lt": True, "ge": True, "le": False, "gt": False}
+"""To which side a comparison's number goes, so that each bfloat16 compares with it as before."""
 MULTIPLY_FAST = '''
 def multiply_fast(a, b, **options):
     """Multiplies on the matrix unit. Older ttnn has no keyword for that."""
@@ -116,6 +120,8 @@ def _call(request: CallRequest[Elementwise]) -> Call:
         if function not in _WITH_NUMBER_FIRST:
             raise NoCallError("ttnn needs an array as its first operand; write it the other way")
         function, given = _WITH_NUMBER_FIRST[function], given[::-1]
+    if function in _ROUNDS_UP and (number := _compared_number(arrays)) is not None:
+        given[1] = number_text(_neighbour(number, is_above=_ROUNDS_UP[function]), "float32")
     if function == "multiply" and op.approximate:
         return Call("multiply_fast", given, keywords, results, MULTIPLY_FAST)
     return Call(f"ttnn.{function}", given, keywords, results)
@@ -129,6 +135,19 @@ def _function(name: str, params: Mapping[str, Any], arrays: Sequence[Array], res
     if name not in _FUNCTIONS:
         raise NoCallError("write it with other ops, or call it outside the offloaded function")
     return _FUNCTIONS[name]
+
+
+def _compared_number(arrays: Sequence[Array]) -> float | None:
+    """Returns the number that an array of 16 bits or fewer is compared with, if there is one."""
+    is_narrow = any(x.scalar is None and x.format in NARROW for x in arrays)
+    return next((x.scalar for x in arrays if x.scalar is not None and is_narrow), None)
+
+
+def _neighbour(number: float, *, is_above: bool) -> float:
+    """Returns the nearest bfloat16 on that side. ttnn would round the number itself."""
+    bits = int(np.float32(number).view(np.uint32))
+    is_outward = is_above == (number > 0)
+    return float(np.uint32((bits + 0xFFFF * is_outward) & 0xFFFF0000).view(np.float32))
 
 
 def _shapes(arrays: Sequence[Array], result: Array) -> Sequence[Shape]:

@@ -117,6 +117,8 @@ def _lookups(found: Subject) -> Iterator[Match]:
         (table, indices), (result,) = node.inputs, node.outputs
         axes = node.params["dimension_numbers"][2]
         ids = _source(indices, table.shape[axes[0]] if axes else 0)
+        if found.device.family == "tensix" and _is_computed(ids):
+            ids = _unviewed(indices)  # only the host can wrap indices for nothing
         derived, after = _derived(ids, found), found.only_reader(result)
         last = after if after and after.name == "select" and after.inputs[0] in derived else node
         rows = _rows(result, indices)
@@ -124,6 +126,19 @@ def _lookups(found: Subject) -> Iterator[Match]:
         price = Gather.open(found.device, name="gather", table=table.shape, **tensors)
         yield Match(last, [table], cone(last, [ids], {*derived, result}), price)
         yield Match(node, [table], [], price)
+
+
+def _is_computed(ids: Value) -> bool:
+    """Returns whether a launch makes the indices."""
+    given = behind(ids, [], (*VIEWS, "slice"))
+    return bool(given.producer) and given.size > 1 and not (ids.is_constant or ids.is_weight)
+
+
+def counts_from_the_end(body: Graph) -> bool:
+    """Returns whether a fused lookup adds the number of rows to a negative index."""
+    (node,) = (each for each in body.nodes if each.name == "gather")
+    made = behind(node.inputs[1], [], VIEWS).producer
+    return made in body.nodes and made is not None and made.name == "select"
 
 
 def _source(indices: Value, rows: int) -> Value:

@@ -21,21 +21,25 @@ from tessella.core._ttnn_calls import (
 )
 from tessella.core.exact._chip import on_host
 from tessella.ops.gather._op import Gather
+from tessella.ops.gather._patterns import counts_from_the_end
 
 
 @ttnn_call(Gather.kind)
 def _call(request: CallRequest[Gather]) -> Call:
-    op, (table, *others) = request.op, request.inputs
+    op, meaning, (table, *others) = request.op, request.meaning.core, request.inputs
     places = [place for place, x in enumerate(others, 1) if "int" in x.dtype]
     if op.name != "gather" or len(places) != 1:
         raise NoCallError("a port keeps no state; return the new rows, and join them outside")
     count, width = op.result.shape
-    if not _takes_rows(request.meaning.core, table.shape) or "float" not in table.dtype:
+    if not _takes_rows(meaning, table.shape) or "float" not in table.dtype:
         raise NoCallError("ttnn looks up only whole rows of floats; index the first axis alone")
     # Only whole pages are tilized on the way.
     is_tiled = not (count % PAGE or width % PAGE)
     shape = (count // PAGE, PAGE) if is_tiled else (1, count)
-    indices = Operand(places[0], shape, False, "indices", "uint32", limit=table.shape[0])
+    wraps = isinstance(meaning, Fused) and counts_from_the_end(meaning.body)
+    indices = Operand(
+        places[0], shape, False, "indices", "uint32", limit=table.shape[0], wraps=wraps
+    )
     keywords = {"layout": f"ttnn.{'TILE' if is_tiled else 'ROW_MAJOR'}_LAYOUT"}
     if op.parts == 1:
         rows = Operand(0, (table.shape[0], width), False, "table", "bfloat16")

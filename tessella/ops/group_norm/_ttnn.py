@@ -7,6 +7,7 @@ import numpy as np
 from tessella.chips._description import PAGE
 from tessella.core._timing import timing
 from tessella.core._ttnn_calls import (
+    IN_DRAM,
     Argument,
     Call,
     CallRequest,
@@ -21,7 +22,6 @@ from tessella.ops.group_norm._op import GroupNorm
 from tessella.ops.group_norm._steps import averaging
 
 _KEYWORDS = {"gamma": "weight", "beta": "bias"}
-_IN_DRAM = {"memory_config": "ttnn.DRAM_MEMORY_CONFIG"}
 
 
 @ttnn_call(GroupNorm.kind)
@@ -48,9 +48,9 @@ def _call(request: CallRequest[GroupNorm]) -> Call:
     x, results = Operand(0, shape), (Result(shape),)
     if not op.is_float32:
         return Call("ttnn.group_norm", [x], keywords, results)
-    narrow = Call("ttnn.typecast", [x, "ttnn.bfloat16"], _IN_DRAM)
-    y = Call("ttnn.group_norm", [narrow], keywords | _IN_DRAM)
-    where = {name: text for name, text in keywords.items() if name in _IN_DRAM}
+    narrow = Call("ttnn.typecast", [x, "ttnn.bfloat16"], IN_DRAM)
+    y = Call("ttnn.group_norm", [narrow], keywords | IN_DRAM)
+    where = {name: text for name, text in keywords.items() if name in IN_DRAM}
     return Call("ttnn.typecast", [y, "ttnn.float32"], where, results)
 
 
@@ -73,10 +73,10 @@ def _in_steps(request: CallRequest[GroupNorm]) -> Call:
     }
 
     def step(function: str, *arguments: Argument) -> Call:
-        return Call(f"ttnn.{function}", arguments, _IN_DRAM)
+        return Call(f"ttnn.{function}", arguments, IN_DRAM)
 
     def mean(x: Argument) -> Call:
-        by_channel = Call("ttnn.mean", [x, "2"], {"keepdim": "True", **_IN_DRAM})
+        by_channel = Call("ttnn.mean", [x, "2"], {"keepdim": "True", **IN_DRAM})
         config = timing(averaging(op)).op.config() if keywords else {}  # which simulates
         return Call("ttnn.matmul", [by_channel, matrix], config)
 

@@ -16,6 +16,7 @@ import numpy as np
 from tessella.chips._description import PAGE, whole_pages
 from tessella.core._timing import timing
 from tessella.core._ttnn_calls import (
+    IN_DRAM,
     Argument,
     Call,
     CallRequest,
@@ -34,7 +35,6 @@ from tessella.ops.rope._tables import TableLayout, layout_of, regrouping, turnin
 from tessella.ops.rope._values import ttnns_tables
 
 _NAMES = ("cosines", "sines")
-_IN_DRAM = {"memory_config": "ttnn.DRAM_MEMORY_CONFIG"}
 _BASE = 64
 """A column's number is found out in two digits, each of which bfloat8_b holds."""
 _ROTATE_HALVES = '''
@@ -74,9 +74,9 @@ def _call(request: CallRequest[Rope]) -> Call:
     matrix = Loaded("turning", lambda: turning(width, op.pairs_neighbours))
     factors = zip((x, _selected(request, x, shape, matrix, op.dtype)), tables, strict=True)
     terms = [
-        Call("ttnn.multiply", each, _IN_DRAM)
+        Call("ttnn.multiply", each, IN_DRAM)
         if op.table_format == "float32"
-        else Call("multiply_fast", each, _IN_DRAM, definition=MULTIPLY_FAST)
+        else Call("multiply_fast", each, IN_DRAM, definition=MULTIPLY_FAST)
         for each in factors
     ]
     return Call("ttnn.add", terms, keywords, results)
@@ -112,7 +112,7 @@ def _tables(request: CallRequest[Rope], layout: TableLayout, shape: Shape) -> Se
         Operand(place, (*shape[:-1], own), name="table", dtype=name)
         for place, own in zip(places, widths, strict=True)
     ]
-    joined = Call("ttnn.concat", [parts, "-1"], _IN_DRAM) if len(parts) > 1 else parts[0]
+    joined = Call("ttnn.concat", [parts, "-1"], IN_DRAM) if len(parts) > 1 else parts[0]
     makers = (functools.partial(_picking, request, widths, which) for which in (0, 1))
     matrices = (Loaded(f"to_{own}", make) for own, make in zip(_NAMES, makers, strict=True))
     return [_selected(request, joined, (*shape[:-1], sum(widths)), each, name) for each in matrices]

@@ -12,6 +12,7 @@ from tessella.core._tensor import Tiles
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
+from tessella.ops.mask._hidden_rows import clearing
 from tessella.ops.softmax import _buffers
 from tessella.sim import _program as ir
 
@@ -26,6 +27,14 @@ class Softmax(StockOp, kw_only=True):
     numeric_stable: Annotated[bool, "numeric_stable"] = True
     is_scaled: Annotated[bool, "is_scaled"] = False
     """Whether it has a scale. ttnn then takes a mask too, if only one of zeros."""
+    clears_rows: bool = False
+    """Whether its mask may hide a whole row, which further kernels then make zeros."""
+
+    def expanded(self) -> Sequence[Op]:
+        if not self.clears_rows:
+            return [self]
+        kernel = dataclasses.replace(self, clears_rows=False, result=self.result.at(None))
+        return [kernel, *clearing(self, self.operands[1])]
 
     @property
     def has_mask(self) -> bool:

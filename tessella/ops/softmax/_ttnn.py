@@ -2,6 +2,7 @@
 
 from tessella.chips._description import PAGE
 from tessella.core._ttnn_calls import (
+    IN_DRAM,
     Call,
     CallRequest,
     NoCallError,
@@ -10,6 +11,7 @@ from tessella.core._ttnn_calls import (
     any_rows,
     ttnn_call,
 )
+from tessella.ops.mask._hidden_rows import cleared
 from tessella.ops.mask._ttnn import float32_text
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._reading import OfRows
@@ -45,8 +47,13 @@ def _call(request: CallRequest[Softmax]) -> Call:
     mask = Operand(1, request.inputs[1].shape, name="mask")
     arguments = Operand(0, meaning.shape), float32_text(meaning.scale), mask
     results = (Result(meaning.shape),)
+    function, definition = "ttnn.scale_mask_softmax", ""
     if mask.shape[2] > 1:
-        return Call("masked_softmax", arguments, keywords, results, _MASKED)
-    if op.shape[-1] % PAGE:
-        return Call("padded_softmax", arguments, keywords, results, _PADDED)
-    return Call("ttnn.scale_mask_softmax", arguments, keywords, results)
+        function, definition = "masked_softmax", _MASKED
+    elif op.shape[-1] % PAGE:
+        function, definition = "padded_softmax", _PADDED
+    if not op.clears_rows:
+        return Call(function, arguments, keywords, results, definition)
+    placed = {name: keywords[name] for name in IN_DRAM if name in keywords}
+    call = Call(function, arguments, keywords | IN_DRAM, results, definition)
+    return cleared(call, mask, tuple(map(min, mask.shape[:3], meaning.shape)), placed)
