@@ -86,6 +86,10 @@ class Op(Tag, abc.ABC):
         """Returns the kernels that one call runs, which a report lists apart."""
         return [self]
 
+    def guards(self) -> Sequence[Op]:
+        """Returns the kernels that a port adds for unusual inputs. Only its own time has them."""
+        return ()
+
     def config(self) -> dict[str, str]:
         """Returns what a port would pass to ttnn, as source text."""
         return memory_options(self.results[-1], self.device) if self.results else {}

@@ -70,7 +70,7 @@ def _write(call: Captured, folder: pathlib.Path) -> None:
             "grid": call.plan.device.grid,
         },
         "ttnn": TTNN_VERSION,
-        "predicted_seconds": call.seconds,
+        "predicted_seconds": made.seconds,
         "inexact": made.inexact,
         "tolerance": _TOLERANCE if formats.isdisjoint(BLOCK_FLOATS) else _TOLERANCE_OF_BLOCK_FLOATS,
         "inputs": source.inputs,
@@ -91,7 +91,7 @@ def _heading(call: Captured, made: Unrolled) -> str:
         )
     return (
         f"A ttnn program for {call.plan.device.name}, written by Tessella.\n\n{bits} One call is "
-        f"predicted to take {call.seconds * 1e6:,.0f} us of the device's time.\n\n"
+        f"predicted to take {made.seconds * 1e6:,.0f} us of the device's time.\n\n"
         "Run this file to check it on the example; --help lists its options. To use it elsewhere, "
         "call forward(device, harness.load_weights(device), *upload(device, ...))."
     )

@@ -15,6 +15,7 @@ from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, 
 from tessella.core._stored import Array
 from tessella.core._tags import TTSIM
 from tessella.core._tensor import Tensor
+from tessella.core._timing import cycles_of
 from tessella.core._ttnn_calls import Operand
 from tessella.core.exact._chip import widened
 from tessella.errors import UnsupportedError
@@ -38,6 +39,8 @@ class Unrolled(NamedTuple):
     expected: list[np.ndarray]
     inexact: list[str]
     """The kernels whose bits are not known to be ttsim's."""
+    seconds: float
+    """The prediction for one call."""
 
 
 def unrolled(call: Captured, weights: Weights) -> Unrolled:
@@ -55,6 +58,7 @@ class _Unroller:
         self._values: dict[Array, Any] = {}
         """The example's values of the arrays that are not known at loading."""
         self._inexact: set[str] = set()
+        self._guard_cycles = 0.0
 
     def whole(self) -> Unrolled:
         plan, inputs = self._call.plan, self._inputs()
@@ -63,7 +67,8 @@ class _Unroller:
         self._program.results.extend(map(self._result, results))
         expected = [_for_numpy(jnp.asarray(self._value(y), y.dtype)) for y in results]
         _add_frees(self._program)
-        return Unrolled(self._program, inputs, expected, sorted(self._inexact))
+        seconds = self._call.seconds + self._guard_cycles / plan.device.clock_hz
+        return Unrolled(self._program, inputs, expected, sorted(self._inexact), seconds)
 
     def _inputs(self) -> list[np.ndarray]:
         """Notes the arguments. If one parameter has all the weights, their keys leave it out."""
@@ -208,6 +213,8 @@ class _Unroller:
         pieces = (piece for each in statements[first:] for piece in (*each.pieces, *each.targets))
         statements[-1].holds = tuple(each for each in pieces if isinstance(each, Variable))
         self._inexact |= {op.name for op in launch.kernels if op.rounds and op.known_bits != TTSIM}
+        gap = launch.op.device._costs.launch_gap
+        self._guard_cycles += sum(cycles_of(op) + gap for op in launch.op.guards())
         if self._reads_other_values(launch):
             self._inexact.add(launch.op.name)
 

@@ -81,12 +81,12 @@ def test_an_input_that_is_clipped_does_not_count_from_the_end(tmp_path):
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, -1e9])
-def test_rows_of_minus_infinity_are_made_zeros_and_that_has_a_price(hidden, tmp_path):
+def test_a_port_makes_rows_of_minus_infinity_zeros_and_counts_that(hidden, tmp_path):
     fn = offloaded(lambda x, mask: jax.nn.softmax(jnp.where(mask, x @ W.T, hidden)) @ V)
-    source = (ts.port(fn, tmp_path)(X, X > 0) / "model.py").read_text()
-    last = [op.name for op in ts.profile(fn)(X, X > 0).ops][-3:]
-    assert ("without_hidden_rows(" in source) == (hidden == -np.inf)
-    assert (last == ["reduce", "compare", "mul"]) == (hidden == -np.inf)
+    folder = ts.port(fn, tmp_path)(X, X > 0)
+    seconds = json.loads((folder / "port.json").read_text())["predicted_seconds"]
+    assert ("without_hidden_rows(" in (folder / "model.py").read_text()) == (hidden == -np.inf)
+    assert (seconds > ts.profile(fn)(X, X > 0).seconds) == (hidden == -np.inf)
 
 
 @pytest.mark.parametrize(

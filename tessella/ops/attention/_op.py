@@ -50,7 +50,7 @@ class Attention(StockOp, kw_only=True):
     scales_mask: bool = True
     """Whether the mask is first divided by the scale, as it is unless that is 1."""
     clears_rows: bool = False
-    """Whether its mask may hide a whole row, which further kernels then make zeros."""
+    """Whether its mask may hide a whole row, which a port then makes zeros."""
     users: int = 0
     """The batch that its heads are cut into, if its mask decides that."""
     splits: tuple[bool, ...] = ()
@@ -243,10 +243,10 @@ class Attention(StockOp, kw_only=True):
                 for each in further
             )
             return [*sums, *self.relocated(self.operands[: -len(further)], self.results).expanded()]
-        if self.clears_rows and self.mask:
-            first = dataclasses.replace(self, clears_rows=False, result=self.result.at(None))
-            return [*first.expanded(), *clearing(self, self.mask)]
         return self._in_ttnn()
+
+    def guards(self) -> Sequence[Op]:
+        return clearing(self, self.mask) if self.clears_rows and self.mask else ()
 
     def _in_ttnn(self) -> list[Op]:
         """Returns the kernel, with those that bring its arrays to what it takes, and back."""

@@ -28,13 +28,10 @@ class Softmax(StockOp, kw_only=True):
     is_scaled: Annotated[bool, "is_scaled"] = False
     """Whether it has a scale. ttnn then takes a mask too, if only one of zeros."""
     clears_rows: bool = False
-    """Whether its mask may hide a whole row, which further kernels then make zeros."""
+    """Whether its mask may hide a whole row, which a port then makes zeros."""
 
-    def expanded(self) -> Sequence[Op]:
-        if not self.clears_rows:
-            return [self]
-        kernel = dataclasses.replace(self, clears_rows=False, result=self.result.at(None))
-        return [kernel, *clearing(self, self.operands[1])]
+    def guards(self) -> Sequence[Op]:
+        return clearing(self, self.operands[1]) if self.clears_rows else ()
 
     @property
     def has_mask(self) -> bool:
