@@ -51,10 +51,8 @@ def _check_launch(launch: Launch) -> None:
 def _check_select(launch: Launch) -> None:
     """A `NoCallError` would not do, since the compiler lays out only what has a call."""
     (mask, *values), y = launch.read, launch.outputs[0]
-    if "int" in y.dtype:
-        raise refusal(
-            launch, "its where takes no integers; select among floats, or outside offload"
-        )
+    if y.dtype == "uint32":
+        raise refusal(launch, "its where is wrong for uint32; select in int32")
     are_blocks = all(x.scalar is None and x.format in BLOCK_FLOATS for x in values)
     if are_blocks and math.prod(mask.extent) < math.prod(y.extent):
         raise refusal(

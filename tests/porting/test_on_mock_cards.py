@@ -88,6 +88,27 @@ def test_every_kernel_that_ttnn_launches_has_a_price(tmp_path):
     }
 
 
+def test_hidden_rows_and_computed_indices_run(tmp_path):
+    def attend(q, mask):
+        scores = jnp.where(mask, jnp.einsum("bqhd,bkhd->bhqk", q, q), -jnp.inf)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), q)
+
+    x, mask = np.zeros((2, 40, 2, 32), "f"), np.zeros((2, 1, 40, 40), bool)
+    ids = np.zeros((2, 40), "i")
+    cases = {
+        "attention": (attend, x, mask),
+        "softmax": (lambda x, mask: jax.nn.softmax(x, where=mask), np.float32(mask), mask),
+        "lookup": (lambda table, ids: table[ids - 5], x.reshape(80, 64), ids),
+        "integers": (lambda ids, mask: jnp.where(mask[:, :1], ids, 3), ids, ids > 0),
+    }
+    for name, (fn, *args) in cases.items():
+        with mock_cards.without_values():
+            ts.port(ts.offload(fn, "n150", policy=ported_models.HALVES), tmp_path / name)(*args)
+    for name in ("attention", "softmax"):
+        assert "= without_hidden_rows(" in (tmp_path / name / "model.py").read_text()
+    assert errors("n150", [tmp_path / name for name in cases]) == {}
+
+
 def dense(weights, x):
     with jax.named_scope("first"):
         x = jax.nn.gelu(x @ weights["first"])

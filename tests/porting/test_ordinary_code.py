@@ -113,7 +113,7 @@ def test_other_roundings_are_listed(fn, args, name, tmp_path):
             [X, X[0] > 0],
             "broadcast mask",
         ),
-        (offloaded(lambda ids: jnp.where(ids > 20, ids, 0)), [IDS], "no integers"),
+        (offloaded(lambda ids: jnp.where(ids > 20, ids, 0)), [np.uint32(IDS)], "select in int32"),
         (offloaded(lambda table, ids: table[ids + 5]), [X, IDS], "from 5 to 36"),
         (offloaded(lambda table, ids: table.take(ids, 0, mode="clip")), [X, -IDS], "from -31"),
         (offloaded(lambda x: x + x), [BYTES], "holds uint8"),

@@ -269,16 +269,17 @@ class _Paging:
         held = self._form_of(x)
         if _is_a_part(x) or x.stored.is_placed:  # its caller has said how it lies
             return x
+        changes_kind = _is_float(held.format) != _is_float(form.format) and held.format != "bool"
         if x.stored in self._is_rounded:
             x = self._step(x, held._replace(format=x.format), "cast", beside)
-        elif _is_float(held.format) != _is_float(form.format) and held.format != "bool":
+        elif held.is_tiled and changes_kind:
             x = self._step(x, held._replace(format=form.format), "cast", beside)
         held = self._form_of(x)
         needs_cast = _by_rows(held.format) != _by_rows(form.format)
-        if (held.pages, held.is_tiled) != (form.pages, form.is_tiled):
-            if needs_cast and not form.is_tiled:
-                x = self._convert(x, _Form(held.pages, True, form.format), beside)
+        if needs_cast and not form.is_tiled:  # only pages can be cast
+            x = self._convert(x, _Form(held.pages, True, form.format), beside)
             held = self._form_of(x)
+        if (held.pages, held.is_tiled) != (form.pages, form.is_tiled):
             rows = _Form(Pages(held.pages.width, 0), False, _by_rows(held.format))
             x = self._step(x, rows, "untilize", beside) if held.is_tiled else x
             x = self._step(x, rows._replace(pages=Pages(form.pages.width, 0)), "reshape", beside)

@@ -12,6 +12,7 @@ import numpy as np
 from tessella.core._meaning import Fused, Meaning, Ordinary
 from tessella.core._tensor import Tensor
 from tessella.core._ttnn_calls import (
+    IN_DRAM,
     Argument,
     Call,
     CallRequest,
@@ -41,7 +42,6 @@ def {name}(*, input_tensor, weight_tensor, bias_tensor=None, prepared={{}}, **op
     )
     return y
 '''
-_DRAM = {"memory_config": "ttnn.DRAM_MEMORY_CONFIG"}
 
 
 @ttnn_call(Conv.kind)
@@ -163,4 +163,4 @@ def _patches(op: Conv, place: int) -> Call:
     folded = Call("ttnn.fold", [image, str(down), "1"])
     shape = 1, 1, math.prod(op.result.shape[:3]), down * across * channels
     rows = Call("ttnn.reshape", [folded, repr(shape)], is_view=True)
-    return Call("ttnn.to_layout", [rows, "ttnn.TILE_LAYOUT"], _DRAM)
+    return Call("ttnn.to_layout", [rows, "ttnn.TILE_LAYOUT"], IN_DRAM)

@@ -104,6 +104,10 @@ def _call(request: CallRequest[Elementwise]) -> Call:
         for place, x, shape in zip(request.operands, arrays, shapes, strict=True)
     ]
     results = (Result(made),)
+    if name == "select" and "int" in (dtype := request.outputs[0].dtype):
+        # ttnn takes numbers as floats there, and needs the condition in the values' format.
+        wanted = zip(request.operands, shapes, strict=True)
+        given = [Operand(*each, name="operand", dtype=dtype, may_be_narrow=True) for each in wanted]
     if (activation := activation_of(op, name)) in ("gelu_tanh", "gelu_approx"):
         chain = f"[{activation_text(activation)}]"
         return Call("ttnn.unary_chain", [*given, chain], keywords, results)

@@ -38,5 +38,5 @@ def cleared(
     call: Call, mask: Operand, rows: tuple[int, ...], keywords: Mapping[str, Argument]
 ) -> Call:
     """`rows` has the three axes in which the mask's rows broadcast to those of the result."""
-    arguments = [call, mask, str(rows)]
+    arguments = call, mask, str(rows)
     return Call("without_hidden_rows", arguments, keywords, call.results, _DEFINITION)
