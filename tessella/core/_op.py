@@ -106,6 +106,10 @@ class Op(Tag, abc.ABC):
         """Returns the L1 that one call needs below all tensors, for its kernels' buffers."""
         return max(_LEAST_BUFFER_BYTES, *map(_buffer_bytes, self.expanded()))
 
+    def small_l1_bytes(self) -> int:
+        """Returns what ttnn keeps for this call in its small L1, until the card is closed."""
+        return 0
+
     def reads_rows(self, operand: int) -> bool:
         """Returns whether it takes that operand row-major, and not in pages."""
         return False

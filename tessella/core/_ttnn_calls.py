@@ -167,7 +167,7 @@ class Call(Frozen, eq=False):
     keywords: Mapping[str, Argument] = dataclasses.field(default_factory=dict)
     results: tuple[Result, ...] = (Result(),)
     definition: str = ""
-    """The source of the function, if the port has to define it. It may use `ttnn` and `np`."""
+    """The source of the function, if the port defines it. It may use `ttnn`, `np` and `harness`."""
     is_view: bool = False
     """Whether its result is in its first argument's memory, and so is not freed."""
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tessella._files import PathLike
 from tessella.chips._formats import BLOCK_FLOATS
+from tessella.compiler.plan._footprint import small_l1_bytes
 from tessella.core._arguments import check_callable
 from tessella.porting import _folder
 from tessella.porting._capture import Captured, captured
@@ -69,6 +70,7 @@ def _write(call: Captured, folder: pathlib.Path) -> None:
             "architecture": call.plan.device.architecture,
             "grid": call.plan.device.grid,
         },
+        "l1_small_size": small_l1_bytes(call.plan),
         "ttnn": TTNN_VERSION,
         "predicted_seconds": made.seconds,
         "inexact": made.inexact,
@@ -89,9 +91,11 @@ def _heading(call: Captured, made: Unrolled) -> str:
             f"It is written for ttnn {TTNN_VERSION}. The last bits of {', '.join(made.inexact)} "
             "are not known, so the results are expected to be near Tessella's."
         )
+    small = small_l1_bytes(call.plan)
+    opening = f" Open the device with l1_small_size={small}." if small else ""
     return (
         f"A ttnn program for {call.plan.device.name}, written by Tessella.\n\n{bits} One call is "
         f"predicted to take {made.seconds * 1e6:,.0f} us of the device's time.\n\n"
         "Run this file to check it on the example; --help lists its options. To use it elsewhere, "
-        "call forward(device, harness.load_weights(device), *upload(device, ...))."
+        f"call forward(device, harness.load_weights(device), *upload(device, ...)).{opening}"
     )

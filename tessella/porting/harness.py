@@ -30,6 +30,12 @@ def _ttnn() -> Any:
     return importlib.import_module("ttnn")
 
 
+def has_older_ttnn() -> bool:
+    """Returns whether ttnn is older than the version that ports are written for."""
+    major, minor, *_ = importlib.metadata.version("ttnn").split(".")
+    return (int(major), int(minor)) < (0, 76)
+
+
 def description() -> dict[str, Any]:
     return dict(json.loads((FOLDER / "port.json").read_bytes()))
 
@@ -80,9 +86,7 @@ def pixels(rows: np.ndarray, channels: int, padded: int) -> np.ndarray:
     An older ttnn cannot view such a row as its pixels, and gets a row for each.
     """
     apart = np.pad(rows.reshape(1, 1, -1, channels), [(0, 0)] * 3 + [(0, padded - channels)])
-    version = importlib.metadata.version("ttnn").split(".")
-    has_views = (int(version[0]), int(version[1])) >= (0, 76)
-    return apart.reshape(*rows.shape[:3], -1) if has_views else apart
+    return apart if has_older_ttnn() else apart.reshape(*rows.shape[:3], -1)
 
 
 def bfloat16(numbers: Any) -> np.ndarray:
@@ -202,7 +206,8 @@ def main(
         inputs = [example[f"input_{place}"] for place in range(len(port["inputs"]))]
         expected = [example[f"result_{place}"] for place in range(port["results"])]
     room = max(len(port["launches"]) * _TRACE_BYTES_FOR_A_LAUNCH, _LEAST_TRACE_BYTES)
-    device = ttnn.open_device(device_id=0, **({"trace_region_size": room} if options.trace else {}))
+    sizes = {"l1_small_size": port["l1_small_size"], "trace_region_size": room * options.trace}
+    device = ttnn.open_device(device_id=0, **{name: size for name, size in sizes.items() if size})
     try:
         _check_card(device, port["device"])
         weights, tensors = load_weights(device, memory), upload(device, *inputs)

@@ -56,6 +56,12 @@ def test_a_random_programs_plans_are_its_gradient(seed):
         np.testing.assert_allclose(got, expected, atol=1e-3 * scale)
 
 
+@pytest.mark.parametrize("seed", [26, 46])
+def test_an_update_in_place_follows_a_change_of_layout(seed):
+    """In these, a scatter changes an array that a convolution or a copy has left in rows."""
+    assert_has_the_chips_bits(*program(seed, length=4), weight_argnums=0)
+
+
 @pytest.mark.parametrize("kind", [kind for kind in CASES if kind != "collective"])
 def test_each_ops_plan_has_its_bits_and_is_its_function(kind):
     case = CASES[kind]

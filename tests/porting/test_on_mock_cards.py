@@ -19,10 +19,6 @@ pytestmark = [pytest.mark.ttnn, pytest.mark.unoptimised]
 POLICIES = (ported_models.BLOCKS, ported_models.HALVES, ts.Policy(norm="ttnn"))
 
 
-def known(fault):
-    return [pytest.mark.slow, pytest.mark.xfail(strict=True, reason=fault)]
-
-
 def errors(device, folders):
     found = mock_cards.outcomes(device, folders)
     return {folder.name: each["error"] for folder, each in found.items() if each["error"]}
@@ -44,14 +40,9 @@ def test_a_whole_model_runs_optimised_and_not(name, device, tmp_path):
     ("device", "seeds"),
     [
         ("n150", range(12)),
-        ("p150", [*range(12, 17), *range(18, 24)]),
-        pytest.param(
-            "p150", [17], marks=known("ttnn 0.66.0 lacks room for a convolution's indices")
-        ),
-        pytest.param(
-            "n150", range(24, 124), marks=known("a branch's in-place update is misordered")
-        ),
-        pytest.param("p150", range(124, 224), marks=known("not all of them run")),
+        ("p150", range(12, 24)),
+        pytest.param("n150", range(24, 124), marks=pytest.mark.slow),
+        pytest.param("p150", range(124, 224), marks=pytest.mark.slow),
     ],
 )
 def test_random_models_run_or_are_refused_when_they_are_written(device, seeds, tmp_path):
@@ -88,7 +79,7 @@ def test_every_kernel_that_ttnn_launches_has_a_price(tmp_path):
     }
 
 
-def test_hidden_rows_and_computed_indices_run(tmp_path):
+def test_calls_that_the_models_lack_run(tmp_path):
     def attend(q, mask):
         scores = jnp.where(mask, jnp.einsum("bqhd,bkhd->bhqk", q, q), -jnp.inf)
         return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), q)
@@ -100,6 +91,8 @@ def test_hidden_rows_and_computed_indices_run(tmp_path):
         "softmax": (lambda x, mask: jax.nn.softmax(x, where=mask), np.float32(mask), mask),
         "lookup": (lambda table, ids: table[ids - 5], x.reshape(80, 64), ids),
         "integers": (lambda ids, mask: jnp.where(mask[:, :1], ids, 3), ids, ids > 0),
+        "long_softmax": (lambda x: jax.nn.softmax(x / 3), np.zeros((2, 294 * 32), "f")),
+        "long_rms_norm": (lambda x: ts.rms_norm(x, x[0], strategy="ttnn"), np.ones((2, 8192), "f")),
     }
     for name, (fn, *args) in cases.items():
         with mock_cards.without_values():

@@ -23,6 +23,7 @@ from tessella.compiler.passes._allocator import Allocation, Blocks
 from tessella.compiler.passes._heads import BY_ATTENTION
 from tessella.compiler.passes._options import NEVER, Option, moves, options_of, time_of
 from tessella.compiler.passes._resharding import has_elements, with_carried_moves, with_moves
+from tessella.compiler.plan._footprint import small_l1_bytes
 from tessella.compiler.plan._ir import (
     Alias,
     Control,
@@ -92,8 +93,10 @@ class _Path(NamedTuple):
 
 def with_layouts(plan: Plan) -> Plan:
     readers = collections.Counter(x.stored for launch in plan.launches() for x in launch.inputs)
-    search = _Search(plan, plan.device._usable_memory, {x for x, n in readers.items() if n == 1})
-    planned = search.best()[0]
+    read_once, planned, reserved = {x for x, n in readers.items() if n == 1}, plan, -1
+    while (needed := small_l1_bytes(planned)) > reserved:  # which depends on the layouts
+        reserved = needed
+        planned = _Search(plan, plan.device._usable_memory - reserved, read_once).best()[0]
     # Weights that are sharded in DRAM are loaded so, by the prelude or by the caller.
     banked = {
         x.stored: {"in_banks": True}

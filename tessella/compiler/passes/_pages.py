@@ -67,6 +67,9 @@ class _Paging:
         """Those that are due a cast to the plan's format, and whether the chip's values have it."""
         self._steps: list[Step] = []
         self._converted: dict[tuple[object, ...], Array] = {}
+        self._successors: dict[Array, Array] = {}
+        """For an array that was converted before a step changed it in place, that conversion."""
+        self._rebased: dict[Array, Array] = {}
 
     def plan(self) -> Plan:
         plan = self._body(self._plan)
@@ -78,15 +81,17 @@ class _Paging:
         around = self._steps, self._converted
         self._steps, self._converted = [], dict(self._converted)
         beside = next(plan.launches(), None) or next(self._plan.launches(), None)
-        for step in plan.body:
-            if isinstance(step, Launch) and step in self._needs:
+        for given in plan.body:
+            step = self._following_updates(given)
+            if isinstance(step, Launch) and isinstance(given, Launch) and given in self._needs:
                 beside = step
-                self._launch(step, self._needs[step])
+                self._launch(step, self._needs[given])
             elif isinstance(step, Launch | Control) and beside:
                 self._other(step, step if isinstance(step, Launch) else beside)
             else:
                 self._steps.append(step)
-        results = [self._returned(y, plan, beside) if beside else y for y in plan.results]
+        updated = map(self._updated, plan.results)
+        results = [self._returned(y, plan, beside) if beside else y for y in updated]
         steps, (self._steps, self._converted) = self._steps, around
         return dataclasses.replace(plan, body=tuple(steps), results=tuple(results))
 
@@ -96,12 +101,40 @@ class _Paging:
         """A kernel that has no call takes pages in any shape. A loop carries one matrix."""
         is_flat = isinstance(step, Control)
         inputs = tuple(self._in_pages(x, beside, is_flat=is_flat) for x in step.inputs)
+        changed = {y.base for y in step.outputs}
+        for x, converted in zip(step.inputs, inputs, strict=True):
+            if x.stored in changed and converted.stored is not x.stored:
+                self._successors[x.stored] = converted.stored
         if isinstance(step, Control):
             step = dataclasses.replace(step, bodies=tuple(map(self._body, step.bodies)))
         elif isinstance(op := step.op, Copy) and op.name == "reshape":
             is_of_pages = op.device.family == "tensix" and not op.is_empty
             step = dataclasses.replace(step, op=dataclasses.replace(op, is_of_pages=is_of_pages))
-        self._steps.append(dataclasses.replace(step, inputs=inputs))
+        outputs = tuple(map(self._updated, step.outputs))
+        self._steps.append(dataclasses.replace(step, inputs=inputs, outputs=outputs))
+        if stale := {y.base for y in outputs if y.base}:
+            self._converted = {
+                key: y
+                for key, y in self._converted.items()
+                if not (isinstance(key[0], Array) and key[0].stored in stale)
+            }
+
+    def _following_updates(self, step: Step) -> Step:
+        """Returns the step with each view in the memory that updates in place have changed."""
+        if not any(x.base in self._successors for x in (*step.inputs, *step.outputs)):
+            return step
+        inputs, outputs = (tuple(map(self._updated, each)) for each in (step.inputs, step.outputs))
+        step = dataclasses.replace(step, inputs=inputs, outputs=outputs)
+        self._views |= {y: step for y in outputs if y.base}
+        return step
+
+    def _updated(self, x: Array) -> Array:
+        if x.base not in self._successors:
+            return x
+        if x not in self._rebased:
+            moved = dataclasses.replace(x, base=self._successors[x.stored])
+            self._rebased[x] = self._updated(moved)
+        return self._rebased[x]
 
     def _in_pages(self, x: Array, beside: Launch, *, is_flat: bool) -> Array:
         held = self._forms.get(x.stored)

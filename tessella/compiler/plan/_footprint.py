@@ -18,6 +18,8 @@ from tessella.core._tensor import Tensor
 from tessella.core._timing import timing
 from tessella.errors import TileMemoryError, UnsupportedError
 
+_SMALL_L1_STEP = 4096
+
 
 class Bytes(NamedTuple):
     """Bytes in each memory. Those of L1, or of an IPU's memory, are for one tile."""
@@ -72,6 +74,12 @@ def buffers_of(kernels: Iterable[Op], held: Iterable[Bytes]) -> Bytes:
         with contextlib.suppress(TileMemoryError, UnsupportedError):  # the clock refuses that
             peak = max(peak, 0 if each.is_empty else timing(each).peak_tile_bytes)
     return Bytes(l1_buffers=max(peak - total(held).l1, 0))
+
+
+def small_l1_bytes(plan: Plan) -> int:
+    """Returns the `l1_small_size` that a card must be opened with. Equal calls share their part."""
+    needed = sum(op.small_l1_bytes() for op in {launch.op for launch in plan.launches()})
+    return ceil_div(needed, _SMALL_L1_STEP) * _SMALL_L1_STEP
 
 
 def footprint_of(plan: Plan) -> Footprint:

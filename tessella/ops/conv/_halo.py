@@ -41,12 +41,17 @@ class Preparation(StockOp, kw_only=True):
         rows = (held.shard or (held.bands, 0))[0] * PAGE
         return held.bytes_on_a_core if self.tiled else rows * self.of.pixel_bytes
 
-    def buffer_bytes(self) -> int:
+    @property
+    def table_bytes(self) -> int:
+        """At most so much tells the halo which pixels to copy."""
         op, width = self.of, self.result.shape[2]
         runs = op.halo_pixels // max(min(width, PAGE), 1) + op.halo_pixels // PAGE
         runs = op.halo_pixels if op.input_dilation[1] > 1 else runs
-        rows = _UNTILIZED_BANDS * PAGE * self.tiled + 2
-        own = rows * op.pixel_bytes + runs * _RUN_BYTES + _SLACK
+        return runs * _RUN_BYTES + _SLACK
+
+    def buffer_bytes(self) -> int:
+        op, rows = self.of, _UNTILIZED_BANDS * PAGE * self.tiled + 2
+        own = rows * op.pixel_bytes + self.table_bytes
         return own if self.tiled or op.has_padded_pixels else max(own, PADDING_BYTES)
 
     def tensix(self) -> list[ir.Program]:

@@ -21,7 +21,7 @@ from tessella.core.programs._products import activation_of
 from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.conv import _tensix
 from tessella.ops.conv._fold import Fold
-from tessella.ops.conv._halo import PADDING_BYTES
+from tessella.ops.conv._halo import PADDING_BYTES, Preparation
 from tessella.ops.conv._runs import Run, run_of, run_with
 from tessella.ops.conv._shards import ALIGNMENT, BLOCK, HEIGHT, WIDTH, Cut, grid_for, ttnns_cut
 from tessella.ops.conv._windows import Windowed
@@ -256,6 +256,15 @@ class Conv(Windowed, kw_only=True):
         tilized = 4 * rows.columns * max(rows.page_bytes, 2 * PAGE * PAGE)
         return max(product.buffer_bytes(), max(tilized, PADDING_BYTES) if self.has_patches else 0)
 
+    def small_l1_bytes(self) -> int:
+        """The tables of the halo and of the reader are there if they cannot be in DRAM."""
+        if not (self.has_halo and _tensix.overflows_indices(self)):
+            return 0
+        launches = set(self.expanded())
+        halos = (op for op in launches if isinstance(op, Preparation) and op.name == "halo")
+        kernels = (op for op in launches if isinstance(op, Conv))
+        return sum(op.table_bytes for op in halos) + sum(map(_tensix.most_index_bytes, kernels))
+
     def kernel_buffer_bytes(self) -> int:
         return _tensix.buffer_bytes(self)
 
@@ -286,7 +295,7 @@ class Conv(Windowed, kw_only=True):
             "enable_weights_double_buffer": self.weights_double_buffer,
             "enable_kernel_stride_folding": False,
             "reallocate_halo_output": False,
-            "config_tensors_in_dram": True,
+            "config_tensors_in_dram": not _tensix.overflows_indices(self),
         }
         if self.activation:
             fields["activation"] = activation_text(activation_of(self, self.activation))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _INDEX_BYTES, _SLACK = 2, 512
 """The reader has an index for each result, and a few words that are padded apart."""
+_INDICES_OF_A_ROW = 2
 
 
 def rows_in_a_block(op: Conv) -> int:
@@ -100,6 +101,21 @@ def _buffers(op: Conv) -> list[ir.Buffer]:
 
 def buffer_bytes(op: Conv) -> int:
     return pieces.bytes_of(_buffers(op)) + op.share[0] * PAGE * _INDEX_BYTES + _SLACK
+
+
+def overflows_indices(op: Conv) -> bool:
+    """Returns whether the reader's indices may not fit the buffer that takes them from DRAM.
+
+    ttnn 0.66.0 gives that one index for each result. But each row of an image takes two, and each
+    block two more, which is too many for a page of rows that have one pixel or two.
+    """
+    batch, height, width, _ = op.result.shape
+    return width <= _INDICES_OF_A_ROW and (batch * height + 1) * _INDICES_OF_A_ROW > PAGE
+
+
+def most_index_bytes(op: Conv) -> int:
+    """Returns the size of the reader's indices if each result is a row of its own."""
+    return op.share[0] * (PAGE + 1) * _INDICES_OF_A_ROW * _INDEX_BYTES + _SLACK
 
 
 def program(op: Conv) -> ir.Program:

@@ -37,6 +37,11 @@ def buffer_bytes(op: Softmax) -> int:
     return max(each if _fits(op, each) else streamed for each in versions) + singles
 
 
+def defeats_older_ttnn(op: Softmax) -> bool:
+    """Returns whether 0.66.0 would take the row in parts, which fails for many lengths."""
+    return not _fits(op, _whole_row_bytes(op, True, True))
+
+
 def _block(op: Softmax) -> int:
     return max(n for n in range(1, (8 >> op.fp32_accumulate) + 1) if not op.result.columns % n)
 

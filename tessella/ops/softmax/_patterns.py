@@ -14,6 +14,7 @@ from tessella.core.graph._formulas import formula, number
 from tessella.core.graph._graph import Graph, Match, Subject
 from tessella.core.graph._vocabulary import RETURNED
 from tessella.ops.softmax._algebra import HIDDEN, Mask
+from tessella.ops.softmax._buffers import defeats_older_ttnn
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._terms import as_scale
@@ -39,7 +40,16 @@ def _softmaxes(found: Subject) -> Iterator[Match]:
         result = Tensor(shape, y.dtype)
         price = Softmax.open(found.device, name="softmax", operands=operands, result=result)
         price = dataclasses.replace(price, is_scaled=as_scale(each.proof.slope) != 1)
-        yield Match(each.last, [x, *masks], each.inner, price)
+        if not _is_too_long_to_mask(price):
+            yield Match(each.last, [x, *masks], each.inner, price)
+
+
+def _is_too_long_to_mask(op: Softmax) -> bool:
+    """ttnn keeps a mask's whole row in L1. Beyond that, scales and masks are ops of their own."""
+    if not op.has_mask or op.device.family != "tensix":
+        return False
+    rows = dataclasses.replace(op.result, dtype="bfloat16")
+    return defeats_older_ttnn(op.relocated([rows, *op.operands[1:]], [rows]))
 
 
 def _fills(mask: Mask) -> bool:

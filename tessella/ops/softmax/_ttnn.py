@@ -13,6 +13,7 @@ from tessella.core._ttnn_calls import (
 )
 from tessella.ops.mask._hidden_rows import cleared
 from tessella.ops.mask._ttnn import float32_text
+from tessella.ops.softmax._buffers import defeats_older_ttnn
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._reading import OfRows
 
@@ -30,6 +31,15 @@ _PADDED = '''def padded_softmax(x, scale, mask, **options):
     y = ttnn.scale_mask_softmax(whole, scale, mask, **options)
     return ttnn.reshape(y, x.shape, x.padded_shape)
 '''
+_LONG = '''def long_softmax(x, dim, memory_config, **options):
+    """An older ttnn has no kernel for rows of this length, and takes the steps one by one."""
+    if not harness.has_older_ttnn():
+        return ttnn.softmax(x, dim, memory_config=memory_config, **options)
+    wide = ttnn.typecast(x, ttnn.float32, memory_config=ttnn.DRAM_MEMORY_CONFIG)
+    powers = ttnn.exp(ttnn.subtract(wide, ttnn.max(wide, dim, keepdim=True)))
+    y = ttnn.multiply(powers, ttnn.reciprocal(ttnn.sum(powers, dim, keepdim=True)))
+    return ttnn.typecast(y, x.dtype, memory_config=memory_config)
+'''
 
 
 @ttnn_call(Softmax.kind)
@@ -43,7 +53,13 @@ def _call(request: CallRequest[Softmax]) -> Call:
     keywords = {"numeric_stable": str(op.numeric_stable), **request.keywords()}
     if len(request.inputs) == 1:
         rows = any_rows(op.shape[-1])
-        return Call("ttnn.softmax", [Operand(0, rows)], {"dim": "-1", **keywords}, (Result(rows),))
+        name, source = ("long_softmax", _LONG) if defeats_older_ttnn(op) else ("ttnn.softmax", "")
+        return Call(name, [Operand(0, rows)], {"dim": "-1", **keywords}, (Result(rows),), source)
+    if defeats_older_ttnn(op):
+        raise NoCallError(
+            f"rows of {op.shape[-1]:,} elements do not fit L1 with a scale or a mask; call "
+            'jax.nn.softmax, under Policy(activations="bfloat16")'
+        )
     mask = Operand(1, request.inputs[1].shape, name="mask")
     arguments = Operand(0, meaning.shape), float32_text(meaning.scale), mask
     results = (Result(meaning.shape),)

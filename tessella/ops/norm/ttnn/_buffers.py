@@ -77,6 +77,12 @@ def interleaved_buffers(norm: Norm) -> RowBuffers:
     return RowBuffers(keeps_rows=False, pages=newer, size=size)
 
 
+def defeats_older_ttnn(norm: Norm) -> bool:
+    """Returns whether it is an RMSNorm whose row does not fit L1, as 0.66.0 needs it to."""
+    whole = _interleaved_bytes(norm, _row_pages(norm), is_long=False)
+    return not norm.subtracts_mean and whole > norm.device._usable_memory
+
+
 def _interleaved_bytes(norm: Norm, pages: int, *, is_long: bool) -> int:
     page, blocks = _PageBytes.of(norm), 2 * _block(norm)
     rows = 2 if norm.subtracts_mean or page.residual or is_long else 1

@@ -18,11 +18,24 @@ from tessella.core._ttnn_calls import (
 )
 from tessella.core._ttnn_text import dtype_text, memory_options
 from tessella.ops.norm._op import Norm
+from tessella.ops.norm.ttnn._buffers import defeats_older_ttnn
 from tessella.ops.norm.ttnn._config import FORMATS
 from tessella.ops.norm.ttnn._layouts import kernel_of
 from tessella.ops.norm.ttnn._shards import is_a_rectangle
 
 _KEYWORDS = {"residual": "residual_input_tensor", "gamma": "weight", "beta": "bias"}
+_LONG = '''def long_rms_norm(x, **options):
+    """An older ttnn has no kernel for rows of this length, and takes the steps one by one."""
+    if not harness.has_older_ttnn():
+        return ttnn.rms_norm(x, **options)
+    wide = {"dtype": ttnn.float32, "memory_config": ttnn.DRAM_MEMORY_CONFIG}
+    h = ttnn.add(x, options.get("residual_input_tensor", 0.0), **wide)
+    squares = ttnn.mean(ttnn.multiply(h, h), -1, keepdim=True)
+    y = ttnn.multiply(h, ttnn.rsqrt(ttnn.add(squares, options["epsilon"])))
+    y = ttnn.multiply(y, options.get("weight", 1.0), **wide)
+    y = ttnn.add(y, options.get("bias", 0.0), **wide)
+    return ttnn.typecast(y, x.dtype, memory_config=options["memory_config"])
+'''
 
 
 @ttnn_call(Norm.kind)
@@ -44,11 +57,15 @@ def _call(request: CallRequest[Norm]) -> list[Call]:
         else:
             given[role] = moved(Operand(places[role], rows), source, target)
     keywords = {_KEYWORDS[role]: array for role, array in given.items() if role != "x"}
+    function, definition = "ttnn.layer_norm" if norm.subtracts_mean else "ttnn.rms_norm", ""
+    if not kernel.operands[0].shard and defeats_older_ttnn(kernel):
+        function, definition = "long_rms_norm", _LONG
     y = Call(
-        "ttnn.layer_norm" if norm.subtracts_mean else "ttnn.rms_norm",
+        function,
         [given["x"]],
         {"epsilon": repr(float(norm.eps)), **keywords, **request.keywords()},
         (Result(rows),),
+        definition,
     )
     last = moved(y, kernel.results[-1], norm.results[-1])
     calls = [last if isinstance(last, Call) else y]
