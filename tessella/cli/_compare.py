@@ -7,9 +7,10 @@ import tessella as ts
 from tessella._files import read_text
 from tessella.cli._estimate import DEVICE_HELP, FORMATS_HELP
 from tessella.errors import _ArgumentError
+from tessella.frontends._extras import extra
+from tessella.frontends.hub._checkpoint import Checkpoint
 from tessella.llm._checkpoints import read_model
 from tessella.llm._configs import check_positive
-from tessella.llm._files import Checkpoint, extra
 from tessella.llm._formats import Formats
 from tessella.llm._model import checked_tokens
 from tessella.llm._predictions import Predictions, predictions

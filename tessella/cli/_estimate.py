@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tessella.llm._files import Checkpoint
+from tessella.frontends.hub._checkpoint import Checkpoint
 from tessella.llm.architectures._built_in import built_in_or_read
 from tessella.llm.port._deployment import gibibytes
 from tessella.llm.pricing._estimate import estimate_shapes

@@ -7,8 +7,8 @@ from typing import Any
 from tessella import llm
 from tessella._integers import ceil_div
 from tessella.cli._estimate import DEVICE_HELP, FORMATS_HELP, cycles_table
+from tessella.frontends.hub._checkpoint import Checkpoint
 from tessella.llm._configs import check_positive
-from tessella.llm._files import Checkpoint
 from tessella.llm._formats import Formats
 from tessella.llm._generation import read_generation
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length

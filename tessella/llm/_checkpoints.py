@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tessella.llm._files import Checkpoint, Source
+from tessella.frontends.hub._checkpoint import Checkpoint, Source
 from tessella.llm._formats import Formats
 from tessella.llm._generation import read_generation
 from tessella.llm._model import Model

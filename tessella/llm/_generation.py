@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tessella._frozen import Frozen
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.llm._files import Checkpoint, UnreachableError, read_json
+from tessella.frontends.hub._checkpoint import Checkpoint, UnreachableError, read_json
 from tessella.llm.architectures._description import Architecture
 from tessella.llm.architectures._reading import cache_windows
 from tessella.llm.architectures._settings import ConfigValues

@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import tessella as ts
+from tessella.frontends.hub._checkpoint import Checkpoint, Source
 from tessella.llm._checkpoints import DEFAULT_MODEL
-from tessella.llm._files import Checkpoint, Source
 from tessella.llm._formats import Formats
 from tessella.llm._kernels import DecoderKernels
 from tessella.llm._layout import layer_layout, weight_layout

@@ -1,6 +1,5 @@
 """Reads safetensors files by Hugging Face's names. Nothing is unpickled, and no code is run."""
 
-import pathlib
 import re
 import warnings
 from typing import Any
@@ -8,21 +7,15 @@ from typing import Any
 import numpy as np
 
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.llm._files import (
-    Checkpoint,
-    MissingFileError,
-    UnreachableError,
-    damaged,
-    extra,
-    read_json,
-)
+from tessella.frontends._extras import extra
+from tessella.frontends.hub._checkpoint import Checkpoint, damaged
+from tessella.frontends.hub._weight_files import weight_files
 
 _WRAPPERS = re.compile(r"^((transformer|model|language_model)\.)+")
 _NO_PART_OF_THE_LOGITS = re.compile(
     r"^(vision_tower|multi_modal_projector)\.|\.attn\.(masked_)?bias$|rotary_emb\.|cross_?att"
 )
 HEAD = "lm_head.weight"
-_WEIGHTS, _INDEX = ".safetensors", ".safetensors.index.json"
 
 
 class Tensors:
@@ -33,7 +26,7 @@ class Tensors:
         self._places: dict[str, tuple[Any, str]] = {}
         self._used: set[str] = set()
         safetensors = extra("safetensors")
-        for path in _files(checkpoint):
+        for path in weight_files(checkpoint):
             try:
                 file = safetensors.safe_open(path, "numpy")
             except (OSError, safetensors.SafetensorError) as error:
@@ -90,42 +83,3 @@ def _is_harmless(name: str) -> bool:
 
 def _some(names: list[str]) -> str:
     return names[0] + f" and {len(names) - 1} more tensors" * (len(names) > 1)
-
-
-def _files(checkpoint: Checkpoint) -> list[pathlib.Path]:
-    if (named := checkpoint.config.get("transformers_weights")) is None:
-        path = _usual_file(checkpoint)
-    else:
-        _check_suffix(f"transformers_weights of {checkpoint.name}", named, _WEIGHTS, _INDEX)
-        path = checkpoint.fetch(named)
-    if not path.name.endswith(_INDEX):
-        return [path]
-    shards = read_json(path).get("weight_map")
-    if not shards or not isinstance(shards, dict):
-        raise damaged(path, "it has no weight_map")
-    for name in shards.values():
-        _check_suffix(f"a shard in {path}", name, _WEIGHTS)
-    # As in Transformers, their names start at the checkpoint's folder, wherever the index is.
-    return [checkpoint.fetch(name) for name in sorted(set(shards.values()))]
-
-
-def _usual_file(checkpoint: Checkpoint) -> pathlib.Path:
-    """Returns the one file of weights, or else the index of shards."""
-    errors = []
-    for suffix in (_WEIGHTS, _INDEX):
-        try:
-            return checkpoint.fetch(f"model{suffix}")
-        except MissingFileError as error:
-            errors.append(error)
-    refusals = [error for error in errors if isinstance(error, UnreachableError)]
-    if len(refusals) > 1:
-        raise UnreachableError(f"{refusals[0]}. Nor did it give model{_INDEX}") from refusals[1]
-    raise (refusals or errors)[0]
-
-
-def _check_suffix(subject: str, name: object, *suffixes: str) -> None:
-    if not isinstance(name, str) or not name.endswith(suffixes):
-        raise UnsupportedError(
-            f"{subject} is {name!r:.80}, and nothing is unpickled; name a file that ends in "
-            f"{' or '.join(suffixes)}"
-        )

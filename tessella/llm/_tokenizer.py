@@ -1,36 +1,19 @@
 """Text to token ids and back, by Transformers' tokenizers. They need no PyTorch."""
 
-import json
-import os
-import pathlib
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsInt
 
-from tessella._files import read_text
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.llm._files import Checkpoint, damaged, extra, read_json
-
-_JSON_FILES = ("tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens")
-_CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
-_TEMPLATE = "chat_template.jinja"
+from tessella.frontends.hub._checkpoint import Checkpoint
+from tessella.frontends.hub._tokenizers import read_tokenizer
 
 
 class Tokenizer:
     """Get one from `load_tokenizer`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        path, self._source = checkpoint.fetch("tokenizer.json"), checkpoint.name
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is absent
-        transformers = extra("transformers")
-        with tempfile.TemporaryDirectory() as folder:
-            _copy_in_plain_utf8(checkpoint, folder)
-            try:
-                self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    folder, config=_named_config(folder, checkpoint.name), trust_remote_code=False
-                )
-            except Exception as error:  # the libraries raise no narrower class
-                raise damaged(path, f"{type(error).__name__}: {error}") from None
+        checkpoint.fetch("tokenizer.json")
+        self._tokenizer, self._source = read_tokenizer(checkpoint), checkpoint.name
 
     def encode(self, text: str) -> list[int]:
         return self._ids(text, add_special_tokens=True)
@@ -69,25 +52,3 @@ class Tokenizer:
             raise _ArgumentError(f"{text!r:.60} is not Unicode text; pass a str") from None
         options: Any = {"add_special_tokens": add_special_tokens, "verbose": False}
         return list(self._tokenizer.encode(text, **options))
-
-
-def _copy_in_plain_utf8(checkpoint: Checkpoint, folder: str) -> None:
-    """Transformers takes no byte-order mark, and checks a config's unrelated keys."""
-    for name in (*_JSON_FILES, "config"):
-        content = read_json(path) if (path := checkpoint.find(f"{name}.json")) else {}
-        if name == "config":
-            content = {key: content[key] for key in _CONFIG_KEYS if content.get(key)}
-        pathlib.Path(folder, f"{name}.json").write_text(json.dumps(content), "utf-8")
-    if template := checkpoint.find(_TEMPLATE):
-        text = read_text(template, errors="replace")
-        pathlib.Path(folder, _TEMPLATE).write_text(text, "utf-8")
-
-
-def _named_config(folder: str, name: str) -> Any:
-    """Transformers knows a few models' tokenizers by their names, which the copy has lost."""
-    try:
-        config = extra("transformers").AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except ValueError:  # it knows no such model_type
-        return None
-    config.name_or_path = name
-    return config

@@ -10,7 +10,7 @@ import numpy as np
 
 from tessella.core._conversions import converted
 from tessella.errors import UnsupportedError
-from tessella.llm._files import Checkpoint
+from tessella.frontends.hub._checkpoint import Checkpoint
 from tessella.llm._formats import Formats
 from tessella.llm._kernels import Weights
 from tessella.llm._layout import Weight, weight_layout

@@ -4,7 +4,7 @@ import os
 import re
 
 from tessella._files import user_path
-from tessella.llm._files import Checkpoint, MissingFileError
+from tessella.frontends.hub._checkpoint import Checkpoint, MissingFileError
 from tessella.llm.architectures._description import Architecture
 from tessella.llm.architectures._reading import described, read_architecture
 

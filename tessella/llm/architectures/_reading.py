@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.llm._files import Checkpoint, Source
+from tessella.frontends.hub._checkpoint import Checkpoint, Source
 from tessella.llm.architectures._description import Architecture, DecoderLayer
 from tessella.llm.architectures._families import FAMILIES, TEXT_MODELS, Family
 from tessella.llm.architectures._rope import RotaryEncoding, read_rope

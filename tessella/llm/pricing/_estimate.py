@@ -6,8 +6,8 @@ from typing import Any
 from tessella._integers import ceil_div
 from tessella.chips._description import DeviceLike
 from tessella.errors import TileMemoryError, _ArgumentError
+from tessella.frontends.hub._checkpoint import Checkpoint, Source
 from tessella.llm._configs import check_positive
-from tessella.llm._files import Checkpoint, Source
 from tessella.llm._formats import Formats
 from tessella.llm._prefill_plan import CHUNK_UNIT, chunk_length, plan_prefill
 from tessella.llm.architectures._built_in import built_in_or_read

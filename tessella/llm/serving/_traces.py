@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tessella.frontends._extras import extra
 from tessella.llm._configs import Llama3ExecutorConfig
 from tessella.llm._errors import TraceCoverageError
-from tessella.llm._files import extra
 from tessella.llm._prefill_plan import SHORTEST, chunk_length
 
 

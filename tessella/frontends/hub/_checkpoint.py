@@ -1,7 +1,6 @@
 """A checkpoint's files, from the Hugging Face hub or from a folder."""
 
 import functools
-import importlib
 import os
 import pathlib
 import re
@@ -9,6 +8,7 @@ from typing import Any
 
 from tessella._files import PathLike, parsed_json, user_path
 from tessella.errors import TessellaError, _ArgumentError
+from tessella.frontends._extras import extra
 
 Source = PathLike
 
@@ -26,10 +26,6 @@ class UnreachableError(MissingFileError):
 
 class _OfflineError(UnreachableError):
     """The hub cannot be asked at all, and the cache lacks the file."""
-
-
-class _MissingExtraError(TessellaError, ModuleNotFoundError):
-    pass
 
 
 class Checkpoint:
@@ -143,12 +139,3 @@ def read_json(path: pathlib.Path) -> dict[str, Any]:
 
 def damaged(path: pathlib.Path, why: object) -> _ArgumentError:
     return _ArgumentError(f"cannot read {path} ({why}); mend it, or download it again")
-
-
-def extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise _MissingExtraError(
-            f"running a model needs {error.name}; in Tessella's folder, run: pip install '.[llm]'"
-        ) from error
