@@ -36,6 +36,7 @@ from tessella.errors import (
     TileMemoryError,
     UnsupportedError,
 )
+from tessella.frontends.torch._api import from_torch
 from tessella.ops.attention._api import attention
 from tessella.ops.collective._api import all_gather, reduce_scatter
 from tessella.ops.conv._api import Conv2dConfig, conv2d
@@ -130,6 +131,7 @@ __all__ = [
     "device",
     "devices",
     "elapsed",
+    "from_torch",
     "grid_put",
     "ipu_cycle_count",
     "is_ipu_model",

@@ -123,12 +123,12 @@ def mesh_of(kind=jax.sharding.AxisType.Auto, **sizes):
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
 
 
-def require_model(model="distilbert/distilgpt2"):
-    """Downloads the model. Without the hub that skips the test, except in CI."""
+def require_model(model="distilbert/distilgpt2", *files):
+    """Downloads the model, or some files. Without the hub that skips the test, except in CI."""
     import huggingface_hub
 
     try:
-        for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        for name in files or ("config.json", "model.safetensors", "tokenizer.json"):
             huggingface_hub.hf_hub_download(model, name)
     except Exception as error:  # the hub's HTTP client has exception classes of its own
         reason = f"{model} could not be downloaded: {error}"

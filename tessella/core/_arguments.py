@@ -2,6 +2,7 @@
 
 import json
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -40,6 +41,17 @@ def check_callable(fn: object, caller: str) -> None:
         raise _ArgumentError(
             f"{caller} takes a function, not {type(fn).__name__}; write {caller}(fn)(*args)"
         )
+    if is_torch_module(module := getattr(fn, "__self__", fn)):
+        raise _ArgumentError(
+            f"{caller} takes a JAX function, and {type(module).__name__} is a PyTorch module; "
+            "write fn, weights = tessella.from_torch(module, *example_inputs), and pass fn"
+        )
+
+
+def is_torch_module(x: object) -> bool:
+    """If nobody has imported torch, nothing is one."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.nn.Module)
 
 
 @jax.tree_util.register_pytree_node_class
