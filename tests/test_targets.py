@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tessella.cli._targets import Target
+from tessella.cli._file_target import FileTarget
 
 from support import error_line, run_json
 
@@ -26,7 +26,7 @@ def write(folder, files):
 
 
 def width_of(file):
-    with Target(f"{file}:target") as target:
+    with FileTarget(f"{file}:target") as target:
         return target.call().args[0]
 
 

@@ -1,4 +1,4 @@
-"""Write a function from your own file as a ttnn program, with its weights and a check."""
+"""Write a Hugging Face model, or one from your own file, as a ttnn program with a check."""
 
 import argparse
 import pathlib
@@ -9,14 +9,14 @@ from tessella._files import parsed_json
 from tessella.chips import _catalog
 from tessella.cli._policies import read_policy
 from tessella.cli._progress import progress
-from tessella.cli._targets import Target, add_target_argument
+from tessella.cli._targets import add_target_arguments, target_of
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.porting import _folder
 from tessella.profiling._summary import format_time
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target_argument(parser, more=", which must be real arrays")
+    add_target_arguments(parser, more=", which must be real arrays")
     add = parser.add_argument
     add("-o", "--output", metavar="FOLDER", required=True, help="a new or an empty folder")
     add("--device", help="see 'tessella devices' (default: $TESSELLA_DEVICE or p150)")
@@ -35,16 +35,17 @@ def run(arguments: argparse.Namespace) -> pathlib.Path:
         )
     policy = None if arguments.policy is None else read_policy(arguments.policy)
     folder = _folder.checked_folder(arguments.output).absolute()  # the target may change directory
-    with Target(arguments.target) as target, ts.default_device(named.chip), target.blamed():
-        fn, args, kwargs, is_exported = call = target.call()
-        if is_exported:
+    with target_of(arguments, policy) as target, ts.default_device(named.chip), target.blamed():
+        call = target.call()
+        fn, args, kwargs, *_ = call
+        if call.is_exported:
             raise _ArgumentError(
                 "an exported function has only shapes, and a port holds weights; give "
                 "FILE.py:NAME, where NAME returns the function itself and real arrays"
             )
         if not call.is_offloaded():
             options: Any = {"policy": policy, "optimize": arguments.optimize, "values": "chip"}
-            fn = ts.offload(fn, named.chip, **options)
+            fn = ts.offload(fn, named.chip, weight_argnums=call.weight_argnums, **options)
         elif policy or arguments.optimize or arguments.device:
             raise _ArgumentError(
                 f"{target.text} is offloaded already, and keeps its own settings; leave out "

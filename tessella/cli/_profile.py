@@ -1,4 +1,4 @@
-"""Price a function from your own file, or an exported one, on some cards."""
+"""Price a Hugging Face model, one from your own file or an exported one, on some cards."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from tessella.chips import _catalog
 from tessella.chips._description import Device
 from tessella.cli._policies import read_policy
 from tessella.cli._progress import progress
-from tessella.cli._targets import Target, add_target_argument
+from tessella.cli._targets import Target, add_target_arguments, target_of
 from tessella.errors import _ArgumentError
 from tessella.profiling import _page, _sections, _summary
 
@@ -26,7 +26,7 @@ Results = dict[Device, ts.Report | str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target_argument(parser, more="; or a file that holds jax.export's bytes")
+    add_target_arguments(parser, more="; or a file that holds jax.export's bytes")
     add = parser.add_argument
     add("--device", help="cards to compare, as in n150,p150 (default: $TESSELLA_DEVICE or p150)")
     add("--optimize", action="store_true", help="choose layouts and program configs")
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> Results:
     if os.path.basename(sys.argv[0]) == "tessella":  # or a library's ops get the launcher's line
         source_info_util.register_exclusion(sys.argv[0])
     results: Results = {}
-    with Target(arguments.target) as target:
+    with target_of(arguments, policy, has_weights=False) as target:
         for number, chip in enumerate(chips, 1):
             count = f" ({number} of {len(chips)})" * (len(chips) > 1)
             try:
@@ -96,11 +96,13 @@ def _report(
 ) -> ts.Report:
     with ts.default_device(chip), warnings.catch_warnings(), target.blamed():
         warnings.filterwarnings("ignore", "the program does not fit")  # the report says so
-        fn, args, kwargs, is_exported = call = target.call()
+        call = target.call()
+        fn, args, kwargs, *_ = call
         if not call.is_offloaded():
-            if is_exported:
+            if call.is_exported:
                 warnings.warn(_NOT_FUSED, stacklevel=1)
-            fn = ts.offload(fn, chip, policy=policy, optimize=arguments.optimize)
+            options = {"optimize": arguments.optimize, "weight_argnums": call.weight_argnums}
+            fn = ts.offload(fn, chip, policy=policy, **options)
         elif policy or arguments.optimize:
             raise _ArgumentError(
                 f"{target.text} is offloaded already, and keeps its own settings; leave out "

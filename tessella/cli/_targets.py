@@ -1,221 +1,67 @@
-"""Loads what `profile` and `tune` work on: a function from a user's file, or an exported one."""
+"""The target of `profile`, `tune` and `port`: a user's file, or a Hugging Face model."""
 
 import argparse
-import contextlib
-import dataclasses
-import inspect
-import operator
-import pathlib
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import re
 
-import jax
-
+import tessella as ts
 from tessella._files import user_path
-from tessella.cli._importing import UserFile
-from tessella.core._arguments import Arguments
-from tessella.core._arrays import ARRAY_TYPES
-from tessella.core._scope import settings_of
-from tessella.core._state import tracked, unshared
-from tessella.errors import TessellaError, _ArgumentError
-from tessella.profiling.accuracy._walk import nested_equations
+from tessella.cli._file_target import FileTarget
+from tessella.cli._hub_target import HubTarget
+from tessella.errors import _ArgumentError
 
-_EXAMPLE = (
-    "give model.py:target, where model.py has: "
-    "import jax; target = lambda: (jax.nn.softmax, (jax.numpy.ones((32, 128)),))"
-)
-_LONGEST_MESSAGE = 300
-_LARGEST_EXPORT = 2**31
-"""That of its format, FlatBuffers."""
+Target = FileTarget | HubTarget
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_OPTIONS = ("batch", "tokens", "text", "image", "audio")
 
 
-class TargetCall(NamedTuple):
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    is_exported: bool = False
-
-    def is_offloaded(self) -> bool:
-        """In any part. An export's module and a jit both hold `offload`'s name."""
-        # Tracked, so that a jit inside keeps a trace that has its modules' scopes.
-        traced = jax.make_jaxpr(lambda given: given.apply(tracked(self.fn)))
-        arguments = Arguments(*unshared(self.args, self.kwargs)[0])
-        for eqn in nested_equations(traced(arguments).jaxpr):
-            exported = eqn.params.get("exported")
-            if settings_of(exported.mlir_module() if exported else str(eqn.params.get("name"))):
-                return True
-        return False
-
-
-def add_target_argument(parser: argparse.ArgumentParser, *, more: str = "") -> None:
-    described = f"NAME returns a function and a tuple of example arguments{more}"
-    parser.add_argument("target", metavar="FILE.py:NAME", help=described)
+def add_target_arguments(parser: argparse.ArgumentParser, *, more: str = "") -> None:
+    parser.add_argument(
+        "target",
+        metavar="TARGET",
+        help="a Hugging Face name or folder; or FILE.py:NAME, where NAME returns a function or a "
+        f"PyTorch module, and a tuple of example arguments{more}",
+    )
+    add = parser.add_argument_group("for a Hugging Face model").add_argument
+    add("--batch", type=int, metavar="N", help="the samples in one call (default: 1)")
+    add("--tokens", type=int, metavar="N", help="of each (default: the longest text's, or 128)")
+    for flag, what, described in (
+        ("--text", "TEXT", "samples of your own, or files with one on each line"),
+        ("--image", "FILE", "pictures, or folders of them"),
+        ("--audio", "FILE", "WAV recordings, or folders of them"),
+    ):
+        add(flag, nargs="+", action="extend", metavar=what, help=described)
 
 
-class Target:
-    """Within a `with`, the file is as a script with no arguments, whose prints go to stderr."""
+def target_of(
+    arguments: argparse.Namespace,
+    policy: ts.Policy | None,
+    *,
+    has_weights: bool = True,
+    is_tuned: bool = False,
+) -> Target:
+    """Returns it, to be used in a `with`.
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        file, colon, name = text.rpartition(":")
-        if not colon or user_path(text).is_file():
-            file, name = text, ""
-        self._path, self._name = user_path(file.removesuffix(":")), name.strip().removesuffix("()")
-        self._stack = contextlib.ExitStack()
-        if not self._path.is_file():
-            raise _ArgumentError(f"there is no file {file!r}; {_EXAMPLE}")
-        is_source = bool(self._name) or self._path.suffix == ".py"
-        self._file = UserFile(self._path) if is_source else None
-
-    def __enter__(self) -> "Target":
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-            stack.enter_context(contextlib.chdir("."))
-            stack.callback(setattr, sys, "argv", sys.argv)
-            sys.argv = [str(self._path)]
-            if self._file:
-                stack.enter_context(self._file.importable())
-            self._found = self._defined(self._file) if self._file else _read_exported(self._path)
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    def call(self) -> TargetCall:
-        """Made anew each time, so a target can choose its dtype by `tessella.device()`."""
-        made = self._found
-        if callable(made):
-            if not _accepts(made, (), {}):
-                raise _ArgumentError(
-                    f"{self.text} takes arguments, but it must return them; {_EXAMPLE}"
-                )
-            with self.blamed():
-                made = made()
-        if isinstance(made, jax.export.Exported):
-            return _of_exported(made)
-        if not (isinstance(made, tuple | list) and made and _is_function(made[0])):
-            raise _ArgumentError(
-                f"{self.text} gives {_described(made)}, not a function and arguments; {_EXAMPLE}"
-            )
-        is_exported = isinstance(made[0], jax.export.Exported)
-        fn = _on_any_platform(made[0]) if is_exported else made[0]
-        for args, kwargs in _readings(list(made[1:])):
-            if _accepts(fn, args, kwargs):
-                return TargetCall(*_with_its_module(fn, args), kwargs, is_exported)
+    Args:
+        has_weights: whether the command reads the weights' values, and not only their shapes.
+        is_tuned: whether it chooses the policy, and so needs samples.
+    """
+    if _is_on_hub(arguments.target):
+        sets_formats = is_tuned or bool(policy and policy.weights and policy.activations)
+        return HubTarget(arguments, has_weights, is_tuned, sets_formats)
+    target = FileTarget(arguments.target)
+    for name in (name for name in _HUB_OPTIONS if getattr(arguments, name) is not None):
         raise _ArgumentError(
-            f"{self.text} gives {_described(made)}, and the function takes "
-            f"({', '.join(inspect.signature(fn).parameters)}); {_EXAMPLE}"
+            f"--{name} is for a Hugging Face model, and {arguments.target} has its own inputs; "
+            "change them there"
         )
-
-    @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Turns what the user's code raises into one line, with the place."""
-        try:
-            yield
-        except (TessellaError, MemoryError):
-            raise
-        except (Exception, SystemExit) as error:
-            place = _place_of(error, self._file) if self._file else ""
-            message = str(error).partition("\n")[0][:_LONGEST_MESSAGE].rstrip(".")
-            raise _ArgumentError(
-                f"{self.text} raised {type(error).__name__}{place}: {message}. For one that works, "
-                f"{_EXAMPLE}"
-            ) from None
-
-    def _defined(self, file: UserFile) -> Any:
-        with self.blamed():
-            module = file.module()
-        if self._name not in vars(module):
-            homes = {n: str(getattr(x, "__module__", "")) for n, x in vars(module).items()}
-            own = (name for name, home in homes.items() if file.owns(home))
-            names = ", ".join(own)[:120] or "nothing"
-            wanted = f"has no {self._name!r}" if self._name else "needs a :NAME after it"
-            raise _ArgumentError(f"{self._path} {wanted} (it defines {names}); {_EXAMPLE}")
-        return vars(module)[self._name]
+    return target
 
 
-def _place_of(error: BaseException, file: UserFile) -> str:
-    """Names the target's last line in the traceback, and a later one in the rest of its package."""
-    lines = [
-        (pathlib.Path(frame.f_code.co_filename), number)
-        for frame, number in traceback.walk_tb(error.__traceback__)
-        if file.owns(str(frame.f_globals.get("__name__")))
-    ]
-    in_target = [(path, number) for path, number in lines if path == file.path]
-    named = dict.fromkeys(in_target[-1:] + lines[-1:])
-    return ", then".join(f" at {path.name}:{number}" for path, number in named)
-
-
-def _read_exported(path: pathlib.Path) -> jax.export.Exported:
-    if (size := path.stat().st_size) > _LARGEST_EXPORT:
-        raise _ArgumentError(f"{path} has {size:,} bytes, too many for an export; {_EXAMPLE}")
-    data = bytearray(path.read_bytes())
-    try:
-        exported = jax.export.deserialize(data)
-        exported.mlir_module()
-    except Exception as error:  # FlatBuffers checks nothing, so damage raises many kinds
-        raise _ArgumentError(
-            f"{path} is not what jax.export's serialize() gives ({str(error)[:120]}); save that, "
-            f"or {_EXAMPLE}"
-        ) from None
-    return exported
-
-
-def _of_exported(exported: jax.export.Exported) -> TargetCall:
-    if not all(isinstance(size, int) for aval in exported.in_avals for size in aval.shape):
-        raise _ArgumentError(
-            f"{exported.fun_name} was exported with symbolic shapes, which have no cycles; export "
-            "it with fixed ones"
-        )
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in exported.in_avals]
-    args, kwargs = jax.tree.unflatten(exported.in_tree, shapes)
-    return TargetCall(_on_any_platform(exported), args, kwargs, is_exported=True)
-
-
-def _on_any_platform(exported: jax.export.Exported) -> Callable[..., Any]:
-    """It is priced here, wherever it was meant to run."""
-    unchecked = (*exported.disabled_safety_checks, jax.export.DisabledSafetyCheck.platform())
-    return dataclasses.replace(exported, disabled_safety_checks=unchecked).call
-
-
-def _with_its_module(fn: Any, args: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """A module becomes an argument, so that it may hold shapes, and may change its state."""
-    module, call = (fn.__self__, fn.__func__) if inspect.ismethod(fn) else (fn, operator.call)
-    if any(isinstance(leaf, ARRAY_TYPES) for leaf in jax.tree.leaves(module)):
-        return call, (module, *args)
-    return fn, args
-
-
-def _is_function(x: Any) -> bool:
-    return callable(x) or isinstance(x, jax.export.Exported)
-
-
-def _readings(rest: list[Any]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """What follows the function: a tuple of arguments and any keywords, or else the arguments."""
-    if rest and type(rest[0]) in (tuple, list):
-        if len(rest) == 1:
-            yield tuple(rest[0]), {}
-        elif len(rest) == 2 and type(rest[1]) is dict:
-            yield tuple(rest[0]), rest[1]
-    yield tuple(rest), {}
-    if len(rest) == 1 and type(rest[0]) is dict:
-        yield (), rest[0]
-
-
-def _accepts(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    try:
-        inspect.signature(fn).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    except ValueError:  # it has no signature
-        pass
-    return True
-
-
-def _described(made: Any, depth: int = 2) -> str:
-    if not (depth and isinstance(made, tuple | list)):
-        return "None" if made is None else type(made).__name__
-    return f"({', '.join(_described(each, depth - 1) for each in made[:6])})"
+def _is_on_hub(text: str) -> bool:
+    """Whether it is a checkpoint's folder or config, or else a name that looks like no file's."""
+    path = user_path(text)
+    if text and path.exists():
+        return path.is_dir() or path.name == "config.json"
+    is_file = path.suffix == ".py" or (path.suffix[1:].isalpha() and path.parent.is_dir())
+    return bool(_HUB_NAME.fullmatch(text)) and not is_file
