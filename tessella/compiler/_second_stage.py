@@ -12,6 +12,7 @@ from tessella.compiler.passes._heads import with_heads
 from tessella.compiler.passes._layouts import with_layouts
 from tessella.compiler.passes._masks import with_masks
 from tessella.compiler.passes._pages import with_pages
+from tessella.compiler.passes._pictures import with_pictures
 from tessella.compiler.passes._selecting import selected
 from tessella.compiler.plan._ir import Host, Plan
 from tessella.core._scope import Settings
@@ -26,7 +27,8 @@ def planned(symbols: Any, function: str, settings: Settings) -> Plan:
     graph = fused(simplified(graph, device), device)
     graph = arranged(without_dead_nodes(grouped(graph, device)), device)
     graph = without_dead_nodes(with_heads(ordered(graph, is_lowered=True), device))
-    plan = with_formats(selected(graph, settings), settings)
+    plan = selected(graph, settings)
+    plan = with_formats(with_pictures(plan) if device.family == "tensix" else plan, settings)
     if device.family == "tensix":
         plan = with_pages(with_head_launches(with_masks(plan)))
         plan = with_layouts(plan) if settings.optimize else plan

@@ -116,6 +116,20 @@ def test_it_is_otherwise_the_network_that_is_channels_last():
     )
 
 
+@pytest.mark.parametrize(("size", "stride"), [(7, 2), (8, 8)], ids=["windows", "patches"])
+def test_the_host_puts_a_pictures_channels_last_unless_more_reads_it(size, stride):
+    def stem(order, w, x):
+        axes = order, "OIHW", "NHWC"
+        return lax.conv_general_dilated(x, w["kernel"], (stride,) * 2, "SAME", None, None, axes)
+
+    first, last = (functools.partial(stem, order) for order in ("NCHW", "NHWC"))
+    w, picture = {"kernel": shaped(32, 3, size, size)}, shaped(2, 3, 32, 32)
+    wanted = ops_of(last, w, shaped(2, 32, 32, 3), policy=BLOCKS)
+    assert ops_of(first, w, picture, policy=BLOCKS) == wanted
+    assert "transpose" in names(lambda w, x: first(w, -x), w, picture)
+    assert "transpose" in names(lambda w, x: (first(w, x), x.transpose(0, 2, 3, 1)), w, picture)
+
+
 def test_patches_become_tokens_without_a_move():
     def embedded(w, x):
         patches = lax.conv(x, w["kernel"], (4, 4), "VALID")

@@ -143,6 +143,12 @@ def test_blocks_and_sums_follow_the_order_that_is_stored(is_mapped):
     assert_has_the_chips_bits(channels_first, w, x, policy=BLOCKS, transform=transform)
 
 
+def test_a_picture_that_the_host_transposes_has_its_bits():
+    fn = lambda w, x: lax.conv(x, w, (2, 2), "SAME")
+    args = normal(32, 3, 3, 3), normal(1, 3, 8, 8, seed=1)
+    assert_has_the_chips_bits(fn, *args, policy=BLOCKS, weight_argnums=0)
+
+
 @pytest.mark.parametrize(
     "mask", [None, np.tri(64, dtype=bool), normal(64, 64)], ids=["no", "band", "bias"]
 )

@@ -33,9 +33,7 @@ def with_formats(plan: Plan, settings: Settings) -> Plan:
         x: {"narrowed_to": n} for x, n in formats.names.items()
     }
     plan = plan.with_arrays(changes)
-    return plan.with_steps(functools.partial(_with_upload, set(plan.arguments))).with_steps(
-        _settled
-    )
+    return plan.with_steps(functools.partial(_with_upload, plan.given)).with_steps(_settled)
 
 
 def _with_upload(arguments: set[Array], step: Step) -> Sequence[Step]:
@@ -52,7 +50,7 @@ def _with_upload(arguments: set[Array], step: Step) -> Sequence[Step]:
 class _Formats:
     def __init__(self, plan: Plan) -> None:
         self.names: dict[Array, str] = {}
-        self._given = set(plan.arguments)
+        self._given = plan.given
 
     def of(self, x: Array) -> str | None:
         return x.stored.narrowed_to or self.names.get(x.stored)

@@ -51,7 +51,7 @@ class _Needs(NamedTuple):
 
 class _Paging:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._given = plan, plan.given
         self._views = {
             y: step for body in plan.nested() for step in body.body for y in step.outputs if y.base
         }
@@ -269,7 +269,7 @@ class _Paging:
 
     def _as(self, x: Array, form: _Form, beside: Launch) -> Array:
         """Returns an array with the elements of x that is stored in that form."""
-        if x.stored in self._plan.arguments and not x.stored.is_placed:
+        if x.stored in self._given and not x.stored.is_placed:
             # The host rounds it to the plan's format, also for a call that works in a wider one.
             is_widened = (
                 form.is_tiled and _is_float(x.format) and _bytes(form.format) > _bytes(x.format)

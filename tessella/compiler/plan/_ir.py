@@ -148,6 +148,8 @@ class Host(Step, kw_only=True, eq=False):
     """Whether a port would have to do it for each call. The count leaves it out."""
     tag: Tag | None = None
     """What the lowered program says of it, such as why it has no price."""
+    is_upload: bool = False
+    """Whether it only reorders an argument, so that its result is given to the chip like one."""
 
 
 class Free(Step, kw_only=True, eq=False):
@@ -211,6 +213,12 @@ class Plan(Frozen, kw_only=True, eq=False):
     @property
     def steps(self) -> tuple[Step, ...]:
         return (*self.prelude, *self.body)
+
+    @property
+    def given(self) -> set[Array]:
+        """The arrays that the host uploads, in whichever form their readers need."""
+        uploads = (step for step in self.body if isinstance(step, Host) and step.is_upload)
+        return {*self.arguments, *(y for step in uploads for y in step.outputs)}
 
     def nested(self) -> Iterator[Plan]:
         """Yields itself, and every body within it."""
