@@ -122,7 +122,8 @@ def _sized(
     band, masks = _masks(masking, queries, keys, bands)
     for through in ((*VIEWS, *_SCALINGS, "and"), VIEWS):  # a scaled operand may have other readers
         inner = [*back, *core.inner, *on]
-        inputs = [behind_exactly(x, inner, through) for x in (q, k, v)]
+        inputs = [behind_exactly(x, inner, through) for x in (q, k)]
+        inputs.append(behind_exactly(v, inner, VIEWS))  # no kernel scales the values
         sources = [x for mask in masks for x in _sources(mask, inner, through)]
         inputs += dict.fromkeys([x for x in sources if not x.is_constant] or sources[:1])
         key_heads = max(inputs[1].size // (keys * width), 1)

@@ -55,8 +55,8 @@ def _read(
     found = subject(body.nodes, body.results, device, is_lowered=True)
     if not (parts := parts_in(body, found)) or not parts.masking:
         return (
-            "ttnn takes only a scale and masks that hide or add, and so no soft cap; write it as "
-            "two products, with a result between them that something else reads"
+            "ttnn takes only a scale and masks that hide or add, and so no soft cap; pass the "
+            "softmax's result through jax.lax.optimization_barrier"
         )
     first, (*between, second) = parts.first, parts.after
     scale = parts.scale * factor_of([n for x in first.inputs for n in leading_to(x)])
