@@ -1,5 +1,6 @@
 """Selects the kernels that take a token's heads apart, and that join them."""
 
+from tessella.chips._description import PAGE
 from tessella.core._patterns import NodeRequest, Selection, selection
 from tessella.core.graph._graph import GraphNode, Subject, Value
 from tessella.ops.heads._op import Heads
@@ -36,6 +37,9 @@ def _heads(request: NodeRequest) -> Selection:
         request.params["apart"],
     )
     shape = x.size // max(tokens * width, 1), tokens, width
-    fields = {"operands": (x.tensor(shape),), "result": y.tensor(shape)}
     sequences = shape[0] // max(heads, 1)
+    # ttnn's kernel reads a token's row, and a plan knows only in that shape that it is sharded.
+    reads_rows = request.name == "create_heads" and request.device.family == "tensix"
+    given = (sequences, tokens, heads * width) if reads_rows and not width % PAGE else shape
+    fields = {"operands": (x.tensor(given),), "result": y.tensor(shape)}
     return Selection(Heads.open(request.device, name=request.name, sequences=sequences, **fields))
