@@ -50,12 +50,7 @@ def test_what_a_scan_stacks_takes_memory():
         assert report.memory.dram == pytest.approx(apart.memory.dram, rel=0.05)
 
 
-IN_DRAM = pytest.mark.xfail(strict=True, reason="a carry this large is not kept in L1")
-
-
-@pytest.mark.parametrize(
-    ("rows", "width"), [(1024, 1024), (32, 2048), pytest.param(8192, 1024, marks=IN_DRAM)]
-)
+@pytest.mark.parametrize(("rows", "width"), [(1024, 1024), (32, 2048), (8192, 1024)])
 def test_a_scan_costs_about_what_its_layers_do(rows, width):
     args = {"layers": half(8, width, width)}, half(rows, width)
     loop, apart = (report_of(fn, *args, optimize=True) for fn in (scanned, unrolled))

@@ -36,7 +36,7 @@ from tessella.compiler.plan._ir import (
 )
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
-from tessella.core._tensor import Home, Tensor, interleaved_l1
+from tessella.core._tensor import Home, Tensor, interleaved_l1, usual_shardings
 
 _BEAM = 32
 _MOST_IN_L1 = 16
@@ -309,7 +309,11 @@ class _Search:
         return found
 
     def _ways_to_carry(self, loop: Loop) -> list[_Carrying]:
-        """Tries DRAM, interleaved L1, and the homes at which a trip would leave its results."""
+        """Tries DRAM, interleaved L1, and the homes at which a trip would leave its results.
+
+        A trip that starts from interleaved arrays may choose shards that its own matmul cannot
+        read, so the usual shardings are tried too.
+        """
         places, body = self._carried[loop], loop.bodies[1]
 
         def way(homes: dict[int, Home | None]) -> _Carrying:
@@ -324,6 +328,11 @@ class _Search:
         in_l1 = _carrying(body, candidates[1], moves_results=False)
         suited = _Search(in_l1, self._room, self._read_once, frees_results=True).best()[0]
         candidates.append({place: suited.results[place].stored.home for place in places})
+        arrays = (body.results[place].stored.whole() for place in places)
+        shardings = (usual_shardings(x, body.device, body.device.num_tiles) for x in arrays)
+        candidates += (
+            dict(zip(places, each, strict=True)) for each in zip(*shardings, strict=False)
+        )
         distinct = {tuple(each.values()): each for each in candidates}
         return [way(each) for each in distinct.values()]
 
