@@ -36,7 +36,8 @@ class Policy:
         math_fidelity: `LoFi`, `HiFi2`, `HiFi3` or `HiFi4`.
         fp32_accumulate: keep partial sums in float32.
         packer_l1_acc: add up a matmul's blocks of K in L1.
-        approximate: take the fast forms of GELU, of exponentials and of a multiply.
+        approximate: take the fast forms of GELU, of exponentials, of a multiply, and of the square
+            roots in ttnn's norms and in GroupNorm.
         norm: `fused`, or `ttnn` for Tenstorrent's own kernel. If no policy names one, `fused`.
         overrides: policies by scope. A key is a pattern such as `"*mlp*"`, for a report's `scope`
             or the start of one. Each inherits what it leaves out, and later ones come last.
