@@ -49,7 +49,10 @@ def lacking_kernels(plan: Plan) -> str:
 def lacking_bits(plan: Plan) -> str:
     """Says which kernels keep XLA's values, if any do."""
     launches = (each for each in plan.launches() if each.can_move or each.bound)
-    kernels = (op for launch in launches for op in launch.kernels)
+    # The transposes around a scan have its bits, but no arithmetic.
+    kernels = (
+        op for each in launches for op in each.kernels if op.rounds or op.kind == each.op.kind
+    )
     names = ", ".join(sorted({op.name for op in kernels if op.known_bits == XLA}))
     return names and (
         f"the chip's arithmetic for {names} is not known, so the values are XLA's; write it with "

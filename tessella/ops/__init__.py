@@ -14,10 +14,11 @@ What `offload` launches for ordinary ops, on Tensix and then on an IPU:
 - Convolutions and pooling: a reshard, a halo that gathers the windows, and the kernel. An image too
   large for L1 is cut into slices. An IPU has a matmul for each group, and vertices for pooling.
 - Nearest upsampling: each pixel of a row-major image is written several times. An IPU copies.
-- Softmax, reductions, `argmax`, `cumsum`, `sort` and `top_k`: a core takes whole page rows, and the
-  mean of a small image is a pool. An IPU runs vertices, with an exchange if a sum spans tiles.
-- Transposes, `gather`, `scatter`, slices, updates, `concatenate` and `pad`: a copy, by rows if the
-  last two axes do not stay last. On an IPU, an exchange.
+- Softmax, reductions, `argmax`, `sort` and `top_k`: a core takes whole page rows, and the mean of a
+  small image is a pool. An IPU runs vertices, with an exchange if a sum spans tiles.
+- `cumsum` and `cumprod`: their axis is transposed to the front, and whole pages are combined.
+- Transposes, `gather`, `flip`, `scatter`, slices, updates, `concatenate` and `pad`: a copy, by rows
+  if the last two axes do not stay last. On an IPU, an exchange.
 """
 
 import tessella.ops.attention._patterns
@@ -52,7 +53,9 @@ import tessella.ops.rope._patterns
 import tessella.ops.rope._ttnn
 import tessella.ops.row_kernel._op
 import tessella.ops.sampling._patterns
+import tessella.ops.sampling._ttnn
 import tessella.ops.scan._patterns
+import tessella.ops.scan._ttnn
 import tessella.ops.softmax._patterns
 import tessella.ops.softmax._ttnn
 import tessella.ops.tile_map._op

@@ -1,12 +1,10 @@
 """Says why a step of a plan cannot be in a port."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, Plan, Step
 from tessella.core._ttnn_calls import NoCallError
 from tessella.errors import UnsupportedError
@@ -39,27 +37,13 @@ def _check_launch(launch: Launch) -> None:
         raise refusal(launch, str(error)) from None
     if launch.op.working_format not in (None, launch.op.results[-1].dtype):
         raise refusal(launch, "it cannot write the data_format asked for; leave that out")
-    if launch.op.name == "select":
-        _check_select(launch)
+    if launch.op.name == "select" and launch.outputs[0].dtype == "uint32":
+        raise refusal(launch, "its where is wrong for uint32; select in int32")
     if launch.op.name == "concat" and sum(x.size > 0 for x in launch.inputs) == 1:
         # ttnn would give back the operand itself, which the port then frees.
         raise refusal(launch, "all its operands but one are empty; use that one as it is")
     if launch.op.kind != "copy":
         check_width(launch)
-
-
-def _check_select(launch: Launch) -> None:
-    """A `NoCallError` would not do, since the compiler lays out only what has a call."""
-    (mask, *values), y = launch.read, launch.outputs[0]
-    if y.dtype == "uint32":
-        raise refusal(launch, "its where is wrong for uint32; select in int32")
-    are_blocks = all(x.scalar is None and x.format in BLOCK_FLOATS for x in values)
-    if are_blocks and math.prod(mask.extent) < math.prod(y.extent):
-        raise refusal(
-            launch,
-            "its where is wrong for two block floats and a broadcast mask; pass the mask in the "
-            "result's shape, or use bfloat16 activations",
-        )
 
 
 def check_width(step: Launch | Alias | Host) -> None:

@@ -200,7 +200,7 @@ class _Unroller:
                 f"a port has at most {_MOST_STATEMENTS:,} calls; port the body of the longest loop"
             )
         self._evaluate(launch)
-        if launch.op.name == "gather":
+        if launch.meaning.name == "gather":
             self._check_lookup(launch)
         writer = CallWriter(self._tensors, launch, tuple(scope))
         first, outputs = len(statements), iter(launch.outputs)
@@ -240,8 +240,8 @@ class _Unroller:
                 return True
         # The table of a lookup is in bfloat16, unless it is a weight that is split into parts.
         if launch.op.name == "gather" and getattr(launch.op, "parts", 1) == 1:
-            y = launch.outputs[0]
-            if y.format == "float32" and not _are_bfloat16(self._value(y)):
+            is_wide = launch.settings.activations in (None, "float32")
+            if is_wide and not _are_bfloat16(self._value(launch.outputs[0])):
                 return True
         if launch.op.name == "compare":
             values = ((self._value(x), x.format) for x in given)

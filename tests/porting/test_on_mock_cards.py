@@ -61,36 +61,56 @@ def test_random_models_run_or_are_refused_when_they_are_written(device, seeds, t
     assert errors(device, folders) == {}
 
 
+IDS, STATES = np.zeros((2, 40), "i"), np.zeros((2, 40, 64), "f")
+CALLS = {
+    "std": (lambda x: x.std(-1), STATES),
+    "logsumexp": (lambda x: jax.nn.logsumexp(x, -1), STATES),
+    "argmax": (lambda x: x.argmax(-1), STATES),
+    "argmin": (lambda ids: ids.argmin(0), IDS),
+    "positions": (lambda table, ids: table[(ids != 1).cumsum(1)], STATES[0], IDS),
+    "cumprod": (lambda x: jax.lax.cumprod(x, 1, reverse=True), STATES),
+    "over_examples": (lambda x: x.cumsum(0), STATES),
+    "over_heads": (lambda x: x.cumsum(1), STATES.reshape(2, 4, 10, 64)),
+    "flip": (lambda x: x[..., ::-1], STATES),
+    "bilinear": (lambda x: jax.image.resize(x, (4, 80, 64), "bilinear"), STATES),
+    "heads": (lambda x: (x[0] @ STATES[0].T @ STATES[0]).reshape(40, 2, 32).swapaxes(0, 1), STATES),
+    "scaled_values": (lambda x: jax.nn.dot_product_attention(x, x, x * 2), STATES),
+}
+
+
 def test_every_kernel_that_ttnn_launches_has_a_price(tmp_path):
     """ttnn's own record of a call has as many kernels as the report."""
     counts, folders = {}, []
-    for name, model in ported_models.SMALL.items():
-        fn, args = ported_models.with_zeros(*model)
+    cases = {name: ported_models.with_zeros(*model) for name, model in ported_models.SMALL.items()}
+    cases |= {name: (fn, args) for name, (fn, *args) in CALLS.items()}
+    for name, (fn, args) in cases.items():
         offloaded = ts.offload(fn, "n150", policy=ported_models.HALVES, optimize=True)
         with mock_cards.without_values():
             folders.append(ts.port(offloaded, tmp_path / name)(*args))
         names = [op.name for op in ts.profile(offloaded)(*args).ops]
         # Unlike 0.76.0, this version does not scale attention's mask in a launch of its own.
-        counts[name] = len(names) - list(itertools.pairwise(names)).count(("mul", "attention"))
+        scalings = list(itertools.pairwise(names)).count(("mul", "attention"))
+        counts[name] = len(names) - (scalings if name in ported_models.SMALL else 0)
     found = mock_cards.outcomes("n150", folders)
-    launched = {folder.name: each.get("kernels") for folder, each in found.items()}
+    assert not {folder.name: each["error"] for folder, each in found.items() if each["error"]}
+    launched = {folder.name: each["kernels"] for folder, each in found.items()}
     assert {name: len(each) for name, each in launched.items()} == counts, {
         name: collections.Counter(each) for name, each in launched.items()
     }
 
 
-def test_calls_that_the_models_lack_run(tmp_path):
+def test_hidden_rows_long_rows_and_computed_indices_run(tmp_path):
     def attend(q, mask):
         scores = jnp.where(mask, jnp.einsum("bqhd,bkhd->bhqk", q, q), -jnp.inf)
         return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), q)
 
     x, mask = np.zeros((2, 40, 2, 32), "f"), np.zeros((2, 1, 40, 40), bool)
-    ids = np.zeros((2, 40), "i")
     cases = {
         "attention": (attend, x, mask),
         "softmax": (lambda x, mask: jax.nn.softmax(x, where=mask), np.float32(mask), mask),
-        "lookup": (lambda table, ids: table[ids - 5], x.reshape(80, 64), ids),
-        "integers": (lambda ids, mask: jnp.where(mask[:, :1], ids, 3), ids, ids > 0),
+        "lookup": (lambda table, ids: table[ids - 5], STATES[0], IDS),
+        "integers": (lambda ids, mask: jnp.where(mask[:, :1], ids, 3), IDS, IDS > 0),
+        "counts": (lambda ids: (ids > 0).sum(1, keepdims=True) / 3, IDS),
         "long_softmax": (lambda x: jax.nn.softmax(x / 3), np.zeros((2, 294 * 32), "f")),
         "long_rms_norm": (lambda x: ts.rms_norm(x, x[0], strategy="ttnn"), np.ones((2, 8192), "f")),
     }

@@ -50,6 +50,27 @@ def test_constant_indices_count_from_the_end(tmp_path):
     assert [each.ravel().tolist() for each in stored(folder, "weights")] == [[3, 31, 0]]
 
 
+def test_a_flip_looks_its_rows_up_backwards(tmp_path):
+    folder = ts.port(offloaded(lambda x: jnp.flip(x, 1)), tmp_path)(X[:6].reshape(2, 3, 32))
+    assert [each.ravel().tolist() for each in stored(folder, "weights")] == [[2, 1, 0, 5, 4, 3]]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_running_sum_leaves_its_result_in_its_own_rows(axis, tmp_path):
+    """The division must know that its rows end inside a block."""
+    fn = offloaded(lambda x: x.cumsum(axis) / 3, ported_models.BLOCKS)
+    x = X.reshape(16, 32, 2)
+    expected = stored(ts.port(fn, tmp_path)(x), "example")[-1]
+    ts.testing.assert_same_bits(expected, np.asarray(fn(x)))
+
+
+def test_block_floats_are_selected_in_bfloat16_under_a_broadcast_mask():
+    """ttnn's where gives wrong values for them."""
+    fn = offloaded(lambda x, mask: jnp.where(mask, x @ W, x @ V), ported_models.BLOCKS)
+    (op,) = (op for op in ts.profile(fn)(X, X[0] > 0).ops if op.name == "select")
+    assert op.dtype == "bfloat16"
+
+
 def test_a_broadcast_constant_can_be_a_result(tmp_path):
     folder = ts.port(offloaded(lambda x: (-x, jnp.ones((2, 20)))), tmp_path)(X)
     assert [each.shape for each in stored(folder, "weights")] == [(1, 1, 2, 20)]
@@ -97,6 +118,9 @@ def test_a_port_makes_rows_of_minus_infinity_zeros_and_counts_that(hidden, tmp_p
         (offloaded(lambda x: x @ W < 0.3), [X], None),
         (offloaded(lambda x: x.astype("float16").astype("float32") @ W), [X], "cast"),
         (offloaded(lambda table, ids: table[ids], ts.Policy()), [X, IDS], "gather"),
+        (offloaded(lambda x, ids: (x @ W)[ids], ts.Policy()), [X, IDS], "gather"),
+        (offloaded(lambda x: (x @ W).cumsum(0)), [X], "cumsum"),
+        (offloaded(lambda ids: (ids > 3).cumsum(0)), [IDS], None),
         (offloaded(lambda x: jnp.maximum(x @ W, 0.5)), [X], None),
     ],
 )
@@ -108,14 +132,10 @@ def test_other_roundings_are_listed(fn, args, name, tmp_path):
 @pytest.mark.parametrize(
     ("fn", "args", "message"),
     [
-        (
-            offloaded(lambda x, mask: jnp.where(mask, x @ W, x @ V), ported_models.BLOCKS),
-            [X, X[0] > 0],
-            "broadcast mask",
-        ),
         (offloaded(lambda ids: jnp.where(ids > 20, ids, 0)), [np.uint32(IDS)], "select in int32"),
         (offloaded(lambda table, ids: table[ids + 5]), [X, IDS], "from 5 to 36"),
         (offloaded(lambda table, ids: table.take(ids, 0, mode="clip")), [X, -IDS], "from -31"),
+        (offloaded(jnp.flip, ts.Policy()), [X], "round its float32"),
         (offloaded(lambda x: x + x), [BYTES], "holds uint8"),
         (offloaded(lambda x: x.astype("int8")), [X], "holds int8"),
         (offloaded(lambda x: x.astype("float8_e4m3fn").astype("float32") @ W), [X], "holds float8"),

@@ -9,24 +9,34 @@ from tessella.core._meaning import Fused
 from tessella.core._tags import Tag
 from tessella.core.graph._algebra import subject
 from tessella.core.graph._graph import Graph, GraphNode, Match, Value
+from tessella.core.graph._groups import permuted
 from tessella.core.graph._passes import only_drops_axes, repeated_operand
 from tessella.core.graph._rewriting import Rewriter
 from tessella.core.graph._vocabulary import RESHAPES
+from tessella.ops.sampling._patterns import searches_in
 
 _KEPT_IF_UNREAD = ("tagged", "custom_call", "while", "cond", "shard_map", "unsized")
 """These may have effects, or have been kept by JAX for a reason."""
 
 
 def simplified(graph: Graph, device: Device) -> Graph:
-    """Returns the graph without `x * 1`, `x + 0` and sums over one term."""
-    for body in graph.nested():
-        subject(body.nodes, body.results, device, is_lowered=True)  # which works out the scalars
+    """Returns the graph without `x * 1`, `x + 0` and sums over one term.
+
+    A search whose extreme nothing reads becomes one node that gives only the indices.
+    """
+    # Making a subject works out the scalars.
+    bodies = [subject(b.nodes, b.results, device, is_lowered=True) for b in graph.nested()]
+    searches = {node for found in bodies for node in searches_in(found)}
     nodes = (node for body in graph.nested() for node in body.nodes)
     has_any = any(repeated_operand(node) or only_drops_axes(node) for node in nodes)
-    return _Simplifier().graph(graph) if has_any else graph
+    return _Simplifier(searches).graph(graph) if has_any or searches else graph
 
 
 class _Simplifier(Rewriter):
+    def __init__(self, searches: set[GraphNode]) -> None:
+        super().__init__()
+        self._searches = searches
+
     def visit(self, node: GraphNode) -> None:
         if node.bound and node.bound.kernel:
             self.keep(node)
@@ -34,8 +44,18 @@ class _Simplifier(Rewriter):
             self.values[node.outputs[0]] = self.read(x)
         elif only_drops_axes(node):
             self.keep(node, [self.read(node.inputs[0])], name="reshape", params={})
+        elif node in self._searches:
+            self._search(node)
         else:
             self.keep(node)
+
+    def _search(self, node: GraphNode) -> None:
+        """The kernel searches along the last axis."""
+        x, (axis,) = self.read(node.inputs[0]), node.params["axes"]
+        order = (*(each for each in range(len(x.shape)) if each != axis), axis)
+        rows, indices = self.view(node, x, (permuted(order),)), self.define(node.outputs[1])
+        params = {"is_least": node.params["by"] == "argmin"}
+        self.add(node, name="argmax", params=params, inputs=[rows], outputs=[indices], regions=[])
 
 
 def fused(graph: Graph, device: Device) -> Graph:

@@ -256,6 +256,8 @@ _WITH_PARAMETERS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "conv2d": _conv2d,
     "upsample": _upsample,
+    "flip": lambda p, _, x: lax.rev(x, p["dimensions"]),
+    "argmax": lambda p, y, x: (jnp.argmin if p["is_least"] else jnp.argmax)(x, -1),
     "convolution": lambda p, y, x, w: _convolved(p, y, x, w, p["dimension_numbers"]),
     "iota": lambda p, y: lax.broadcasted_iota(y.dtype, y.shape, p["dimension"]),
     "cast": lambda _, y, x: lax.convert_element_type(x, y.dtype),

@@ -70,18 +70,18 @@ def only_drops_axes(node: GraphNode) -> bool:
 
 
 def repeated_operand(node: GraphNode) -> Value | None:
-    """Returns x if the node gives it again, as `x * 1` and `x + 0` do."""
-    if len(node.inputs) != 2 or node.name not in _NEUTRAL:
-        return None
-    (a, b), (y,), neutral = node.inputs, node.outputs, _NEUTRAL[node.name]
-    x = (
-        a
-        if b.scalar == neutral
-        else b
-        if a.scalar == neutral and node.name in COMMUTATIVE
-        else None
-    )
-    return x if x and (x.shape, x.dtype) == (y.shape, y.dtype) else None
+    """Returns x if the node gives it again, as `x * 1` and `where(True, x, y)` do."""
+    x = None
+    if node.name == "select" and len(node.inputs) == 3 and node.inputs[0].dtype == "bool":
+        condition, a, b = node.inputs
+        x = None if condition.scalar is None else a if condition.scalar else b
+    elif len(node.inputs) == 2 and node.name in _NEUTRAL:
+        (a, b), neutral = node.inputs, _NEUTRAL[node.name]
+        if b.scalar == neutral:
+            x = a
+        elif a.scalar == neutral and node.name in COMMUTATIVE:
+            x = b
+    return x if x and all((x.shape, x.dtype) == (y.shape, y.dtype) for y in node.outputs) else None
 
 
 def kernel_of(node: GraphNode) -> Any:

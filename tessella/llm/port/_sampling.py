@@ -17,6 +17,7 @@ from tessella.llm._step import gathered
 from tessella.llm.port._kernels import Port
 from tessella.llm.port._placing import launched
 from tessella.ops.copy._op import Copy
+from tessella.ops.sampling._op import Ranking
 
 _WIDEST_SORT = 32768
 
@@ -27,10 +28,17 @@ def sampled(port: Port, logits: jax.Array, variant: str | None) -> Any:
         if variant is None:
             return _in_rows(port, logits)
         if variant == "argmax" and not port.deployment.system.is_galaxy:
-            rows = _in_rows(port, gathered(port, logits))
-            return jax.lax.argmax(rows, rows.ndim - 1, np.int32)  # also under x64
+            return _argmax(port, _in_rows(port, gathered(port, logits)))
         best, ids = (gathered(port, each) for each in _top_k(port, logits[:, 0]))
         return jax.nn.softmax(best), ids
+
+
+def _argmax(port: Port, rows: jax.Array) -> Any:
+    """The kernel alone. A plan would take the logits out of their pages a second time."""
+    count = rows.size // rows.shape[-1]
+    x, places = Tensor((count, rows.shape[-1]), rows.dtype.name), Tensor((count, 1), "int32")
+    op = Ranking.open(port.chip, name="argmax", operands=(x,), result=places)
+    return launched(op, lambda x: jax.lax.argmax(x, x.ndim - 1, np.int32), rows)  # also under x64
 
 
 def _in_rows(port: Port, logits: jax.Array) -> Any:

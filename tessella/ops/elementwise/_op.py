@@ -50,7 +50,7 @@ class Elementwise(StockOp, kw_only=True):
 
     @property
     def writes_its_operands_format(self) -> bool:
-        lacks_dtype = self.name not in _WITH_DTYPE or self._spoils_its_blocks
+        lacks_dtype = self.name not in (*_WITH_DTYPE, "is_finite") or self._spoils_its_blocks
         return lacks_dtype and bool(self.operands) and not self.is_backward
 
     @property
@@ -71,7 +71,16 @@ class Elementwise(StockOp, kw_only=True):
         is_one = self.writes_its_operands_format and self.device.family == "tensix"
         is_one &= self.can_move
         name = max(floats, key=lambda x: x.page_bytes).dtype if is_one and floats else None
-        return "bfloat16" if name in BLOCK_FLOATS and self._spoils_its_blocks else name
+        is_wrong_in_blocks = self._spoils_its_blocks or self._spreads_its_condition
+        return "bfloat16" if name in BLOCK_FLOATS and is_wrong_in_blocks else name
+
+    @property
+    def _spreads_its_condition(self) -> bool:
+        """Whether it selects between two arrays under a mask that is broadcast."""
+        if self.name != "select" or len(self.operands) != 3:
+            return False
+        mask, *values = self.operands
+        return mask.size < self.result.size and all(x.size > 1 for x in values)
 
     @property
     def clears_padding(self) -> bool:
@@ -80,7 +89,17 @@ class Elementwise(StockOp, kw_only=True):
         is_ragged = math.prod(self.shape[-1:]) % BLOCK and self.result.dtype in BLOCK_FLOATS
         return bool(is_narrowing and is_ragged and self.can_move and not self.is_filled)
 
+    @property
+    def casts_its_answer(self) -> bool:
+        """Whether it is a test that ttnn answers in a format which is not that of booleans."""
+        is_test = self.name == "is_finite" and self.device.family == "tensix" and self.can_move
+        return is_test and self.result.dtype == "bool" and self.operands[0].dtype != "bfloat16"
+
     def expanded(self) -> Sequence[Op]:
+        if self.casts_its_answer:
+            answer = self.operands[0].at(None)
+            cast = self.launching(Elementwise, name="cast", operands=(answer,), result=self.result)
+            return [self.relocated(self.operands, [answer]), cast]
         if not self.clears_padding:
             return [self]
         x = self.operands[0]
@@ -130,7 +149,7 @@ class Elementwise(StockOp, kw_only=True):
 
     def sharded(self, homes: Sequence[Home]) -> Iterator[Self]:
         """All its arrays are cut alike, and worked on in place. ttnn 0.66 refuses that for some."""
-        has_one_array = len(self.operands) == 1 and self.name != "cast"
+        has_one_array = len(self.operands) == 1 and self.name not in ("cast", "is_finite")
         takes_shards = has_one_array or self.name in BINARY[:3]
         if takes_shards and all(each.size in (1, self.result.size) for each in self.operands):
             for home in homes:

@@ -10,6 +10,7 @@ from tessella.core._meaning import Ordinary
 from tessella.core._stored import Array
 from tessella.core._ttnn_calls import (
     ANY_SHAPE,
+    IN_DRAM,
     Argument,
     Call,
     CallRequest,
@@ -22,7 +23,7 @@ from tessella.core._ttnn_calls import (
     number_text,
     ttnn_call,
 )
-from tessella.core._ttnn_text import activation_text
+from tessella.core._ttnn_text import activation_text, dtype_text
 from tessella.core.programs._products import activation_of
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.elementwise._values import NARROW, TTNN_NAMES
@@ -112,6 +113,9 @@ def _call(request: CallRequest[Elementwise]) -> Call:
         chain = f"[{activation_text(activation)}]"
         return Call("ttnn.unary_chain", [*given, chain], keywords, results)
     function = _function(name, params, arrays, request.outputs[0])
+    if op.casts_its_answer:
+        answer = Call(f"ttnn.{function}", given, IN_DRAM)
+        return Call("ttnn.typecast", [answer, dtype_text("bool")], keywords, results)
     if function == "ne" and name == "cast":
         given = [*given, "0"]
     elif op.clears_padding:

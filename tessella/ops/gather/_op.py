@@ -13,6 +13,7 @@ from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code
 from tessella.core.programs._rings import emptied, filled, ring
+from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
 from tessella.sim import _program as ir
 
@@ -49,10 +50,10 @@ class Gather(StockOp, kw_only=True):
         if self.parts > 1:
             wide = self.result.at(None)
             narrow = dataclasses.replace(wide, dtype="bfloat16")
-            part = [
-                self.relocated([narrow], [narrow]),
-                self.launching(Elementwise, name="cast", operands=(narrow,), result=wide),
-            ]
+            part: list[Op] = [self.relocated([narrow], [narrow])]
+            if any(size % PAGE for size in wide.shape):  # only whole pages are tilized on the way
+                part.append(self.launching(Copy, name="tilize", operands=(narrow,), result=narrow))
+            part.append(self.launching(Elementwise, name="cast", operands=(narrow,), result=wide))
             first, last = (
                 self.launching(Elementwise, name="add", operands=(wide, wide), result=total)
                 for total in (wide, self.result)

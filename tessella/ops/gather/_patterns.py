@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
-from tessella.core._patterns import NodeRequest, Selection, description, fusion, selection
+from tessella.core._patterns import NodeRequest, Selection, description, fusion, grouping, selection
 from tessella.core._stored import Array
 from tessella.core._tensor import Tensor
 from tessella.core.graph._algebra import VIEWS, arrays, behind, cone, subject
 from tessella.core.graph._formulas import formula
-from tessella.core.graph._graph import Graph, Match, Subject, Value
+from tessella.core.graph._graph import Graph, GraphNode, Match, Subject, Value
+from tessella.core.graph._groups import Group, permuted, reshaped
 from tessella.core.graph._vocabulary import ELEMENTWISE
 from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
@@ -32,6 +33,39 @@ def _gather(request: NodeRequest) -> Selection:
     (table, indices), (result,) = request.inputs, request.outputs
     rows = _rows(result, indices)
     tensors = {"operands": (table.tensor(rows),), "result": result.tensor(rows)}
+    return Selection(Gather.open(request.device, name="gather", **tensors))
+
+
+@grouping("rev")
+def _flip(node: GraphNode, found: Subject) -> Group | None:
+    """ttnn has no flip, so whole rows are looked up in reverse. An axis that stays goes last."""
+    (x,), axes = node.inputs, tuple(node.params["dimensions"])
+    if found.device.family != "tensix" or "float" not in x.dtype or not x.size:
+        return None
+    rank = len(x.shape)
+    if kept := [axis for axis in range(rank) if axis not in axes]:
+        last = rank - 1 if rank - 1 in kept else max(kept, key=x.shape.__getitem__)
+        order = (*(axis for axis in range(rank) if axis != last), last)
+        before, after = permuted(order), permuted(list(map(order.index, range(rank))))
+        axes = tuple(map(order.index, axes))
+    else:
+        before, after = reshaped((*x.shape, 1)), reshaped(x.shape)
+    return Group(
+        nodes=(node,),
+        name="flip",
+        params={"dimensions": axes},
+        inputs=(x,),
+        before=((before,),),
+        shape=before.shape_after(x.shape),
+        after=(after,),
+    )
+
+
+@selection("flip")
+def _flipped(request: NodeRequest) -> Selection:
+    (x,), (y,) = request.inputs, request.outputs
+    rows = math.prod(x.shape[:-1]), x.shape[-1]
+    tensors = {"operands": (x.tensor(rows),), "result": y.tensor(rows)}
     return Selection(Gather.open(request.device, name="gather", **tensors))
 
 

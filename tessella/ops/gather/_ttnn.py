@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from tessella.chips._description import PAGE
 from tessella.core._meaning import Fused, Meaning, Ordinary
@@ -17,6 +18,7 @@ from tessella.core._ttnn_calls import (
     NoCallError,
     Operand,
     Result,
+    Shape,
     ttnn_call,
 )
 from tessella.core.exact._chip import on_host
@@ -26,23 +28,17 @@ from tessella.ops.gather._patterns import counts_from_the_end
 
 @ttnn_call(Gather.kind)
 def _call(request: CallRequest[Gather]) -> Call:
-    op, meaning, (table, *others) = request.op, request.meaning.core, request.inputs
-    places = [place for place, x in enumerate(others, 1) if "int" in x.dtype]
-    if op.name != "gather" or len(places) != 1:
+    op, table = request.op, request.inputs[0]
+    if op.name != "gather":
         raise NoCallError("a port keeps no state; return the new rows, and join them outside")
     count, width = op.result.shape
-    if not _takes_rows(meaning, table.shape) or "float" not in table.dtype:
-        raise NoCallError("ttnn looks up only whole rows of floats; index the first axis alone")
     # Only whole pages are tilized on the way.
     is_tiled = not (count % PAGE or width % PAGE)
     shape = (count // PAGE, PAGE) if is_tiled else (1, count)
-    wraps = isinstance(meaning, Fused) and counts_from_the_end(meaning.body)
-    indices = Operand(
-        places[0], shape, False, "indices", "uint32", limit=table.shape[0], wraps=wraps
-    )
+    indices = _indices(request, shape)
     keywords = {"layout": f"ttnn.{'TILE' if is_tiled else 'ROW_MAJOR'}_LAYOUT"}
     if op.parts == 1:
-        rows = Operand(0, (table.shape[0], width), False, "table", "bfloat16")
+        rows = Operand(0, (table.size // width, width), False, "table", "bfloat16")
         made = Result((*shape, width), is_tiled, keeps_blocks=width == table.shape[-1])
         return Call("ttnn.embedding", [indices, rows], keywords | dict(request.keywords()), (made,))
 
@@ -53,6 +49,21 @@ def _call(request: CallRequest[Gather]) -> Call:
 
     terms: list[Argument] = [Call("ttnn.add", [looked_up(0), looked_up(1)]), looked_up(2)]
     return Call("ttnn.add", terms, request.keywords(), (Result((*shape, width)),))
+
+
+def _indices(request: CallRequest[Gather], shape: Shape) -> Operand | Loaded:
+    meaning, (table, *others) = request.meaning.core, request.inputs
+    if isinstance(meaning, Ordinary) and meaning.name == "flip":
+        if request.op.dtype == "float32":
+            raise NoCallError('ttnn would round its float32; pass Policy(activations="bfloat16")')
+        rows = np.arange(math.prod(shape)).reshape(table.shape[:-1])
+        backwards = np.flip(rows, meaning.params["dimensions"])
+        return Loaded("backwards", lambda: backwards.reshape(shape), (), "uint32", is_tiled=False)
+    places = [place for place, x in enumerate(others, 1) if "int" in x.dtype]
+    if len(places) != 1 or not _takes_rows(meaning, table.shape) or "float" not in table.dtype:
+        raise NoCallError("ttnn looks up only whole rows of floats; index the first axis alone")
+    wraps = isinstance(meaning, Fused) and counts_from_the_end(meaning.body)
+    return Operand(places[0], shape, False, "indices", "uint32", limit=table.shape[0], wraps=wraps)
 
 
 def _part(index: int, table: jax.Array) -> jax.Array:

@@ -20,6 +20,8 @@ def _grouped(node: GraphNode, found: Subject) -> Group | None:
     by = node.params.get("by")
     if len(node.outputs) > 1 or not node.inputs[0].shape or by not in ("sum", "max", "min"):
         return None
+    if "int" in node.inputs[0].dtype and found.device.family == "tensix":
+        return None  # ttnn neither scales nor casts integers
     if by == "sum":
         return as_pool(scaled := with_scale(node, found), found) or scaled
     is_sought = node.bound.bits == MODELLED if node.bound else _is_sought(node, found)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tessella.core._meaning import Ordinary
@@ -21,6 +21,12 @@ from tessella.core._ttnn_calls import (
 from tessella.ops.reduce._op import Reduce
 
 _FUNCTIONS = {"sum": "sum", "max": "max", "min": "min", "or": "max", "and": "min"}
+_OF_INTEGERS = '''def reduce_integers(function, x, axis, **options):
+    """An older ttnn reduces only floats, which is exact for terms of at most 2,048."""
+    if not harness.has_older_ttnn():
+        return function(x, axis, **options)
+    return ttnn.typecast(function(ttnn.typecast(x, ttnn.float32), axis, **options), ttnn.int32)
+'''
 
 
 @ttnn_call(Reduce.kind)
@@ -29,9 +35,18 @@ def _call(request: CallRequest[Reduce]) -> Call:
     if not isinstance(meaning, Ordinary):
         raise NoCallError("write it as a sum, a maximum or a minimum")
     by = _FUNCTIONS.get(meaning.params.get("by", "sum"))
-    if by is None or "int" in x.dtype:
-        raise NoCallError("ttnn has only sums, maxima and minima of floats; cast the array first")
-    is_product = len(op.operands) == 2
+    is_product, has_integers = len(op.operands) == 2, "int" in x.dtype
+    is_bitwise = meaning.params.get("by") in ("or", "and")
+    if by is None or (has_integers and (x.dtype != "int32" or is_product or is_bitwise)):
+        raise NoCallError("ttnn has only sums, maxima and minima of floats and int32; use those")
+
+    def reduced(source: Argument, step: _Step, options: Mapping[str, str]) -> Call:
+        arguments, results = [source, str(step.axis)], (Result(step.result),)
+        if has_integers:
+            arguments.insert(0, f"ttnn.{by}")
+            return Call("reduce_integers", arguments, options, results, _OF_INTEGERS)
+        return Call(f"ttnn.{by}", arguments, options, results)
+
     shape = (op.result.size, x.size // op.result.size) if is_product else x.shape
     axes = [1] if is_product else sorted(meaning.params["axes"])
     steps = list(_steps(shape, axes))
@@ -40,11 +55,10 @@ def _call(request: CallRequest[Reduce]) -> Call:
         source = Call("ttnn.multiply", [source, Operand(1, steps[0].operand)])
     options = {"keepdim": "True", "compute_kernel_config": op.compute_config}
     for step in steps[:-1]:
-        source = Call(f"ttnn.{by}", [source, str(step.axis)], options)
+        source = reduced(source, step, options)
     if scale := meaning.params.get("scale"):
         options = options | {"scalar": number_text(scale, "float32")}
-    arguments, made = [source, str(steps[-1].axis)], Result(steps[-1].result)
-    return Call(f"ttnn.{by}", arguments, options | dict(request.keywords()), (made,))
+    return reduced(source, steps[-1], options | dict(request.keywords()))
 
 
 class _Step(NamedTuple):

@@ -2,16 +2,21 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._tensor import Tensor
 from tessella.core.programs import _pieces as pieces
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._rings import emptied, filled, ring
+from tessella.ops.copy._op import Copy
+from tessella.ops.elementwise._op import Elementwise
 from tessella.sim import _program as ir
 
 _LARGEST_PAGED_K, _FEWEST_PAGES_EACH = 2 * PAGE, 4
@@ -19,10 +24,31 @@ _IPU_STEPS = 8
 """Assumed, for each step of putting an element in its place."""
 
 
-class Ranking(StockOp):
-    """Its name is `argmax`, `top_k` or `sort`. Its arrays are [rows, width]."""
+class Ranking(StockOp, kw_only=True):
+    """Its name is `argmax`, `argmin`, `top_k` or `sort`. Its arrays are [rows, width]."""
 
     kind, has_operand_shape = "sampling", True
+    is_of_pages: bool = False
+    """Whether a search converts its arrays. ttnn's reads rows, and writes rows of uint32."""
+
+    def expanded(self) -> Sequence[Op]:
+        """ttnn has no argmin, so that first turns the order of the values round."""
+        if not self.is_of_pages or self.device.family != "tensix" or self.is_empty:
+            return [self]
+        (x,), y = self.operands, self.result
+        name = "bfloat16" if x.dtype in BLOCK_FLOATS else x.dtype
+        rows, places = Tensor(x.shape, name), Tensor(y.shape, "uint32")
+        turning = []
+        if self.name == "argmin":
+            turning = [self.launching(Elementwise, name="negate", operands=(x,), result=x.at(None))]
+            x = x.at(None)
+        return [
+            *turning,
+            self.launching(Copy, name="untilize", operands=(x,), result=rows),
+            self.launching(Ranking, name="argmax", operands=(rows,), result=places),
+            self.launching(Copy, name="tilize", operands=(places,), result=places),
+            self.launching(Elementwise, name="cast", operands=(places,), result=y),
+        ]
 
     @property
     def rounds(self) -> bool:
