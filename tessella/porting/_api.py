@@ -1,7 +1,6 @@
 """`port`: a folder that runs an offloaded function on a card."""
 
 import importlib.resources
-import json
 import pathlib
 import zipfile
 from collections.abc import Callable
@@ -77,11 +76,10 @@ def _write(call: Captured, folder: pathlib.Path) -> None:
         "tolerance": _TOLERANCE if formats.isdisjoint(BLOCK_FLOATS) else _TOLERANCE_OF_BLOCK_FLOATS,
         "inputs": source.inputs,
         "results": len(made.expected),
-        "files": _folder.digests(folder),
         "weights": weights.listed,
         "launches": source.launches,
     }
-    (folder / _folder.DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
+    _folder.write_description(folder, description)
 
 
 def _heading(call: Captured, made: Unrolled) -> str:

@@ -108,7 +108,7 @@ class Tensors:
         before, after = self._uploading(x, wanted)
         after = source.text + after
         if (source.place, after) not in self._uploaded:
-            variable = Variable(self.program.inputs[source.place], wanted.shape, is_input=True)
+            variable = Variable(self.program.inputs[source.place].hint, wanted.shape, is_input=True)
             self._uploaded[source.place, after] = variable
             self.program.uploads.append((variable, source.place, "".join(before), after))
         return self._uploaded[source.place, after]

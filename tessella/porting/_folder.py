@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import pathlib
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from tessella._files import PathLike, parsed_json, user_path
 from tessella.errors import _ArgumentError
@@ -20,7 +22,9 @@ def checked_folder(folder: PathLike) -> pathlib.Path:
     """Raises unless the folder is new, is empty, or holds a port that nobody has changed."""
     path = user_path(folder)
     if not _nearest(path).is_dir():
-        raise _ArgumentError(f"{str(_nearest(path))!r} is a file; name a new folder for the port")
+        raise _ArgumentError(
+            f"{str(_nearest(path))!r} is a file or a broken link; name a new folder for the port"
+        )
     names = {each.name for each in path.iterdir()} if path.is_dir() else set()
     if others := sorted(names - {*_LEFT_BY_PROGRAMS, *_unchanged(path)}):
         listed = ", ".join(map(repr, others[:3])) + ", ..." * (len(others) > 3)
@@ -31,9 +35,14 @@ def checked_folder(folder: PathLike) -> pathlib.Path:
     return path
 
 
-def digests(folder: pathlib.Path) -> dict[str, str]:
-    """Returns what tells a later `port` that the files have not been changed."""
-    found = {}
+def write_description(folder: pathlib.Path, description: dict[str, Any]) -> None:
+    """Adds to it what tells a later `port` that no file has been changed."""
+    text = json.dumps(description | {"files": _digests(folder, description)}, indent=1)
+    (folder / DESCRIPTION).write_text(text, encoding="utf-8")
+
+
+def _digests(folder: pathlib.Path, description: dict[str, Any]) -> dict[str, str]:
+    found = {DESCRIPTION: hashlib.sha256(json.dumps(description).encode()).hexdigest()}
     for path in (folder / name for name in _FILES[:-1] if (folder / name).is_file()):
         with path.open("rb") as file:
             found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
@@ -42,13 +51,11 @@ def digests(folder: pathlib.Path) -> dict[str, str]:
 
 def _unchanged(folder: pathlib.Path) -> list[str]:
     try:
-        written = dict(parsed_json((folder / DESCRIPTION).read_bytes())["files"])
+        description = dict(parsed_json((folder / DESCRIPTION).read_bytes()))
+        written = dict(description.pop("files"))
     except (OSError, ValueError, TypeError, KeyError):
         return []
-    return [
-        DESCRIPTION,
-        *(name for name, own in digests(folder).items() if written.get(name) == own),
-    ]
+    return [name for name, own in _digests(folder, description).items() if written.get(name) == own]
 
 
 @contextlib.contextmanager
@@ -62,4 +69,4 @@ def drafted(folder: pathlib.Path) -> Iterator[pathlib.Path]:
 
 
 def _nearest(path: pathlib.Path) -> pathlib.Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
+    return next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))

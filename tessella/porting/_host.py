@@ -68,6 +68,8 @@ def arithmetic_text(step: Launch | Alias | Host) -> tuple[str, str]:
     """Returns the text before and after the step's operands."""
     params, y = getattr(step.meaning, "params", {}), step.outputs[0]
     name = params["direction"] if step.meaning.name == "compare" else step.meaning.name
+    if not all(x.size for x in (*step.inputs, y)):
+        raise refusal(step, "an array is empty; pass an example that has elements")
     if name not in _FUNCTIONS or ("int" in y.dtype and name in ("div", "and", "or", "not")):
         raise refusal(step, "the host would have to do it between launches; leave it out")
     cast = "harness.bfloat16" if y.dtype == "bfloat16" else numpy_type(y.dtype)

@@ -177,7 +177,12 @@ class _Printer:
 
     def _upload(self) -> tuple[list[str], str]:
         local = _Names(self._globals.taken)
-        inputs = [local.new(hint) for hint in self._program.inputs]
+        shapes = {local.new(x.hint): x.shape for x in self._program.inputs}
+        inputs = list(shapes)
+        checks = (
+            self._lines(f"{name} = ", f"harness.checked({name}, {name!r}, {shape})", _INDENT)
+            for name, shape in shapes.items()
+        )
         tensors = (
             before + inputs[place] + after for _, place, before, after in self._program.uploads
         )
@@ -185,6 +190,7 @@ class _Printer:
             [
                 *_wrapped("def ", _parsed(f"upload({', '.join(['device', *inputs])})"), "", ":"),
                 f'{_INDENT}"""Takes NumPy arrays, and returns the tensors that `forward` reads."""',
+                *(line for check in checks for line in check),
                 *self._lines("return ", f"[{', '.join(tensors)}]", _INDENT),
             ]
         )

@@ -12,7 +12,7 @@ Path = tuple[str, ...]
 
 @dataclasses.dataclass(eq=False)
 class Variable:
-    """A ttnn tensor that is no weight."""
+    """A ttnn tensor that is no weight, or an array that one is made of."""
 
     hint: str
     """What it should be called. This is the user's text, and may be anything."""
@@ -40,8 +40,8 @@ class Statement:
 
 
 class Program(NamedTuple):
-    inputs: list[str]
-    """The hint for each of the caller's arrays."""
+    inputs: list[Variable]
+    """The caller's arrays."""
     uploads: list[tuple[Variable, int, str, str]]
     """Each tensor, the input that it is made of, and the text before and after its name."""
     statements: list[Statement]

@@ -82,7 +82,7 @@ class _Unroller:
                 self._sources[x] = Known(make, keys, x)
             else:
                 self._sources[x], self._values[x] = FromInput(len(inputs), ""), make()
-                self._program.inputs.append("_".join(path) or "constant")
+                self._program.inputs.append(Variable("_".join(path) or "constant", x.shape))
                 inputs.append(_for_numpy(self._values[x]))
         return inputs
 

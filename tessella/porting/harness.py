@@ -20,6 +20,8 @@ import numpy as np
 
 FOLDER = pathlib.Path(__file__).resolve().parent
 _TRACE_BYTES_FOR_A_LAUNCH, _LEAST_TRACE_BYTES = 2**18, 2**24
+_MASKED = -(2**13)
+"""A mask's -1e4 or less is no part of a result's size, or it would hide any error."""
 
 Tensor = Any
 Weights = dict[str, Any]
@@ -41,6 +43,17 @@ def description() -> dict[str, Any]:
 
 
 # Tensors
+
+
+def checked(array: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns an input as a NumPy array. In another shape, it would be read in the wrong order."""
+    found = np.asarray(array)
+    if [size for size in found.shape if size != 1] != [size for size in shape if size != 1]:
+        raise ValueError(
+            f"{name} has shape {found.shape}, and this port is for {shape}; bring it to that "
+            "shape, or port the model again with such an example"
+        )
+    return found
 
 
 def to_host(array: np.ndarray, dtype: Any, layout: Any = None) -> Tensor:
@@ -142,7 +155,8 @@ def agree(results: Sequence[np.ndarray], expected: Sequence[np.ndarray], toleran
         if is_equal.all():
             print(f"result {place} has every bit")
             continue
-        size = np.linalg.norm(wanted[np.isfinite(wanted)])
+        is_masked = is_equal & (wanted <= _MASKED)
+        size = np.linalg.norm(wanted[np.isfinite(wanted) & ~is_masked])
         error = np.linalg.norm(found[~is_equal] - wanted[~is_equal]) / (size or 1)
         print(
             f"result {place}: {is_equal.mean():.2%} of its elements are equal, and its relative "

@@ -3,7 +3,9 @@
 import ast
 import json
 import keyword
+import runpy
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -149,6 +151,7 @@ def on_two_chips(x):
         (ts.offload(jnp.sort, "n150"), X, "no call for the sort"),
         (ts.offload(jax.nn.standardize, "n150"), X, 'norm="ttnn"'),
         (ts.offload(lambda x: x.at[0].set(x[1] * 2), "n150"), X, "no call for the scatter"),
+        (ts.offload(lambda x: x @ X, "n150"), X[:0], "an array is empty"),
         (ts.offload(jnp.tanh, "bow"), X, "bow is an IPU"),
         (ts.offload(on_two_chips, "n300"), X, "for one chip"),
         (ts.offload(jnp.tanh, "n150"), shaped(32, 32), "only shapes"),
@@ -180,6 +183,35 @@ def test_only_a_port_that_nobody_has_changed_is_replaced(tmp_path):
     with pytest.raises(ts.TessellaError, match="is a file"):
         written(jnp.tanh, X, folder=folder / "model.py" / "port")
     assert (folder / "model.py").read_text() == edited and len(list(folder.iterdir())) == 5
+
+
+def test_a_description_that_is_edited_or_somebody_elses_is_kept(tmp_path):
+    path = written(jnp.tanh, X, folder=tmp_path / "port") / "port.json"
+    path.write_text(path.read_text().replace("0.05", "0.01"))
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "port.json").write_text('{"files": []}')
+    for name in ("port", "other"):
+        with pytest.raises(ts.TessellaError, match=r"changed since \('port.json'\)"):
+            written(jnp.tanh, X, folder=tmp_path / name)
+
+
+def test_a_broken_link_is_refused_at_once(tmp_path):
+    (tmp_path / "port").symlink_to(tmp_path / "gone")
+    with pytest.raises(ts.TessellaError, match="broken link"):
+        ts.port(jnp.tanh, tmp_path / "port")
+
+
+def test_upload_refuses_an_input_whose_axes_are_in_another_order(tmp_path, monkeypatch):
+    x = X.reshape(1, 16, 64)
+    folder = written(lambda image: -image, x, folder=tmp_path)
+    monkeypatch.setitem(sys.modules, "ttnn", mock.Mock())
+    monkeypatch.setitem(sys.modules, "harness", harness)
+    monkeypatch.setattr(harness, "to_device", lambda device, array, *options: array)
+    upload = runpy.run_path(str(folder / "model.py"))["upload"]
+    for given in (x, x[0], x.tolist()):
+        np.testing.assert_array_equal(upload(None, given)[0].ravel(), x.ravel())
+    with pytest.raises(ValueError, match=r"image has shape \(1, 64, 16\).* for \(1, 16, 64\)"):
+        upload(None, x.mT)
 
 
 def test_the_command(tmp_path, capsys):
@@ -225,3 +257,9 @@ def test_the_harness_takes_negative_indices_and_refuses_those_past_the_table():
 )
 def test_the_harness_compares_bits_or_else_the_error(found, tolerance, agrees):
     assert harness.agree([found], [X], tolerance) is agrees
+
+
+@pytest.mark.parametrize("masked", [-1e4, -1e9, -3e38, -np.inf])
+def test_masked_logits_hide_no_error_from_the_harness(masked):
+    wanted, near, far = (np.where(X.T > 0, X * scale, masked) for scale in (1, 1.01, 2))
+    assert harness.agree([near], [wanted], 0.05) and not harness.agree([far], [wanted], 0.05)
