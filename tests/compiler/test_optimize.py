@@ -24,7 +24,7 @@ def encoder(layers, batch=2, width=256, device="n150", **options):
     return ts.profile(ts.offload(model.apply, device, **options))(weights, *inputs)
 
 
-@pytest.mark.xfail(strict=True, reason="attention and the sharded norms go through DRAM")
+@pytest.mark.xfail(strict=True, reason="the norms are settled in shards that no matmul can read")
 def test_a_plan_saves_a_fifth_of_a_small_encoders_time():
     plain, tuned = (encoder(2, policy=models.POLICY, optimize=each) for each in (False, True))
     assert tuned.cycles < 0.8 * plain.cycles
