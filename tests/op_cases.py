@@ -122,13 +122,13 @@ CASES = {
     ),
     "rope": _stock(_rotated),
     "sampling": _stock(lambda x: jax.lax.top_k(x, 8)[0]),
-    "scan": _stock(lambda x: x.cumsum(-1)),
+    "scan": _stock(lambda x: x.reshape(-1, 32, 32).cumsum(0)),
     "collective": Case(
         _gathered,
         lambda x: jnp.concatenate([x, x]),
         lambda op, x: _executed(collective_programs(op, simulated=2), op.device, x),
     ),
-    "copy": _stock(lambda x: x[::-1], least_operations=0),
+    "copy": _stock(lambda x: x[::2], least_operations=0),
     "elementwise": _stock(jnp.exp),
     "map": Case(
         lambda x: ts.tile_map(jnp.exp, _on_tiles(x)).array.reshape(x.shape),

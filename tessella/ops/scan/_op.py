@@ -7,7 +7,7 @@ the others, it is assumed that a triangular matrix scans each page, and that a c
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Annotated, Self
 
 from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import BLOCK_FLOATS
@@ -33,9 +33,9 @@ def ttnn_has(device: Device, name: str) -> bool:
 class Scan(StockOp, kw_only=True):
     kind = "scan"
     primitive_name = "cumulative"  # JAX has a `scan` of its own
-    view: tuple[int, ...] = ()
+    view: Annotated[tuple[int, ...], "view"] = ()
     """The shape in which ttnn is given the array, if the kernel is ttnn's."""
-    axis: int = 0
+    axis: Annotated[int, "axis"] = 0
     """Its axis in that shape."""
     is_reversed: bool = False
 
