@@ -14,7 +14,7 @@ from tessella.compiler.plan._ir import Launch
 from tessella.ops.matmul._op import Matmul
 
 from op_cases import CASES, X
-from plans import assert_has_the_chips_bits, assert_is_jaxs_function, by_plans, gradient
+from plans import assert_has_the_chips_bits, assert_is_jaxs_function, by_plans, gradient, plan_of
 from random_programs import program
 from support import normal
 
@@ -141,6 +141,21 @@ def test_blocks_and_sums_follow_the_order_that_is_stored(is_mapped):
     transform = (lambda fn: jax.vmap(fn, (None, 0))) if is_mapped else (lambda fn: fn)
     x = normal(2, 1, 32, 6, 6) if is_mapped else normal(2, 32, 6, 6)
     assert_has_the_chips_bits(channels_first, w, x, policy=BLOCKS, transform=transform)
+
+
+@pytest.mark.parametrize("table_heads", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_rotation_of_heads_that_are_written_first_waits_until_they_are_apart(table_heads):
+    def fn(w, x, cos, sin):
+        q, k, v = ((x @ w[name]).reshape(2, 32, 2, 64).swapaxes(1, 2) for name in "qkv")
+        q, k = (y * cos + jnp.concatenate([-y[..., 32:], y[..., :32]], -1) * sin for y in (q, k))
+        return jax.nn.softmax(q @ k.mT / 8) @ v
+
+    w = {name: normal(32, 128, seed=ord(name)) / 8 for name in "qkv"}
+    args = w, normal(2, 32, 32), *normal(2, 1, table_heads, 32, 64)
+    options = {"policy": HALVED, "weight_argnums": 0}
+    launched = [each.op.name for each in plan_of(fn, *args, **options).launches()]
+    assert table_heads > 1 or launched == ["matmul", "create_heads", "rope", "rope", "attention"]
+    assert_has_the_chips_bits(fn, *args, **options)
 
 
 def test_a_picture_that_the_host_transposes_has_its_bits():

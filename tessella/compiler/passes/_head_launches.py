@@ -140,7 +140,7 @@ class _Body:
         launch = self._makers.get(x.stored)
         if not (isinstance(launch, Launch) and isinstance(launch.op, Rope | Norm)):
             return None
-        is_plain = launch.can_move and not isinstance(launch.meaning, Reordered)
+        is_plain = not isinstance(launch.meaning, Reordered) or _is_written_by_heads(launch)
         is_alone = (
             self._readers[x.stored] == 1 and len(launch.outputs) == 1 and not x.stored.is_placed
         )
@@ -150,7 +150,8 @@ class _Body:
             shapes == {tuple(shape[1:])} and x.size == x.stored.size and others_are_smaller
         )
         is_same = self.projections.is_plain_view(x)
-        return launch if is_plain and is_alone and is_by_heads and is_same else None
+        can_wait = launch.can_move and is_plain and is_alone and is_by_heads and is_same
+        return launch if can_wait else None
 
     def _apart(self, operands: dict[int, _Operand]) -> dict[int, Array]:
         """Takes as many as it can apart in one launch: all three, or else each alone."""
@@ -176,8 +177,12 @@ class _Body:
 
     def _on_heads(self, launch: Launch, heads: Array) -> Array:
         """Adds the launch again, for an operand whose heads are apart."""
-        x, (y,), rank = launch.inputs[0], launch.outputs, len(launch.outputs[0].shape)
-        order = (*range(rank - 3), rank - 2, rank - 3, rank - 1)
+        x, (y,), meaning = launch.inputs[0], launch.outputs, launch.meaning
+        order = _heads_and_tokens_swapped(len(y.shape))
+        if isinstance(meaning, Reordered):  # back in the model's own order
+            meaning = Reordered(meaning.inner, ((), *meaning.operands[1:]), ((),))
+        else:
+            meaning = Reordered(meaning, (order, *[()] * len(launch.inputs[1:])), (order,))
         given, made = self._view(heads, _permuted(x, order).shape, x.dtype), _permuted(y, order)
         first, *others = launch.op.operands
         first, result = (
@@ -187,9 +192,7 @@ class _Body:
             dataclasses.replace(
                 launch,
                 op=launch.op.relocated([first, *others], [result]),
-                meaning=Reordered(
-                    launch.meaning, (order, *[()] * len(launch.inputs[1:])), (order,)
-                ),
+                meaning=meaning,
                 inputs=(given, *launch.inputs[1:]),
                 outputs=(made,),
             )
@@ -265,6 +268,19 @@ class _Body:
         self, op: Heads | Transpose, meaning: Meaning, x: Array, ys: Sequence[Array]
     ) -> None:
         self._steps.append(self._attention.beside(op, meaning, [x], ys))
+
+
+def _heads_and_tokens_swapped(rank: int) -> Order:
+    return *range(rank - 3), rank - 2, rank - 3, rank - 1
+
+
+def _is_written_by_heads(launch: Launch) -> bool:
+    """Returns whether the model has its heads apart already, and shares its tables among them."""
+    meaning: Any = launch.meaning
+    swapped = _heads_and_tokens_swapped(len(launch.outputs[0].shape))
+    others = zip(launch.inputs[1:], meaning.operands[1:], strict=True)
+    are_shared = all(x.extent[-2] == 1 for x, order in others if order)
+    return meaning.operands[0] == meaning.results[0] == swapped and are_shared
 
 
 def _move(source: Order, target: Order, rank: int) -> Order:
