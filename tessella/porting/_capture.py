@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 from tessella.compiler.plan._ir import Plan
 from tessella.core._arguments import Arguments
+from tessella.core._dotted_names import modules_in
 from tessella.core._scope import settings_of
 from tessella.core._state import tracked, unshared
 from tessella.core.graph import _jaxprs
@@ -144,7 +145,8 @@ def _paths(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) 
     for (kind, first, *keys), leaf in jax.tree.leaves_with_path((tuple(args), kwargs)):
         if jax.tree.leaves(Arguments([leaf], {})):
             name = _key(first) if _key(kind) == "1" else names[first.idx]
-            yield name, *(key for key in map(_key, keys) if key not in _CONTAINERS)
+            own = (key for key in map(_key, keys) if key not in _CONTAINERS)
+            yield name, *itertools.chain.from_iterable(map(modules_in, own))
 
 
 def _parameters(fn: Callable[..., Any]) -> list[str]:

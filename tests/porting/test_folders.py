@@ -70,6 +70,19 @@ def test_the_folder_has_the_weights_and_the_results_that_offload_gives(tmp_path)
     assert port["inexact"] == [] and "ttnn 0.76.0" in (folder / "model.py").read_text()
 
 
+def test_dotted_names_are_nested_so_that_a_layer_takes_its_own_weights(tmp_path):
+    def model(weights, x):
+        for layer in range(3):
+            with jax.named_scope(f"layers.{layer}"):
+                up, down = (weights[f"layers.{layer}.{name}.weight"] for name in ("up", "down"))
+                x += jnp.tanh(x @ up) @ down
+        return x
+
+    flat = {f"layers.{i}.{name}.weight": X for i in range(3) for name in ("up", "down")}
+    source = (written(model, flat, X, folder=tmp_path) / "model.py").read_text()
+    assert "weights['up']['weight']" in source and "(weights['layers.2'], " in source
+
+
 def test_it_imports_only_ttnn_numpy_and_the_standard_library(tmp_path):
     folder = written(stack, WEIGHTS, X, folder=tmp_path)
     nodes = [n for path in folder.glob("*.py") for n in ast.walk(ast.parse(path.read_text()))]

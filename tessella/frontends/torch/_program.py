@@ -2,13 +2,13 @@
 
 import contextlib
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import torch
 
+from tessella.core._dotted_names import modules_in
 from tessella.errors import UnsupportedError
 from tessella.frontends.torch import _failures
 from tessella.frontends.torch._arrays import shape_of, too_wide
@@ -156,6 +156,5 @@ def _types_of(node: Any) -> Any:
 
 
 def _scope_of(node: Any) -> list[str]:
-    """An index stays with its list's name, as in `layer.0`."""
     path, _ = _failures.innermost_module(node)
-    return re.split(r"\.(?!\d+(?:\.|$))", path.replace("/", "_")) if path else []
+    return modules_in(path.replace("/", "_")) if path else []
