@@ -149,10 +149,10 @@ def test_a_small_result_that_is_wrong_is_no_noise():
 
 
 def test_compare_says_which_results_rest_on_xlas_values():
-    fn = lambda x: {"known": jnp.tanh(x), "unknown": jnp.cumsum(jnp.log(abs(x)), -1)}
+    fn = lambda x: {"known": jnp.tanh(x), "unknown": jax.lax.cummax(jnp.log(abs(x)), 1)}
     found = ts.compare(port(fn))(X)
     assert [op.name for op in found.ops] == [op.name for op in ts.profile(port(fn))(X).ops]
-    assert "1 of 4 ops (25%) keep XLA's values: cumsum" in str(found)
+    assert "1 of 4 ops (25%) keep XLA's values: cummax" in str(found)
     marked = [line for line in str(found).splitlines() if line.endswith("XLA's values")]
     assert [line.split()[0] for line in marked] == ["result['unknown']"]
     assert "XLA" not in str(ts.compare(port(jnp.tanh))(X))
@@ -176,7 +176,7 @@ def test_the_gradient_of_a_narrow_embedding_is_compared():
 
 
 def test_tune_gains_nothing_from_xlas_values():
-    fn, x = lambda x: x.cumsum(-1).cumsum(-1), abs(normal(256, 512)) + 1
+    fn, x = lambda x: jax.lax.cummax(jax.lax.cummin(x, 1), 1), abs(normal(256, 512)) + 1
     plain, narrow = (ts.profile(port(fn, activations=f))(x) for f in ("bfloat16", "bfloat8_b"))
     assert narrow.cycles < 0.95 * plain.cycles
     tuned = ts.tune(fn, "n150", 0.9, progress=False)(x)
