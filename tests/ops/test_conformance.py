@@ -238,4 +238,5 @@ def test_two_ops_cannot_share_a_kind():
 
 def test_the_manual_shows_the_smallest_op_whole():
     manual = (ROOT / "docs/architecture.md").read_text()
-    assert all(path.read_text() in manual for path in (ROOT / "tessella/ops/scan").glob("*.py"))
+    files = (ROOT / "tessella/ops/transpose").glob("*.py")
+    assert all(path.read_text() in manual for path in files)
