@@ -33,6 +33,10 @@ class TensixCosts:
     """Fetching the instructions of one of a stock kernel's operations, the first time."""
     unpack_rate: float
     pack_rate: float
+    format_change: int
+    """Setting the unpacker up for pages of another format."""
+    sfpu_call: int
+    """Starting and ending a routine of vector code. Each of its instructions takes one cycle."""
     sfpu_binary: int
     """An add, subtract or multiply of one page."""
     sfpu_rsqrt: int

@@ -23,6 +23,8 @@ WORMHOLE = TensixCosts(
     pass_init=320,  # derived: EXAMPLES master.md, 1.6 us over five phases
     unpack_rate=64,  # ISA UNPACR_Regular.md
     pack_rate=64,  # ISA L1.md: four packers at 16 bytes
+    format_change=30,  # assumed: the stores that program the unpacker's and the copy's macros
+    sfpu_call=18,  # assumed equal to Blackhole's
     sfpu_binary=189,  # derived: 253 less a copy of 64 (EXAMPLES tensix_all_reduce_compute)
     sfpu_rsqrt=1139,  # EXAMPLES sfpu_tile_scope
     sfpu_row_sum=240,  # LLK ckernel_sfpu_reduce.h: 176 instructions, 64 of them two cycles long
@@ -98,6 +100,10 @@ BLACKHOLE = TensixCosts(
     pass_init=160,  # derived: EXAMPLES compute_fusion
     unpack_rate=64,  # assumed equal to Wormhole's
     pack_rate=64,  # assumed equal to Wormhole's
+    format_change=30,  # assumed, as above
+    # Derived: abs takes 146 for 128 instructions (METAL's pull requests), and a product 210 for 160
+    # instructions and 32 stalls (moritztng/tt-bio, projprobe/e8h_prim_rate.json).
+    sfpu_call=18,
     sfpu_binary=189,  # assumed equal to Wormhole's: LLK has the same four instructions a vector
     sfpu_rsqrt=1042,  # middle of 1010 to 1074, EXAMPLES sfpu_tile_scope
     sfpu_row_sum=240,  # LLK, as above

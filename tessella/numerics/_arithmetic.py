@@ -105,6 +105,9 @@ class TensixArithmetic(Arithmetic):
             sums = [add(sums[k], sums[k + half]) for k in range(half)]
         return sums[0]
 
+    def multiply_add(self, a: Values, b: Values, c: Values) -> Values:
+        return multiply_add(self.alu, a, b, c)
+
     def rsqrt(self, values: Values) -> Values:
         """Kokosinski, Gepner, Moroz et al. 2024, doi 10.1007/s11075-024-01932-7."""
         alu, xp = self.alu, self.alu.xp
@@ -112,9 +115,9 @@ class TensixArithmetic(Arithmetic):
         y = alu.bitcast(np.int32(0x5F1110A0) - (bits >> 1), np.float32)
         v = alu.flush(values)
         c = alu.mul(-y, alu.mul(v, y))
-        y = alu.mul(y, multiply_add(alu, c, alu.add(_F32(2.2533049), c), _F32(2.2825186)))
-        error = multiply_add(alu, -y, alu.mul(v, y), _F32(1))
-        y = multiply_add(alu, error, alu.mul(y, _F32(0.5)), y)
+        y = alu.mul(y, self.multiply_add(c, alu.add(_F32(2.2533049), c), _F32(2.2825186)))
+        error = self.multiply_add(-y, alu.mul(v, y), _F32(1))
+        y = self.multiply_add(error, alu.mul(y, _F32(0.5)), y)
         y = xp.where(bits == 0, _F32(np.inf), xp.where(values == np.inf, _F32(0), y))
         return xp.where((bits < 0) | (values != values), _F32(np.nan), y)
 

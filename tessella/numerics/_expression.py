@@ -41,7 +41,7 @@ class Node(Frozen, eq=False):
     extent: Extent
     arguments: tuple[Node, ...] = ()
     name: str = ""
-    """What an input is called."""
+    """What an input is called, or any other value in a generated kernel's source."""
     dtype: str = "float32"
     """The narrowest type that holds the value exactly."""
     value: float = 0.0
@@ -73,6 +73,10 @@ def operand(name: str, extent: Extent, dtype: str) -> Node:
 
 def constant(value: float) -> Node:
     return Node("constant", Extent.SCALAR, value=float(value))
+
+
+def named(name: str, node: Node) -> Node:
+    return dataclasses.replace(node, name=name)
 
 
 def iota() -> Node:

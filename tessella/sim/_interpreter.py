@@ -88,6 +88,7 @@ class Interpreter:
         ends = [
             (self._memory[tile], _in_ring(thread, tile, target, pages, writing=True), among)
             for tile, _, among in self._teams[thread.tile].locate(members)
+            if tile is not thread.tile or multicast.source != target
         ]
 
         def deliver() -> None:

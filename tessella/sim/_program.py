@@ -18,7 +18,7 @@ from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.chips._formats import size_in_bytes
 from tessella.numerics._expression import Node, ancestry
-from tessella.sim._index import Index
+from tessella.sim._index import Index, Variable
 
 _ALIGNMENT = 8
 
@@ -75,6 +75,8 @@ class Window(Frozen):
     columns: int
     shift: int = 0
     """Its pages start so many elements to the right of the tensor's. It can only be read."""
+    has_one_row: bool = False
+    """Then a page is read only as far as its first row goes, which ends in its second quarter."""
 
     @property
     def pages(self) -> int:
@@ -145,7 +147,10 @@ class Transfer(Frozen):
 
 
 class Multicast(Frozen):
-    """Starts a copy to every member of the tile's team, sent once for each rectangle of cores."""
+    """Starts a copy to every member of the tile's team, sent once for each rectangle of cores.
+
+    If the source is the target, it is what the tile has pushed, and goes only to the others.
+    """
 
     source: Span
     target: Span
@@ -207,6 +212,51 @@ class Spread(Frozen):
     """Otherwise a scalar core stores the words one by one."""
 
 
+class Acquire(Frozen):
+    """Waits for Dst, the registers that a Tensix core's vector unit reads and writes."""
+
+
+class Unpack(Frozen):
+    """Brings a page of a buffer to a slot of Dst."""
+
+    buffer: Buffer
+    page: Index
+    slot: int
+
+
+class Turn(Frozen):
+    """Transposes the page in a slot of Dst."""
+
+    slot: int
+
+
+class Routine(Frozen):
+    """Vector code that works on Dst."""
+
+    name: str
+    source: str
+    """Its definition, in SFPI."""
+    instructions: int
+    """How many it runs, and how many cycles they wait for one another or for their addresses."""
+    stalls: int
+    length: int
+    """How many instructions its code has."""
+    takes_page: bool = False
+    """Whether it is told which page of the row it works on."""
+
+
+class Pack(Frozen):
+    """Hands Dst to the packer, which stores each slot as a page of a buffer and then clears it."""
+
+    pages: tuple[tuple[int, Buffer, Index], ...]
+    overlaps: bool
+    """Whether only half of Dst is handed over, so that the vector unit goes on in the other."""
+
+
+Action = Acquire | Unpack | Turn | Routine | Pack
+PAGE_IN_COMPUTE = Variable("page")
+
+
 class Compute(Frozen, eq=False):
     """Evaluates an expression on `bands` x `columns` pages.
 
@@ -224,6 +274,12 @@ class Compute(Frozen, eq=False):
     """The columns past `terms` are stored as zeros."""
     first_column: Index = 0
     """Which page of the row it starts at, for an iota."""
+    actions: tuple[Action, ...] = ()
+    """How a generated kernel does it. They are repeated for each `stride` columns of pages.
+
+    Several values for each row then share a page, and the `shift` of a span is a value's column.
+    """
+    stride: int = 1
 
     @functools.cached_property
     def steps(self) -> Sequence[Node]:
@@ -315,6 +371,11 @@ class Program(Frozen, eq=False):
 
     def page_bytes(self, dtype: str) -> int:
         return size_in_bytes(math.prod(self.page_shape), dtype)
+
+    def bytes_of_each(self, transfer: Transfer) -> int:
+        """Returns what is moved of each page."""
+        size, window = self.page_bytes(transfer.local.buffer.dtype), transfer.window
+        return size // 4 + size // 64 if window and window.has_one_row else size
 
     def buffer_bytes(self, buffer: Buffer) -> int:
         return ceil_div(buffer.pages * self.page_bytes(buffer.dtype), _ALIGNMENT) * _ALIGNMENT

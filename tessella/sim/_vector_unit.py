@@ -1,6 +1,6 @@
 """Carries out a `Compute` instruction on the pages of alike tiles, the leading axis."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -56,6 +56,8 @@ class VectorUnit:
                 for node, span in compute.stores
             ]
         stored = [np.broadcast_to(matrix, shape) for matrix in stored]
+        if compute.actions:
+            stored = _with_shared_pages(compute, stored)
         if compute.clears_padding:
             stored = [_cleared(matrix, compute.terms) for matrix in stored]
         return [to_pages(matrix, self._page_shape) for matrix in stored]
@@ -65,6 +67,8 @@ class VectorUnit:
             matrix: np.ndarray = self._alu.widen(to_matrix(pages, compute.bands))
         elif node.extent == Extent.PER_COLUMN:  # the first row serves every row
             matrix = self._alu.widen(to_matrix(pages[:, :, :1], 1))
+        elif compute.actions:
+            matrix = self._alu.widen(pages[:, 0, :, :1])
         else:  # one page serves every page
             matrix = np.tile(self._alu.widen(pages[:, 0]), compute.columns)
         return matrix
@@ -95,6 +99,19 @@ class VectorUnit:
             matrix = poisoned((self._tiles, height, lanes.shape[1]), "float32")
             matrix[:, :1] = self._arithmetic.combine_lanes(lanes).mT
         return matrix
+
+
+def _with_shared_pages(compute: Compute, stored: list[np.ndarray]) -> list[np.ndarray]:
+    """Values for each row that go to the same page each take the column that their span names."""
+    shared: dict[Hashable, np.ndarray] = {}
+    pages = []
+    for (node, span), matrix in zip(compute.stores, stored, strict=True):
+        page = matrix
+        if node.extent == Extent.PER_ROW:
+            page = shared.setdefault((span.buffer, span.start), np.zeros_like(matrix))
+            page[..., span.shift] = matrix[..., 0]
+        pages.append(page)
+    return pages
 
 
 def _padded(matrix: np.ndarray, columns: int) -> np.ndarray:

@@ -60,7 +60,7 @@ def _operations(step: ir.Instruction, device: Device) -> int:
 
 def _bytes_moved(step: ir.Instruction, program: ir.Program) -> int:
     if isinstance(step, ir.Transfer) and (window := step.window) and not window.tensor.holders:
-        return window.pages * program.page_bytes(window.tensor.dtype)
+        return window.pages * program.bytes_of_each(step)
     if isinstance(step, ir.Burst) and not step.holders and step.kind not in _WITHIN_L1:
         return step.count * step.size
     return 0

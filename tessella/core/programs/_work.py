@@ -1,9 +1,11 @@
 """Which pages of a norm each tile works on."""
 
 import itertools
+from collections.abc import Iterable
 
 from tessella._frozen import Frozen
 from tessella._integers import ceil_div
+from tessella.chips._description import Device
 from tessella.core._tensor import Blocks
 from tessella.core.programs._layout import Layout, deal
 from tessella.numerics._arithmetic import IpuArithmetic
@@ -57,3 +59,17 @@ def _columns_each(layout: Layout) -> int:
     else:
         columns = max(ceil_div(layout.columns, max(tiles // layout.bands, 1)), _FEWEST_IPU_COLUMNS)
     return ceil_div(columns, together) * together
+
+
+def rectangles(cores: Iterable[int], device: Device) -> list[tuple[int, int]]:
+    """Returns the first and the last core of each of some rectangles that cover these exactly.
+
+    They are the runs along the grid's rows, each joined to an equal one above it.
+    """
+    members, width = set(cores), (device.grid or (device.num_tiles,))[0]
+    firsts = sorted(c for c in members if c % width == 0 or c - 1 not in members)
+    lasts = sorted(c for c in members if (c + 1) % width == 0 or c + 1 not in members)
+    corners: dict[tuple[int, int], int] = {}
+    for first, last in zip(firsts, lasts, strict=True):
+        corners[first, last] = corners.pop((first - width, last - width), first)
+    return [(corner, last) for (_, last), corner in corners.items()]

@@ -21,21 +21,23 @@ class ConstantColumns:
             for operand, width, value in (job.constant_columns if share.leads else ())
             if width >= page
         ]
-        self._sources = {
-            value: ir.Buffer(f"{value:g}s", operand.dtype, chunk, job.device.family == "tensix")
+        self.sources = {
+            value: ir.Buffer(
+                "ones" if value else "zeros", operand.dtype, chunk, job.device.family == "tensix"
+            )
             for operand, _, value in self._runs
         }
 
     @property
     def buffers(self) -> list[ir.Buffer]:
-        return list(self._sources.values())
+        return list(self.sources.values())
 
     def prepare(self) -> Code:
         return [
             ir.Compute(
                 (), ((constant(value), ir.Span(buffer, 0, self._chunk)),), (), 1, self._chunk
             )
-            for value, buffer in self._sources.items()
+            for value, buffer in self.sources.items()
         ]
 
     def write(self) -> Code:
@@ -47,6 +49,6 @@ class ConstantColumns:
     def _write_run(self, band: Index, operand: Operand, pages: int, value: float) -> Code:
         def write_chunk(chunk: Index, count: int) -> Code:
             target = self._shards.place(operand, band, chunk * self._chunk, count)
-            return [ir.Transfer(ir.Span(self._sources[value], 0, count), target)]
+            return [ir.Transfer(ir.Span(self.sources[value], 0, count), target)]
 
         return in_chunks("chunk", pages, self._chunk, write_chunk)

@@ -57,6 +57,10 @@ class Job(Frozen):
             ),
         )
 
+    @functools.cached_property
+    def has_row_sums(self) -> bool:
+        return any(node.folds_row for node in ancestry(result.node for result in self.results))
+
     @property
     def inputs(self) -> list[Operand]:
         nodes = ancestry(result.node for result in self.results)

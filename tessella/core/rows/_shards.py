@@ -1,8 +1,10 @@
 """Where a tile finds the pages of each array: in its own memory, or outside it."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
 from tessella._integers import ceil_div
+from tessella.chips._formats import is_held_as_float32
 from tessella.core.programs._building import FIRST_BAND, FIRST_COLUMN, Share
 from tessella.core.programs._layout import Operand, l1_set_aside, tensor_bytes
 from tessella.core.rows._job import Job
@@ -51,11 +53,20 @@ class Shards:
         )
 
     def place(
-        self, operand: Operand, band: Index, column: Index, columns: int
+        self,
+        operand: Operand,
+        band: Index,
+        column: Index,
+        columns: int,
+        *,
+        has_one_row: bool = False,
     ) -> ir.Span | ir.Window:
         """Where pages of the tile's band are, resident or not."""
-        find = self.span if operand.name in self._buffers else self.window
-        return find(operand, band, column, columns)
+        if operand.name in self._buffers:
+            return self.span(operand, band, column, columns)
+        window = self.window(operand, band, column, columns)
+        is_cut = has_one_row and not (window.shift or is_held_as_float32(operand.dtype))
+        return dataclasses.replace(window, has_one_row=True) if is_cut else window
 
     def cohort(
         self,

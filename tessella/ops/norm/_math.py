@@ -66,11 +66,13 @@ class _Norm:
             given["gamma"] += constant(1)
         self.h = x = given["x"]
         if "residual" in given:
-            self.h = ex.rounded(x + self._times(given["residual"], "gate"), x.dtype)
-        self.centred = self.h - self._mean("mean", self.h) if op.subtracts_mean else self.h
+            self.h = ex.named("h", ex.rounded(x + self._times(given["residual"], "gate"), x.dtype))
+        self.centred = self.h
+        if op.subtracts_mean:
+            self.centred = ex.named("centred", self.h - self._mean("mean", self.h))
         variance = self._mean("variance", self.centred * self.centred)
-        self.rstd = ex.rsqrt(variance + constant(op.eps))
-        self.normalised = self.centred * self.rstd
+        self.rstd = ex.named("rstd", ex.rsqrt(variance + constant(op.eps)))
+        self.normalised = ex.named("normalised", self.centred * self.rstd)
 
     def forward(self) -> dict[str, Node]:
         y = self._times(self.normalised, "gamma")
@@ -118,7 +120,7 @@ class _Norm:
         return (change - self.normalised * along_normalised) * self.rstd
 
     def _mean(self, name: str, terms: Node) -> Node:
-        self.statistics[name] = ex.row_mean(terms)
+        self.statistics[name] = ex.named(name, ex.row_mean(terms))
         return self.statistics[name]
 
     def _times(self, node: Node, parameter: str) -> Node:

@@ -4,6 +4,7 @@ Full-size operands have shape [*groups, *rows, width], and parameters [*groups, 
 """
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -28,6 +29,8 @@ from tessella.core._timing import check_fit, programs_of
 from tessella.core.programs._layout import Layout, Operand
 from tessella.core.rows._job import Job, Result
 from tessella.core.rows._unfused import unfuse
+from tessella.core.rows.generated._passes import NotGeneratedError
+from tessella.core.rows.generated._program import generated_program
 from tessella.core.rows.ipu._program import ipu_program
 from tessella.core.rows.tensix._program import tensix_program
 from tessella.errors import UnsupportedError
@@ -58,6 +61,8 @@ class RowOp(PrimitiveOp, kw_only=True):
     """So many leading axes have parameters of their own."""
     tiles: Annotated[Tiles | None, "tiles"] = None
     tile_axis: Annotated[int, "tile_axis"] = 0
+    by_library_calls: Annotated[bool, "by_library_calls"] = False
+    """Whether it is priced with a library call for each operation, even if it can be generated."""
     sfpu_broadcast: Annotated[bool, "sfpu_broadcast"] = False
     homes: Annotated[tuple[tuple[str, Home], ...], "homes"] = ()
     """Of the arrays that are in L1."""
@@ -172,10 +177,33 @@ class RowOp(PrimitiveOp, kw_only=True):
         resident = frozenset(() if self.tiles is None else arrays.keys() - set(summed))
         return Job(layout, results, tuple(arrays.values()), resident, self.sfpu_broadcast)
 
+    def jobs(self) -> list[Job]:
+        return unfuse(self.job()) if self.strategy == "unfused" else [self.job()]
+
+    def generated(self) -> list[Program]:
+        """Returns the kernels that a port runs, or raises `NotGeneratedError`."""
+        if reason := self._why_not_generated():
+            raise NotGeneratedError(reason)
+        return [generated_program(job, self.strategy) for job in self.jobs()]
+
+    def _why_not_generated(self) -> str:
+        if self.device.family != "tensix":
+            return "kernels are generated only for Tensix; choose a Tenstorrent card"
+        if self.mode != "forward":
+            return "no derivative's kernel is generated; port the forward pass"
+        if self.uses_library_calls:
+            return "lean and sfpu_broadcast describe a design that is only priced; leave them out"
+        return ""
+
+    @property
+    def uses_library_calls(self) -> bool:
+        return self.by_library_calls or self.sfpu_broadcast
+
     def programs(self) -> Sequence[Program]:
+        with contextlib.suppress(NotGeneratedError):
+            return self.generated()
         program = tensix_program if self.device.family == "tensix" else ipu_program
-        jobs = unfuse(self.job()) if self.strategy == "unfused" else [self.job()]
-        return [program(job, self.strategy) for job in jobs]
+        return [program(job, self.strategy) for job in self.jobs()]
 
     def variants(self) -> Sequence[Self]:
         if self.strategy == "split" and self.tiles is not None:

@@ -54,6 +54,9 @@ class TensixMachine(Machine):
     def price(self, instruction: ir.Instruction) -> tuple[int, Cause]:
         costs, (height, width) = self._costs, self.program.page_shape
         match instruction:
+            case ir.Compute(actions=actions) if actions:
+                rounds = instruction.columns // instruction.stride
+                return rounds * self._action_cycles(actions), Cause.COMPUTE
             case ir.Compute():
                 return self._compute_cycles(instruction), Cause.COMPUTE
             case ir.Operate():
@@ -103,6 +106,31 @@ class TensixMachine(Machine):
             case ir.Sync() | ir.Await():
                 return costs.sync, Cause.SYNC
         return 0, Cause.COMPUTE
+
+    def _action_cycles(self, actions: Sequence[ir.Action]) -> int:
+        """The unpacker is set up again for each change of format, and after a transpose."""
+        costs, page_bytes = self._costs, self.program.page_bytes
+        formats = [
+            each.buffer.dtype if isinstance(each, ir.Unpack) else None
+            for each in actions
+            if isinstance(each, ir.Unpack | ir.Turn)
+        ]
+        changes = sum(a != b for a, b in zip(formats, [*formats[1:], *formats[:1]], strict=True))
+        cycles: float = changes * costs.format_change
+        for action in actions:
+            match action:
+                case ir.Acquire():
+                    cycles += costs.page_overhead
+                case ir.Unpack(buffer):
+                    cycles += page_bytes(buffer.dtype) / costs.unpack_rate
+                case ir.Turn():
+                    cycles += costs.sfpu_binary
+                case ir.Routine():
+                    cycles += costs.sfpu_call + action.instructions + action.stalls
+                case ir.Pack(pages, overlaps):
+                    packing = sum(page_bytes(b.dtype) for _, b, _ in pages) / costs.pack_rate
+                    cycles = max(cycles, packing) if overlaps else cycles + packing
+        return math.ceil(cycles)
 
     def _compute_cycles(self, compute: ir.Compute) -> int:
         """Operands unpack into the registers that the SFPU works on; the packer overlaps both."""
@@ -164,7 +192,7 @@ class TensixMachine(Machine):
 
     def start_transfer(self, thread: Thread, transfer: ir.Transfer) -> None:
         costs, pages, window = self._costs, transfer.local.pages, transfer.window
-        size = self.program.page_bytes(transfer.local.buffer.dtype)
+        size = self.program.bytes_of_each(transfer)
         if window is None:
             self._use_noc(thread, pages, size, costs.transfer_issue, 0)
             is_remote = isinstance(transfer.source, ir.TeamSpan)

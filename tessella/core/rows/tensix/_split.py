@@ -6,13 +6,12 @@ statistic, and signals the team to go on.
 """
 
 import itertools
-from collections.abc import Sequence
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core.programs._building import Code, Share, in_chunks
 from tessella.core.programs._rings import BLOCK, emptied, fetch, ring, spread, whole
-from tessella.core.programs._work import Work
+from tessella.core.programs._work import Work, rectangles
 from tessella.core.rows._job import Job
 from tessella.core.rows._shards import Shards
 from tessella.core.rows._stages import Stage
@@ -31,8 +30,7 @@ class TensixSplitRows(TensixRows):
     ) -> None:
         super().__init__(job, row_stages, share, shards, keep_rows=True, is_split=True)
         self.members = len(work.teams[0])
-        grid_columns, _ = job.device.grid or (0, 0)
-        self.rectangles = max(_rectangles(team, grid_columns) for team in work.teams)
+        self.rectangles = max(len(rectangles(team, job.device)) for team in work.teams)
         sums = range(max(len(stage.means) for stage in row_stages))
         self.send = [ring(f"send {i}", "float32", max(share.columns, 2)) for i in sums]
         # A longer row passes through, a block or two at a time.
@@ -106,12 +104,3 @@ class TensixSplitRows(TensixRows):
             multicast = ir.Multicast(whole(self.scratch, 1), target, self.rectangles)
             code += emptied([self.scratch], 1, [multicast, ir.Barrier()])
         return [*code, *self._write(stage, band, 0, 1), ir.Signal(_STATISTICS_READY, "team")]
-
-
-def _rectangles(team: Sequence[int], grid_columns: int) -> int:
-    """How many cover the team: its runs along the grid's rows, less those that extend one above."""
-    cores = set(team)
-    firsts = sorted(c for c in cores if c % grid_columns == 0 or c - 1 not in cores)
-    lasts = sorted(c for c in cores if (c + 1) % grid_columns == 0 or c + 1 not in cores)
-    runs = set(zip(firsts, lasts, strict=True))
-    return sum((first - grid_columns, last - grid_columns) not in runs for first, last in runs)

@@ -1,0 +1,89 @@
+"""The tile program of a generated kernel."""
+
+import collections
+from collections.abc import Iterator
+
+from tessella.chips._description import PAGE
+from tessella.core.programs._building import Share, group_by_share
+from tessella.core.programs._rings import filled
+from tessella.core.programs._work import Work, rectangles
+from tessella.core.rows._constant_columns import ConstantColumns
+from tessella.core.rows._job import Job
+from tessella.core.rows._sharing import program_of, shared_out
+from tessella.core.rows.generated._buffers import Buffers
+from tessella.core.rows.generated._core import Core, Kernel
+from tessella.core.rows.generated._passes import NotGeneratedError, passes_of
+from tessella.core.rows.generated._rounds import HALF_OF_DST, WHOLE_DST, Rounds
+from tessella.core.rows.generated._teams import Member
+from tessella.numerics._expression import constant, full
+from tessella.sim import _program as ir
+
+_MOST_BUFFERS = 32
+"""Wormhole's limit, which is the lower."""
+_MOST_INSTRUCTIONS = 10_000
+"""At four bytes each, they leave room for the other threads in ttnn's 69 KiB for a core's code."""
+
+
+def generated_program(job: Job, strategy: str) -> ir.Program:
+    """Raises `NotGeneratedError` if the kernel is past what a core holds."""
+    job, work = shared_out(job, strategy)
+    for slots in (HALF_OF_DST, WHOLE_DST):
+        rounds = Rounds(job.layout, slots)
+        program = _program(job, strategy, work, rounds)
+        if rounds.slots_taken <= slots:
+            break
+    if rounds.length > _MOST_INSTRUCTIONS:
+        raise NotGeneratedError(
+            f"its code has {rounds.length:,} vector instructions, and a core has room for "
+            f"{_MOST_INSTRUCTIONS:,}; cut it into several kernels"
+        )
+    return program
+
+
+def _program(job: Job, strategy: str, work: Work, rounds: Rounds) -> ir.Program:
+    layout, keeps_rows = job.layout, strategy in ("rows", "split")
+    is_split = strategy == "split" and job.has_row_sums and len(work.teams[0]) > 1
+    passes = passes_of(job.results, keeps_rows=keeps_rows, in_team=is_split)
+    bands, columns = (max(len(block[i]) for block in work.blocks.values()) for i in (0, 1))
+    buffers = Buffers(job, passes, columns=columns, bands=bands, keeps_rows=keeps_rows)
+    if len(buffers.all) + len(job.constant_columns[:2]) > _MOST_BUFFERS:
+        raise NotGeneratedError(
+            f"it needs {len(buffers.all)} buffers, and a core has {_MOST_BUFFERS}; cut it into "
+            "several kernels"
+        )
+    # Fewer readers than that do not keep the banks busy for long.
+    is_crowd = len(work.blocks) > 2 * job.device._dram_banks
+    shares = (
+        bool(buffers.read_once) and is_crowd and layout.tiles is None and columns == layout.columns
+    )
+    teams = work.teams if is_split else (tuple(reversed(work.blocks)),) * shares
+    covers = max((len(rectangles(team, job.device)) for team in teams), default=0)
+    kernel = Kernel(job, passes, buffers, rounds, len(teams[0]) if teams else 0, covers, shares)
+    cohorts = [
+        _cohort((Member if is_split else Core)(kernel, share, is_leader=is_leader), arguments)
+        for share, is_leader, arguments in _alike(work, layout.width, {team[0] for team in teams})
+    ]
+    return program_of(job, cohorts, teams)
+
+
+def _alike(
+    work: Work, width: int, leaders: set[int]
+) -> Iterator[tuple[Share, bool, dict[int, dict[str, int]]]]:
+    for share, arguments in group_by_share(work.blocks, {}, width, PAGE).items():
+        parted: dict[bool, dict[int, dict[str, int]]] = collections.defaultdict(dict)
+        for tile, own in arguments.items():
+            parted[tile in leaders][tile] = own
+        yield from ((share, is_leader, own) for is_leader, own in parted.items())
+
+
+def _cohort(core: Core, arguments: dict[int, dict[str, int]]) -> ir.Cohort:
+    constants = ConstantColumns(core.kernel.job, core.share, core.shards, chunk=1)
+    pages = constants.buffers
+    fills = [core.rounds.fill(full(constant(v)), page) for v, page in constants.sources.items()]
+    writer = core.writer()
+    threads = {
+        "reader": core.reader(),
+        "compute thread": [*filled(pages, 1, list(fills)), *core.compute()],
+        "writer": [*writer, *(ir.Wait(page, 1) for page in pages), *constants.write()],
+    }
+    return core.shards.cohort(arguments, [*core.buffers.all, *pages], threads)
