@@ -36,6 +36,10 @@ class Arithmetic(abc.ABC):
     @abc.abstractmethod
     def rsqrt(self, values: Values) -> Values: ...
 
+    def operand(self, values: Values, dtype: str) -> Values:
+        """What a kernel reads from an array of that dtype, given its values as float32."""
+        return values
+
     def narrow(self, values: Values, dtype: str) -> Values:
         if dtype in BLOCK_FLOATS:
             return round_on_device(self.alu, values, dtype)
@@ -104,6 +108,20 @@ class TensixArithmetic(Arithmetic):
         for half in (4, 2, 1):
             sums = [add(sums[k], sums[k + half]) for k in range(half)]
         return sums[0]
+
+    def operand(self, values: Values, dtype: str) -> Values:
+        return self._without_nan_or_minus_zero(values) if dtype == "bfloat16" else values
+
+    def narrow(self, values: Values, dtype: str) -> Values:
+        is_bfloat16 = dtype == "bfloat16"
+        return super().narrow(
+            self._without_nan_or_minus_zero(values) if is_bfloat16 else values, dtype
+        )
+
+    def _without_nan_or_minus_zero(self, values: Values) -> Values:
+        """A bfloat16 passes the packer or the matrix unit's copy, and neither has those."""
+        where = self.alu.xp.where
+        return where(values != values, _F32(np.inf), where(values == 0, _F32(0), values))
 
     def multiply_add(self, a: Values, b: Values, c: Values) -> Values:
         return multiply_add(self.alu, a, b, c)

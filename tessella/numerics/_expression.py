@@ -165,6 +165,17 @@ def computed(node: Node) -> Node:
     return copy(node) if node.operation == "input" else node
 
 
+def with_unsigned_poles(results: Mapping[str, Node]) -> dict[str, Node]:
+    """Returns them for a chip that has no -0. Only at a pole does that change a value."""
+    new: dict[Node, Node] = {}
+    for node in ancestry(results.values()):
+        arguments = tuple(new[argument] for argument in node.arguments)
+        if node.operation in ("reciprocal", "rsqrt"):
+            arguments = (arguments[0] + constant(0),)
+        new[node] = dataclasses.replace(node, arguments=arguments)
+    return {name: new[node] for name, node in results.items()}
+
+
 Formula = tuple[tuple[Any, ...], tuple[tuple[str, int], ...]]
 """Expressions as plain tuples, to hash and store: the nodes, then each named result's place."""
 

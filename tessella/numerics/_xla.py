@@ -193,7 +193,9 @@ class _Evaluator:
                 )
             elif node in self.stored:
                 if not (is_apart and self._needs_no_seal(node)):
-                    values[node] = self.alu.widen(values[node])
+                    wide = self.alu.widen(values[node])
+                    is_input = node.operation == "input"
+                    values[node] = self.arithmetic.operand(wide, node.dtype) if is_input else wide
             elif self._is_bare_product(node):
                 values[node] = values[node.arguments[0]] * values[node.arguments[1]]
             else:

@@ -71,7 +71,8 @@ class VectorUnit:
             matrix = self._alu.widen(pages[:, 0, :, :1])
         else:  # one page serves every page
             matrix = np.tile(self._alu.widen(pages[:, 0]), compute.columns)
-        return matrix
+        read: np.ndarray = self._arithmetic.operand(matrix, node.dtype)
+        return read
 
     def _accumulate(self, total: Node, matrix: np.ndarray, count: int) -> None:
         lanes = self._arithmetic.lanes

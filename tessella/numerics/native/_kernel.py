@@ -188,7 +188,7 @@ class _Writer:
         code, array, one = self.code, self.inputs[node], VectorAlu(self.code, 1)
         spilled = code.floats(MOST_ROWS)
         with code.loop(0, self.count) as row:
-            value = one.load(self._at(array, self._row(row)), array.dtype)
+            value = self._operand(node, one.load(self._at(array, self._row(row)), array.dtype))
             one.store(one.flush(value), code.address("float", spilled, row))
         return alu.load(spilled)
 
@@ -259,7 +259,13 @@ class _Writer:
         self, arrays: Mapping[Node, _Array], alu: VectorAlu, column: Index, count: int
     ) -> Known:
         known = {n: alu.counting_from(column) for n in self.passes.nodes if n.operation == "iota"}
-        return known | {n: alu.load(self._at(a, column), a.dtype, count) for n, a in arrays.items()}
+        loaded = {n: alu.load(self._at(a, column), a.dtype, count) for n, a in arrays.items()}
+        return known | {node: self._operand(node, values) for node, values in loaded.items()}
+
+    def _operand(self, node: Node, values: Vector) -> Vector:
+        """What the kernel itself has stored needs no care."""
+        arithmetic = arithmetic_of(self.family, values.alu)
+        return arithmetic.operand(values, node.dtype) if node in self.inputs else values
 
     def _value(self, root: Node, arithmetic: Arithmetic, known: Known) -> Vector:
         for node in (node for node in ancestry([root], known) if node not in known):

@@ -70,6 +70,8 @@ class RowKernel(RowOp, kw_only=True):
 
     def math(self) -> dict[str, list[Node]]:
         nodes = from_formula(self.formula)
+        if self.device.architecture == "Wormhole":
+            nodes = ex.with_unsigned_poles(nodes)
         return {r: [ex.computed(nodes[name]) for name in self._parts(r)] for r, _ in self.outputs}
 
     def joined(self, role: str, parts: Sequence[jax.Array]) -> jax.Array:

@@ -5,12 +5,14 @@ import itertools
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._ttnn_calls import IN_DRAM
 from tessella.core._ttnn_text import dtype_text, memory_config
 from tessella.core.programs._building import FIRST_BAND, FIRST_COLUMN
 from tessella.core.programs._layout import Operand
 from tessella.core.programs._work import rectangles
 from tessella.core.rows._job import Job
+from tessella.core.rows.generated._passes import NotGeneratedError
 from tessella.ops.rows._op import RowOp
 from tessella.ops.rows._ttnn import shape_in
 from tessella.porting.kernels._threads import (
@@ -89,7 +91,14 @@ def _launch(stem: str, job: Job, program: ir.Program) -> tuple[str, dict[str, st
         for core, own in cohort.arguments.items()
     }
     teams = [f"Team({_cores(team)}, {rectangles(team, device)})" for team in program.teams]
-    is_whole = any(not each.overlaps for each in actions if isinstance(each, ir.Pack))
+    packs = [each for each in actions if isinstance(each, ir.Pack)]
+    is_whole = not all(each.overlaps for each in packs)
+    packed = {buffer.dtype for each in packs for _, buffer, _ in each.pages}
+    if packed.issuperset(BLOCK_FLOATS):
+        raise NotGeneratedError(
+            "it writes both bfloat8_b and bfloat4_b, which the packer rounds under one setting; "
+            "give its results one format"
+        )
     arguments = [
         _listed("{}", [f'"{tensor_name(role)}": {identifier(role)}' for role in arrays]),
         _listed("{}", [f'"{buffer_name(b)}": ({_format(b)}, {b.pages})' for b in buffers]),
@@ -99,6 +108,7 @@ def _launch(stem: str, job: Job, program: ir.Program) -> tuple[str, dict[str, st
         f"routines={stem}_ROUTINES",
         *[f"teams={_listed('[]', teams)}", f"semaphores={len(semaphores)}"] * bool(teams),
         *["takes_all_of_dst=True"] * is_whole,
+        *["packs_bfloat4=True"] * ("bfloat4_b" in packed),
     ]
     return f"launch{_listed('()', arguments)}", sources
 

@@ -4,6 +4,8 @@ The file needs only ttnn, so it can be copied into any model. A function is gene
 shapes and formats, and its operands may be in any memory.
 """
 
+import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,9 +46,7 @@ def check(name: str, tensor: Any, shape: Sequence[int], dtype: Any) -> None:
 def _matrices(shape: Sequence[int]) -> tuple[int, int]:
     """Returns how many matrices are padded to pages apart, and the rows of each."""
     *batch, rows, _ = (1, *shape)
-    count = 1
-    for size in batch:
-        count *= size
+    count = math.prod(batch)
     return (count, rows) if rows % 32 else (1, count * rows)
 
 
@@ -67,6 +67,7 @@ def launch(
     teams: Sequence[Team] = (),
     semaphores: int = 0,
     takes_all_of_dst: bool = False,
+    packs_bfloat4: bool = False,
 ) -> None:
     """Runs one kernel.
 
@@ -94,12 +95,12 @@ def launch(
         for place, (name, (dtype, _)) in enumerate(buffers.items())
     )
     dataflow = DATAFLOW_HEADER + constants + declared
-    compute = (
-        f"{COMPUTE_HEADER}#ifdef TRISC_MATH\nnamespace lanes {{{routines}}}\n#endif\n{constants}"
-    )
+    target = "#define ON_TTSIM\n" * ("TT_METAL_SIMULATOR" in os.environ)
+    own_code = f"#ifdef TRISC_MATH\nnamespace lanes {{{routines}}}\n#endif\n"
+    compute = target + COMPUTE_HEADER + own_code + constants
     settings = {
         "reader": (dataflow, ttnn.ReaderConfigDescriptor()),
-        "compute": (compute, _compute_config(buffers, takes_all_of_dst)),
+        "compute": (compute, _compute_config(buffers, takes_all_of_dst, packs_bfloat4)),
         "writer": (dataflow, ttnn.WriterConfigDescriptor()),
     }
 
@@ -158,7 +159,9 @@ def _buffer(place: int, dtype: Any, pages: int, cores: Any) -> Any:
     return ttnn.CBDescriptor(pages * size, cores, [page])
 
 
-def _compute_config(buffers: Mapping[str, tuple[Any, int]], takes_all_of_dst: bool) -> Any:
+def _compute_config(
+    buffers: Mapping[str, tuple[Any, int]], takes_all_of_dst: bool, packs_bfloat4: bool
+) -> Any:
     """By default float32 would pass through SrcA, and lose 13 bits."""
     mode = ttnn._ttnn.program_descriptor.UnpackToDestMode  # ttnn 0.66.0 has it nowhere else
     modes = [
@@ -169,7 +172,7 @@ def _compute_config(buffers: Mapping[str, tuple[Any, int]], takes_all_of_dst: bo
         fp32_dest_acc_en=True,
         math_approx_mode=False,
         dst_full_sync_en=takes_all_of_dst,
-        bfp8_pack_precise=True,
+        bfp8_pack_precise=not packs_bfloat4,  # as in ttnn.typecast
     )
     config.unpack_to_dest_mode = modes + [mode.Default] * (64 - len(modes))
     return config

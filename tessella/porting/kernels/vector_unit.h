@@ -1,4 +1,15 @@
 // What every compute kernel uses. Its source is compiled for the unpacker, the math and the packer.
+
+// On Wormhole, a float32 page is followed by a dummy row of zeros for SrcA, which avoids a fault of
+// the chip. ttsim refuses that row, so there it is an ordinary one of TF32. Nothing reads it.
+#if defined(ARCH_WORMHOLE) && defined(ON_TTSIM) && defined(TRISC_UNPACK)
+#define HAS_PLAIN_DUMMY_ROW
+#include "ckernel_ops.h"
+#undef TT_UNPACR
+#define TT_UNPACR(a, b, c, d, e, f, g, h, zeros, ...) \
+    ckernel::instrn_buffer[0] = TT_OP_UNPACR(a, b, c, d, e, f, g, h, 0, 0, 0, 0, 1)
+#endif
+
 #include "api/compute/compute_kernel_api.h"
 #include "api/compute/eltwise_unary/eltwise_unary.h"
 #include "api/compute/tile_move_copy.h"
@@ -18,13 +29,9 @@ inline void unpack(Buffer source, uint32_t page, uint32_t slot) {
         unpacker_format = source.page_bytes;
         reconfig_data_format_srca(source.id);
         copy_tile_init(source.id);
-#ifdef ARCH_WORMHOLE
-        // A page that goes straight to Dst is followed by a dummy row for SrcA, which has no
-        // float32. As TF32 that is defined, and Dst still gets all 32 bits.
-        if (source.page_bytes == 4096) {
-            UNPACK((cfg_reg_rmw_tensix<THCON_SEC0_REG2_Out_data_format_RMW>(
-                static_cast<uint32_t>(DataFormat::Tf32))));
-        }
+#ifdef HAS_PLAIN_DUMMY_ROW
+        if (source.page_bytes == 4096)
+            cfg_reg_rmw_tensix<THCON_SEC0_REG2_Out_data_format_RMW>(uint32_t(DataFormat::Tf32));
 #endif
     }
     copy_tile(source.id, page, slot);
