@@ -246,11 +246,12 @@ class Routine(Frozen):
 
 
 class Pack(Frozen):
-    """Hands Dst to the packer, which stores each slot as a page of a buffer and then clears it."""
+    """Hands Dst to the packer, which stores each slot as a page of a buffer."""
 
     pages: tuple[tuple[int, Buffer, Index], ...]
     overlaps: bool
     """Whether only half of Dst is handed over, so that the vector unit goes on in the other."""
+    clears: bool = True
 
 
 Action = Acquire | Unpack | Turn | Routine | Pack

@@ -20,10 +20,17 @@ class Work(Frozen):
     """The tiles that share the same bands, from left to right, if they finish sums together."""
 
 
-def whole_rows(layout: Layout) -> Work:
+def whole_rows(layout: Layout, *, evenly: bool = False) -> Work:
+    """`evenly` takes the fewest tiles that give none more bands than the busiest would have anyway.
+
+    A tile with fewer bands would only take memory's time from those that finish last.
+    """
     if layout.shards and all(columns.start == 0 for _, columns in layout.shards.values()):
         return Work(layout.shards)
     bands = layout.share_out(layout.group_bands)
+    if evenly and layout.tiles is None:
+        needed = ceil_div(layout.bands, max(map(len, bands.values())))
+        bands = deal(layout.bands, list(bands)[:needed])
     return Work({tile: (share, range(layout.columns)) for tile, share in bands.items()})
 
 

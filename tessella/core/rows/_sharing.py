@@ -10,14 +10,14 @@ from tessella.numerics._expression import Extent
 from tessella.sim import _program as ir
 
 
-def shared_out(job: Job, strategy: str) -> tuple[Job, _work.Work]:
+def shared_out(job: Job, strategy: str, *, evenly: bool = False) -> tuple[Job, _work.Work]:
     """Returns the job too, which knows then whether the cores work on their own shards."""
-    work = _work_of(job, strategy)
+    work = _work_of(job, strategy, evenly)
     is_on_shards = job.layout.shards and work.blocks == job.layout.shards
     return job.on_its_shards() if is_on_shards else job, work
 
 
-def _work_of(job: Job, strategy: str) -> _work.Work:
+def _work_of(job: Job, strategy: str, evenly: bool) -> _work.Work:
     if strategy == "split":
         return _work.split_rows(job.layout)
     needs_whole_rows = job.has_row_sums or any(
@@ -25,7 +25,7 @@ def _work_of(job: Job, strategy: str) -> _work.Work:
     )
     streams_pages = strategy == "stream" and not (job.column_sums or job.layout.shards)
     if needs_whole_rows or not (strategy == "unfused" or streams_pages):
-        return _work.whole_rows(job.layout)
+        return _work.whole_rows(job.layout, evenly=evenly)
     return _work.any_pages(job.layout)
 
 

@@ -30,7 +30,7 @@ from tessella.core.programs._layout import Layout, Operand
 from tessella.core.rows._job import Job, Result
 from tessella.core.rows._unfused import unfuse
 from tessella.core.rows.generated._passes import NotGeneratedError
-from tessella.core.rows.generated._program import generated_program
+from tessella.core.rows.generated._program import generated_program, is_a_crowd
 from tessella.core.rows.ipu._program import ipu_program
 from tessella.core.rows.tensix._program import tensix_program
 from tessella.errors import UnsupportedError
@@ -66,6 +66,8 @@ class RowOp(PrimitiveOp, kw_only=True):
     sfpu_broadcast: Annotated[bool, "sfpu_broadcast"] = False
     homes: Annotated[tuple[tuple[str, Home], ...], "homes"] = ()
     """Of the arrays that are in L1."""
+    is_staggered: bool = False
+    """Whether half of the cores start late. It is one of the variants of `rows`."""
     interpret: bool = False
 
     # The arrays, by their roles
@@ -184,7 +186,10 @@ class RowOp(PrimitiveOp, kw_only=True):
         """Returns the kernels that a port runs, or raises `NotGeneratedError`."""
         if reason := self._why_not_generated():
             raise NotGeneratedError(reason)
-        return [generated_program(job, self.strategy) for job in self.jobs()]
+        return [
+            generated_program(job, self.strategy, is_staggered=self.is_staggered)
+            for job in self.jobs()
+        ]
 
     def _why_not_generated(self) -> str:
         if self.device.family != "tensix":
@@ -211,7 +216,17 @@ class RowOp(PrimitiveOp, kw_only=True):
                 "strategy 'split' spreads a row over tiles, but a TileShardedArray keeps each row "
                 "on its own tile; use strategy='auto', or pass x.array"
             )
-        return self._every_strategy() if self.strategy == "auto" else [self]
+        chosen = self._every_strategy() if self.strategy == "auto" else [self]
+        late = (dataclasses.replace(op, is_staggered=True) for op in chosen if op._may_stagger)
+        return [*chosen, *late]
+
+    @property
+    def _may_stagger(self) -> bool:
+        """With more bands on each core, reading and computing overlap by themselves."""
+        if self.strategy != "rows" or self.is_staggered or self._why_not_generated() or self.tiles:
+            return False
+        x, cores = self.operands[0], self.device.num_tiles
+        return not x.home and is_a_crowd(x.bands // 2, self.device) and x.bands <= 2 * cores
 
     def _every_strategy(self) -> list[Self]:
         applicable = (each for each in STRATEGIES if each != "split" or self.tiles is None)

@@ -139,13 +139,13 @@ def _actions(compute: ir.Compute) -> list[str]:
             case ir.Routine(name):
                 page = _text(compute.first_column + ir.PAGE_IN_COMPUTE, fixed)
                 lines.append(f"RUN({name}({page * action.takes_page}));")
-            case ir.Pack(pages):
+            case ir.Pack(pages, clears=clears):
                 packs = (f"pack({s}, {buffer_name(b)}, {_text(p, fixed)});" for s, b, p in pages)
                 lines += [
                     "tile_regs_commit();",
                     "tile_regs_wait();",
                     *packs,
-                    "tile_regs_release();",
+                    f"tile_regs_release{'' if clears else '_uncleared'}();",
                 ]
     variable = ir.PAGE_IN_COMPUTE.name
     return _loop(variable, compute.columns, compute.stride, lines) if is_loop else lines

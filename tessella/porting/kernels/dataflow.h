@@ -1,7 +1,7 @@
 // What every reader and writer uses. A page is ttnn's tile of 32 x 32 elements.
 #include "api/dataflow/dataflow_api.h"
 
-// A core's arguments. Only a team's leader has rectangles, of three words each, and then members.
+// A core's arguments. Its team's rectangles take three words each. A leader then has the members.
 enum Argument { FIRST_BAND, FIRST_COLUMN, LEADER, RECTANGLE_COUNT, RECTANGLES };
 inline uint32_t argument(uint32_t place) { return get_arg_val<uint32_t>(place); }
 

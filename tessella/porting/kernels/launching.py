@@ -4,9 +4,10 @@ The file needs only ttnn, so it can be copied into any model. A function is gene
 shapes and formats, and its operands may be in any memory.
 """
 
+import itertools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ttnn
@@ -137,19 +138,23 @@ def _core_set(cores: Iterable[int], width: int) -> Any:
 
 
 def _team_arguments(device: Any, team: Team, width: int) -> dict[int, list[int]]:
-    def on_noc(core: int) -> int:
-        found = device.worker_core_from_logical_core(ttnn.CoreCoord(core % width, core // width))
-        return int(found.x * 256 + found.y)
+    logical = (ttnn.CoreCoord(core % width, core // width) for core in team.members)
+    found = map(device.worker_core_from_logical_core, logical)
+    on_noc = {core: at.x * 256 + at.y for core, at in zip(team.members, found, strict=True)}
 
-    leader, rectangles = team.members[0], []
-    for first, last in team.rectangles:
-        rows = range(first // width, last // width + 1)
-        columns = range(first % width, last % width + 1)
-        has_leader = leader // width in rows and leader % width in columns
-        if others := len(rows) * len(columns) - has_leader:
-            rectangles += [on_noc(first), on_noc(last), others]
-    arguments = {core: [on_noc(leader)] for core in team.members}
-    arguments[leader] += [len(rectangles) // 3, *rectangles, *map(on_noc, team.members)]
+    def rectangles(sender: int) -> Iterator[tuple[int, int, int]]:
+        for first, last in team.rectangles:
+            rows = range(first // width, last // width + 1)
+            columns = range(first % width, last % width + 1)
+            has_sender = sender // width in rows and sender % width in columns
+            if others := len(rows) * len(columns) - has_sender:
+                yield on_noc[first], on_noc[last], others
+
+    leader, arguments = team.members[0], {}
+    for core in team.members:
+        own = list(rectangles(core))
+        arguments[core] = [on_noc[leader], len(own), *itertools.chain(*own)]
+    arguments[leader] += on_noc.values()
     return arguments
 
 

@@ -1,13 +1,12 @@
 // What every compute kernel uses. Its source is compiled for the unpacker, the math and the packer.
 
-// On Wormhole, a float32 page is followed by a dummy row of zeros for SrcA, which avoids a fault of
-// the chip. ttsim refuses that row, so there it is an ordinary one of TF32. Nothing reads it.
+// On Wormhole, the library follows a float32 page with a dummy row of zeros, which nothing reads,
+// to avoid a fault of the chip. ttsim has no such fault and refuses that row, so there it is left out.
 #if defined(ARCH_WORMHOLE) && defined(ON_TTSIM) && defined(TRISC_UNPACK)
-#define HAS_PLAIN_DUMMY_ROW
 #include "ckernel_ops.h"
 #undef TT_UNPACR
-#define TT_UNPACR(a, b, c, d, e, f, g, h, zeros, ...) \
-    ckernel::instrn_buffer[0] = TT_OP_UNPACR(a, b, c, d, e, f, g, h, 0, 0, 0, 0, 1)
+#define TT_UNPACR(a, b, c, d, e, f, g, h, zeros, i, j, k, l) \
+    if (!(zeros)) ckernel::instrn_buffer[0] = TT_OP_UNPACR(a, b, c, d, e, f, g, h, 0, i, j, k, l)
 #endif
 
 #include "api/compute/compute_kernel_api.h"
@@ -29,10 +28,6 @@ inline void unpack(Buffer source, uint32_t page, uint32_t slot) {
         unpacker_format = source.page_bytes;
         reconfig_data_format_srca(source.id);
         copy_tile_init(source.id);
-#ifdef HAS_PLAIN_DUMMY_ROW
-        if (source.page_bytes == 4096)
-            cfg_reg_rmw_tensix<THCON_SEC0_REG2_Out_data_format_RMW>(uint32_t(DataFormat::Tf32));
-#endif
     }
     copy_tile(source.id, page, slot);
 }
@@ -49,6 +44,16 @@ inline void pack(uint32_t slot, Buffer target, uint32_t page) {
         pack_reconfig_data_format(target.id);
     }
     pack_tile<true>(slot, target.id, page);
+}
+
+// As tile_regs_release, but the statistics stay in Dst for the pages that follow.
+inline void tile_regs_release_uncleared() {
+#ifdef TRISC_PACK
+    TTI_STALLWAIT(p_stall::STALL_MATH, p_stall::PACK);
+    _llk_packer_set_math_semaphore_<p_stall::NONE>();
+    if constexpr (DST_SYNC_MODE == DstSync::SyncHalf)
+        flip_packer_dest_offset_id(), select_packer_dest_registers<DST_SYNC_MODE>();
+#endif
 }
 
 #define RUN(call) MATH(_llk_math_eltwise_unary_sfpu_params_([=] { lanes::call; }, 0, VectorMode::None))
@@ -73,14 +78,15 @@ sfpi_inline void store(int slot, int group, int part, vFloat v) { dst_reg[place(
 sfpi_inline void put_aside(int slot, int i, vFloat v) { dst_reg[slot * 32 + i] = as<vUInt>(v); }
 sfpi_inline vFloat take_back(int slot, int i) { return as<vFloat>(vUInt(dst_reg[slot * 32 + i])); }
 
-// Gives the first group four copies of a parameter's row.
+// Gives the first group four copies of a parameter's row. The first transpose brings that row of
+// each part together, and the second takes them apart.
 sfpi_inline void spread_first_row(int slot) {
-    UNROLLED for (int part = 0; part < 4; ++part) {
-        vFloat a = load(slot, 0, part), b = load(slot, 0, part);
-        vFloat c = load(slot, 0, part), d = load(slot, 0, part);
-        subvec_transp(a, b, c, d);
-        put_aside(slot, place(0, 0, part), a);
-    }
+    vFloat a = load(slot, 0, 0), b = load(slot, 0, 1), c = load(slot, 0, 2), d = load(slot, 0, 3);
+    subvec_transp(a, b, c, d);
+    b = a, c = a, d = a;
+    subvec_transp(a, b, c, d);
+    put_aside(slot, place(0, 0, 0), a), put_aside(slot, place(0, 0, 1), b);
+    put_aside(slot, place(0, 0, 2), c), put_aside(slot, place(0, 0, 3), d);
 }
 
 // The compiler would fuse a * b + c, but it leaves this alone. A product adds -0 to keep its sign.

@@ -15,8 +15,8 @@ from tessella.core.rows.generated._registers import PARTS
 from tessella.numerics._expression import Extent, Node
 from tessella.sim._program import Buffer, Span
 
-BLOCK = 4
-"""The pages that the reader and the writer move between two barriers."""
+BLOCK, _WRITTEN_BLOCK = 4, 2
+"""The pages that are read, and written, between two barriers."""
 
 
 class Buffers:
@@ -78,6 +78,11 @@ class Buffers:
 
     def made_by(self, statistics: Pass) -> Buffer:
         return self.statistics[statistics][statistics.keeps[0]].buffer
+
+    def block_of(self, each: Pass) -> int:
+        """A pass that reads nothing from outside writes fewer pages at a time, so reads go first."""
+        is_reading = any(each in uses and not self.is_held(n) for n, uses in self.uses.items())
+        return self.block if is_reading or self.block % _WRITTEN_BLOCK else _WRITTEN_BLOCK
 
     def is_held(self, node: Node) -> bool:
         """Returns whether a whole band of it stays in L1, or else passes through block by block."""

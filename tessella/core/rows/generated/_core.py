@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from tessella._frozen import Frozen
 from tessella._integers import ceil_div
@@ -17,7 +18,7 @@ from tessella.numerics._expression import Extent, Node
 from tessella.sim import _program as ir
 from tessella.sim._index import Index
 
-_PARAMETERS_READY = "parameters_ready"
+_PARAMETERS_READY, _BANKS_FREE = "parameters_ready", "banks_free"
 
 
 class Kernel(Frozen, eq=False):
@@ -34,25 +35,33 @@ class Kernel(Frozen, eq=False):
     """Whether one core reads them, and multicasts them to all."""
 
 
+class Role(NamedTuple):
+    is_leader: bool
+    starts_late: bool
+    """Whether it waits until the other half of the cores have read a band."""
+    sets_pace: bool
+    """Whether it tells those that wait when to start."""
+
+
 class Core:
-    def __init__(self, kernel: Kernel, share: Share, *, is_leader: bool) -> None:
-        self.kernel, self.share, self.is_leader = kernel, share, is_leader
+    def __init__(self, kernel: Kernel, share: Share, role: Role) -> None:
+        self.kernel, self.share, self.role, self.is_leader = kernel, share, role, role.is_leader
         self.passes, self.buffers, self.rounds = kernel.passes, kernel.buffers, kernel.rounds
         self.shards = Shards(kernel.job, share)
 
     def reader(self) -> Code:
-        once, code = self.buffers.read_once, []
+        once, is_shared = self.buffers.read_once, self.kernel.shares_parameters
 
         def read_band(band: Index, skipped: Sequence[Node]) -> Code:
             return [step for each in self.passes for step in self._read(each, band, skipped)]
 
-        if self.kernel.shares_parameters:
-            code = self._send_parameters() if self.is_leader else []
+        code = self._send_parameters() if is_shared and self.is_leader else []
+        code += [ir.Await(_BANKS_FREE, 1, "team")] * self.role.starts_late
+        if not (self.role.sets_pace or (once and not is_shared)):
             return code + repeat("band", self.share.bands, lambda band: read_band(band, once))
-        if not once:
-            return repeat("band", self.share.bands, lambda band: read_band(band, ()))
-        rest = repeat("band", self.share.bands - 1, lambda band: read_band(band + 1, once))
-        return read_band(0, ()) + rest
+        code += read_band(0, once if is_shared else ())
+        code += [ir.Signal(_BANKS_FREE, "team")] * self.role.sets_pace
+        return code + repeat("band", self.share.bands - 1, lambda band: read_band(band + 1, once))
 
     def compute(self) -> Code:
         band = [step for each in self.passes for step in self._compute(each)]
@@ -156,7 +165,7 @@ class Core:
         buffers, statistics = self.buffers, self._earlier(each)
         paged = [node for node in loads if node not in statistics]
         passing = [buffers.operands[node] for node in paged if not buffers.is_held(node)]
-        size = buffers.block if passing or outputs else buffers.columns
+        size = buffers.block_of(each) if passing or outputs else buffers.columns
 
         def compute_block(block: Index, elements: int) -> Code:
             code: Code = []
@@ -176,13 +185,17 @@ class Core:
         kept = [(node, buffers.operands[node]) for node in sweep.keeps if node in buffers.operands]
         kept += zip(terms_of(sweep.sums), (buffers.terms[each] for each in sweep.sums), strict=True)
 
+        is_long = self.buffers.columns > 2  # than Dst has halves
+        held = {n: span for n, span in self._earlier(sweep).items() if n in sweep.loads and is_long}
+
         def work(loads: Spans, first: Index, page: int, elements: int) -> ir.Compute:
             pages = ceil_div(elements, PAGE)
             stores = [(node, ir.Span(buffer, first + page, pages)) for node, buffer in kept]
             stores += [(node, ir.Span(buffer, page, pages)) for node, buffer in results]
-            return self.rounds.sweep(loads, stores, elements, FIRST_COLUMN + first + page)
+            return self.rounds.sweep(loads, stores, elements, FIRST_COLUMN + first + page, held)
 
         blocks = self._in_blocks(sweep, sweep.loads, [buffer for _, buffer in results], work)
+        blocks = self.rounds.holding(held, blocks) if held else blocks
         return filled([buffer for _, buffer in kept], buffers.columns, blocks)
 
     def _statistics(self, each: Pass) -> Code:
@@ -201,7 +214,7 @@ class Core:
         finish = filled([span.buffer for _, span in results], 1, finish)
         return [
             self.rounds.start_sums(each, earlier),
-            *(self._add_terms(each, kept or earlier) if each.sums else []),
+            *(self._add_terms(each, earlier) if each.sums else []),
             *emptied(list(given.values()), 1, finish),
         ]
 
@@ -220,7 +233,7 @@ class Core:
     # The writer
 
     def _write(self, each: Pass, band: Index) -> Code:
-        size, rings = self.buffers.block, [self.buffers.results[r] for r in each.results]
+        size, rings = self.buffers.block_of(each), [self.buffers.results[r] for r in each.results]
 
         def places(column: Index, pages: int) -> list[ir.Span | ir.Window]:
             return [self.shards.place(r.operand, band, column, pages) for r in each.results]

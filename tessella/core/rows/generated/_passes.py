@@ -1,7 +1,7 @@
 """Cuts a kernel's expressions into passes along a row.
 
-Dst is cleared whenever the packer has read it, and sums stay in Dst. So a pass either stores pages
-or adds them up, and never does both.
+Sums stay in one half of Dst, and each page that is stored changes halves. So a pass either stores
+pages or adds them up, and never does both.
 """
 
 import functools

@@ -1,9 +1,10 @@
 """The tile program of a generated kernel."""
 
 import collections
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
-from tessella.chips._description import PAGE
+from tessella.chips._description import PAGE, Device
 from tessella.core.programs._building import Share, group_by_share
 from tessella.core.programs._rings import filled
 from tessella.core.programs._work import Work, rectangles
@@ -11,7 +12,7 @@ from tessella.core.rows._constant_columns import ConstantColumns
 from tessella.core.rows._job import Job
 from tessella.core.rows._sharing import program_of, shared_out
 from tessella.core.rows.generated._buffers import Buffers
-from tessella.core.rows.generated._core import Core, Kernel
+from tessella.core.rows.generated._core import Core, Kernel, Role
 from tessella.core.rows.generated._passes import NotGeneratedError, passes_of
 from tessella.core.rows.generated._rounds import HALF_OF_DST, WHOLE_DST, Rounds
 from tessella.core.rows.generated._teams import Member
@@ -24,12 +25,16 @@ _MOST_INSTRUCTIONS = 10_000
 """At four bytes each, they leave room for the other threads in ttnn's 69 KiB for a core's code."""
 
 
-def generated_program(job: Job, strategy: str) -> ir.Program:
-    """Raises `NotGeneratedError` if the kernel is past what a core holds."""
-    job, work = shared_out(job, strategy)
+def generated_program(job: Job, strategy: str, *, is_staggered: bool) -> ir.Program:
+    """Raises `NotGeneratedError` if the kernel is past what a core holds.
+
+    Cores that start together all wait for DRAM, and then all leave it idle while they add up their
+    rows. If `is_staggered`, half of them read first, and compute while the others read.
+    """
+    job, work = shared_out(job, strategy, evenly=not is_staggered)
     for slots in (HALF_OF_DST, WHOLE_DST):
         rounds = Rounds(job.layout, slots)
-        program = _program(job, strategy, work, rounds)
+        program = _program(job, strategy, work, rounds, is_staggered)
         if rounds.slots_taken <= slots:
             break
     if rounds.length > _MOST_INSTRUCTIONS:
@@ -40,7 +45,12 @@ def generated_program(job: Job, strategy: str) -> ir.Program:
     return program
 
 
-def _program(job: Job, strategy: str, work: Work, rounds: Rounds) -> ir.Program:
+def is_a_crowd(cores: int, device: Device) -> bool:
+    """Returns whether so many readers wait for one another at DRAM's banks."""
+    return cores > 2 * device._dram_banks
+
+
+def _program(job: Job, strategy: str, work: Work, rounds: Rounds, is_staggered: bool) -> ir.Program:
     layout, keeps_rows = job.layout, strategy in ("rows", "split")
     is_split = strategy == "split" and job.has_row_sums and len(work.teams[0]) > 1
     passes = passes_of(job.results, keeps_rows=keeps_rows, in_team=is_split)
@@ -51,29 +61,36 @@ def _program(job: Job, strategy: str, work: Work, rounds: Rounds) -> ir.Program:
             f"it needs {len(buffers.all)} buffers, and a core has {_MOST_BUFFERS}; cut it into "
             "several kernels"
         )
-    # Fewer readers than that do not keep the banks busy for long.
-    is_crowd = len(work.blocks) > 2 * job.device._dram_banks
     shares = (
-        bool(buffers.read_once) and is_crowd and layout.tiles is None and columns == layout.columns
+        bool(buffers.read_once)
+        and is_a_crowd(len(work.blocks), job.device)
+        and layout.tiles is None
+        and columns == layout.columns
     )
-    teams = work.teams if is_split else (tuple(reversed(work.blocks)),) * shares
+    teams = work.teams if is_split else (tuple(reversed(work.blocks)),) * (shares or is_staggered)
     covers = max((len(rectangles(team, job.device)) for team in teams), default=0)
     kernel = Kernel(job, passes, buffers, rounds, len(teams[0]) if teams else 0, covers, shares)
+    leaders = {team[0] for team in teams}
+    early = len(work.blocks) // 2 if is_staggered else math.inf
+    roles = {
+        core: Role(core in leaders, starts_late=place >= early, sets_pace=place + 1 == early)
+        for place, core in enumerate(work.blocks)
+    }
     cohorts = [
-        _cohort((Member if is_split else Core)(kernel, share, is_leader=is_leader), arguments)
-        for share, is_leader, arguments in _alike(work, layout.width, {team[0] for team in teams})
+        _cohort((Member if is_split else Core)(kernel, share, role), arguments)
+        for share, role, arguments in _alike(work, layout.width, roles)
     ]
     return program_of(job, cohorts, teams)
 
 
 def _alike(
-    work: Work, width: int, leaders: set[int]
-) -> Iterator[tuple[Share, bool, dict[int, dict[str, int]]]]:
+    work: Work, width: int, roles: Mapping[int, Role]
+) -> Iterator[tuple[Share, Role, dict[int, dict[str, int]]]]:
     for share, arguments in group_by_share(work.blocks, {}, width, PAGE).items():
-        parted: dict[bool, dict[int, dict[str, int]]] = collections.defaultdict(dict)
-        for tile, own in arguments.items():
-            parted[tile in leaders][tile] = own
-        yield from ((share, is_leader, own) for is_leader, own in parted.items())
+        parted: dict[Role, dict[int, dict[str, int]]] = collections.defaultdict(dict)
+        for core, own in arguments.items():
+            parted[roles[core]][core] = own
+        yield from ((share, role, own) for role, own in parted.items())
 
 
 def _cohort(core: Core, arguments: dict[int, dict[str, int]]) -> ir.Cohort:

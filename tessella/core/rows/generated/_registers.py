@@ -22,7 +22,7 @@ _MOST_UNROLLED = 1024
 """A longer routine loops over its groups, since all of a core's code must fit a small buffer."""
 _ADDRESS_CYCLES = 3
 """In such a loop, the scalar core works out the instruction for each access to Dst."""
-_INSTRUCTIONS_TO_SPREAD = 6 * PARTS
+_INSTRUCTIONS_TO_SPREAD = 13
 
 Trace = Callable[[VectorUnitAlu, Sequence[str]], None]
 """It records the steps for one group, and for the parts that these expressions name."""

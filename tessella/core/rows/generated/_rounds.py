@@ -11,6 +11,7 @@ import numpy as np
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.core.programs._building import Code
 from tessella.core.programs._layout import Layout
 from tessella.core.rows.generated._arithmetic import (
     Evaluation,
@@ -53,10 +54,24 @@ class Rounds:
     def length(self) -> int:
         return sum(routine.length for routine in self._routines.values())
 
-    def sweep(self, loads: Spans, stores: Stores, elements: int, first: Index) -> ir.Compute:
-        """Stores whole pages, or one that has fewer `elements`. `first` counts pages of the row."""
+    def holding(self, statistics: Spans, sweep: Code) -> Code:
+        """Leaves the statistics in each half of Dst for a whole sweep, and then clears it."""
+        actions, halves = _loading(statistics, (), 0, 0).actions, WHOLE_DST // self._slots
+        fill = ir.Compute(actions=(ir.Acquire(), *actions, self._pack(clears=False)))
+        clear = ir.Compute(actions=(ir.Acquire(), self._pack()))
+        return [*[fill] * halves, *sweep, *[clear] * halves]
+
+    def sweep(
+        self, loads: Spans, stores: Stores, elements: int, first: Index, held: Spans
+    ) -> ir.Compute:
+        """Stores whole pages, or one that has fewer `elements`. `first` counts pages of the row.
+
+        `held` is those of the loads that are in Dst already.
+        """
         roots, columns = [node for node, _ in stores], min(elements, PAGE)
-        loading = _loading(loads, self._turned(roots, loads), 0, _PAGE)
+        fixed, others = _loading(held, (), 0, 0), {n: loads[n] for n in loads if n not in held}
+        loading = _loading(others, self._turned(roots, loads), fixed.end, _PAGE)
+        loading.places.update(fixed.places)
         reused = {p.slot: n for n, p in loading.places.items() if n.extent == Extent.FULL}
         written = list(dict.fromkeys((node, span.buffer.dtype) for node, span in stores))
         free = [*reused, *range(loading.end, loading.end + len(written))]
@@ -76,7 +91,7 @@ class Rounds:
 
         names = list(dict.fromkeys(span.buffer.name.removesuffix("_out") for _, span in stores))
         routine = self._routine(
-            (*written, columns),
+            (*written, columns, bool(held)),
             f"make_{names[0]}{_ragged(columns)}",
             f"Makes a page of {', '.join(names)}. {_legend(loading.places)}",
             trace,
@@ -84,7 +99,13 @@ class Rounds:
             parameter_slots=_parameter_slots(loading.places),
         )
         packs = ((slots[n, s.buffer.dtype], s.buffer, s.start + _PAGE) for n, s in stores)
-        actions = ir.Acquire(), *loading.actions, routine, *map(ir.Turn, turns), self._pack(*packs)
+        actions = (
+            ir.Acquire(),
+            *loading.actions,
+            routine,
+            *map(ir.Turn, turns),
+            self._pack(*packs, clears=not held),
+        )
         return _compute(loads, stores, (), elements, first, actions)
 
     def start_sums(self, statistics: Statistics, earlier: Spans) -> ir.Compute:
@@ -122,7 +143,7 @@ class Rounds:
         first: Index,
         step: int,
     ) -> ir.Compute:
-        """Adds `step` pages at a time. `held` is where the statistics in Dst will be stored."""
+        """Adds `step` pages at a time. `held` is the statistics that are in Dst."""
         terms, columns = terms_of(sums), min(elements, PAGE)
         step = 1 if elements % (step * PAGE) else step
         fixed = _loading(held, (), len(sums), 0)
@@ -200,7 +221,7 @@ class Rounds:
         return ir.Compute(tuple(loads.items()), (*kept.items(), *results), actions=actions)
 
     def fill(self, value: Node, page: ir.Buffer) -> ir.Compute:
-        return self.sweep({}, [(value, ir.Span(page, 0, 1))], PAGE, 0)
+        return self.sweep({}, [(value, ir.Span(page, 0, 1))], PAGE, 0, {})
 
     def _turned(self, roots: Sequence[Node], loads: Spans) -> list[Node]:
         """Returns the transposes of the inputs that are stored transposed."""
@@ -212,8 +233,8 @@ class Rounds:
             and node.arguments[0].operation == "input"
         ]
 
-    def _pack(self, *pages: tuple[int, ir.Buffer, Index]) -> ir.Pack:
-        return ir.Pack(pages, overlaps=self._slots == HALF_OF_DST)
+    def _pack(self, *pages: tuple[int, ir.Buffer, Index], clears: bool = True) -> ir.Pack:
+        return ir.Pack(pages, self._slots == HALF_OF_DST, clears)
 
     def _routine(
         self,
