@@ -12,6 +12,7 @@ import tessella as ts
 
 BLOCKS = models.POLICY
 HALVES = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16, norm="ttnn")
+FUSED = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16)
 
 
 class MobileNetV2(nn.Module):

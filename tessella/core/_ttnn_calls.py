@@ -170,6 +170,8 @@ class Call(Frozen, eq=False):
     """The source of the function, if the port defines it. It may use `ttnn`, `np` and `harness`."""
     is_view: bool = False
     """Whether its result is in its first argument's memory, and so is not freed."""
+    generated: Any = None
+    """A row op whose kernel the port defines. `function` is then the user's name for it."""
 
     def parts(self) -> Iterator[Operand | Loaded | Call]:
         """Yields its arguments that are no text, at any depth, with each call after its own."""

@@ -52,6 +52,7 @@ import tessella.ops.reshard._ttnn
 import tessella.ops.rope._patterns
 import tessella.ops.rope._ttnn
 import tessella.ops.row_kernel._op
+import tessella.ops.row_kernel._ttnn
 import tessella.ops.sampling._patterns
 import tessella.ops.sampling._ttnn
 import tessella.ops.scan._patterns

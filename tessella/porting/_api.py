@@ -33,8 +33,7 @@ def port(fn: Callable[..., Any], folder: PathLike) -> Callable[..., pathlib.Path
     the results with `fn`'s.
 
     Args:
-        fn: an offloaded function, for one Tenstorrent chip. Its norms must be ttnn's, as under
-            `Policy(norm="ttnn")`.
+        fn: an offloaded function, for one Tenstorrent chip.
         folder: a new or an empty one, or a port that has not been changed since it was written.
     """
     check_callable(fn, "port")
@@ -55,6 +54,8 @@ def _write(call: Captured, folder: pathlib.Path) -> None:
         made = unrolled(call, weights)
     source = source_of(made.program, _heading(call, made))
     (folder / _folder.MODEL).write_text(source.text, encoding="utf-8")
+    if made.program.kernels.names:
+        (folder / _folder.KERNELS).write_text(made.program.kernels.source(), encoding="utf-8")
     harness = importlib.resources.files(__package__) / _folder.HARNESS
     (folder / _folder.HARNESS).write_bytes(harness.read_bytes())
     arrays: dict[str, Any] = {f"input_{i}": x for i, x in enumerate(made.inputs)}

@@ -150,7 +150,7 @@ class CallWriter:
         return Pages(width, made.matrix_rows).shape(size)
 
     def statement(self, call: Call, shapes: Sequence[Shape]) -> Statement:
-        kernel = call.function.rpartition(".")[2]
+        kernel = call.function if call.generated else call.function.rpartition(".")[2]
         targets = tuple(Variable(kernel, shape) for shape in shapes)
         statement = Statement(targets, self._call(call), self._scope, kernel)
         self._tensors.program.statements.append(statement)
@@ -161,7 +161,10 @@ class CallWriter:
         given = map(str.strip, call.definition.split("\n\n\n"))
         definitions += [each for each in given if each and each not in definitions]
         named = ([f"{key}=", *self._argument(value)] for key, value in call.keywords.items())
-        return f"{call.function}(", *joined([*map(self._argument, call.arguments), *named]), ")"
+        function = call.function
+        if call.generated:
+            function = f"kernels.{self._tensors.program.kernels.name_of(call.generated)}"
+        return f"{function}(", *joined([*map(self._argument, call.arguments), *named]), ")"
 
     def _argument(self, argument: Argument) -> Sequence[Piece]:
         if isinstance(argument, str):

@@ -13,8 +13,8 @@ from tessella._files import PathLike, parsed_json, user_path
 from tessella.errors import _ArgumentError
 
 MODEL, HARNESS, DESCRIPTION = "model.py", "harness.py", "port.json"
-WEIGHTS, EXAMPLE = "weights.npz", "example.npz"
-_FILES = (MODEL, HARNESS, WEIGHTS, EXAMPLE, DESCRIPTION)
+KERNELS, WEIGHTS, EXAMPLE = "kernels.py", "weights.npz", "example.npz"
+_FILES = (MODEL, HARNESS, KERNELS, WEIGHTS, EXAMPLE, DESCRIPTION)
 _LEFT_BY_PROGRAMS = ("__pycache__", ".DS_Store")
 
 
@@ -65,7 +65,10 @@ def drafted(folder: pathlib.Path) -> Iterator[pathlib.Path]:
         yield pathlib.Path(draft)
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            os.replace(os.path.join(draft, name), folder / name)
+            if (written := pathlib.Path(draft, name)).exists():
+                os.replace(written, folder / name)
+            else:  # the port that this one replaces may have had it
+                (folder / name).unlink(missing_ok=True)
 
 
 def _nearest(path: pathlib.Path) -> pathlib.Path:

@@ -9,6 +9,7 @@ from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, 
 from tessella.core._ttnn_calls import NoCallError
 from tessella.errors import UnsupportedError
 from tessella.porting import harness
+from tessella.porting.kernels._file import check_kernel
 from tessella.profiling._sites import scope_of
 
 SEVERAL_CHIPS = "a port is for one chip, and the function has several; port what one chip does"
@@ -32,7 +33,9 @@ def _check_launch(launch: Launch) -> None:
     if launch.op.joins_chips or launch.op.kind == "collective":
         raise UnsupportedError(SEVERAL_CHIPS)
     try:
-        launch.calls(has_keywords=False)
+        for call in launch.calls(has_keywords=False):
+            if call.generated:
+                check_kernel(call.generated)
     except NoCallError as error:
         raise refusal(launch, str(error)) from None
     if launch.op.working_format not in (None, launch.op.results[-1].dtype):

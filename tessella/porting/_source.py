@@ -1,25 +1,32 @@
 """Prints a port's `model.py`.
 
-The user's text reaches it in two ways only: as an identifier that `_Names` has made of it, and as a
+The user's text reaches it in two ways only: as an identifier that `Names` has made of it, and as a
 key that `repr` has quoted.
 """
 
 import ast
-import builtins
-import keyword
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tessella.porting._functions import Function, Item, Run, functions_of, unnumbered
+from tessella.porting._names import Names
 from tessella.porting._statements import Path, Piece, Program, Statement, Variable, joined
 
-_WIDTH, _INDENT, _LONGEST_NAME = 100, "    ", 40
+_WIDTH, _INDENT = 100, "    "
 _RESERVED = (
-    *("ttnn", "np", "harness", "device", "upload", "download", "forward", "WEIGHT_MEMORY"),
-    *keyword.kwlist,
-    *dir(builtins),
+    *(
+        "ttnn",
+        "np",
+        "harness",
+        "kernels",
+        "device",
+        "upload",
+        "download",
+        "forward",
+        "WEIGHT_MEMORY",
+    ),
 )
 _SHORTER = {
     "scaled_dot_product_attention": ["attended"],
@@ -44,33 +51,11 @@ def source_of(program: Program, heading: str) -> Source:
     return _Printer(program).source(heading)
 
 
-class _Names:
-    """Makes identifiers of any text. No two are the same."""
-
-    def __init__(self, taken: Iterable[str]) -> None:
-        self.taken = set(taken)
-
-    def new(self, hint: str, *, is_constant: bool = False) -> str:
-        spaced = (
-            hint
-            if is_constant
-            else re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", hint)
-        )
-        stem = "_".join(re.findall(r"[A-Za-z0-9]+", spaced))[:_LONGEST_NAME] or "x"
-        stem = stem.upper() if is_constant else stem.lower()
-        name = stem = f"x_{stem}" if stem[0].isdigit() else stem
-        count = 1
-        while name in self.taken:
-            name = f"{stem}_{(count := count + 1)}"
-        self.taken.add(name)
-        return name
-
-
 class _Printer:
     def __init__(self, program: Program) -> None:
         self._program, self._functions = program, functions_of(program)
         defined = re.findall(r"^(?:def )?(\w+)", "\n".join(program.definitions), re.MULTILINE)
-        self._globals = _Names((*_RESERVED, *defined))
+        self._globals = Names((*_RESERVED, *defined))
         self._called = {each: self._globals.new(each.hint) for each in self._functions[:-1]}
         self._called[self._functions[-1]] = "forward"
         self._constants: dict[str, str] = {}
@@ -97,7 +82,8 @@ class _Printer:
             f'if __name__ == "__main__":\n{_INDENT}raise SystemExit(harness.main({arguments}))\n',
         ]
         uses_numpy = any(re.search(r"\bnp\.", each) for each in parts)
-        imports = "import harness\n" + "import numpy as np\n" * uses_numpy + "import ttnn"
+        imports = "import harness\n" + "import kernels\n" * bool(program.kernels.names)
+        imports += "import numpy as np\n" * uses_numpy + "import ttnn"
         paragraphs = (textwrap.fill(each, _WIDTH - 3) for each in heading.split("\n\n"))
         top = ['"""' + "\n\n".join(paragraphs) + '\n"""', imports, "\n".join([*constants, *memory])]
         text = "\n\n\n".join(["\n\n".join(filter(None, top)), *parts])
@@ -118,7 +104,7 @@ class _Printer:
     # Functions
 
     def _function(self, function: Function) -> Iterator[str]:
-        run, local = function.runs[0], _Names(self._globals.taken)
+        run, local = function.runs[0], Names(self._globals.taken)
         is_whole = function is self._functions[-1]
         roots = [
             local.new("weights" if len(run.weights) == 1 or not path else unnumbered(path[-1]))
@@ -176,7 +162,7 @@ class _Printer:
         return _SHORTER.get(item.kernel) or [each.hint for each in item.targets]
 
     def _upload(self) -> tuple[list[str], str]:
-        local = _Names(self._globals.taken)
+        local = Names(self._globals.taken)
         shapes = {local.new(x.hint): x.shape for x in self._program.inputs}
         inputs = list(shapes)
         checks = (

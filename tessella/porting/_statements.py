@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tessella.porting.kernels._file import Kernels
+
 Path = tuple[str, ...]
 """The names of nested modules, or the keys of a weight."""
 
@@ -48,6 +50,7 @@ class Program(NamedTuple):
     results: list[tuple[Piece, str]]
     """Each tensor, and the text that makes the result of its NumPy array."""
     definitions: list[str]
+    kernels: Kernels
     weight_memory: dict[Path, str]
     """The memory config of each weight that is not interleaved in DRAM."""
 

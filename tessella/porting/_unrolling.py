@@ -27,6 +27,7 @@ from tessella.porting._refusals import check_indices, check_portable, check_widt
 from tessella.porting._sources import FromInput, Known, OnChip, OnHost, Source, worked_out
 from tessella.porting._statements import Piece, Program, Statement, Variable, joined
 from tessella.porting._weights import Weights, rounded
+from tessella.porting.kernels._file import Kernels
 from tessella.profiling._sites import scope_of
 
 _MOST_STATEMENTS = 100_000
@@ -52,7 +53,7 @@ def unrolled(call: Captured, weights: Weights) -> Unrolled:
 
 class _Unroller:
     def __init__(self, call: Captured, weights: Weights) -> None:
-        self._call, self._program = call, Program([], [], [], [], [], {})
+        self._call, self._program = call, Program([], [], [], [], [], Kernels(), {})
         self._sources: dict[Array, Source] = {}
         self._tensors = Tensors(self._program, weights, self._sources, call.plan.device)
         self._values: dict[Array, Any] = {}

@@ -32,7 +32,8 @@ def kernels_of(forward, launched):
 
 
 def outcome(folder):
-    sys.modules.pop("harness", None)
+    for name in ("harness", "kernels"):
+        sys.modules.pop(name, None)
     sys.path[0], sys.argv[1:], launched = str(folder), ["--no-check"], []
     try:
         model = runpy.run_path(str(folder / "model.py"))

@@ -45,6 +45,8 @@ class Layout(Frozen):
     """Of the arrays that are wider than `shape` says."""
     block: int = 1
     """So many columns share a scale, and must be on one tile."""
+    matrix_rows: int = 0
+    """If not 0, a group is matrices of so many rows, which are padded to pages apart."""
 
     @property
     def width(self) -> int:
@@ -60,6 +62,8 @@ class Layout(Frozen):
 
     @property
     def rows(self) -> int:
+        if self.matrix_rows and not self.group_rows % self.matrix_rows:
+            return self.matrix_rows
         return self.shape[-2] if self.transposed else self.group_rows
 
     @property

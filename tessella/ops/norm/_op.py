@@ -136,8 +136,16 @@ class Norm(RowOp, kw_only=True):
             home = ttnn_layouts.kernel_home(self) if self.split else None
             has_its_values = not home or (self.row_split and is_a_rectangle(home, self.device))
             return bool(has_its_values) and dtypes.issubset(FORMATS)
-        is_plain = self.name == "layer_norm" and not self.zero_centered_gamma
-        return is_plain and dtypes == {"float32"} and self.device.architecture == "Blackhole"
+        return super().is_like_ttsims and self.chips == 1
+
+    @property
+    def uses_library_calls(self) -> bool:
+        return self.sfpu_broadcast or not self.lean
+
+    def why_not_generated(self) -> str:
+        if self.chips > 1:
+            return "no kernel is generated for a row that chips share; keep each row on one chip"
+        return super().why_not_generated()
 
     def backward(self, varied: Sequence[bool]) -> Self | None:
         given = itertools.compress(self.inputs, varied)
@@ -215,13 +223,17 @@ class Norm(RowOp, kw_only=True):
     def tuned(self) -> Iterator[Self]:
         """Neither changes a bit."""
         if self.strategy != "ttnn":
-            yield dataclasses.replace(self, sfpu_broadcast=True)
+            yield dataclasses.replace(self, sfpu_broadcast=bool(self.why_not_generated()))
         else:
             yield (
                 dataclasses.replace(self, gamma_layout="row_major")
                 if self.takes_row_major
                 else self
             )
+
+    @property
+    def takes_any_matrices(self) -> bool:
+        return self.can_move and not self.group_axes
 
     def expanded(self) -> Sequence[Op]:
         return ttnn_layouts.with_reshards(self) if self.settles_layout else [self]

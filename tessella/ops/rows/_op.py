@@ -23,13 +23,13 @@ from tessella.core import _meshes
 from tessella.core._emit import emit_tagged, is_outline, lower_tagged, placeholders
 from tessella.core._op import PrimitiveOp
 from tessella.core._primitive import Batched
-from tessella.core._tags import MODELLED
+from tessella.core._tags import TTSIM
 from tessella.core._tensor import Home, Tensor, Tiles
 from tessella.core._timing import check_fit, programs_of
+from tessella.core._ttnn_calls import NoCallError
 from tessella.core.programs._layout import Layout, Operand
 from tessella.core.rows._job import Job, Result
 from tessella.core.rows._unfused import unfuse
-from tessella.core.rows.generated._passes import NotGeneratedError
 from tessella.core.rows.generated._program import generated_program, is_a_crowd
 from tessella.core.rows.ipu._program import ipu_program
 from tessella.core.rows.tensix._program import tensix_program
@@ -61,8 +61,6 @@ class RowOp(PrimitiveOp, kw_only=True):
     """So many leading axes have parameters of their own."""
     tiles: Annotated[Tiles | None, "tiles"] = None
     tile_axis: Annotated[int, "tile_axis"] = 0
-    by_library_calls: Annotated[bool, "by_library_calls"] = False
-    """Whether it is priced with a library call for each operation, even if it can be generated."""
     sfpu_broadcast: Annotated[bool, "sfpu_broadcast"] = False
     homes: Annotated[tuple[tuple[str, Home], ...], "homes"] = ()
     """Of the arrays that are in L1."""
@@ -144,7 +142,19 @@ class RowOp(PrimitiveOp, kw_only=True):
 
     @property
     def best_bits(self) -> str:
-        return MODELLED
+        return TTSIM
+
+    @property
+    def is_like_ttsims(self) -> bool:
+        """Every design has the generated kernel's bits."""
+        dtypes = {dtype for _, dtype in self.inputs + self.outputs} - {"int32"}
+        is_forward = self.device.family == "tensix" and self.mode == "forward"
+        return is_forward and dtypes.issubset(self.device.dtypes)
+
+    @property
+    def takes_any_matrices(self) -> bool:
+        """Whether its rows may be grouped into any matrices, each padded to whole pages."""
+        return False
 
     @property
     def sums_rows(self) -> bool:
@@ -167,6 +177,7 @@ class RowOp(PrimitiveOp, kw_only=True):
             transposed=frozenset(filter(self.is_transposed, arrays)),
             homes={role: home for role in arrays if (home := self.home(role))},
             widths={role: width for role in arrays if (width := self.own_width(role))},
+            matrix_rows=self.operands[0].matrix_rows if self.mode == "forward" else 0,
             block=max(1, *(block_of(dtype) for _, dtype in self.outputs)),
         )
         results = tuple(
@@ -183,15 +194,16 @@ class RowOp(PrimitiveOp, kw_only=True):
         return unfuse(self.job()) if self.strategy == "unfused" else [self.job()]
 
     def generated(self) -> list[Program]:
-        """Returns the kernels that a port runs, or raises `NotGeneratedError`."""
-        if reason := self._why_not_generated():
-            raise NotGeneratedError(reason)
+        """Returns the kernels that a port runs, or raises `NoCallError`."""
+        if reason := self.why_not_generated():
+            raise NoCallError(reason)
         return [
             generated_program(job, self.strategy, is_staggered=self.is_staggered)
             for job in self.jobs()
         ]
 
-    def _why_not_generated(self) -> str:
+    def why_not_generated(self) -> str:
+        """Returns, with what to do about it, why it is priced as calls of the vendor's library."""
         if self.device.family != "tensix":
             return "kernels are generated only for Tensix; choose a Tenstorrent card"
         if self.mode != "forward":
@@ -202,10 +214,10 @@ class RowOp(PrimitiveOp, kw_only=True):
 
     @property
     def uses_library_calls(self) -> bool:
-        return self.by_library_calls or self.sfpu_broadcast
+        return self.sfpu_broadcast
 
     def programs(self) -> Sequence[Program]:
-        with contextlib.suppress(NotGeneratedError):
+        with contextlib.suppress(NoCallError):
             return self.generated()
         program = tensix_program if self.device.family == "tensix" else ipu_program
         return [program(job, self.strategy) for job in self.jobs()]
@@ -223,7 +235,7 @@ class RowOp(PrimitiveOp, kw_only=True):
     @property
     def _may_stagger(self) -> bool:
         """With more bands on each core, reading and computing overlap by themselves."""
-        if self.strategy != "rows" or self.is_staggered or self._why_not_generated() or self.tiles:
+        if self.strategy != "rows" or self.is_staggered or self.why_not_generated() or self.tiles:
             return False
         x, cores = self.operands[0], self.device.num_tiles
         return not x.home and is_a_crowd(x.bands // 2, self.device) and x.bands <= 2 * cores

@@ -1,18 +1,17 @@
-"""Writes `kernels.py`: a Python function for each generated kernel, with its C++."""
+"""Prints a generated kernel as a Python function, and the C++ that it launches."""
 
-import importlib.resources
+import functools
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.core._ttnn_calls import IN_DRAM
+from tessella.core._ttnn_calls import IN_DRAM, NoCallError
 from tessella.core._ttnn_text import dtype_text, memory_config
 from tessella.core.programs._building import FIRST_BAND, FIRST_COLUMN
 from tessella.core.programs._layout import Operand
 from tessella.core.programs._work import rectangles
 from tessella.core.rows._job import Job
-from tessella.core.rows.generated._passes import NotGeneratedError
 from tessella.ops.rows._op import RowOp
 from tessella.ops.rows._ttnn import shape_in
 from tessella.porting.kernels._threads import (
@@ -27,19 +26,11 @@ from tessella.sim import _program as ir
 _THREADS = {"reader": "reader", "compute thread": "compute", "writer": "writer"}
 
 
-def kernels_source(functions: Iterable[str]) -> str:
-    """Returns the whole file, around what `function_source` has made."""
-    folder = importlib.resources.files(__package__)
-    source = (folder / "launching.py").read_text("utf-8")
-    for name, header in (("DATAFLOW", "dataflow.h"), ("COMPUTE", "vector_unit.h")):
-        text = _quoted((folder / header).read_text("utf-8"))
-        source = source.replace(f'{name}_HEADER = ""\n', f"{name}_HEADER = {text}\n")
-    return "\n\n".join([source, *functions])
-
-
+@functools.lru_cache(maxsize=64)
 def function_source(name: str, op: RowOp) -> str:
     """Returns the function that launches a kernel whose strategy is chosen, and then its C++."""
-    programs, jobs, sources = op.generated(), op.jobs(), {}
+    programs, jobs = op.generated(), op.jobs()
+    sources: dict[str, str] = {}
     results = [identifier(role) for role, _ in op.outputs]
     body = [
         f'"""Returns {" and ".join(results)}, by the strategy {op.strategy!r}."""',
@@ -61,7 +52,7 @@ def function_source(name: str, op: RowOp) -> str:
         body += [call, *sorted(f"ttnn.deallocate({identifier(array.name)})" for array in done)]
     lines = textwrap.indent("\n".join([*body, f"return {', '.join(results)}"]), "    ")
     function = f"def {name}({', '.join(map(identifier, op.roles))}):\n{lines}\n\n"
-    return "\n".join([function, *(f"{n} = {_quoted(text)}\n" for n, text in sources.items())])
+    return "\n".join([function, *(f"{n} = {quoted(text)}\n" for n, text in sources.items())])
 
 
 def _launch(stem: str, job: Job, program: ir.Program) -> tuple[str, dict[str, str]]:
@@ -95,7 +86,7 @@ def _launch(stem: str, job: Job, program: ir.Program) -> tuple[str, dict[str, st
     is_whole = not all(each.overlaps for each in packs)
     packed = {buffer.dtype for each in packs for _, buffer, _ in each.pages}
     if packed.issuperset(BLOCK_FLOATS):
-        raise NotGeneratedError(
+        raise NoCallError(
             "it writes both bfloat8_b and bfloat4_b, which the packer rounds under one setting; "
             "give its results one format"
         )
@@ -165,5 +156,5 @@ def _listed(brackets: str, items: Sequence[str], *, are_short: bool = False) -> 
     return f"{brackets[0]}\n{textwrap.indent(lines, '    ')}{brackets[1]}"
 
 
-def _quoted(source: str) -> str:
+def quoted(source: str) -> str:
     return f'r"""\n{source.strip()}\n"""'

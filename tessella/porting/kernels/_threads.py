@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from tessella.core.rows.generated._passes import NotGeneratedError
+from tessella.core._ttnn_calls import NoCallError
 from tessella.sim import _program as ir
 from tessella.sim._index import Index, text_of
 
@@ -99,7 +99,7 @@ class ThreadPrinter:
     def _pages(self, place: ir.Window | ir.Span) -> str:
         """Returns the tensor, the first page's number, the step to the next, and the count."""
         if place.shift:
-            raise NotGeneratedError(
+            raise NoCallError(
                 f"it reads a slice that starts {place.shift} columns into a page; slice at "
                 "multiples of 32, or before the kernel"
             )
@@ -137,8 +137,8 @@ def _actions(compute: ir.Compute) -> list[str]:
             case ir.Turn(slot):
                 lines.append(f"transpose({slot});")
             case ir.Routine(name):
-                page = _text(compute.first_column + ir.PAGE_IN_COMPUTE, fixed)
-                lines.append(f"RUN({name}({page * action.takes_page}));")
+                in_row = _text(compute.first_column + ir.PAGE_IN_COMPUTE, fixed)
+                lines.append(f"RUN({name}({in_row * action.takes_page}));")
             case ir.Pack(pages, clears=clears):
                 packs = (f"pack({s}, {buffer_name(b)}, {_text(p, fixed)});" for s, b, p in pages)
                 lines += [

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import ttnn
+import ttnn  # type: ignore[import-not-found]
 
 DATAFLOW_HEADER = ""
 COMPUTE_HEADER = ""

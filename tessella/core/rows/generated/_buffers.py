@@ -70,7 +70,7 @@ class Buffers:
             t: self._ring("gathered", b.dtype, 2 * BLOCK) for t, b in self.terms.items()
         }
         """It takes the team's terms, `BLOCK` pages at a time."""
-        self.to_team = {
+        self.to_team: dict[Pass, Buffer] = {
             each: self._ring("to_team", "float32", self.made_by(each).pages)
             for each in passes
             if in_team and isinstance(each, Statistics) and each.sums and each.keeps
@@ -80,7 +80,7 @@ class Buffers:
         return self.statistics[statistics][statistics.keeps[0]].buffer
 
     def block_of(self, each: Pass) -> int:
-        """A pass that reads nothing from outside writes fewer pages at a time, so reads go first."""
+        """A pass that reads nothing new writes fewer pages at a time, so that reads go first."""
         is_reading = any(each in uses and not self.is_held(n) for n, uses in self.uses.items())
         return self.block if is_reading or self.block % _WRITTEN_BLOCK else _WRITTEN_BLOCK
 

@@ -8,13 +8,9 @@ import functools
 from collections.abc import Collection, Iterable, Sequence
 
 from tessella._frozen import Frozen
+from tessella.core._ttnn_calls import NoCallError
 from tessella.core.rows._job import Result
-from tessella.errors import UnsupportedError
 from tessella.numerics._expression import Extent, Node, ancestry, depths
-
-
-class NotGeneratedError(UnsupportedError):
-    """No kernel can be generated for a launch. The message says why, and what to do about it."""
 
 
 class Pass(Frozen, eq=False):
@@ -86,7 +82,7 @@ def passes_of(results: Sequence[Result], *, keeps_rows: bool, in_team: bool) -> 
         sums = [node for node in nodes if node.is_sum and depth[node] == level + 1]
         while rounded := _next_through_packer(due, sums, known):
             if not keeps_rows:
-                raise NotGeneratedError(
+                raise NoCallError(
                     f"only the packer rounds to {rounded[0].dtype}, and a streamed row never "
                     "passes it between two sums; use strategy='rows' or 'split', or bfloat16"
                 )

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from tessella.chips._description import PAGE, Device
+from tessella.core._ttnn_calls import NoCallError
 from tessella.core.programs._building import Share, group_by_share
 from tessella.core.programs._rings import filled
 from tessella.core.programs._work import Work, rectangles
@@ -13,7 +14,7 @@ from tessella.core.rows._job import Job
 from tessella.core.rows._sharing import program_of, shared_out
 from tessella.core.rows.generated._buffers import Buffers
 from tessella.core.rows.generated._core import Core, Kernel, Role
-from tessella.core.rows.generated._passes import NotGeneratedError, passes_of
+from tessella.core.rows.generated._passes import passes_of
 from tessella.core.rows.generated._rounds import HALF_OF_DST, WHOLE_DST, Rounds
 from tessella.core.rows.generated._teams import Member
 from tessella.numerics._expression import constant, full
@@ -26,7 +27,7 @@ _MOST_INSTRUCTIONS = 10_000
 
 
 def generated_program(job: Job, strategy: str, *, is_staggered: bool) -> ir.Program:
-    """Raises `NotGeneratedError` if the kernel is past what a core holds.
+    """Raises `NoCallError` if the kernel is past what a core holds.
 
     Cores that start together all wait for DRAM, and then all leave it idle while they add up their
     rows. If `is_staggered`, half of them read first, and compute while the others read.
@@ -38,7 +39,7 @@ def generated_program(job: Job, strategy: str, *, is_staggered: bool) -> ir.Prog
         if rounds.slots_taken <= slots:
             break
     if rounds.length > _MOST_INSTRUCTIONS:
-        raise NotGeneratedError(
+        raise NoCallError(
             f"its code has {rounds.length:,} vector instructions, and a core has room for "
             f"{_MOST_INSTRUCTIONS:,}; cut it into several kernels"
         )
@@ -57,7 +58,7 @@ def _program(job: Job, strategy: str, work: Work, rounds: Rounds, is_staggered: 
     bands, columns = (max(len(block[i]) for block in work.blocks.values()) for i in (0, 1))
     buffers = Buffers(job, passes, columns=columns, bands=bands, keeps_rows=keeps_rows)
     if len(buffers.all) + len(job.constant_columns[:2]) > _MOST_BUFFERS:
-        raise NotGeneratedError(
+        raise NoCallError(
             f"it needs {len(buffers.all)} buffers, and a core has {_MOST_BUFFERS}; cut it into "
             "several kernels"
         )

@@ -6,12 +6,13 @@ need more. So values that do not fit are put aside in Dst here, and one register
 
 import collections
 import dataclasses
+import functools
 import itertools
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from tessella._frozen import Frozen
-from tessella.core.rows.generated._passes import NotGeneratedError
+from tessella.core._ttnn_calls import NoCallError
 from tessella.core.rows.generated._vectors import Step, VectorUnitAlu
 from tessella.sim._program import Routine
 
@@ -28,17 +29,20 @@ Trace = Callable[[VectorUnitAlu, Sequence[str]], None]
 """It records the steps for one group, and for the parts that these expressions name."""
 
 
-class Outline(Frozen, eq=False):
+class Outline(Frozen):
     name: str
     purpose: str
-    trace: Trace
+    trace: Trace = dataclasses.field(compare=False)
+    meaning: Hashable
+    """All that the trace depends on, so that kernels of other shapes and layouts can share it."""
     spare_slot: int
     """The first slot of Dst that it may put values aside in."""
     has_parts: bool = True
-    parameter_slots: Sequence[int] = ()
+    parameter_slots: tuple[int, ...] = ()
     """The first row of each is copied to the first group."""
 
 
+@functools.lru_cache(maxsize=1024)
 def routine_of(outline: Outline, *, is_wormhole: bool) -> tuple[Routine, bool]:
     """Returns the quickest form that fits the registers, and whether it takes the spare slot.
 
@@ -144,7 +148,7 @@ def _with_spills(steps: Sequence[Step], slot: int) -> list[Step]:
 
 def _first_free(taken: set[int]) -> int:
     if (place := next(i for i in itertools.count() if i not in taken)) >= GROUPS * PARTS:
-        raise NotGeneratedError(
+        raise NoCallError(
             f"it has more than {GROUPS * PARTS + _REGISTERS} values alive at once, which is all "
             "that the registers and a page of Dst hold; cut it into several kernels"
         )

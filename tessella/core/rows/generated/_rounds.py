@@ -11,6 +11,7 @@ import numpy as np
 
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.core._ttnn_calls import NoCallError
 from tessella.core.programs._building import Code
 from tessella.core.programs._layout import Layout
 from tessella.core.rows.generated._arithmetic import (
@@ -21,7 +22,7 @@ from tessella.core.rows.generated._arithmetic import (
     load,
     store,
 )
-from tessella.core.rows.generated._passes import NotGeneratedError, Statistics, terms_of
+from tessella.core.rows.generated._passes import Statistics, terms_of
 from tessella.core.rows.generated._registers import PARTS, Outline, routine_of
 from tessella.core.rows.generated._vectors import VectorUnitAlu
 from tessella.numerics._expression import Extent, Node, ancestry
@@ -91,7 +92,12 @@ class Rounds:
 
         names = list(dict.fromkeys(span.buffer.name.removesuffix("_out") for _, span in stores))
         routine = self._routine(
-            (*written, columns, bool(held)),
+            (
+                _structure([n for n, _ in written], loading.places),
+                *(d for _, d in written),
+                *slots.values(),
+                columns,
+            ),
             f"make_{names[0]}{_ragged(columns)}",
             f"Makes a page of {', '.join(names)}. {_legend(loading.places)}",
             trace,
@@ -173,7 +179,7 @@ class Rounds:
 
         places = fixed.places | loadings[0].places
         routine = self._routine(
-            (*sums, columns, step),
+            (_structure(sums, fixed.places | loadings[0].places), loadings[-1].end, columns, step),
             f"add_to_{identifier(sums[0])}{_ragged(columns)}{f'_{step}_pages' * (step > 1)}",
             f"Adds to the sums for {', '.join(map(identifier, sums))}. {_legend(places)}",
             trace,
@@ -208,7 +214,17 @@ class Rounds:
 
         names = [*map(identifier, keeps), *(span.buffer.name for _, span in results)]
         routine = self._routine(
-            (statistics, len(results)),
+            (
+                _structure(
+                    [*keeps, *(node for node, _ in results)],
+                    {**places, **{t: Place(i) for i, t in enumerate(sums)}},
+                ),
+                tuple(fixed.places[node] for node in keeps),
+                tuple(span.buffer.dtype for _, span in results),
+                given.end,
+                len(sums),
+                self._layout.width,
+            ),
             f"make_{names[-1].removesuffix('_out')}",
             f"Makes each row's {', '.join(names)}.",
             trace,
@@ -247,19 +263,20 @@ class Rounds:
         has_parts: bool = True,
         parameter_slots: Sequence[int] = (),
     ) -> ir.Routine:
-        if key not in self._routines:
+        asked = name, purpose, key
+        if asked not in self._routines:
             if name in (each.name for each in self._routines.values()):
                 name = f"{name}_{len(self._routines)}"
-            outline = Outline(name, purpose, trace, slots, has_parts, parameter_slots)
+            outline = Outline(name, purpose, trace, key, slots, has_parts, tuple(parameter_slots))
             is_wormhole = self._layout.device.architecture == "Wormhole"
-            self._routines[key], spills = routine_of(outline, is_wormhole=is_wormhole)
+            self._routines[asked], spills = routine_of(outline, is_wormhole=is_wormhole)
             self.slots_taken = max(self.slots_taken, slots + spills)
             if self.slots_taken > WHOLE_DST:
-                raise NotGeneratedError(
+                raise NoCallError(
                     f"one of its passes needs {self.slots_taken} pages at once, and Dst holds "
                     f"{WHOLE_DST}; give it fewer arrays, or cut it into several kernels"
                 )
-        return self._routines[key]
+        return self._routines[asked]
 
 
 def _compute(
@@ -302,6 +319,18 @@ def _loading(
         places[turned.get(node, node)] = Place(slots[key], part)
     actions += [ir.Turn(places[node].slot) for node in turned.values()]
     return _Loading(actions, places, slot + len(slots))
+
+
+def _structure(roots: Sequence[Node], places: Mapping[Node, Place]) -> Hashable:
+    """Returns what is equal for two expressions of the same form, whose leaves lie alike."""
+    numbers = {node: number for number, node in enumerate(ancestry(roots, places))}
+
+    def form(node: Node) -> Hashable:
+        own = node.operation, node.extent, node.name, node.dtype, node.value.hex()
+        is_turned = node.operation == "transpose" and node.arguments[0].dtype
+        return *own, is_turned, places.get(node) or tuple(map(numbers.get, node.arguments))
+
+    return tuple(map(form, numbers)), tuple(map(numbers.get, roots))
 
 
 def _pages(spans: Spans) -> int:

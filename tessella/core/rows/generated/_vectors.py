@@ -157,8 +157,8 @@ class Vector:
     def __ne__(self, other: Any) -> Any:
         return self.is_nan() if other is self else self._difference(other).test("!=")
 
-    def _compared(self, other: Any, is_at_least: bool) -> Condition:
-        alu, other = self.alu, self.alu.lifted(other)
+    def _compared(self, given: Any, is_at_least: bool) -> Condition:
+        alu, other = self.alu, self.alu.lifted(given)
         if self.is_integer:
             difference = self if other.step.bits == 0 else self - other
             return difference.test(">=" if is_at_least else "<")

@@ -1,4 +1,4 @@
-"""The calls of ttnn's norms."""
+"""The calls of ttnn's norms. A fused norm's is that of its generated kernel."""
 
 import math
 from collections.abc import Mapping
@@ -22,6 +22,7 @@ from tessella.ops.norm.ttnn._buffers import defeats_older_ttnn
 from tessella.ops.norm.ttnn._config import FORMATS
 from tessella.ops.norm.ttnn._layouts import kernel_of
 from tessella.ops.norm.ttnn._shards import is_a_rectangle
+from tessella.ops.rows._ttnn import generated_call
 
 _KEYWORDS = {"residual": "residual_input_tensor", "gamma": "weight", "beta": "bias"}
 _LONG = '''def long_rms_norm(x, **options):
@@ -41,6 +42,8 @@ _LONG = '''def long_rms_norm(x, **options):
 @ttnn_call(Norm.kind)
 def _call(request: CallRequest[Norm]) -> list[Call]:
     norm = request.op
+    if norm.strategy != "ttnn" or norm.mode != "forward":
+        return [generated_call(request)]
     _check(norm)
     kernel, rows = kernel_of(norm), _shape(norm)
     places = dict(zip(norm.roles, request.operands, strict=True))
@@ -95,15 +98,10 @@ def _parameter(request: CallRequest[Norm], place: int, name: str) -> Operand:
 
 
 def _check(norm: Norm) -> None:
-    if norm.strategy != "ttnn" or norm.mode != "forward":
-        raise NoCallError(
-            'ttnn lacks Tessella\'s fused norms; use Policy(norm="ttnn"), on the command line '
-            '--policy norm=ttnn, and give a direct call strategy="ttnn"'
-        )
     if norm.group_axes:
         raise NoCallError(
-            "ttnn's norm has one gamma and one beta for all examples; normalise without them, and "
-            "then multiply and add"
+            "ttnn's norm has one gamma and one beta for all examples; use the fused norm, "
+            "which is the default"
         )
     if norm.dtype not in FORMATS:
         raise NoCallError(f"ttnn's norm takes no {norm.dtype}; give its input bfloat8_b or wider")
