@@ -57,6 +57,7 @@ benchmark: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/profile_speed.py
 	$(VENV)/bin/python benchmarks/models.py
 	$(VENV)/bin/python benchmarks/port_speed.py
+	$(VENV)/bin/python benchmarks/fused_kernels.py
 	$(VENV)/bin/python benchmarks/tile_map_speed.py
 	$(VENV)/bin/python benchmarks/chip_values_speed.py
 	$(VENV)/bin/python benchmarks/decode_speed.py

@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 
+import fused_kernels
 import jax
 import nbformat
 import pytest
@@ -165,6 +166,10 @@ def test_the_api_reference_has_every_public_name(module):
     public = importlib.import_module(f"tessella{module}")
     names = set(public.__all__) - set(getattr(public, "RECIPES", ()))
     assert {name for name in names if f"`{name}`" not in section} <= {"planning", "reference"}
+
+
+def test_the_fused_kernels_times_are_current():
+    assert fused_kernels.table() in (ROOT / "docs/fused-kernels.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["bf16_mixed", "bf16_with_nvfp4_mixed"])

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import hypothesis
@@ -161,8 +160,7 @@ class RowKernelTest(parameterized.TestCase):
 
         args = normal(352, 256), normal(256, seed=1), normal(256, seed=2)
         assert_same_bits(layer_norm(*args), ts.layer_norm(*args))
-        built_in = dataclasses.replace(only_op(ts.layer_norm, *args), bits="modelled")
-        self.assertEqual(only_op(layer_norm, *args), built_in)
+        self.assertEqual(only_op(layer_norm, *args), only_op(ts.layer_norm, *args))
 
     def test_it_is_one_primitive_with_a_fused_gradient(self):
         x = shaped(352, 256)

@@ -127,9 +127,10 @@ def test_activations_of_special_values(device):
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "tanh", "silu", "gelu", "gelu_tanh"])
-def test_an_activation_costs_what_the_chips_own_does(name):
+def test_in_the_library_design_an_activation_costs_what_the_chips_own_does(name):
+    options = {"device": "p150", "strategy": "rows", "sfpu_broadcast": True}
     one, other = (
-        only_op(rows.kernel(f), shaped(32, 32), device="p150", strategy="rows").cycles
+        only_op(rows.kernel(f), shaped(32, 32), **options).cycles
         for f in (ACTIVATIONS[name][0], rows.sqrt)
     )
     costs = ts.device("p150")._costs

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_arguments(parser, (*FLOATS, *BLOCK_FLOATS), dtype_help="default: float32")
     parser.add_argument("--op", choices=OPS, default="layer_norm", help="default: layer_norm")
     parser.add_argument(
-        "--sfpu-broadcast", action="store_true", help="spread the statistics in the vector unit"
+        "--sfpu-broadcast",
+        action="store_true",
+        help="price the library design, with its statistics spread by the vector unit",
     )
     parser.add_argument(
         "--top", type=int, default=10, metavar="N", help="rows of the table (default: 10)"

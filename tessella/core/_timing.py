@@ -93,7 +93,8 @@ class Timing(Frozen, eq=False):
 @functools.lru_cache(maxsize=4096)
 def timing(op: Op) -> Timing:
     check_fit(op)
-    first, *others = (each for each in map(programs_of, op.variants()) if each.fits)
+    fitting = [each for each in map(programs_of, op.variants()) if each.fits]
+    first, *others = [each for each in fitting if not each.launches[0].is_only_priced] or fitting
     best = _time(first)
     for each in others:
         if _least_cycles(each) < best.cycles:

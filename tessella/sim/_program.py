@@ -369,6 +369,8 @@ class Program(Frozen, eq=False):
     """Disjoint lists of tiles that work together. The first of each is its leader."""
     launched: int = 0
     """How many tiles are started, if some of them have no work."""
+    is_only_priced: bool = False
+    """Whether it stands in for a kernel that cannot be generated."""
 
     def page_bytes(self, dtype: str) -> int:
         return size_in_bytes(math.prod(self.page_shape), dtype)

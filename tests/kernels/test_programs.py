@@ -14,31 +14,6 @@ PAGE_BYTES = 4096
 
 
 class TensixTest(parameterized.TestCase):
-    @parameterized.parameters(1, 4, 5, 8, 33)
-    def test_rows_has_the_buffers_of_the_blackhole_kernel(self, wt):
-        x, row = shaped(64, 32 * wt), shaped(32 * wt)
-        plain = 2 * wt + 1 + 2 + 2 + wt + (2 * wt if wt <= 4 else wt)
-
-        def pages(op, *args, **kwargs):
-            return only_op(op, *args, strategy="rows", **kwargs).peak_tile_bytes / PAGE_BYTES
-
-        self.assertEqual(pages(ts.layer_norm, x), plain)
-        self.assertEqual(pages(ts.layer_norm, x, row, row), plain + 2 * wt)
-        self.assertEqual(pages(ts.residual_layer_norm, x, x, write_h=False), plain + 2 * wt)
-        self.assertEqual(pages(ts.residual_layer_norm, x, x, gate=row), plain + 3 * wt + 2)
-
-    @parameterized.parameters(1, 4, 8, 33)
-    def test_split_has_the_buffers_of_the_blackhole_kernel(self, wt):
-        x, row = shaped(64, 32 * wt), shaped(32 * wt)
-        plain = 2 + (1 + 2 + 2) + 2 + 2 + (wt + 2 + 1)
-
-        def pages(op, *args, **kwargs):
-            return only_op(op, *args, strategy="split", **kwargs).peak_tile_bytes / PAGE_BYTES
-
-        self.assertEqual(pages(ts.layer_norm, x), plain)
-        self.assertEqual(pages(ts.layer_norm, x, row, row), plain + 2)
-        self.assertEqual(pages(ts.residual_layer_norm, x, x, gate=row), plain + 4 + 1 + 2)
-
     def test_split_uses_88_cores_where_rows_uses_11_and_the_report_says_what_that_buys(self):
         args = shaped(352, 256), shaped(256), shaped(256)
         reports = [ts.profile(ts.layer_norm)(*args, strategy=s) for s in ("split", "rows")]
@@ -46,9 +21,8 @@ class TensixTest(parameterized.TestCase):
         self.assertEqual((split.num_tiles, rows.num_tiles), (88, 11))
         self.assertLess(split.cycles, rows.cycles)
         self.assertLess(split.critical_path["compute"], rows.critical_path["compute"] / 2)
-        self.assertEqual(split.critical_path["broadcast"], rows.critical_path["broadcast"])
         self.assertEqual(set(split.critical_path) - set(rows.critical_path), {"noc", "sync"})
-        self.assertRegex(str(reports[0]), r"broadcast \d+%, compute \d+%")
+        self.assertRegex(str(reports[0]), r"noc \d+%, compute \d+%")
 
     def test_team_g_takes_every_gth_band(self):
         done = only_op(ts.layer_norm, shaped(32 * 14, 256), strategy="split").tile_cycles
@@ -61,18 +35,6 @@ class TensixTest(parameterized.TestCase):
         op = only_op(ts.rms_norm, *args)
         self.assertEqual((op.strategy, op.num_tiles), ("split", cores))
         self.assertLess(op.cycles, only_op(ts.rms_norm, *args, strategy="stream").cycles / 2)
-
-    @parameterized.parameters(*STRATEGIES)
-    def test_lean_and_sfpu_broadcast_change_only_their_own_part(self, strategy):
-        def path(**options):
-            return only_op(
-                ts.layer_norm, shaped(352, 256), strategy=strategy, **options
-            ).critical_path
-
-        usual, wasteful, vector = path(), path(lean=False), path(sfpu_broadcast=True)
-        self.assertGreater(wasteful["compute"], usual["compute"])
-        self.assertLess(vector["broadcast"], usual["broadcast"] / 5)
-        self.assertLess(sum(vector.values()), sum(usual.values()))
 
     def test_first_cores_take_the_extra_page_rows(self):
         self.assertEqual(only_op(ts.layer_norm, shaped(352, 256), strategy="rows").num_tiles, 11)
@@ -97,6 +59,48 @@ class TensixTest(parameterized.TestCase):
         self.assertEqual(launches(ts.layer_norm, x), 7)
         self.assertEqual(launches(ts.layer_norm, x, row, row), 9)
         self.assertEqual(launches(ts.residual_layer_norm, x, x, row, row, gate=row), 11)
+
+
+class LibraryDesignTest(parameterized.TestCase):
+    @parameterized.parameters(1, 4, 5, 8, 33)
+    def test_rows_has_the_buffers_of_the_blackhole_kernel(self, wt):
+        x, row = shaped(64, 32 * wt), shaped(32 * wt)
+        plain = 2 * wt + 1 + 2 + 2 + wt + (2 * wt if wt <= 4 else wt)
+
+        def pages(op, *args, **kwargs):
+            found = only_op(op, *args, strategy="rows", lean=False, **kwargs)
+            return found.peak_tile_bytes / PAGE_BYTES
+
+        self.assertEqual(pages(ts.layer_norm, x), plain)
+        self.assertEqual(pages(ts.layer_norm, x, row, row), plain + 2 * wt)
+        self.assertEqual(pages(ts.residual_layer_norm, x, x, write_h=False), plain + 2 * wt)
+        self.assertEqual(pages(ts.residual_layer_norm, x, x, gate=row), plain + 3 * wt + 2)
+
+    @parameterized.parameters(1, 4, 8, 33)
+    def test_split_has_the_buffers_of_the_blackhole_kernel(self, wt):
+        x, row = shaped(64, 32 * wt), shaped(32 * wt)
+        plain = 2 + (1 + 2 + 2) + 2 + 2 + (wt + 2 + 1)
+
+        def pages(op, *args, **kwargs):
+            found = only_op(op, *args, strategy="split", lean=False, **kwargs)
+            return found.peak_tile_bytes / PAGE_BYTES
+
+        self.assertEqual(pages(ts.layer_norm, x), plain)
+        self.assertEqual(pages(ts.layer_norm, x, row, row), plain + 2)
+        self.assertEqual(pages(ts.residual_layer_norm, x, x, gate=row), plain + 4 + 1 + 2)
+
+    @parameterized.parameters(*STRATEGIES)
+    def test_lean_and_sfpu_broadcast_change_only_their_own_part(self, strategy):
+        def path(lean, sfpu_broadcast):
+            options = {"strategy": strategy, "lean": lean, "sfpu_broadcast": sfpu_broadcast}
+            return only_op(ts.layer_norm, shaped(352, 256), **options).critical_path
+
+        wasteful, vector, best = path(False, False), path(False, True), path(True, True)
+        self.assertGreater(vector["compute"], best["compute"])
+        self.assertEqual(vector["broadcast"], best["broadcast"])
+        self.assertLess(vector["broadcast"], wasteful["broadcast"] / 5)
+        self.assertLess(sum(vector.values()), sum(wasteful.values()))
+        self.assertLess(sum(path(True, False).values()), sum(best.values()))
 
 
 class BothFamiliesTest(parameterized.TestCase):

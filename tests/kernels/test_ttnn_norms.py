@@ -10,7 +10,7 @@ import pytest
 import spellings
 
 import tessella as ts
-from tessella.core._ttnn_calls import Loaded, NoCallError
+from tessella.core._ttnn_calls import Loaded
 
 from plans import assert_has_the_chips_bits, plan_of
 from support import halved, normal, only_op, relative_error, shaped, sharded
@@ -100,9 +100,9 @@ def test_a_public_norm_that_gives_h_is_two_calls():
     assert functions_of(launch_of("norm", fn, half(32, 64))) == ["ttnn.add", "ttnn.rms_norm"]
 
 
-def test_a_fused_norm_names_the_policy_that_ports():
-    with pytest.raises(NoCallError, match=r'Policy\(norm="ttnn"\).*--policy norm=ttnn'):
-        launch_of("norm", standardised, half(32, 64), policy=halved()).calls()
+def test_a_fused_norm_is_one_generated_call():
+    (call,) = launch_of("norm", standardised, half(32, 64), policy=halved()).calls()
+    assert call.generated.strategy != "ttnn"
 
 
 def test_a_policys_approximate_reaches_the_norm():

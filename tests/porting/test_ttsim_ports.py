@@ -1,5 +1,8 @@
 """`offload` has every bit of what whole ports gave on ttsim. data/README.md has the provenance."""
 
+import dataclasses
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,8 +12,14 @@ import tessella as ts
 import ported_models
 from support import DATA
 
-POLICIES = {"blocks": ported_models.BLOCKS, "halves": ported_models.HALVES}
+POLICIES = {
+    "blocks": ported_models.BLOCKS,
+    "halves": ported_models.HALVES,
+    "fused": ported_models.FUSED,
+    "fused_blocks": dataclasses.replace(ported_models.BLOCKS, norm=None),
+}
 WAYS = ("n150-blocks-optimised", "p150-halves-optimised")
+FUSED_CASES = (("encoder", "p150-fused-optimised"), ("decoder", "n150-fused_blocks-optimised"))
 
 
 def offloaded(name, way):
@@ -20,8 +29,9 @@ def offloaded(name, way):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", ported_models.SMALL)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("name", "way"), [*itertools.product(ported_models.SMALL, WAYS), *FUSED_CASES]
+)
 def test_a_small_model_has_the_bits_of_its_port(name, way):
     fn, args = offloaded(name, way)
     with np.load(DATA / "ttsim_ports.npz") as stored:

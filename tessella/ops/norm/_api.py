@@ -60,9 +60,10 @@ def layer_norm(
         transpose_out: x is [..., rows, width], and y leaves as [..., width, rows].
         kcat_pages: in place of y, return [y_hi | y_hi | y_lo | ones | zeros], so many pages of 32
             wide. See `kcat_weights`.
-        lean: set up Tensix's compute units once for each pass, not for each page. Timing only.
-        sfpu_broadcast: Tensix's vector unit spreads the row statistics over their pages, and not
-            a scalar core. Timing only.
+        lean: if False, price Tensix's library design, which makes a call for each operation, in
+            place of the generated kernel, and set its compute units up for each page. Timing only.
+        sfpu_broadcast: if True, price the library design too, with the vector unit spreading the
+            row statistics over their pages, and not a scalar core. Timing only.
         math_fidelity: for `ttnn`: `LoFi`, `HiFi2`, `HiFi3` or, by default, `HiFi4`.
         fp32_accumulate: for `ttnn`. By default True for LayerNorm and False for RMSNorm.
         approximate: for `ttnn`: its `math_approx_mode`, which takes the fast square root. By

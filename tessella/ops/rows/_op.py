@@ -220,7 +220,8 @@ class RowOp(PrimitiveOp, kw_only=True):
         with contextlib.suppress(NoCallError):
             return self.generated()
         program = tensix_program if self.device.family == "tensix" else ipu_program
-        return [program(job, self.strategy) for job in self.jobs()]
+        programs = (program(job, self.strategy) for job in self.jobs())
+        return [dataclasses.replace(each, is_only_priced=True) for each in programs]
 
     def variants(self) -> Sequence[Self]:
         if self.strategy == "split" and self.tiles is not None:

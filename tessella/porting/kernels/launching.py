@@ -84,6 +84,8 @@ def launch(
     for team in teams:
         for core, more in _team_arguments(device, team, grid_width).items():
             arguments[core] += more
+    longest = max(map(len, arguments.values()))  # a cached program takes one length from all cores
+    arguments = {core: own + [0] * (longest - len(own)) for core, own in arguments.items()}
 
     accessors: list[int] = []
     declared = ""

@@ -178,10 +178,11 @@ class Rounds:
                     store(alu, slot, part, vector)
 
         places = fixed.places | loadings[0].places
+        legend = _legend(places) + " The other pages follow." * (step > 1)
         routine = self._routine(
-            (_structure(sums, fixed.places | loadings[0].places), loadings[-1].end, columns, step),
+            (_structure(sums, places), loadings[-1].end, columns, step),
             f"add_to_{identifier(sums[0])}{_ragged(columns)}{f'_{step}_pages' * (step > 1)}",
-            f"Adds to the sums for {', '.join(map(identifier, sums))}. {_legend(places)}",
+            f"Adds to the sums for {', '.join(map(identifier, sums))}. {legend}",
             trace,
             loadings[-1].end,
             parameter_slots=[slot for each in loadings for slot in _parameter_slots(each.places)],
