@@ -178,17 +178,21 @@ class _Unroller:
         piece, text = self._whole(step, x)
         return ["harness.to_numpy(", piece, f"){text}{shaped}"]
 
-    def _whole(self, step: Step, x: Array) -> tuple[Piece, str]:
+    def _whole(self, step: Step, x: Array, *, is_exact: bool = False) -> tuple[Piece, str]:
         """Returns a tensor, and the text that makes the array's elements of its download."""
         if isinstance(source := self._sources[x], OnChip):
             return source
-        name = x.format if isinstance(source, Known) or "float" not in x.dtype else "float32"
-        is_rounded = isinstance(source, FromInput) and x.stored.size > 1
-        wanted = Wanted((1, 1, *x.extent), Tensor(x.shape, x.format if is_rounded else name))
+        is_rounded = isinstance(source, Known) or (
+            isinstance(source, FromInput) and x.stored.size > 1
+        )
+        name = "float32" if "float" in x.dtype and (is_exact or not is_rounded) else x.format
+        wanted = Wanted((1, 1, *x.extent), Tensor(x.shape, name))
         return self._tensors.of(step, x, wanted, ("number",))[0], ""
 
     def _result(self, y: Array) -> tuple[Piece, str]:
-        piece, text = self._whole(Step(inputs=()), y)
+        """What is known at loading has its values already, as does an argument as it came."""
+        is_exact = isinstance(self._sources[y], Known) or y in self._call.plan.arguments
+        piece, text = self._whole(Step(inputs=()), y, is_exact=is_exact)
         cast = "" if "float" in y.dtype else f".astype({_host.numpy_type(y.dtype)})"
         return piece, f"{text}.reshape({y.shape}){cast}"
 

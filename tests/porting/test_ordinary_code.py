@@ -71,6 +71,14 @@ def test_block_floats_are_selected_in_bfloat16_under_a_broadcast_mask():
     assert op.dtype == "bfloat16"
 
 
+def test_arguments_that_are_returned_are_not_rounded(tmp_path):
+    fn = offloaded(lambda weights, x: (weights[0], x, x @ weights[0]))
+    folder = ts.port(fn, tmp_path)([W], X)
+    assert "x.reshape(1, 1, 32, 32), ttnn.float32)" in (folder / "model.py").read_text()
+    assert any(np.array_equal(each[0, 0], W) for each in stored(folder, "weights"))
+    np.testing.assert_array_equal(stored(folder, "example")[1:3], [W, X])
+
+
 def test_a_broadcast_constant_can_be_a_result(tmp_path):
     folder = ts.port(offloaded(lambda x: (-x, jnp.ones((2, 20)))), tmp_path)(X)
     assert [each.shape for each in stored(folder, "weights")] == [(1, 1, 2, 20)]
