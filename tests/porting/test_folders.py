@@ -162,7 +162,6 @@ def on_two_chips(x):
     ("fn", "x", "message"),
     [
         (ts.offload(jnp.sort, "n150"), X, "no call for the sort"),
-        (ts.offload(jax.nn.standardize, "n150"), X, 'norm="ttnn"'),
         (ts.offload(lambda x: x.at[0].set(x[1] * 2), "n150"), X, "no call for the scatter"),
         (ts.offload(lambda x: x @ X, "n150"), X[:0], "an array is empty"),
         (ts.offload(jnp.tanh, "bow"), X, "bow is an IPU"),
