@@ -106,7 +106,7 @@ def _request(shape: tuple[int, ...], dtype: object, op: str, device: Device) -> 
         inputs=operands,
         outputs=results,
         shape=shape,
-        eps=0,
+        eps=1e-5 if "layer" in op else 1e-6,  # the defaults; loading one takes instructions
         device=device,
         subtracts_mean="layer" in op,
         fp32_accumulate="layer" in op,

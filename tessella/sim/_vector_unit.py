@@ -13,7 +13,7 @@ from tessella.numerics._arithmetic import arithmetic_of
 from tessella.numerics._expression import Extent, Node
 from tessella.sim._index import Address
 from tessella.sim._memory import poisoned, to_matrix, to_pages
-from tessella.sim._program import Compute
+from tessella.sim._program import Compute, Turn
 
 
 class VectorUnit:
@@ -59,8 +59,20 @@ class VectorUnit:
         if compute.actions:
             stored = _with_shared_pages(compute, stored)
         if compute.clears_padding:
-            stored = [_cleared(matrix, compute.terms) for matrix in stored]
+            pairs = zip(compute.stores, stored, strict=True)
+            stored = [self._without_padding(compute, node, each) for (node, _), each in pairs]
         return [to_pages(matrix, self._page_shape) for matrix in stored]
+
+    def _without_padding(self, compute: Compute, node: Node, matrix: np.ndarray) -> np.ndarray:
+        """A result is cleared before it is transposed."""
+        *_, before_packing, _ = (None, None, *compute.actions)
+        if node.operation != "transpose" or not isinstance(before_packing, Turn):
+            return _cleared(matrix, compute.terms)
+
+        def turned(matrix: np.ndarray) -> np.ndarray:
+            return to_matrix(to_pages(matrix, self._page_shape).mT, compute.bands)
+
+        return turned(_cleared(turned(matrix), compute.terms))
 
     def _operand(self, node: Node, pages: np.ndarray, compute: Compute) -> np.ndarray:
         if node.extent == Extent.FULL:

@@ -1,5 +1,6 @@
 """Functions that are easy to price wrongly, on p150 in bfloat16 unless they say otherwise."""
 
+import dataclasses
 import functools
 
 import equinox as eqx
@@ -176,7 +177,11 @@ def test_ada_ln_is_one_launch_each_way(device):
         x, y, s, b, gate=g, zero_centered_gamma=True, eps=1e-6
     )
     args = (x, x, row, row, row)
-    assert report_of(ada_ln, *args, device=device).ops == ts.profile(fused, device)(*args).ops
+    (found,), (direct,) = (
+        report_of(ada_ln, *args, device=device).ops,
+        ts.profile(fused, device)(*args).ops,
+    )
+    assert found == dataclasses.replace(direct, bits="modelled")  # its values are two ops'
     assert trained(ada_ln, *args, device=device) == ["residual_layer_norm_backward"]
 
 

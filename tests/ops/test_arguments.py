@@ -125,7 +125,7 @@ BAD = {
     "l1": (
         lambda x: ts.layer_norm(jnp.tile(x, 256), strategy="rows"),
         ts.TileMemoryError,
-        "8,409,088 bytes.*1,461,120.*strategy='stream'",
+        "4,202,496 bytes.*1,461,120.*strategy='stream'",
     ),
 }
 

@@ -343,8 +343,8 @@ class CycleCountTest(ClockTestCase):
         fn = lambda a, n: lax.fori_loop(0, n, lambda i, c: loop(c, 1000), a)
         x = X[:, :1, :2]
         each = only_op(ln, x).cycles + ts.device()._costs.launch_gap
-        t = ts.measure(fn)(x, np.int32(400))[1]
-        self.assertEqual(ts.elapsed(t)[0], 400_000 * each - ts.device()._costs.launch_gap)
+        t = ts.measure(fn)(x, np.int32(1600))[1]
+        self.assertEqual(ts.elapsed(t)[0], 1_600_000 * each - ts.device()._costs.launch_gap)
         self.assertGreater(t.array[0, 1], 0)
 
     @parameterized.product(ordered=(False, True), trips=(3, np.int32(3)))

@@ -41,7 +41,7 @@ class TtnnTest(parameterized.TestCase):
         self.assertGreater(cycles[0], cycles[1])
 
     def test_auto_never_picks_it_although_it_is_faster(self):
-        x = shaped(352, 256)
+        x = ts.grid_put(shaped(32, 4096), sharded((32, 4096), "width", 8, 4))
         self.assertLess(only_op(ttnn, x).cycles, only_op(ts.layer_norm, x).cycles)
 
     def test_its_variants(self):

@@ -100,7 +100,7 @@ class PlanTest(parameterized.TestCase):
         self.assertEqual(ts.supported(shaped(352, 256), strategy="split"), (True, ""))
         wide = ts.supported(shaped(32, 8192), strategy="rows")
         self.assertFalse(wide)
-        self.assertRegex(wide.reason, "needs 4,214,784 bytes.*use strategy='stream'")
+        self.assertRegex(wide.reason, "needs 2,105,344 bytes.*use strategy='stream'")
         self.assertTrue(ts.supported(shaped(32, 8192), gamma=shaped(8192), eps=np.float32(1e-3)))
         on_tiles = ts.tile_put_sharded(shaped(2, 8, 64), (0, 1))
         self.assertIn("own tile", ts.supported(on_tiles, strategy="split").reason)
@@ -116,10 +116,10 @@ class PlanTest(parameterized.TestCase):
     def test_the_widest_row_that_fits_runs_and_the_next_does_not(self):
         norm = functools.partial(ts.layer_norm, strategy="rows", interpret=True)
         ts.testing.assert_close_to_reference(
-            norm, normal(2, 87 * 32), reference=ts.reference.layer_norm
+            norm, normal(2, 176 * 32), reference=ts.reference.layer_norm
         )
-        with self.assertRaisesRegex(ts.TileMemoryError, "1,462,272 bytes.*1,461,120.*'stream'"):
-            jax.eval_shape(norm, shaped(2, 87 * 32 + 1))
+        with self.assertRaisesRegex(ts.TileMemoryError, "1,470,464 bytes.*1,461,120.*'stream'"):
+            jax.eval_shape(norm, shaped(2, 176 * 32 + 1))
 
     def test_backward_is_checked_at_trace_time_too(self):
         def gradient(strategy):

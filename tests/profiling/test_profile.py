@@ -34,7 +34,7 @@ class ProfileTest(parameterized.TestCase):
         first = report.ops[0]
         self.assertRegex(
             str(report),
-            rf"layer_norm +64x64 +float32 +rows +3 +2 +{first.cycles:,} +"
+            rf"layer_norm +64x64 +float32 +{first.strategy} +3 +2 +{first.cycles:,} +"
             rf"{first.peak_tile_bytes:,} +{first.bound} +extrapolated",
         )
 

@@ -81,7 +81,7 @@ class ReportTest(parameterized.TestCase):
         )
 
     def test_each_tiles_busy_time_and_memory(self):
-        (op,) = ts.profile(ts.layer_norm)(shaped(32, 256), strategy="split").ops
+        (op,) = ts.profile(ts.layer_norm)(shaped(32, 256), strategy="split", lean=False).ops
         self.assertEqual(op.tile_bytes[0], op.peak_tile_bytes)
         self.assertLess(op.tile_bytes[1], op.tile_bytes[0])
         self.assertBetween(op.tile_busy_cycles[0], 2 * op.tile_busy_cycles[1], op.cycles)
