@@ -124,6 +124,14 @@ def test_a_policy_in_utf_16(capsys, folder):
     assert found["cycles"] == cycles_of(policy=policy)
 
 
+@pytest.mark.parametrize("text", ['{"weights": "bfp8"}', "weights=bfp8"])
+def test_a_file_that_is_no_policy_is_named(text, capsys, folder):
+    (folder / "other.json").write_text(text)
+    line = error_line(capsys, "profile", "model.py:plain", "--policy", "other.json")
+    assert f"in other.json, {text!r} is not a Tessella policy" in line
+    assert "file's name" not in line
+
+
 def test_a_policy_as_words_or_as_a_file(capsys, folder):
     policy = ts.Policy(weights=ts.bfloat8_b, math_fidelity="LoFi", fp32_accumulate=False)
     (folder / "policy.json").write_text(policy.to_json(), encoding="utf-8-sig")

@@ -20,14 +20,21 @@ def read_policy(text: str) -> ts.Policy:
     if _PRINTED.match(text.strip()):
         return _as_printed(text.strip())
     if "=" not in text or user_path(text).exists():
-        with user_path(text).open("rb") as file:
-            return ts.Policy.from_json(file.read(_LONGEST_FILE))
+        return _from_file(text)
     settings: dict[str, Any] = {}
     for part in filter(str.strip, text.split(",")):
         name, _, value = (word.strip(" \t\r\n'\"") for word in part.partition("="))
         name = _checked_name(name.lower().replace("-", "_"))
         settings[name] = _TRUTHS.get(value.lower(), value) if name in FLAGS else value
     return ts.Policy(**settings)
+
+
+def _from_file(path: str) -> ts.Policy:
+    with user_path(path).open("rb") as file:
+        try:
+            return ts.Policy.from_json(file.read(_LONGEST_FILE))
+        except _ArgumentError as error:
+            raise _ArgumentError(f"in {path}, {error}") from None
 
 
 def _checked_name(name: Any) -> str:

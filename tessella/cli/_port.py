@@ -2,10 +2,11 @@
 
 import argparse
 import pathlib
+import shlex
 from typing import Any
 
 import tessella as ts
-from tessella._files import parsed_json
+from tessella._files import parsed_json, user_path
 from tessella.chips import _catalog
 from tessella.cli._policies import read_policy
 from tessella.cli._progress import progress
@@ -71,8 +72,10 @@ def describe(folder: pathlib.Path, arguments: argparse.Namespace) -> str:
     bits = f"With ttnn {port['ttnn']}, it should give every bit of the expected results."
     if port["inexact"]:
         bits = f"The last bits of {', '.join(port['inexact'])} are not known."
+    calls, are = ("call", "is") if port["calls"] == 1 else ("calls", "are")
+    model = user_path(arguments.output) / _folder.MODEL
     return (
-        f"Wrote {port['calls']:,} ttnn calls for {port['device']}, which are predicted to take "
+        f"Wrote {port['calls']:,} ttnn {calls} for {port['device']}, which {are} predicted to take "
         f"{format_time(port['predicted_seconds'])}.\n{bits}\n"
-        f"On the card, run: python {pathlib.Path(arguments.output, _folder.MODEL)}"
+        f"On the card, run: python {shlex.quote(str(model))}"
     )

@@ -88,6 +88,7 @@ class Arguments:
 
 def opened(text: str | bytes, name: str, newest: int, what: str, writer: str) -> dict[str, Any]:
     """Stored JSON, if it has the format `name` in a version that this release reads."""
+    hint = ", not a file's name" * (not isinstance(text, bytes))  # bytes are a file's contents
     try:
         stored = dict(parsed_json(text))
     except json.JSONDecodeError as error:
@@ -99,8 +100,7 @@ def opened(text: str | bytes, name: str, newest: int, what: str, writer: str) ->
     if stored.get("format") != name:
         text = text.decode(errors="replace") if isinstance(text, bytes) else text
         raise _ArgumentError(
-            f"{str(text)[:40]!r} is not {what}; pass the text that {writer} returned, not a "
-            "file's name"
+            f"{str(text)[:40]!r} is not {what}; pass the text that {writer} returned{hint}"
         )
     if type(version := stored.get("version")) is not int:
         raise _ArgumentError(

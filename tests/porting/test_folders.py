@@ -240,6 +240,10 @@ def test_the_command(tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     assert (printed["device"], printed["calls"]) == ("n150", 1)
     assert "ttnn.relu(x, memory_config" in (tmp_path / "port" / "model.py").read_text()
+    assert cli.main([*words[:-1], str(tmp_path / "my port")]) == 0
+    printed = capsys.readouterr().out
+    assert "Wrote 1 ttnn call for p150, which is predicted" in printed
+    assert f"run: python '{tmp_path / 'my port' / 'model.py'}'" in printed
 
 
 def test_the_harness_rounds_inputs_as_tessella_does():
