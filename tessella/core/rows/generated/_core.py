@@ -99,7 +99,11 @@ class Core:
             return filled(rings, size, [*copies, ir.Barrier()])
 
         code = self._read_whole(held, band)
-        if each is self.passes[0] and (given := buffers.row_operands):
+        if (
+            each is self.passes[0]
+            and (given := buffers.row_operands)
+            and (each.keeps or self.share.leads)
+        ):
             code += fetch([(self._place(node, band, 0, 1), ring) for node, ring in given.items()])
         return code + (in_chunks("block", self.share.columns, size, read_block) if passing else [])
 
