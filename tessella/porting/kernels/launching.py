@@ -131,7 +131,8 @@ def launch(
         ],
         cbs=[_buffer(place, *each, everywhere) for place, each in enumerate(buffers.values())],
     )
-    ttnn.generic_op(list(tensors.values()), program)
+    given = list(tensors.values())
+    ttnn.generic_op(given * 2 if len(given) == 1 else given, program)  # it wants an operand too
 
 
 def _core_set(cores: Iterable[int], width: int) -> Any:
