@@ -64,7 +64,10 @@ def _relayout(request: CallRequest[Copy]) -> Call:
 def _copy(request: CallRequest[Copy], _: _Params) -> Call:
     x, (y,) = request.inputs[0], request.outputs
     if math.prod(x.extent) == math.prod(y.extent) or x.is_weight or x.is_constant:
-        return Call("ttnn.clone", [Operand(0)], request.keywords())
+        homes = {x.stored.home, y.stored.home}
+        reshards = len(homes) > 1 and any(home and home.shard for home in homes)  # clone cannot
+        function = "ttnn.to_memory_config" if reshards else "ttnn.clone"
+        return Call(function, [Operand(0)], request.keywords())
     narrow, whole = merged_axes([x.extent, x.shape])
     repeats = tuple(size // own for own, size in zip(narrow, whole, strict=True))
     keeps_blocks = narrow[-1] == whole[-1] and (x.shape == y.shape or not whole[-1] % BLOCK)
