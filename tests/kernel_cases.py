@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -115,6 +116,51 @@ CHOSEN = {
     "functions": Case(_with(functions, strategy="rows"), ((64, 32),), "float32", True),
     "many_live_values": Case(_with(many_live_values, strategy="rows"), ((32, 40),), "float32"),
     "many_arrays": Case(_with(many_arrays, strategy="rows"), ((40, 100),) * 5, "bfloat16"),
+}
+
+
+@rows.kernel
+def doubled(x, labels):
+    return x * 2, labels * 2
+
+
+def integers_in_a_team(x):
+    """Only the core with a row's first columns reads them, for many bands."""
+    labels = np.arange(len(x), dtype=np.int32)[:, None]
+    return doubled(x, labels, strategy="split")
+
+
+def on_own_shards(x):
+    shards = ts.create_sharded_memory_config(x.shape, ts.CoreGrid(x=2, y=2), ts.ShardStrategy.BLOCK)
+    return ts.layer_norm(ts.grid_put(x, shards)).array
+
+
+_NARROW = ts.Policy(activations="bfloat16")
+IN_MODELS = {
+    "between_matmuls": Case(
+        lambda x, up, down: swiglu(x @ up) @ down,
+        ((2, 20, 32), (32, 64), (32, 32)),
+        "float32",
+        policy=_NARROW,
+    ),
+    "between_batched_matmuls": Case(
+        lambda q, v: log_softmax(q @ v.mT)[0] @ v, ((2, 20, 32),) * 2, "bfloat16", policy=_NARROW
+    ),
+    "transposed_between_launches": Case(
+        lambda x, w: ts.layer_norm(x * 2, transpose_out=True) @ w,
+        ((2, 20, 40), (20, 32)),
+        "float32",
+        policy=_NARROW,
+    ),
+    "carried": Case(
+        lambda x, w: jax.lax.scan(lambda x, w: (swiglu(x @ w), None), x, w)[0],
+        ((8, 32), (2, 32, 64)),
+        "float32",
+        policy=_NARROW,
+    ),
+    "reads_nothing": Case(rows.kernel(rows.iota), ((8, 40),), "float32"),
+    "integers_in_a_team": Case(integers_in_a_team, ((256, 1792),), "bfloat16"),
+    "on_own_shards": Case(on_own_shards, ((64, 64),), "bfloat16"),
 }
 
 

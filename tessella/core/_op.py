@@ -284,6 +284,11 @@ class PrimitiveOp(Op, Rules):
         """Whether its bits depend on its shards, so that `optimize` must choose those first."""
         return False
 
+    @property
+    def keeps_dtypes(self) -> bool:
+        """Whether other kernels read its results in their own dtypes, whatever a policy says."""
+        return False
+
     def in_formats(self) -> Recipe | None:
         """Returns its recipe for arrays in a policy's formats, if it can take those."""
         return None

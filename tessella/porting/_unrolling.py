@@ -12,6 +12,7 @@ import numpy as np
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._evaluating import outputs_of
 from tessella.compiler.plan._ir import Alias, Branch, Free, Host, Launch, Loop, Step
+from tessella.core._meaning import Stored
 from tessella.core._stored import Array
 from tessella.core._tags import TTSIM
 from tessella.core._tensor import Tensor
@@ -59,6 +60,8 @@ class _Unroller:
         self._values: dict[Array, Any] = {}
         """The example's values of the arrays that are not known at loading."""
         self._inexact: set[str] = set()
+        self._unrounded: set[Array] = set()
+        """What the plan has widened, and whose values have more bits than the card has left."""
         self._guard_cycles = 0.0
 
     def whole(self) -> Unrolled:
@@ -220,6 +223,12 @@ class _Unroller:
         self._inexact |= {op.name for op in launch.kernels if op.rounds and op.known_bits != TTSIM}
         gap = launch.op.device._costs.launch_gap
         self._guard_cycles += sum(cycles_of(op) + gap for op in launch.op.guards())
+        if launch.op.name == "cast" and isinstance(launch.meaning, Stored):
+            x, value = launch.inputs[0], self._value(launch.inputs[0])
+            is_lost = x.stored in self._unrounded or (
+                "float" in x.dtype and not np.array_equal(rounded(value, x.format), value, True)
+            )
+            self._unrounded.update(launch.outputs * is_lost)
         if self._reads_other_values(launch):
             self._inexact.add(launch.op.name)
 
@@ -234,9 +243,12 @@ class _Unroller:
         """Returns whether the card has an operand rounded before the chip's values round it.
 
         Those round an argument where a kernel first computes with it. That comes to the same,
-        unless it is compared first, or is moved or selected into other blocks of a block float.
+        unless it is compared first, or is moved or selected into other blocks of a block float, or
+        a kernel that keeps its own dtypes reads it.
         """
         given = [x for x in launch.inputs if "float" in x.dtype and x.scalar is None]
+        if not launch.can_move and any(x.stored in self._unrounded for x in given):
+            return True
         is_ordering = launch.meaning.attributes().get("direction") in ("LT", "LE", "GT", "GE")
         is_rounded = launch.op.name in _COMPARISONS and not is_ordering
         if is_rounded and any(x.format != "float32" for x in given):

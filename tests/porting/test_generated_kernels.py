@@ -95,19 +95,44 @@ def test_the_gated_norm_takes_at_most_half_the_cycles_of_the_library_design():
 @pytest.mark.parametrize(
     ("device", "names", "seeds"),
     [
-        ("p150", list(kernel_cases.CHOSEN), range(2)),
+        ("p150", [*kernel_cases.CHOSEN, *kernel_cases.IN_MODELS], range(2)),
         ("n150", [name for name in kernel_cases.CHOSEN if "bfloat16" in name], range(2, 6)),
         pytest.param("p150", [], range(6, 60), marks=pytest.mark.slow),
         pytest.param("n150", list(kernel_cases.CHOSEN), range(60, 100), marks=pytest.mark.slow),
     ],
 )
 def test_a_mock_card_accepts_each_launch(device, names, seeds, tmp_path):
-    cases = {name: kernel_cases.CHOSEN[name] for name in names}
+    cases = {name: (kernel_cases.CHOSEN | kernel_cases.IN_MODELS)[name] for name in names}
     cases |= {str(seed): kernel_cases.drawn(seed) for seed in seeds}
     folders = [ported(case, device, tmp_path / name) for name, case in cases.items()]
     for folder, outcome in mock_cards.outcomes(device, folders).items():
         assert outcome["error"] is None, folder.name
         assert any("Generic" in name for name in outcome["kernels"]), folder.name
+
+
+@pytest.mark.unoptimised
+def test_a_row_kernel_keeps_its_dtypes_under_a_policy():
+    case = kernel_cases.IN_MODELS["between_matmuls"]
+    plan = plan_of(case.fn, *case.arguments(), device="p150", policy=case.policy)
+    _, cast, kernel, down = plan.launches()
+    assert (cast.op.name, cast.inputs[0].format) == ("cast", "bfloat16")
+    assert [x.format for x in kernel.inputs] == ["float32"]
+    assert down.settled.operands[0].dtype == down.inputs[0].format == "float32"
+
+
+def test_a_port_owns_up_to_a_row_kernel_that_finds_its_operand_rounded(tmp_path):
+    """A loop carries the policy's format, which the kernel's values in JAX know nothing of."""
+
+    @rows.kernel
+    def thirds(x):
+        return x / 3
+
+    def twice(x):
+        return jax.lax.scan(lambda x, _: (thirds(x), None), x, length=2)[0]
+
+    offloaded = ts.offload(twice, "p150", policy=ts.Policy(activations="bfloat16"))
+    folder = ts.port(offloaded, tmp_path / "port")(np.ones((2, 8), "f"))
+    assert json.loads((folder / "port.json").read_text())["inexact"] == ["thirds"]
 
 
 @rows.kernel

@@ -16,17 +16,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tessella.chips._formats import BLOCK, BLOCK_FLOATS
-from tessella.compiler.plan._ir import Alias, Control, Host, Launch, Plan, Step, changing
+from tessella.compiler.plan._ir import Alias, Control, Host, Launch, Loop, Plan, Step, changing
 from tessella.core._meaning import Ordinary, Stored, Viewed
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
 from tessella.core._tags import MODELLED, TTSIM
 from tessella.core._tensor import Tensor
-from tessella.core._ttnn_calls import ANY_SHAPE, NoCallError, Operand, Pages, Result, Shape
+from tessella.core._ttnn_calls import ANY_SHAPE, Call, NoCallError, Operand, Pages, Result, Shape
 from tessella.core.exact._as_written import cast_to
 from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
+from tessella.ops.rows._op import RowOp
 
 
 def with_pages(plan: Plan) -> Plan:
@@ -55,7 +56,19 @@ class _Paging:
         self._views = {
             y: step for body in plan.nested() for step in body.body for y in step.outputs if y.base
         }
-        self._needs = {each: needs for each in plan.launches() if (needs := _needs_of(each))}
+        generated = (each for each in plan.launches() if _is_generated(each))
+        self._unplaced = {y for each in generated for y in each.outputs if not y.home}
+        """What stays as its kernel makes it, although the caller has not said how it must lie."""
+        loops = (step for body in plan.nested() for step in body.body if isinstance(step, Loop))
+        bodies = (loop.bodies[1] for loop in loops)
+        self._carried = {
+            (body, y): x.format
+            for body in bodies
+            for x, y in zip(body.arguments, body.results, strict=True)
+            if y.stored in self._unplaced
+        }
+        """The format in which a loop carries what such a kernel has made."""
+        self._needs = {each: needs for each in plan.launches() if (needs := self._needs_of(each))}
         others = (each for each in plan.launches() if each.can_move and each not in self._needs)
         self._uncalled = {y for each in others for y in each.outputs if not y.is_placed}
         """What kernels make that have no call. They group its rows as its first reader does."""
@@ -94,6 +107,21 @@ class _Paging:
         results = [self._returned(y, plan, beside) if beside else y for y in updated]
         steps, (self._steps, self._converted) = self._steps, around
         return dataclasses.replace(plan, body=tuple(steps), results=tuple(results))
+
+    def _is_placed(self, x: Array) -> bool:
+        return x.stored.is_placed and x.stored not in self._unplaced
+
+    def _needs_of(self, launch: Launch) -> _Needs | None:
+        """Returns None if the launch has no call, or if its caller has said how its arrays lie."""
+        if launch.op.is_empty or any(y.base for y in launch.outputs):
+            return None
+        arrays = (x for x in (*launch.inputs, *launch.outputs) if not x.is_weight)
+        is_open = launch.can_move and not any(map(self._is_placed, arrays))
+        calls = _calls_of(launch) if is_open or _is_generated(launch) else ()
+        parts = {part for call in calls for part in call.parts() if isinstance(part, Operand)}
+        on_chip = (each for each in parts if not launch.inputs[each.place].is_loaded)
+        results = [result for call in calls for result in call.results]
+        return _Needs(sorted(on_chip, key=lambda each: each.place), results) if calls else None
 
     # Steps
 
@@ -136,18 +164,18 @@ class _Paging:
             self._rebased[x] = self._updated(moved)
         return self._rebased[x]
 
-    def _in_pages(self, x: Array, beside: Launch, *, is_flat: bool) -> Array:
+    def _in_pages(self, x: Array, beside: Launch, *, is_flat: bool, name: str = "") -> Array:
         held = self._forms.get(x.stored)
         if held is None or x.stored in self._plan.arguments:
             return x
         pages = Pages(_width(x.extent), 0) if is_flat and not _is_a_part(x) else held.pages
-        form = _Form(pages, True, self._wanted_format(x))
+        form = _Form(pages, True, name or self._wanted_format(x))
         return x if form == held else self._as(x, form, beside)
 
     def _returned(self, y: Array, plan: Plan, beside: Launch) -> Array:
         """The host reads any layout, but a result must be rounded, and be all of a tensor."""
         if plan is not self._plan:
-            return self._in_pages(y, beside, is_flat=True)
+            return self._in_pages(y, beside, is_flat=True, name=self._carried.get((plan, y), ""))
         if y.stored not in self._forms or y.stored in plan.arguments:
             return y
         y = self._whole(y, beside)
@@ -194,6 +222,9 @@ class _Paging:
     def _formats(self, launch: Launch, needs: _Needs, planned: Sequence[str]) -> list[str]:
         """Returns the format of each operand and last that of the results, or "" for their own."""
         op, stated = launch.op, [each.dtype for each in needs.operands]
+        if not launch.can_move:
+            tensors = dict(zip(launch.operands, op.operands, strict=True))
+            return [*(tensors[each.place].dtype for each in needs.operands), ""]
         if _only_moves(op):
             floats = list(filter(_is_float, planned))
             common = max(floats, key=_bytes, default="")
@@ -271,9 +302,8 @@ class _Paging:
         """Returns an array with the elements of x that is stored in that form."""
         if x.stored in self._given and not x.stored.is_placed:
             # The host rounds it to the plan's format, also for a call that works in a wider one.
-            is_widened = (
-                form.is_tiled and _is_float(x.format) and _bytes(form.format) > _bytes(x.format)
-            )
+            is_wider = _is_float(x.format) and _bytes(form.format) > _bytes(x.format)
+            is_widened = is_wider and form.is_tiled and beside.can_move
             x = self._uploaded(x, form._replace(format=x.format) if is_widened else form, beside)
         own = self._form_of(x)
         differs_in_rows = own._replace(pages=Pages(own.pages.width, form.pages.rows)) == form
@@ -300,7 +330,7 @@ class _Paging:
 
     def _convert(self, x: Array, form: _Form, beside: Launch) -> Array:
         held = self._form_of(x)
-        if _is_a_part(x) or x.stored.is_placed:  # its caller has said how it lies
+        if _is_a_part(x) or self._is_placed(x):  # its caller has said how it lies
             return x
         changes_kind = _is_float(held.format) != _is_float(form.format) and held.format != "bool"
         if x.stored in self._is_rounded:
@@ -382,24 +412,21 @@ class _Paging:
         launch = beside.beside(
             op.within(beside.settings).pinned().known_as(TTSIM), meaning, [x], [y]
         )
-        self._launch(launch, _needs_of(launch) or _Needs((), ()))
+        self._launch(launch, self._needs_of(launch) or _Needs((), ()))
         return y
 
 
-def _needs_of(launch: Launch) -> _Needs | None:
-    """Returns None if the launch has no call, or if its caller has said how its arrays lie."""
-    if not launch.can_move or launch.op.is_empty or any(y.base for y in launch.outputs):
-        return None
-    if any(x.stored.is_placed and not x.is_weight for x in (*launch.inputs, *launch.outputs)):
-        return None
+def _calls_of(launch: Launch) -> Sequence[Call]:
     try:
-        calls = launch.calls(has_keywords=False)
+        return launch.calls(has_keywords=False)
     except NoCallError:
-        return None
-    parts = {part for call in calls for part in call.parts() if isinstance(part, Operand)}
-    on_chip = (each for each in parts if not launch.inputs[each.place].is_loaded)
-    results = [result for call in calls for result in call.results]
-    return _Needs(sorted(on_chip, key=lambda each: each.place), results)
+        return ()
+
+
+def _is_generated(launch: Launch) -> bool:
+    """Returns whether it is a generated kernel whose formats and pages the plan cannot change."""
+    is_fixed = not launch.can_move and isinstance(launch.op, RowOp) and not launch.op.is_empty
+    return is_fixed and any(call.generated for call in _calls_of(launch))
 
 
 def _open_arrays(launch: Launch, needs: _Needs) -> Iterator[Array]:

@@ -90,7 +90,7 @@ class Binding:
             if chosen := kernels.get(node):
                 eqns.append(self._bound(chosen))
                 continue
-            self._formats |= dict.fromkeys(node.outputs, _held.format_after(node, self._formats))
+            self._formats |= {y: _held.format_of(y, node, self._formats) for y in node.outputs}
             if node.outputs and (node.regions or node.origin.primitive.name in _WITH_RULES):
                 self._callers[node.origin.outvars[0]] = node
             is_exported = node.name == "call_exported" and node.scope.values == "chip"

@@ -8,6 +8,7 @@ from jax.extend.core import Literal
 
 from tessella._frozen import Frozen
 from tessella._jax_versions import scan_carries
+from tessella.core._op import PrimitiveOp
 from tessella.core._scope import Settings
 from tessella.core._tags import Located
 from tessella.core.graph._algebra import behind
@@ -55,9 +56,12 @@ def mark_given(graph: Graph, given: Sequence[Held]) -> None:
     mark_loaded(graph, enters_bodies=False)
 
 
-def format_after(node: GraphNode, formats: Mapping[Value, str | None]) -> str | None:
-    """Of a node that is bound to no kernel."""
-    if where := getattr(node.params.get("op"), "where", None):
+def format_of(value: Value, node: GraphNode, formats: Mapping[Value, str | None]) -> str | None:
+    """Of a result of a node that is bound to no kernel."""
+    op = node.params.get("op")
+    if isinstance(op, PrimitiveOp) and op.keeps_dtypes and node.scope.activations:
+        return value.dtype
+    if where := getattr(op, "where", None):
         return where.block_float or formats.get(node.inputs[0])
     own = {formats.get(each) for each in node.inputs if "float" in each.dtype}
     keeps = node.name in (*RESHAPES, *SAME, *COPIES, "pvary")

@@ -157,6 +157,10 @@ class RowOp(PrimitiveOp, kw_only=True):
         return False
 
     @property
+    def keeps_dtypes(self) -> bool:
+        return not (self.can_move or self.why_not_generated())
+
+    @property
     def sums_rows(self) -> bool:
         return any(self.is_parameter(role) for role, _ in self.outputs)
 
