@@ -153,8 +153,8 @@ IN_MODELS = {
         policy=_NARROW,
     ),
     "carried": Case(
-        lambda x, w: jax.lax.scan(lambda x, w: (swiglu(x @ w), None), x, w)[0],
-        ((8, 32), (2, 32, 64)),
+        lambda x, w: jax.lax.scan(lambda x, w: (swiglu(x @ w), None), swiglu(x), w)[0],
+        ((8, 64), (2, 32, 64)),
         "float32",
         policy=_NARROW,
     ),

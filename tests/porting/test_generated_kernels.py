@@ -13,6 +13,7 @@ import pytest
 
 import tessella as ts
 from tessella import rows
+from tessella.compiler.plan._ir import Loop
 from tessella.core._timing import timing
 from tessella.sim import _program as ir
 
@@ -118,6 +119,15 @@ def test_a_row_kernel_keeps_its_dtypes_under_a_policy():
     assert (cast.op.name, cast.inputs[0].format) == ("cast", "bfloat16")
     assert [x.format for x in kernel.inputs] == ["float32"]
     assert down.settled.operands[0].dtype == down.inputs[0].format == "float32"
+
+
+@pytest.mark.unoptimised
+def test_a_loop_carries_a_row_kernels_result_in_the_policys_format():
+    case = kernel_cases.IN_MODELS["carried"]
+    plan = plan_of(case.fn, *case.arguments(), device="p150", policy=case.policy)
+    (loop,) = (step for step in plan.body if isinstance(step, Loop))
+    ends = (*loop.inputs, *loop.bodies[1].results)
+    assert [x.format for x in ends if x.shape == (8, 32)] == ["bfloat16"] * 2
 
 
 def test_a_port_owns_up_to_a_row_kernel_that_finds_its_operand_rounded(tmp_path):

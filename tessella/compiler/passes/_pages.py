@@ -59,15 +59,6 @@ class _Paging:
         generated = (each for each in plan.launches() if _is_generated(each))
         self._unplaced = {y for each in generated for y in each.outputs if not y.home}
         """What stays as its kernel makes it, although the caller has not said how it must lie."""
-        loops = (step for body in plan.nested() for step in body.body if isinstance(step, Loop))
-        bodies = (loop.bodies[1] for loop in loops)
-        self._carried = {
-            (body, y): x.format
-            for body in bodies
-            for x, y in zip(body.arguments, body.results, strict=True)
-            if y.stored in self._unplaced
-        }
-        """The format in which a loop carries what such a kernel has made."""
         self._needs = {each: needs for each in plan.launches() if (needs := self._needs_of(each))}
         others = (each for each in plan.launches() if each.can_move and each not in self._needs)
         self._uncalled = {y for each in others for y in each.outputs if not y.is_placed}
@@ -90,7 +81,8 @@ class _Paging:
         change = changing(changes)
         return plan.with_each(change).fitted()
 
-    def _body(self, plan: Plan) -> Plan:
+    def _body(self, plan: Plan, carried: Sequence[Array] = ()) -> Plan:
+        """`carried` is the arguments that its results become, if it is a loop's."""
         around = self._steps, self._converted
         self._steps, self._converted = [], dict(self._converted)
         beside = next(plan.launches(), None) or next(self._plan.launches(), None)
@@ -103,8 +95,8 @@ class _Paging:
                 self._other(step, step if isinstance(step, Launch) else beside)
             else:
                 self._steps.append(step)
-        updated = map(self._updated, plan.results)
-        results = [self._returned(y, plan, beside) if beside else y for y in updated]
+        updated = itertools.zip_longest(map(self._updated, plan.results), carried)
+        results = [self._returned(y, plan, beside, x) if beside else y for y, x in updated]
         steps, (self._steps, self._converted) = self._steps, around
         return dataclasses.replace(plan, body=tuple(steps), results=tuple(results))
 
@@ -128,13 +120,16 @@ class _Paging:
     def _other(self, step: Launch | Control, beside: Launch) -> None:
         """A kernel that has no call takes pages in any shape. A loop carries one matrix."""
         is_flat = isinstance(step, Control)
-        inputs = tuple(self._in_pages(x, beside, is_flat=is_flat) for x in step.inputs)
+        carried = step.bodies[1].arguments if isinstance(step, Loop) else ()
+        pairs = itertools.zip_longest(step.inputs, carried)
+        inputs = tuple(self._in_pages(x, beside, own, is_flat=is_flat) for x, own in pairs)
         changed = {y.base for y in step.outputs}
         for x, converted in zip(step.inputs, inputs, strict=True):
             if x.stored in changed and converted.stored is not x.stored:
                 self._successors[x.stored] = converted.stored
         if isinstance(step, Control):
-            step = dataclasses.replace(step, bodies=tuple(map(self._body, step.bodies)))
+            bodies = (self._body(body, carried if i else ()) for i, body in enumerate(step.bodies))
+            step = dataclasses.replace(step, bodies=tuple(bodies))
         elif isinstance(op := step.op, Copy) and op.name == "reshape":
             is_of_pages = op.device.family == "tensix" and not op.is_empty
             step = dataclasses.replace(step, op=dataclasses.replace(op, is_of_pages=is_of_pages))
@@ -164,18 +159,20 @@ class _Paging:
             self._rebased[x] = self._updated(moved)
         return self._rebased[x]
 
-    def _in_pages(self, x: Array, beside: Launch, *, is_flat: bool, name: str = "") -> Array:
+    def _in_pages(self, x: Array, beside: Launch, carried: Array | None, *, is_flat: bool) -> Array:
+        """What a generated kernel has made takes the format of the array that carries it on."""
         held = self._forms.get(x.stored)
         if held is None or x.stored in self._plan.arguments:
             return x
         pages = Pages(_width(x.extent), 0) if is_flat and not _is_a_part(x) else held.pages
-        form = _Form(pages, True, name or self._wanted_format(x))
+        name = carried.format if carried and x.stored in self._unplaced else self._wanted_format(x)
+        form = _Form(pages, True, name)
         return x if form == held else self._as(x, form, beside)
 
-    def _returned(self, y: Array, plan: Plan, beside: Launch) -> Array:
+    def _returned(self, y: Array, plan: Plan, beside: Launch, carried: Array | None) -> Array:
         """The host reads any layout, but a result must be rounded, and be all of a tensor."""
         if plan is not self._plan:
-            return self._in_pages(y, beside, is_flat=True, name=self._carried.get((plan, y), ""))
+            return self._in_pages(y, beside, carried, is_flat=True)
         if y.stored not in self._forms or y.stored in plan.arguments:
             return y
         y = self._whole(y, beside)
