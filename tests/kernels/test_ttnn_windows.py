@@ -186,9 +186,28 @@ def test_what_ttnn_cannot_do_is_refused(fn, policy, why, tmp_path):
         port({"kernel": normal(3, 3, 32, 32)}, normal(1, 8, 8, 32))
 
 
+def test_a_long_sound_is_taken_in_slices_that_cover_it():
+    report = report_of(convolved, (1, 3, 512, 512), (1, 1, 64_000, 512))
+    kernels = [op for op in windowed(report)[0].expanded() if op.name == "conv2d"]
+    assert len(kernels) > 1 and sum(op.result.shape[2] for op in kernels) == 64_000
+    assert all(op.padded(1) == op.result.shape[2] + 2 for op in kernels)
+
+
+def test_a_window_too_wide_for_ttnns_kernel_is_a_matmul_for_each_group():
+    positions = functools.partial(convolved, feature_group_count=16)
+    _, product = report_of(positions, (1, 128, 48, 768), (1, 1, 64, 768)).ops
+    assert (product.name, product.shape) == ("matmul", (16, 64, 128 * 48, 48))
+
+
 ON_A_MOCK_CARD = {
     "slices_of_images": (convolved, (3, 3, 64, 64), (48, 112, 112, 64)),
     "slices_of_rows": (transposed, (3, 3, 128, 128), (1, 256, 256, 128)),
+    "slices_of_columns": (convolved, (1, 3, 512, 512), (2, 1, 40_001, 512)),
+    "pooled_slices_of_columns": (
+        lambda _, x: linen.max_pool(x, (1, 3), (1, 2), "SAME"),
+        (1,),
+        (1, 1, 80_000, 512),
+    ),
     "uploaded_slices": (convolved, (3, 3, 3, 128), (32, 224, 224, 3)),
     "computed_image": (lambda weights, x: convolved(weights, -x), (5, 5, 3, 24), (2, 30, 30, 3)),
     "patches": (functools.partial(convolved, stride=16), (16, 16, 3, 96), (2, 64, 64, 3)),

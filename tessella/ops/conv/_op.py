@@ -35,6 +35,8 @@ _WORTH_A_RESHARD = 1.1
 """Assumed: a port leaves height shards only for a kernel that is so much faster."""
 _MOST_TAPS = 1024
 """Assumed: a port would unfold a larger window into a matmul's rows."""
+_WIDEST_WINDOW = 2**16
+"""With more elements in a row of its window, no cut of ttnn's kernel holds that and its weights."""
 
 
 class Conv(Windowed, kw_only=True):
@@ -82,7 +84,9 @@ class Conv(Windowed, kw_only=True):
     @property
     def unfolds(self) -> bool:
         """Whether its windows become a matmul's rows. Patches do, and so do very large windows."""
-        return self.has_patches or self.sums_images or math.prod(self.kernel) > _MOST_TAPS
+        is_large = math.prod(self.kernel) > _MOST_TAPS
+        is_wide = self.kernel[1] > 1 and self.kernel[1] * self.shape[-1] > _WIDEST_WINDOW
+        return self.has_patches or self.sums_images or is_large or is_wide
 
     @property
     def has_halo(self) -> bool:
@@ -121,6 +125,8 @@ class Conv(Windowed, kw_only=True):
         product = self.as_matmul()
         if self.is_pointwise:
             return [product]
+        if self.groups > 1 and not self.sums_images:
+            product = _for_each_group(product, self.groups)
         rows = product.operands[0].at(None)
         source = rows.at(self.operands[0].home)
         if self.has_patches:
@@ -306,6 +312,17 @@ class Conv(Windowed, kw_only=True):
             "conv_config": call("Conv2dConfig", fields),
             "compute_config": dataclasses.replace(self, packer_l1_acc=adds).compute_config,
         }
+
+
+def _for_each_group(product: Matmul, groups: int) -> Matmul:
+    """Each group has rows of its own, and a part of the columns."""
+    (a, b, *bias), y = product.operands, product.result
+    (_, m, k), n = a.shape, y.shape[-1] // groups
+    a, b, y = (
+        dataclasses.replace(x, shape=(groups, *shape))
+        for x, shape in ((a, (m, k)), (b, (k, n)), (y, (m, n)))
+    )
+    return product.relocated([a, b, *bias], [y])
 
 
 def _own_cycles(run: Run) -> float:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
+from tessella.chips._formats import BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._tensor import Home, Tensor
 from tessella.core._timing import cycles_of
@@ -128,11 +129,14 @@ def _whole(op: Windowed, cut: Cut, home: Home, like: Windowed | None = None) -> 
 
 
 def _slicings(op: Windowed) -> Iterator[list[Slice]]:
-    """Yields ever smaller slices: of whole images, and then of the rows of each."""
+    """Yields ever smaller slices: of whole images, and then of the rows of each.
+
+    An image of one row, as a sound is, is cut into columns, unless the host has joined its pixels.
+    """
     (batch, height, width, _), made = op.operands[0].shape, op.result.shape
     # Slices that are whole pages need no untilizing.
     step = PAGE // math.gcd(PAGE, height * width, made[1] * made[2])
-    images = functools.cache(lambda count: op.part(count, height, made[1], op.sides(0)))
+    images = functools.cache(lambda count: op.part(count, 0, height, made[1], op.sides(0)))
     sizes = (ceil_div(batch, count) for count in _counts(batch))
     for size in dict.fromkeys(n // step * step or n for n in sizes):
         yield [
@@ -142,10 +146,13 @@ def _slicings(op: Windowed) -> Iterator[list[Slice]]:
             )
             for first in range(0, batch, size)
         ]
-    most = max(op.reach[0], op.sides(0)[0])  # a transposed convolution takes no more padding
-    for size in dict.fromkeys(ceil_div(made[1], count) for count in _counts(made[1])):
-        parts = [_rows(op, first, min(first + size, made[1])) for first in range(0, made[1], size)]
-        if all(part.shape[1] > 0 and part.sides(0)[0] <= most for _, part in parts):
+    axis = int(height == made[1] == 1 and not op.has_padded_pixels)
+    most = max(op.reach[axis], op.sides(axis)[0])  # a transposed convolution takes no more padding
+    lines = made[1 + axis]
+    for size in dict.fromkeys(ceil_div(lines, count) for count in _counts(lines)):
+        firsts = range(0, lines, size)
+        parts = [_lines(op, axis, first, min(first + size, lines)) for first in firsts]
+        if all(part.shape[1 + axis] > 0 and part.sides(axis)[0] <= most for _, part in parts):
             starts = range(0, batch * height * width, height * width)
             yield [Slice(start + first, part) for start in starts for first, part in parts]
 
@@ -160,14 +167,14 @@ def _counts(most: int) -> list[int]:
     return [*(count for count in counts if count < most), *([most] if most > 1 else [])]
 
 
-def _rows(op: Windowed, first: int, end: int) -> Slice:
-    """Returns the slice of the first image that gives those rows of the result."""
-    (_, height, width, _), gap = op.operands[0].shape, op.input_dilation[0]
-    top = first * op.stride[0] - op.sides(0)[0]
-    bottom = (end - 1) * op.stride[0] - op.sides(0)[0] + op.reach[0]
-    start, last = max(ceil_div(top, gap), 0), min(bottom // gap, height - 1)
-    sides = start * gap - top, bottom - last * gap
-    return Slice(start * width, op.part(1, last + 1 - start, end - first, sides))
+def _lines(op: Windowed, axis: int, first: int, end: int) -> Slice:
+    """Returns the slice of the first image that gives those rows, or columns, of the result."""
+    shape, gap = op.operands[0].shape, op.input_dilation[axis]
+    low = first * op.stride[axis] - op.sides(axis)[0]
+    high = (end - 1) * op.stride[axis] - op.sides(axis)[0] + op.reach[axis]
+    start, last = max(ceil_div(low, gap), 0), min(high // gap, shape[1 + axis] - 1)
+    part = op.part(1, axis, last + 1 - start, end - first, (start * gap - low, high - last * gap))
+    return Slice(start * math.prod(shape[2 + axis : 3]), part)
 
 
 def _sliced(op: Windowed, cut: Cut, slices: list[Slice]) -> Run:
@@ -182,13 +189,18 @@ def _sliced(op: Windowed, cut: Cut, slices: list[Slice]) -> Run:
     launches = [
         launch for each in slices for launch in (*_taken(op, each), *runs[each.op].launches)
     ]
+    temporaries = list(map(max, zip(*(run.temporaries for run in runs.values()), strict=True)))
+    x = largest.operands[0]
+    if x.dtype in BLOCK_FLOATS and any(each.first % PAGE for each in slices):
+        # Such a slice has been untilized, and stays bfloat16.
+        temporaries[0] = dataclasses.replace(x, dtype="bfloat16").at(home).bytes_on_a_core
     return Run(
         kernel=kernel,
         source=home,
         moves_input=True,
         slices=slices,
         launches=[*launches, *_joined(op, slices)],
-        temporaries=list(map(max, zip(*(run.temporaries for run in runs.values()), strict=True))),
+        temporaries=temporaries,
         buffer_bytes=max(run.buffer_bytes for run in runs.values()),
     )
 

@@ -70,7 +70,6 @@ def _call(request: CallRequest[Conv]) -> Call:
     options: dict[str, object] = {
         "in_channels": channels + padding,
         "out_channels": op.result.shape[-1],
-        "input_width": x.shape[2],
         "kernel_size": op.kernel,
         "stride": op.input_dilation if is_transposed else op.stride,
         "dilation": op.dilation,
@@ -114,8 +113,8 @@ def _check(op: Conv, params: Mapping[str, Any]) -> None:
 
 def _sizes(op: Windowed) -> Mapping[str, object]:
     """A transposed convolution's padding is what it leaves out of the whole result."""
-    batch, height, _, _ = op.operands[0].shape
-    sizes: dict[str, object] = {"batch_size": batch, "input_height": height}
+    batch, height, width, _ = op.operands[0].shape
+    sizes: dict[str, object] = {"batch_size": batch, "input_height": height, "input_width": width}
     if op.input_dilation == (1, 1):
         return sizes | {"padding": (*op.sides(0), *op.sides(1))}
     cropped = [op.reach[axis] - side for axis in range(2) for side in op.sides(axis)]

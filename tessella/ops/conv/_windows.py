@@ -15,7 +15,7 @@ from tessella._integers import ceil_div
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
-from tessella.core._tensor import Home, interleaved_l1
+from tessella.core._tensor import Home, Tensor, interleaved_l1
 from tessella.core._ttnn_text import is_by_column
 from tessella.core.programs import _pieces as pieces
 from tessella.ops.conv import _shards
@@ -235,11 +235,15 @@ class Windowed(StockOp, kw_only=True):
     def buffer_bytes(self) -> int:
         return run_of(self).buffer_bytes if self.has_halo else super().buffer_bytes()
 
-    def part(self, images: int, rows: int, made_rows: int, sides: Pair) -> Self:
-        """Returns the op for some images, or for some rows of one, in DRAM."""
-        (x, *others), y = self.operands, self.result
-        x = dataclasses.replace(x, shape=(images, rows, *x.shape[2:]), home=None)
-        y = dataclasses.replace(y, shape=(images, made_rows, *y.shape[2:]), home=None)
-        return dataclasses.replace(
-            self.relocated([x, *others], [y]), padding=(sides, self.sides(1))
-        )
+    def part(self, images: int, axis: int, lines: int, made_lines: int, sides: Pair) -> Self:
+        """Returns the op for some images, or for some rows or columns of one, in DRAM."""
+
+        def cut(whole: Tensor, length: int) -> Tensor:
+            shape = [images, *whole.shape[1:]]
+            shape[1 + axis] = length
+            return dataclasses.replace(whole, shape=tuple(shape), home=None)
+
+        x, *others = self.operands
+        op = self.relocated([cut(x, lines), *others], [cut(self.result, made_lines)])
+        padding = (self.sides(0), sides) if axis else (sides, self.sides(1))
+        return dataclasses.replace(op, padding=padding)

@@ -17,7 +17,6 @@ def _call(request: CallRequest[Pool]) -> Call:
     params = meaning.params if isinstance(meaning, Ordinary) else {}
     _check(request, params)
     options: dict[str, object] = {
-        "input_w": op.shape[2],
         "channels": op.shape[3],
         "kernel_size": op.kernel,
         "stride": op.stride,
@@ -34,6 +33,7 @@ def _sizes(op: Windowed) -> Mapping[str, object]:
     return {
         "batch_size": op.shape[0],
         "input_h": op.shape[1],
+        "input_w": op.shape[2],
         "padding": (*op.sides(0), *op.sides(1)),
     }
 
