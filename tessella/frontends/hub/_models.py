@@ -29,6 +29,11 @@ class HubModel:
         stored = _without_kernels(checkpoint.config)
         self._check_unquantised(stored)
         kind = stored.get("model_type")
+        if kind is None:
+            raise UnsupportedError(
+                f"{self.name} is not a Transformers model, as its config has no model_type; "
+                f"{_OWN_CODE}"
+            )
         if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
             raise self._unknown(f"the model_type {kind!r:.60}")
         with self.blamed("its config.json"):
