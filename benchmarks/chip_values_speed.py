@@ -2,24 +2,28 @@
 
     python benchmarks/chip_values_speed.py
 
-It downloads DistilBERT. Exits 1 if a target is missed.
+It needs the `torch` extra, and downloads DistilBERT. Exits 1 if a target is missed.
 """
 
 import functools
-import pathlib
 import statistics
-import sys
 import time
 
 import jax
 import jax.numpy as jnp
+import transformers
 from timing import ratios, seconds
 
 import tessella as ts
 
-sys.path.append(str(pathlib.Path(__file__).parent.parent / "notebooks"))
-import pretrained
-
+DISTILBERT = "distilbert/distilbert-base-uncased"
+TEXT = """The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the
+weather in a green ledger. Ships that passed the headland rarely thought of him, but their captains
+steered by his lamp. In winter the supply boat came only twice, bringing flour, oil, newspapers and
+letters from his sister, who taught mathematics in the capital. He read every page slowly, because
+there would be nothing new until spring. When the automatic beacon was installed, he packed his
+books, locked the door, and rowed across the bay for the last time. Years later a museum asked for
+the ledgers, and scientists found in them the longest record of storms on that whole coast."""
 ROUNDS, MIN_PCC = 21, 0.998
 PLAIN = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16, math_fidelity="HiFi4")
 
@@ -51,6 +55,11 @@ def temporaries(scale):
     return memory.temp_size_in_bytes / memory.argument_size_in_bytes
 
 
+def tokens(count):
+    *ids, separator = ts.llm.load_tokenizer(DISTILBERT).encode(TEXT)
+    return jnp.array([[*ids[: count - 1], separator]])
+
+
 def figures():
     """Each with its target, or None."""
     for device in ("n150", "p150"):
@@ -59,16 +68,16 @@ def figures():
     yield "its temporaries, as a ratio to its operands", (small := temporaries(1)), None
     yield "that ratio at 4 times each extent, over the first", temporaries(4) / small, 1.1
 
-    weights = pretrained.weights_of(pretrained.DISTILBERT)
-    short = weights, pretrained.tokens(32)
+    model, weights = ts.from_torch(transformers.AutoModel.from_pretrained(DISTILBERT), tokens(32))
+    short = weights, tokens(32)
     start = time.perf_counter()
-    tuned = ts.tune(pretrained.distilbert, "n150", MIN_PCC, progress=False)(*short)
+    tuned = ts.tune(model, "n150", MIN_PCC, progress=False)(*short)
     yield "seconds to tune DistilBERT on 32 tokens", time.perf_counter() - start, 180
-    port = ts.offload(pretrained.distilbert, "n150", policy=PLAIN, optimize=True)
+    port = ts.offload(model, "n150", policy=PLAIN, optimize=True)
     share = tuned.report.cycles / ts.profile(port)(*short).cycles
     yield "its cycles, over those of bfloat16 at HiFi4", share, 0.9
 
-    seconds(run := functools.partial(port, weights, pretrained.tokens(128)))
+    seconds(run := functools.partial(port, weights, tokens(128)))
     yield "seconds to run it on 128 tokens", statistics.median(seconds(run) for _ in range(5)), 10
 
 

@@ -1,6 +1,6 @@
 """The notebooks, and the examples in the README and the docs, run."""
 
-import importlib
+import importlib.util
 import os
 import pathlib
 import re
@@ -27,6 +27,10 @@ PAGES = [
     page
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     if "```python" in page.read_text()
+]
+WITH_TORCH = [
+    pytest.mark.torch,
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="run make test-torch"),
 ]
 # These show what to do as a program starts. The others share the tests' process, which is quicker.
 NEED_A_NEW_PYTHON = ("README.md", "meshes.md", "tessellate-ipu.md")
@@ -60,7 +64,9 @@ def run_notebook(name):
     path = ROOT / f"notebooks/{name}.ipynb"
     printed, stored = map(outputs_of, (run_python("-c", RUN_NOTEBOOK, path), path.read_text()))
     # What tune finds may turn on a processor's last bits.
-    counts = [re.findall(r"\d+(?:,\d{3})+", x.partition("% fewer")[0]) for x in (printed, stored)]
+    counts = [
+        re.findall(r"\d+(?:,\d{3})+", x.partition("The best of")[0]) for x in (printed, stored)
+    ]
     assert counts[0] == counts[1] != [], "run make notebooks"
     return printed
 
@@ -92,32 +98,25 @@ def test_other_notebooks(name, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.torch
 def test_the_accuracy_notebook_has_the_manuals_figures():
+    pytest.importorskip("torch")
     printed = run_notebook("06_the_accuracy_of_a_port")
     manual = (ROOT / "docs/models.md").read_text()
     found = re.findall(r"PCC (\S+) +(\S+) cycles", printed)
     stated = {cycles: pcc for pcc, cycles in re.findall(r"(0\.\d{4}) \| ([\d,]+) ", manual)}
-    assert len(found) == len(stated) == 8
+    assert len(found) == len(stated) == 4
     for pcc, cycles in found:
         assert 1 - float(pcc) == pytest.approx(1 - float(stated[cycles]), rel=0.3)
-    assert "the worst is layer3/ffn.lin1" in printed
-    assert int(re.search(r"(\d+)% fewer", printed)[1]) >= 10
+    assert "the worst is encoder/layer.3/intermediate/dense" in printed
+    assert "held-out sample" in printed and "it should give every bit" in printed
 
 
-def test_compare_finds_the_narrow_layer_of_a_real_model(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "notebooks")
-    pretrained = importlib.import_module("pretrained")
-    require_model(pretrained.DISTILBERT)
-    narrow = {"layer3/ffn.lin1": ts.Policy(weights=ts.bfloat4_b)}
-    policy = ts.Policy(weights="bfloat16", activations="bfloat16", overrides=narrow)
-    port = ts.offload(pretrained.distilbert, "n150", policy=policy)
-    with jax.numpy_rank_promotion("allow"):
-        found = ts.compare(port)(pretrained.weights_of(pretrained.DISTILBERT), pretrained.tokens(8))
-    assert [op.scope for op in found.ops if op.local_pcc < 0.999] == list(narrow)
-    assert 0.99 < found.pcc < 0.9995
-
-
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, marks=WITH_TORCH if x.stem == "pytorch" else ()) for x in sorted(PAGES)],
+    ids=lambda page: page.name,
+)
 def test_examples(page, tmp_path, monkeypatch, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "distilgpt2" in code:

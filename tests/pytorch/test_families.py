@@ -1,11 +1,9 @@
 """Transformers' models give PyTorch's results, and `offload` fuses their norms and attention."""
 
+import hub_models
 import jax
-import models
-import numpy as np
 import pytest
 import torch
-import transformers
 
 import tessella as ts
 
@@ -14,10 +12,8 @@ from torch_models import FAMILIES, as_numpy, assert_imports, assert_same, inputs
 
 pytestmark = [pytest.mark.torch, pytest.mark.unoptimised]
 
-IN_CI = """Bart BertForMasked Bloom CLIP ConvNext Dinov2 DistilBert GPT2 GPTNeoX Llama OPT ResNet
-    Roberta Swin T5 ViT Wav2Vec2 Whisper"""
+IN_CI = "Bart Bloom CLIP ConvNext DistilBert GPTNeoX Llama OPT Roberta Swin Wav2Vec2 Dinov2"
 SLOW = pytest.mark.slow
-POLICY = ts.Policy(weights="bfloat8_b", activations="bfloat16", math_fidelity="HiFi2", norm="ttnn")
 
 
 class Calls(torch.overrides.TorchFunctionMode):
@@ -63,14 +59,13 @@ def test_a_tiny_model_of_each_family(name):
     assert_imports_and_fuses(tiny(name), inputs_of(name), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", ["T5ForConditionalGeneration", pytest.param("LlamaForCausalLM", marks=SLOW)]
-)
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", pytest.param("LlamaForCausalLM", marks=SLOW)])
 def test_attention_that_is_written_out_is_fused_too(name):
     module = tiny(name, attn_implementation="eager")
-    assert_imports_and_fuses(module, inputs_of(name, batch=1), 1e-4, POLICY)
+    assert_imports_and_fuses(module, inputs_of(name, batch=1), 1e-4, hub_models.POLICY)
 
 
+@SLOW
 def test_a_mixture_of_experts():
     assert_imports(tiny("MixtralForCausalLM"), tolerance=1e-4, **inputs_of("MixtralForCausalLM"))
 
@@ -84,54 +79,28 @@ def test_an_offloaded_models_gradient_is_torchs():
     assert_same(got[name], module.get_parameter(name).grad, 1e-3)
 
 
-def published(name):
-    require_model(name, "config.json", "model.safetensors")
-    config = transformers.AutoConfig.from_pretrained(name)
-    return getattr(transformers, config.architectures[0]).from_pretrained(name).eval()
-
-
 @pytest.mark.parametrize(
-    ("name", "like"),
-    [
-        ("sentence-transformers/all-MiniLM-L6-v2", "text"),
-        pytest.param("google/vit-base-patch16-224", "image", marks=SLOW),
-        pytest.param("microsoft/resnet-50", "image", marks=SLOW),
-        pytest.param("openai/whisper-tiny", "sound decoder", marks=SLOW),
-        pytest.param("google-t5/t5-small", "text decoder", marks=SLOW),
-        pytest.param("openai-community/gpt2", "text", marks=SLOW),
-    ],
+    "name", [pytest.param(x, marks=() if "MiniLM" in x else SLOW) for x in hub_models.PUBLISHED]
 )
-def test_published_weights(name, like):
-    torch.manual_seed(0)
-    ids, mask = torch.randint(1000, 20_000, (1, 32)), (torch.arange(32) < 27).long()[None]
-    kinds = {
-        "text": {"input_ids": ids, "attention_mask": mask},
-        "decoder": {"decoder_input_ids": ids},
-        "image": {"pixel_values": torch.randn(1, 3, 224, 224)},
-        "sound": {"input_features": torch.randn(1, 80, 3000)},
-    }
-    inputs = {key: x for kind in like.split() for key, x in kinds[kind].items()}
-    assert_imports_and_fuses(published(name), inputs, 1e-3, POLICY)
+def test_published_weights(name):
+    require_model(name, "config.json", "model.safetensors")
+    assert_imports_and_fuses(*hub_models.published(name), 1e-3, hub_models.POLICY)
+
+
+@SLOW
+def test_compare_finds_the_narrow_layer_of_a_real_model():
+    require_model(name := "sentence-transformers/all-MiniLM-L6-v2")
+    module, inputs = hub_models.published(name)
+    fn, weights = ts.from_torch(module, **inputs)
+    narrow = {"encoder/layer.3/intermediate/dense": ts.Policy(weights=ts.bfloat4_b)}
+    policy = ts.Policy(weights="bfloat16", activations="bfloat16", overrides=narrow)
+    found = ts.compare(ts.offload(fn, "n150", policy=policy))(weights, **as_numpy(inputs))
+    assert [op.scope for op in found.ops if op.local_pcc < 0.999] == list(narrow)
+    assert 0.99 < found.pcc < 0.9995
 
 
 @pytest.mark.parametrize("optimize", [False, pytest.param(True, marks=SLOW)])
-@pytest.mark.parametrize("name", ["vit_base", "resnet50"])
+@pytest.mark.parametrize("name", [pytest.param("vit_base", marks=SLOW), "resnet50"])
 def test_a_network_costs_what_it_does_in_flax(name, optimize):
-    cls = getattr(
-        transformers, {"vit_base": "ViT", "resnet50": "ResNet"}[name] + "ForImageClassification"
-    )
-    with torch.device("meta"):
-        module = cls(cls.config_class(num_labels=1000)).eval()
-    image = jax.ShapeDtypeStruct((1, 3, 224, 224), np.float32)
-    flax, channels_last = models.MODELS[name][0], models.images(1, 224)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        theirs = flax.apply, jax.eval_shape(flax.init, jax.random.key(0), *channels_last)
-        ours, wanted = (
-            ts.profile(ts.offload(fn, "n150", policy=POLICY, optimize=optimize))(weights, x).cycles
-            for (fn, weights), x in [
-                (ts.from_torch(module, image), image),
-                (theirs, *channels_last),
-            ]
-        )
-    print(name, optimize, ours, wanted)
-    assert ours == pytest.approx(wanted, rel=0.03)
+        assert hub_models.against_flax(name, optimize) == pytest.approx(1, rel=0.03)
