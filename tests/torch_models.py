@@ -55,6 +55,10 @@ FAMILIES = {
     "DebertaV2Model": (BERT | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}, "text"),
     "Dinov2Model": (VIT | {"image_size": 48}, "image"),
     "DistilBertModel": ({"vocab_size": 128, "dim": 64, "n_layers": 2, "n_heads": 2}, "text"),
+    "EfficientNetModel": (
+        {"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320},
+        "image",
+    ),
     "FalconForCausalLM": (BERT, "text"),
     "GPT2LMHeadModel": (GPT, "text"),
     "GPTJForCausalLM": (GPT | {"rotary_dim": 16}, "text"),

@@ -230,6 +230,8 @@ def test_pools_with_ceil_mode():
             *(F.avg_pool2d(x[0], 3, 2, 1, divisor_override=5), F.avg_pool1d(x[0], 3, 2, 1, True)),
             *(F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), (7, 2), (9, None))),
             *(F.adaptive_max_pool2d(x, (3, 3)), F.adaptive_avg_pool1d(x[0], 3)),
+            *(F.avg_pool2d(x, 1280, None, pad, True) for pad in (0, 2)),
+            *(F.max_pool2d(x, (9, 2), 4, 0, (1, 9), True), F.avg_pool2d(x, (9, 2), 4, 0, True)),
             F.max_pool2d(x, 2, ceil_mode=True, return_indices=True),
         ]
 

@@ -59,6 +59,9 @@ class _Windows:
 
         self.size, self.stride = whole(size, 1), whole(stride or size, 1)
         self.before, self.gap = whole(pad, 0), whole(gap, 1)
+        # A window may be far larger than the image, as EfficientNet's is, and would be padded.
+        most = (np.add(x.shape, np.multiply(self.before, 2)) - 1) // self.gap + 1
+        self.size = tuple(np.minimum(self.size, most).tolist())
         reach = np.subtract(y.shape, 1) * self.stride + np.subtract(self.size, 1) * self.gap + 1
         after = np.maximum(reach - x.shape - self.before, self.before).tolist()
         self.pads = list(zip(self.before, after, strict=True))
