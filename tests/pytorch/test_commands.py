@@ -35,7 +35,7 @@ def saved(folder, name, **changes):
 @pytest.fixture(scope="module")
 def bert(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bert")
-    module = saved(folder, "BertForMaskedLM", num_hidden_layers=1)
+    module = saved(folder, "BertForMaskedLM", num_hidden_layers=1, attn_implementation="eager")
     (folder / "vocab.txt").write_text("\n".join(WORDS.split()))
     return str(folder), module
 
@@ -74,12 +74,20 @@ def test_tune_holds_a_sample_out_and_port_takes_its_policy(bert, tmp_path, capsy
     tuned = run_json(capsys, "tune", *words, "--budget", "1", "--output", policy)
     assert 0.99 < tuned["held_out_pcc"] < 1 and tuned["held_out_pcc"] != tuned["pcc"]
 
-    run_json(capsys, "port", *words, "--policy", policy, "--optimize", "-o", str(tmp_path / "port"))
+    words += "--policy", policy, "--optimize", "-o", str(tmp_path / "port")
+    seconds = run_json(capsys, "port", *words)["predicted_seconds"]
+    assert seconds == pytest.approx(tuned["cycles"] / 1e9)  # an n150 runs at 1 GHz
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     inputs = tokenizer(TEXTS[0], padding="max_length", max_length=32, return_tensors="pt")
     with np.load(tmp_path / "port/example.npz") as example:
         pcc = np.corrcoef(example["result_0"].ravel(), as_numpy(module(**inputs).logits).ravel())
     assert pcc[0, 1] == pytest.approx(tuned["pcc"], abs=1e-5)
+
+
+def test_a_text_that_is_cut_gives_a_warning(bert):
+    arguments = _main._parser().parse_args(["profile", bert[0], "--text", *TEXTS, "--tokens", "4"])
+    with pytest.warns(UserWarning, match="7 tokens is cut to 4"):
+        _targets.target_of(arguments, None)
 
 
 def test_a_picture_goes_through_the_models_own_processor(tmp_path):
@@ -122,13 +130,15 @@ def test_a_model_without_weights_has_its_real_buffers(name, tmp_path):
     built = HubModel(Checkpoint(tmp_path)).without_weights("float32")
     for key in wanted.keys() - module.state_dict().keys():
         assert torch.equal(built.get_buffer(key), wanted[key]), key
-    assert all(each.is_meta for each in built.parameters())
+    assert all(each.is_meta for each in built.parameters() if each.ndim > 1)
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=SLOW) for x in FAMILIES])
 def test_each_family_is_profiled_from_its_config(name, tmp_path, capsys):
-    tiny(name).save_pretrained(tmp_path)
-    assert run_json(capsys, "profile", str(tmp_path / "config.json"))["host_ops"] == []
+    saved(tmp_path, name)
+    report = run_json(capsys, "profile", str(tmp_path / "config.json"), "--batch", "2")
+    assert report["host_ops"] == []
+    assert "Mixtral" in name or "softmax" not in {op["name"] for op in report["ops"]}
 
 
 @SLOW

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from transformers.models.auto import modeling_auto
 
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.frontends.hub import _samples
@@ -134,9 +133,11 @@ class Inputs:
             return self._given_tokens
         wanted = _TOKENS
         if texts := self._samples["text"][: 2 * self._batch]:
-            longest = max(map(len, self._tokenizer(texts)["input_ids"]))
-            wanted = min(longest, self._tokenizer.model_max_length)
+            wanted = min(self._longest(texts), self._tokenizer.model_max_length)
         return min(wanted, self._most_tokens or wanted)
+
+    def _longest(self, texts: Sequence[str]) -> int:
+        return max(map(len, self._tokenizer(texts)["input_ids"]))
 
     def _of_texts(self, texts: Sequence[str]) -> Batch:
         """Padding comes last, so a causal model needs no mask, and keeps its faster attention."""
@@ -146,13 +147,16 @@ class Inputs:
                 texts, return_attention_mask=True, return_tensors="np", **options
             )
             ids, mask = made["input_ids"], made["attention_mask"]
+            if (longest := self._longest(texts)) > self._tokens:
+                cut = f"a text of {longest:,} tokens is cut to {self._tokens:,}; see --tokens"
+                warnings.warn(cut, stacklevel=1)
         else:
             ids = self._random_ids()
             mask = np.ones_like(ids)
         if ids.max() >= (words := self._config.get_text_config().vocab_size):
             raise ValueError(f"its tokenizer gives the id {ids.max()}, and it has {words} words")
         batch = {"input_ids": ids}
-        if self._model.cls.__name__ not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        if not self._model.is_causal:
             batch["attention_mask"] = mask
         if getattr(self._config, "type_vocab_size", 0) > 1:
             batch["token_type_ids"] = np.zeros_like(ids)

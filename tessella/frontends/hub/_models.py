@@ -9,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tessella.errors import TessellaError, UnsupportedError, _ArgumentError
 from tessella.frontends.hub._checkpoint import (
@@ -41,12 +42,19 @@ class HubModel:
             self.is_half = self.config.dtype in (torch.float16, torch.bfloat16)
             self.cls = self._class()
         self.keywords = inspect.signature(self.cls.forward).parameters
+        self.is_causal = self.cls.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        # Torch's own attention hides padding with minus infinity, for which a port needs launches.
+        has_decoder = self.is_causal or self.config.is_encoder_decoder
+        is_text_encoder = self.cls.main_input_name == "input_ids" and not has_decoder
+        self._options = {"attn_implementation": "eager"} if is_text_encoder else {}
 
     def without_weights(self, dtype: str) -> Any:
         """Its parameters are on the meta device. Its buffers, such as masks, have their values."""
         with self.blamed("its config.json"):
             with torch.device("meta"):
-                module = self.cls._from_config(self.config, dtype=getattr(torch, dtype))
+                module = self.cls._from_config(
+                    self.config, dtype=getattr(torch, dtype), **self._options
+                )
             for part in module.modules():
                 for name, buffer in list(part.named_buffers(recurse=False)):
                     setattr(part, name, torch.zeros_like(buffer, device="cpu"))
@@ -64,6 +72,7 @@ class HubModel:
                 dtype=getattr(torch, dtype),
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                **self._options,
             )
         lacking = sorted([*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])])
         if lacking:  # Transformers has drawn them at random
