@@ -60,7 +60,7 @@ def test_profile_reads_only_the_config_and_prices_the_real_model(bert, tmp_path,
     folder, module = bert
     words = with_config(tmp_path, folder), "--batch", "2", "--tokens", "32", "--device", "n150"
     ids = np.ones((2, 32), np.int32)
-    inputs = {"input_ids": ids, "attention_mask": ids, "token_type_ids": ids}
+    inputs = {"input_ids": ids, "attention_mask": ids > 0, "token_type_ids": ids}
     fn, weights = ts.from_torch(module, **inputs)
     wanted = ts.profile(ts.offload(fn, "n150"))(weights, **inputs)
     report = run_json(capsys, "profile", *words)

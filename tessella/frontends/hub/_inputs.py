@@ -157,7 +157,8 @@ class Inputs:
             raise ValueError(f"its tokenizer gives the id {ids.max()}, and it has {words} words")
         batch = {"input_ids": ids}
         if not self._model.is_causal:
-            batch["attention_mask"] = mask
+            # Booleans spare the chip a comparison of integers, but older classes cannot take them.
+            batch["attention_mask"] = mask.astype(bool) if self._model.cls._supports_sdpa else mask
         if getattr(self._config, "type_vocab_size", 0) > 1:
             batch["token_type_ids"] = np.zeros_like(ids)
         return batch
