@@ -12,7 +12,9 @@ CELL_FILE = re.compile(r"\b\d{6,}\.py(?=:\d)")
 
 for path in sys.argv[1:]:
     notebook = nbformat.read(path, 4)
-    nbclient.execute(notebook, os.path.dirname(path), timeout=900, record_timing=False)
+    nbclient.execute(
+        notebook, os.path.dirname(path), timeout=900, record_timing=False, coalesce_streams=True
+    )
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":  # progress bars, and warnings with this computer's paths
