@@ -17,6 +17,10 @@ class DeadlockError(TessellaError):
     """Every unfinished thread of a tile program is waiting for another."""
 
 
+class RaceError(TessellaError):
+    """Two threads of a tile program use the same memory, and nothing says which goes first."""
+
+
 class ClockError(TessellaError):
     """A cycle count cannot be established. Raised in place of a wrong number."""
 

@@ -4,25 +4,38 @@ import functools
 import heapq
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from tessella._frozen import Frozen
 from tessella.chips._description import Device, TensixCosts
 from tessella.errors import ClockError, DeadlockError, TileMemoryError
 from tessella.sim import _program as ir
+from tessella.sim._deadlocks import described_deadlock
 from tessella.sim._interpreter import Interpreter
 from tessella.sim._shortcuts import SteadyState, alike_tiles, join_teams
 from tessella.sim._slices import Recorder, Slice, label_of
-from tessella.sim._state import Cause, Frame, JumpBack, Ring, Thread, ThreadStep, Tile
+from tessella.sim._state import Cause, Frame, JumpBack, Ring, Thread, ThreadStep, Tile, reached
 from tessella.sim._storage import Storage
 from tessella.sim.machines._ipu import IpuMachine
 from tessella.sim.machines._machine import Machine
 from tessella.sim.machines._tensix import TensixMachine
 
-_MOST_THREADS_NAMED = 8
 _MOST_EVENTS = 1_000_000
 """With steady states skipped. The largest kernels that fit a chip take a few thousand."""
 
-_MakeInterpreter = Callable[[Sequence[Tile]], Interpreter]
+
+class Observer(Protocol):
+    """It sees each instruction just before the engine carries that out."""
+
+    def perform(self, thread: Thread, instruction: ir.Instruction) -> None: ...
+
+    def synchronise(self) -> None:
+        """Is called when all threads have reached a `Sync`."""
+
+    def finish(self) -> None: ...
+
+
+_MakeObserver = Callable[[Sequence[Tile]], Observer]
 
 
 class Run(Frozen):
@@ -66,9 +79,9 @@ def execute_program(
     return _Engine(program, device, data, shortcuts).run()
 
 
-def run_with(program: ir.Program, device: Device, data: _MakeInterpreter) -> Run:
-    """As `execute_program`, with an interpreter of the caller's."""
-    return _Engine(program, device, data, True).run()
+def observe_program(program: ir.Program, device: Device, observer: _MakeObserver) -> Run:
+    """Runs every step of every tile on its own."""
+    return _Engine(program, device, observer, False).run()
 
 
 class _Engine:
@@ -76,7 +89,7 @@ class _Engine:
         self,
         program: ir.Program,
         device: Device,
-        data: _MakeInterpreter | None,
+        data: _MakeObserver | None,
         shortcuts: bool,
         recorder: Recorder | None = None,
     ) -> None:
@@ -88,6 +101,7 @@ class _Engine:
             for together in alike if shortcuts else [(tile,) for tile in cohort.arguments]:
                 self._add_tile(together, cohort, code, device._costs.launch)
         join_teams(program, self.tiles)
+        self.by_id = {tile.ids[0]: tile for tile in self.tiles}
         self.queue = sorted((thread.time, thread.number) for thread in self.threads)
         self.at_sync: list[Thread] = []
         self.loop_entries = itertools.count()
@@ -137,7 +151,7 @@ class _Engine:
             if not self.queue or self.queue[0][0] > now:
                 self.machine.end_cycle(now)
         if stuck := [thread for thread in self.threads if not thread.finished]:
-            raise DeadlockError(self._describe_deadlock(stuck))
+            raise DeadlockError(described_deadlock(stuck, set(self.threads) - set(self.at_sync)))
         if self.data:
             self.data.finish()
         finish = {i: max(t.time for t in tile.threads) for tile in self.tiles for i in tile.ids}
@@ -159,6 +173,9 @@ class _Engine:
             if isinstance(instruction, ir.Barrier) and thread.copies_done > now:
                 self._record(thread, thread.copies_done)
                 thread.spend(thread.copies_done - now, thread.copies_cause)
+            elif isinstance(instruction, ir.Receive) and (due := _due(thread, instruction)) > now:
+                self._record(thread, due)
+                thread.spend(due - now, Cause.NOC)
             else:
                 self._perform(thread, instruction)
                 self._record(thread, now + step.cycles)
@@ -197,6 +214,8 @@ class _Engine:
                 return ring.capacity - ring.filled >= instruction.pages
             case ir.Await():
                 return thread.tile.semaphores[instruction.semaphore] >= instruction.count
+            case ir.Receive():
+                return instruction.is_announced or bool(thread.tile.inbox[instruction.channel])
         return not isinstance(instruction, ir.Sync)
 
     def _perform(self, thread: Thread, instruction: ir.Instruction) -> None:
@@ -214,6 +233,13 @@ class _Engine:
                 self._signal(thread, instruction)
             case ir.Await():
                 thread.tile.semaphores[instruction.semaphore] -= instruction.count
+            case ir.Burst(target=ir.Channel(is_announced=False) as channel):
+                self._post(thread, instruction, channel)
+            case ir.Expect(name):
+                thread.tile.expected[name].append(thread.time)
+            case ir.Receive(name, is_announced=False):
+                thread.tile.expected[name].popleft()
+                thread.tile.inbox[name].popleft()
             case ir.Burst():
                 self.machine.start_burst(thread, instruction)
             case ir.Multicast():
@@ -224,17 +250,16 @@ class _Engine:
                 self.machine.start_send(thread, instruction)
 
     def _signal(self, thread: Thread, signal: ir.Signal) -> None:
-        sender, team = thread.tile, thread.tile.team
-        if signal.to == "chip":
-            receivers, count = self.tiles, len(sender.ids)
-        elif signal.to == "next":
-            receivers, count = [team[(team.index(sender) + 1) % len(team)]], 1
-        else:
-            receivers = [team[0]] if signal.to == "leader" else list(dict.fromkeys(team))
-            count = team.count(sender)
+        receivers, count = reached(signal, thread.tile, self.tiles)
         for tile in receivers:
             tile.semaphores[signal.semaphore] += count
             self._wake(tile.threads, thread)
+
+    def _post(self, thread: Thread, burst: ir.Burst, channel: ir.Channel) -> None:
+        cores = channel.receivers.listed(thread.variables())
+        for core, message in zip(cores, self.machine.post(thread, burst, cores), strict=True):
+            self.by_id[core].inbox[channel.name].append(message)
+            self._wake(self.by_id[core].threads, thread)
 
     def _move_pointer(self, thread: Thread, instruction: ir.Push | ir.Pop) -> None:
         name, pages = instruction.buffer.name, instruction.pages
@@ -265,6 +290,8 @@ class _Engine:
         self.at_sync.append(thread)
         if len(self.at_sync) < len(self.threads):
             return
+        if self.data:
+            self.data.synchronise()
         for waiting in self.at_sync:
             self._record(waiting, thread.time + step.cycles)
         thread.spend(step.cycles, step.cause)
@@ -277,22 +304,13 @@ class _Engine:
         thread.blocked, thread.time, thread.path = False, time, list(path)
         heapq.heappush(self.queue, (time, thread.number))
 
-    def _describe_deadlock(self, stuck: Sequence[Thread]) -> str:
-        lines = [f"{thread} waits for {self._awaited(thread)}" for thread in stuck]
-        if len(lines) > _MOST_THREADS_NAMED:
-            lines[_MOST_THREADS_NAMED:] = [f"and {len(lines) - _MOST_THREADS_NAMED} more threads"]
-        return f"deadlock at cycle {max(thread.time for thread in stuck)}: " + "; ".join(lines)
 
-    def _awaited(self, thread: Thread) -> str:
-        match thread.code[thread.position].instruction:
-            case ir.Wait(buffer, pages):
-                filled = thread.tile.rings[buffer.name].filled
-                return f"{pages} pages in buffer {buffer.name!r}, which holds {filled}"
-            case ir.Reserve(buffer, pages):
-                free = buffer.pages - thread.tile.rings[buffer.name].filled
-                return f"{pages} free pages in buffer {buffer.name!r}, which has {free}"
-            case ir.Await(semaphore, count):
-                value = thread.tile.semaphores[semaphore]
-                return f"semaphore {semaphore!r} to go from {value} to {count}"
-        absent = next(other for other in self.threads if other not in self.at_sync)
-        return f"a sync that {absent} does not reach"
+def _due(thread: Thread, receive: ir.Receive) -> int:
+    """Returns when the message is there. It cannot set out before the receiver has room."""
+    if receive.is_announced:
+        return 0
+    message, had_room = (
+        thread.tile.inbox[receive.channel][0],
+        thread.tile.expected[receive.channel][0],
+    )
+    return max(message.arrival, had_room + message.duration)

@@ -12,7 +12,8 @@ from tessella.chips._description import Device
 from tessella.errors import TileMemoryError
 from tessella.sim import _program as ir
 from tessella.sim._index import Variables, resolve
-from tessella.sim._memory import Pages, TileMemory, bounds, poisoned
+from tessella.sim._memory import TileMemory, poisoned
+from tessella.sim._places import in_ring, pages_of
 from tessella.sim._state import Thread, Tile
 from tessella.sim._storage import Storage
 from tessella.sim._vector_unit import VectorUnit
@@ -37,6 +38,9 @@ class Interpreter:
         for tile in tiles:
             for transfer in tile.cohort.resident_inputs:
                 self._copy(tile.threads[0], transfer)()
+
+    def synchronise(self) -> None:
+        """A sync moves nothing."""
 
     def finish(self) -> None:
         for tile in self._tiles:
@@ -83,10 +87,10 @@ class Interpreter:
 
     def _multicast(self, thread: Thread, multicast: ir.Multicast) -> Callable[[], None]:
         read, target = self._reader(thread, multicast.source), multicast.target
-        pages = _pages(target, self._variables(thread))
+        pages = pages_of(target, self._variables(thread))
         members = np.arange(len(thread.tile.team))
         ends = [
-            (self._memory[tile], _in_ring(thread, tile, target, pages, writing=True), among)
+            (self._memory[tile], in_ring(thread, tile, target, pages, writing=True), among)
             for tile, _, among in self._teams[thread.tile].locate(members)
             if tile is not thread.tile or multicast.source != target
         ]
@@ -114,7 +118,7 @@ class Interpreter:
             return lambda: self._storage.read(thread, place, variables, tiles, self._page_shape)
         if isinstance(place, ir.TeamSpan):
             return self._team_reader(thread, place, int(resolve(place.start, variables)))
-        pages = _in_ring(thread, tile, place, _pages(place, variables), writing=False)
+        pages = in_ring(thread, tile, place, pages_of(place, variables), writing=False)
         read = functools.partial(self._memory[tile].read, thread, place.buffer.name)
         if not place.shift:
             return lambda: read(pages)
@@ -128,7 +132,7 @@ class Interpreter:
         tile, variables = thread.tile, self._variables(thread)
         if isinstance(place, ir.Window):
             return lambda values: self._storage.write(thread, place, variables, values)
-        pages = _in_ring(thread, tile, place, _pages(place, variables), writing=True)
+        pages = in_ring(thread, tile, place, pages_of(place, variables), writing=True)
         return lambda values: self._memory[tile].write(thread, place.buffer.name, pages, values)
 
     def _team_reader(
@@ -142,7 +146,7 @@ class Interpreter:
             )
         members, pages = np.divmod(np.arange(start, end), span.per_member)
         parts = [
-            (tile, held, _in_ring(thread, tile, span, pages[held], writing=False), among)
+            (tile, held, in_ring(thread, tile, span, pages[held], writing=False), among)
             for tile, held, among in self._teams[thread.tile].locate(members)
         ]
 
@@ -185,36 +189,3 @@ def _arguments(tile: Tile) -> Variables:
     each = [tile.cohort.arguments[i] for i in tile.ids]
     columns = {name: [own[name] for own in each] for name in each[0]}
     return {n: v[0] if len(set(v)) == 1 else np.array(v)[:, None] for n, v in columns.items()}
-
-
-def _pages(span: ir.Span, variables: Variables) -> Pages:
-    start, length = resolve(span.start, variables), span.pages * span.stride
-    if isinstance(start, np.ndarray):
-        return start + np.arange(0, length, span.stride)
-    return range(start, start + length, span.stride)
-
-
-def _in_ring(
-    thread: Thread, tile: Tile, span: ir.Span | ir.TeamSpan, pages: Pages, *, writing: bool
-) -> Pages:
-    """Where `pages` are. In a circular buffer they count from its back or its front."""
-    if not span.buffer.circular:
-        return pages
-    name, (first, last) = span.buffer.name, bounds(pages)
-    ring = tile.rings[name]
-    where = "" if tile is thread.tile else f" on tile {tile.ids[0]}"
-    if writing and (first < 0 or last >= ring.reserved):
-        raise TileMemoryError(
-            f"{thread} overflows buffer {name!r}{where}: it writes pages {first} to {last}, "
-            f"having reserved {ring.reserved}"
-        )
-    if not writing and (first < 0 or last >= ring.filled):
-        raise TileMemoryError(
-            f"{thread} reads unwritten memory: pages {first} to {last} of buffer {name!r}"
-            f"{where}, which holds {ring.filled}"
-        )
-    origin = (ring.front + (ring.filled if writing else 0)) % ring.capacity
-    if isinstance(pages, range) and origin + last < ring.capacity:
-        return range(origin + first, origin + last + 1, pages.step)
-    wrapped: np.ndarray = (origin + np.asarray(pages)) % ring.capacity
-    return wrapped

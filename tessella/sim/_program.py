@@ -7,10 +7,11 @@ which lets the engine run alike tiles once and skip a loop's steady state.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.chips._formats import size_in_bytes
 from tessella.numerics._expression import Node, ancestry
-from tessella.sim._index import Index, Variable
+from tessella.sim._index import Index, Variable, Variables, resolve
 
 _ALIGNMENT = 8
+CORE = Variable("core")
+"""The tile's own number."""
 
 
 class RowOrder(Frozen):
@@ -83,6 +86,14 @@ class Window(Frozen):
         return self.bands * self.columns
 
 
+class Stretch(Frozen):
+    """Some of a window's pages, in its order."""
+
+    window: Window
+    start: Index
+    pages: int
+
+
 class Span(Frozen):
     """Pages of a buffer. In a circular one, reads count from the front and writes from the back."""
 
@@ -92,6 +103,8 @@ class Span(Frozen):
     stride: int = 1
     shift: int = 0
     """As a `Window`'s."""
+    is_at_back: bool | None = None
+    """Which end it counts from, if it reads what is reserved or writes what was waited for."""
 
 
 class TeamSpan(Frozen):
@@ -104,6 +117,31 @@ class TeamSpan(Frozen):
     start: Index
     pages: int
     per_member: int
+
+
+class Cores(Frozen):
+    """A rectangle of tiles."""
+
+    first: Index
+    columns: int = 1
+    rows: int = 1
+    row_step: int = 0
+
+    def listed(self, variables: Variables) -> list[int]:
+        first, rows = int(resolve(self.first, variables)), range(self.rows)
+        return [first + y * self.row_step + x for y in rows for x in range(self.columns)]
+
+
+class Channel(Frozen):
+    """Where a message goes. Each receiver takes a channel's messages in their order."""
+
+    name: str
+    receivers: Cores
+    is_announced: bool = False
+    """Whether the program signals each arrival itself, so that `Receive` does not wait for it."""
+
+
+Place = Window | Stretch | Span
 
 
 class _RingInstruction(Frozen):
@@ -133,8 +171,7 @@ class Transfer(Frozen):
     source: Window | Span | TeamSpan
     target: Window | Span
     over_link: int = 0
-    """1 to the next chip, and -1 to the one before."""
-    """The target is on the next chip. The `Barrier` waits only until the bytes have left."""
+    """1 to the next chip, and -1 to the one before. A `Barrier` waits until the bytes have left."""
 
     @property
     def local(self) -> Span:
@@ -170,6 +207,23 @@ class Send(Frozen, eq=False):
 
 class Barrier(Frozen):
     """Waits for the copies that this thread has started."""
+
+    handle: int = 0
+    """If not 0, only the `Burst`s with that handle are then known to be done."""
+
+
+class Expect(Frozen):
+    """Tells a channel's sender that there is room for one more message."""
+
+    channel: str
+
+
+class Receive(Frozen):
+    """Waits for a channel's next message, which has been expected unless it is announced."""
+
+    channel: str
+    target: Span
+    is_announced: bool = False
 
 
 class Sync(Frozen):
@@ -292,7 +346,7 @@ class Compute(Frozen, eq=False):
 
 
 class Operate(Frozen):
-    """A stock kernel's `Compute`: one operation on so many pages, without their data."""
+    """One operation of the vendor's library on so many pages. An `Evaluate` may give its data."""
 
     operation: str
     pages: int
@@ -309,8 +363,22 @@ class Operate(Frozen):
     """How many of a matmul's products share each page of the last of `inputs`."""
 
 
+class Evaluate(Frozen, eq=False):
+    """Gives a block the values of the `Operate`s beside it, and takes no time of its own.
+
+    A buffer that the tile does not list stands for Dst, and belongs to the thread.
+    """
+
+    function: Callable[..., Any] | None
+    """It is written in JAX, for a batch: it takes each member's `number`, and each source as
+    [members, pages, *page_shape]. If None, the pages of the one source are handed on."""
+    sources: tuple[Place, ...]
+    target: Place
+    number: Index = 0
+
+
 class Burst(Frozen):
-    """A stock kernel's `Transfer`: starts `count` copies of `size` bytes, without their data."""
+    """Starts `count` copies of `size` bytes by a given route. It may leave its addresses out."""
 
     name: str
     count: int
@@ -326,6 +394,12 @@ class Burst(Frozen):
     """The cores that share that bank, or that a multicast reaches."""
     awaited: int = 0
     """If not 0, the thread waits for its copies each time that it has started so many."""
+    source: Place | None = None
+    target: Place | Channel | None = None
+    handle: int = 0
+
+    def between(self, source: Place, target: Place | Channel) -> Burst:
+        return dataclasses.replace(self, source=source, target=target)
 
 
 class Stores(Frozen):
@@ -343,7 +417,8 @@ class Repeat(Frozen):
 
 Instruction = (
     Reserve | Push | Wait | Pop | Transfer | Multicast | Send | Barrier | Sync | Signal | Await
-    | Configure | Fill | Spread | Compute | Operate | Burst | Stores | Repeat
+    | Configure | Fill | Spread | Compute | Operate | Evaluate | Burst | Expect | Receive | Stores
+    | Repeat
 )  # fmt: skip
 
 
@@ -358,6 +433,10 @@ class Cohort(Frozen):
     """What is in tile memory before the launch."""
     resident_outputs: Sequence[Transfer] = ()
     """What stays in tile memory after it."""
+    name: str = ""
+    """What a user calls its one tile, if the user wrote its threads."""
+    lines: Mapping[str, Sequence[str]] | None = None
+    """Where each instruction of those threads was written. They have no loops."""
 
 
 class Program(Frozen, eq=False):

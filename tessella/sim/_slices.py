@@ -51,6 +51,6 @@ def label_of(instruction: object) -> str:
             return f"wait for {buffer.name}"
         case ir.Reserve(buffer):
             return f"wait for room in {buffer.name}"
-        case ir.Await(semaphore):
+        case ir.Await(semaphore) | ir.Receive(semaphore):
             return f"wait for {semaphore}"
     return type(instruction).__name__.lower()

@@ -6,8 +6,9 @@ import collections
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from tessella.sim._program import Cohort, Instruction, Repeat
+from tessella.sim._program import CORE, Cohort, Instruction, Repeat, Signal
 
 
 class Cause(enum.IntEnum):
@@ -33,6 +34,17 @@ class Ring:
     reserved: int = 0
 
 
+class Message(NamedTuple):
+    arrival: int
+    """If its receiver had room in time."""
+    duration: int
+    """From when the receiver has room, if that is later."""
+
+
+def _queues() -> dict[str, collections.deque[Any]]:
+    return collections.defaultdict(collections.deque)
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Tile:
     """One tile, which may stand for others that do the same at the same time."""
@@ -44,6 +56,9 @@ class Tile:
     semaphores: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     team: Sequence[Tile] = ()
     """What stands for each member of its team."""
+    expected: dict[str, collections.deque[int]] = dataclasses.field(default_factory=_queues)
+    """For each channel, when the tile had room for each message that it has yet to take."""
+    inbox: dict[str, collections.deque[Message]] = dataclasses.field(default_factory=_queues)
 
 
 @dataclasses.dataclass(slots=True)
@@ -90,7 +105,20 @@ class Thread:
     copies_cause: Cause = Cause.NOC
     deliveries: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
+    @property
+    def line(self) -> str:
+        """Where its user wrote its present instruction, if anyone did."""
+        lines = self.tile.cohort.lines
+        return lines[self.name][self.position] if lines else ""
+
+    def variables(self) -> dict[str, int]:
+        """Returns those of its first tile."""
+        core, counters = self.tile.ids[0], {f.loop.variable: f.counter for f in self.frames}
+        return {CORE.name: core, **self.tile.cohort.arguments[core], **counters}
+
     def __str__(self) -> str:
+        if self.tile.cohort.name:
+            return f"{self.name}() on {self.tile.cohort.name}"
         others = len(self.tile.ids) - 1
         alike = f" (or of one of {others} like it)" if others else ""
         return f"the {self.name} of tile {self.tile.ids[0]}{alike}"
@@ -102,3 +130,13 @@ class Thread:
     def expect_copy(self, done: int, cause: Cause) -> None:
         if done > self.copies_done:
             self.copies_done, self.copies_cause = done, cause
+
+
+def reached(signal: Signal, sender: Tile, tiles: Sequence[Tile]) -> tuple[Sequence[Tile], int]:
+    """Returns the tiles that get a signal, and how many each gets from all that the sender is."""
+    team = sender.team
+    if signal.to == "chip":
+        return tiles, len(sender.ids)
+    if signal.to == "next":
+        return [team[(team.index(sender) + 1) % len(team)]], 1
+    return [team[0]] if signal.to == "leader" else list(dict.fromkeys(team)), team.count(sender)

@@ -113,8 +113,8 @@ def test_a_fault_in_the_timed_program_shows(monkeypatch):
     made = _tensix.multicast_program
     monkeypatch.setattr("tessella.ops.matmul._op.multicast_program", without_barriers)
     try:
-        with pytest.raises(Exception, match="unwritten"):
-            ts.matmul(A[:7, :31], B[:31, :5], interpret=True).block_until_ready()
+        with pytest.raises(ts.RaceError, match="the reader of tile 0 writes it"):
+            ts.matmul(A[:7, :31], B[:31, :5], interpret=True)
     finally:
         _timing._programs.cache_clear()
         _timing.timing.cache_clear()

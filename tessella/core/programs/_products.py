@@ -39,9 +39,25 @@ def epilogue(op: StockOp, pages: int, has_bias: bool) -> Code:
     return [*[bias] * has_bias, *(ir.Operate(name, pages, (), None) for name in names)]
 
 
-def shared(name: str, pages: int, size: int, *, sends: bool, senders: int, receivers: int) -> Code:
-    """One core of each of `senders` groups multicasts pages to the others."""
+def shared(
+    name: str,
+    pages: int,
+    size: int,
+    *,
+    sends: bool,
+    senders: int,
+    receivers: int,
+    ends: tuple[ir.Span, ir.Cores] | None = None,
+) -> Code:
+    """One core of each of `senders` groups multicasts pages to the others.
+
+    `ends` is where the pages are on each core, and a sender's receivers. The multicast's own cost
+    includes waiting for their room.
+    """
     if not sends:
-        return [ir.Await(name, senders, "team")]
+        taken = [ir.Receive(name, ends[0], is_announced=True)] if ends else []
+        return [ir.Await(name, senders, "team"), *taken]
     multicast = ir.Burst(name, pages, size, "multicast", readers=receivers)
+    if ends:
+        multicast = multicast.between(ends[0], ir.Channel(name, ends[1], is_announced=True))
     return [multicast, ir.Barrier(), ir.Signal(name), ir.Await(name, senders, "self")]

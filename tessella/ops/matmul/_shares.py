@@ -1,12 +1,9 @@
 """Which pages of a matmul's result each Tensix core makes, in which order, and who feeds it."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-
-import numpy as np
-
 from tessella._frozen import Frozen
 from tessella._integers import ceil_div
+from tessella.sim._index import Index
+from tessella.sim._program import CORE, Cores
 
 
 class Shares(Frozen):
@@ -32,23 +29,20 @@ class Shares(Frozen):
         sides = zip(cores, self.share, counts, self.block, strict=True)
         return teams * members, *((n - 1) * share + count * own for n, share, count, own in sides)
 
-    def rounds(self, cores: Sequence[int]) -> Iterator[tuple[np.ndarray, ...]]:
-        """Each core's matrix of the batch, its bands and its columns."""
-        team, row, column = np.unravel_index(cores, self.grid)
-        (m, n), (down, across) = self.block, self.share
-        for member, i, j in itertools.product(*map(range, self.counts)):
-            bands = row[:, None] * down + i * m + np.arange(m)
-            yield (
-                team + member * self.grid[0],
-                bands,
-                column[:, None] * across + j * n + np.arange(n),
-            )
+    def origin(self, core: Index, turn: Index) -> tuple[Index, Index, Index]:
+        """Returns the matrix of the batch, the band and the column where a round's block starts."""
+        (teams, rows, columns), (_, down, across) = self.grid, self.counts
+        matrix = core // (rows * columns) + turn // (down * across) * teams
+        band = core // columns % rows * self.share[0] + turn // across % down * self.block[0]
+        return matrix, band, core % columns * self.share[1] + turn % across * self.block[1]
 
     def sends(self, name: str, core: int) -> bool:
         """A goes along a row of cores, and the other operands down a column."""
         row, column = divmod(core, self.grid[2])
         return not (column % self.sharing[0] if name == "a" else row % self.sharing[1])
 
-    def receivers(self, name: str, sender: int) -> range:
-        step, count = (1, self.sharing[0]) if name == "a" else (self.grid[2], self.sharing[1])
-        return range(sender + step, sender + count * step, step)
+    def receivers(self, name: str) -> Cores:
+        """Returns those of the core that sends."""
+        if name == "a":
+            return Cores(CORE + 1, columns=self.sharing[0] - 1)
+        return Cores(CORE + self.grid[2], rows=self.sharing[1] - 1, row_step=self.grid[2])

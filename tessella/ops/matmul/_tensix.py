@@ -18,12 +18,14 @@ from typing import TYPE_CHECKING
 from tessella._integers import ceil_div
 from tessella.core._tensor import Tensor
 from tessella.core.programs import _pieces as pieces
-from tessella.core.programs._building import Code
+from tessella.core.programs._building import Code, in_chunks
 from tessella.core.programs._products import epilogue, products, reloaded, shared, subblock
-from tessella.core.programs._rings import BLOCK, emptied, filled, ring
+from tessella.core.programs._rings import BLOCK, emptied, filled, ring, whole
+from tessella.ops.matmul._dataflow import Dataflow
 from tessella.ops.matmul._shares import Shares
 from tessella.ops.matmul._splits import Split, bank_readers, grid_of, k_block, splits
 from tessella.sim import _program as ir
+from tessella.sim._index import Index
 
 if TYPE_CHECKING:
     from tessella.ops.matmul._op import Matmul
@@ -106,52 +108,71 @@ def multicast_program(op: Matmul, split: Split) -> ir.Program:
     buffers = _buffers(op, split, m, n)
     a_ring, b_ring, out = buffers[:3]  # an array that is used in place has an empty one
 
-    def feed(name: str, array: Tensor, pages: int, sends: bool, receivers: int) -> Code:
+    flow = Dataflow(op, shares)
+
+    def feed(name: str, array: Tensor, source: ir.Window, buffer: ir.Buffer, sends: bool) -> Code:
+        pages, receivers = source.pages, sharing[name != "a"]
+        own = ir.Span(buffer, 0, pages, is_at_back=True)
         code: Code = []
-        if sends and not (name == "a" and shares.a_is_in_place):
-            read = pieces.burst(name, array, pages)
+        if sends and name == "a" and shares.a_is_in_place:
+            code = [ir.Evaluate(None, (source,), own)]
+        elif sends:
+            read = pieces.burst(name, array, pages).between(source, own)
             read = dataclasses.replace(read, kind="bank") if array.in_banks else read
             code = [dataclasses.replace(read, crossed=name == "a"), ir.Barrier()]
         if receivers > 1:
-            senders = teams * rows * columns // receivers
-            code += shared(
-                name, pages, array.page_bytes, sends=sends, senders=senders, receivers=receivers
-            )
+            counts = {"senders": teams * rows * columns // receivers, "receivers": receivers}
+            ends = own, shares.receivers(name)
+            code += shared(name, pages, array.page_bytes, sends=sends, ends=ends, **counts)
         return code
 
     def used(*rings: ir.Buffer) -> list[ir.Buffer]:
         return [each for each in rings if each.pages]
 
-    def multiply(pages: int) -> Code:
+    def multiply(block: Index, pages: int) -> Code:
+        windows = flow.window("a", block * depth, pages), flow.window("b", block * depth, pages)
+        left, right = (
+            whole(buffer, window.pages) if buffer.pages else window
+            for buffer, window in zip((a_ring, b_ring), windows, strict=True)
+        )
         work = _multiplied(op, m, pages, n, subblock_of(op, split, (m, n)))
+        work.append(flow.multiply(left, right, block))
         return emptied(used(a_ring), m * pages, emptied(used(b_ring), n * pages, work))
 
-    def write(pages: int) -> Code:
+    def write(part: Index, pages: int) -> Code:
         burst = pieces.burst("result", result, pages, writes=True)
+        burst = burst.between(whole(out, pages), flow.in_result(part * step, pages))
         return emptied([out], pages, [dataclasses.replace(burst, crossed=True), ir.Barrier()])
 
-    def finish(pages: int) -> Code:
-        return filled(used(out), pages, epilogue(op, pages, bool(bias)))
+    def finish(part: Index, pages: int) -> Code:
+        target = whole(out, pages) if out.pages else flow.in_result(part * step, pages)
+        code = [*epilogue(op, pages, bool(bias)), flow.pack(part * step, target)]
+        return filled(used(out), pages, code)
 
     arrived = ring("bias arrived", "uint8", 1)
-    each_block = functools.partial(pieces.blocks, k, depth)
+    each_block = functools.partial(in_chunks, "block", k, depth)
     step = 2 * BLOCK if out.pages else m * n
-    compute = [ir.Configure(), *each_block(multiply)]
-    compute += emptied([arrived], 1, [ir.Configure()]) if bias else []
-    compute += pieces.blocks(m * n, step, finish)
-    writes = pieces.blocks(m * n, step, write) if out.pages else []
+    compute = [ir.Configure(), flow.start(), *each_block(multiply)]
+    if bias:
+        compute += emptied([arrived], 1, [ir.Configure(), flow.finish(whole(buffers[-1], n))])
+    else:
+        compute.append(flow.finish())
+    compute += in_chunks("block", m * n, step, finish)
+    writes = in_chunks("block", m * n, step, write) if out.pages else []
 
     def cohort(sends_a: bool, sends_b: bool, cores: list[int]) -> ir.Cohort:
-        def read_a(pages: int) -> Code:
-            return filled([a_ring], m * pages, feed("a", a, m * pages, sends_a, sharing[0]))
+        def read_a(block: Index, pages: int) -> Code:
+            source = flow.window("a", block * depth, pages)
+            return filled([a_ring], m * pages, feed("a", a, source, a_ring, sends_a))
 
-        def read_b(pages: int) -> Code:
-            return filled([b_ring], n * pages, feed("b", b, n * pages, sends_b, sharing[1]))
+        def read_b(block: Index, pages: int) -> Code:
+            source = flow.window("b", block * depth, pages)
+            return filled([b_ring], n * pages, feed("b", b, source, b_ring, sends_b))
 
         weights = each_block(read_b) if b_ring.pages else []
-        weights += (
-            filled([arrived], 1, feed("bias", bias[0], n, sends_b, sharing[1])) if bias else []
-        )
+        if bias:
+            read = feed("bias", bias[0], flow.window("bias"), buffers[-1], sends_b)
+            weights += filled([arrived], 1, read)
         code = pieces.threads(each_block(read_a) if a_ring.pages else [], compute, weights + writes)
         held = [*used(*buffers), arrived]
         return pieces.cohort(op, cores, held, pieces.looped(rounds, code))
@@ -177,21 +198,32 @@ def dram_sharded_program(op: Matmul) -> ir.Program:
         ring("out", result.dtype, own_n),
     ]
 
-    each_block = functools.partial(pieces.blocks, k, depth)
+    flow, each_block = Dataflow(op, shares), functools.partial(in_chunks, "block", k, depth)
 
-    def multiply(pages: int) -> Code:
-        code = emptied(rings[1:2], pages * own_n, _multiplied(op, 1, pages, own_n))
-        return emptied(rings[:1], pages, code)
+    def multiply(block: Index, pages: int) -> Code:
+        work = _multiplied(op, 1, pages, own_n)
+        work.append(flow.multiply(whole(rings[0], pages), whole(rings[1], pages * own_n), block))
+        return emptied(rings[:1], pages, emptied(rings[1:2], pages * own_n, work))
 
-    def read_weights(pages: int) -> Code:
+    def read_a(block: Index, pages: int) -> Code:
+        ends = flow.window("a", block * depth, pages), whole(rings[0], pages)
+        return filled(rings[:1], pages, [pieces.burst("a", a, pages).between(*ends), ir.Barrier()])
+
+    def read_weights(block: Index, pages: int) -> Code:
         read = ir.Burst("b", 1, pages * own_n * b.page_bytes, "bank", readers=op.dram_readers)
+        read = read.between(flow.window("b", block * depth, pages), whole(rings[1], pages * own_n))
         return filled(rings[1:2], pages * own_n, [read, ir.Barrier()])
 
-    work = [ir.Configure(), *each_block(multiply), *epilogue(op, own_n, bool(bias))]
+    out = whole(rings[2], own_n)
+    work = [ir.Configure(), flow.start(), *each_block(multiply), *epilogue(op, own_n, bool(bias))]
+    work += [flow.finish(*(flow.window("bias") for _ in bias)), flow.pack(0, out)]
+    write = pieces.burst("result", result, own_n, writes=True).between(
+        out, flow.in_result(0, own_n)
+    )
     band = pieces.threads(
-        each_block(lambda pages: pieces.read(rings[0], a, pages, "a")),
+        each_block(read_a),
         filled(rings[2:], own_n, work),
-        each_block(read_weights) + pieces.written(rings[2], result, own_n),
+        each_block(read_weights) + emptied(rings[2:], own_n, [write, ir.Barrier()]),
     )
     code = pieces.looped(math.prod(shares.counts), band)
     return pieces.program(op, [pieces.cohort(op, range(cores), rings, code)])

@@ -14,6 +14,7 @@ from tessella.core.programs._building import Code, repeat
 from tessella.core.programs._row_passes import Sweep, rows_program
 from tessella.ops.mask._hidden_rows import clearing
 from tessella.ops.softmax import _buffers
+from tessella.ops.softmax._dataflow import SoftmaxValues
 from tessella.sim import _program as ir
 
 _LARGEST, _DIVIDE = Sweep([("reduce", 1)], ["copy"]), [("mul", 1)]
@@ -83,7 +84,8 @@ class Softmax(StockOp, kw_only=True):
     def tensix(self) -> list[ir.Program]:
         # A mask is added as it is read, unless it is one row, which a core keeps.
         full = sum(each.bands > 1 or each is self.operands[0] for each in self.operands)
-        return [rows_program(self, self._sweeps(), full)]
+        values = None if self.is_backward else SoftmaxValues(self)
+        return [rows_program(self, self._sweeps(), full, values=values)]
 
     def ipu_shard(self) -> Code:
         return _ipu_rows(self.dtype, math.prod(self.shape[:-1]), self.shape[-1])

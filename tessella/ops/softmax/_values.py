@@ -21,10 +21,8 @@ from tessella.core.graph._jaxprs import inlined
 from tessella.core.graph._strides import Strides
 from tessella.core.graph._vocabulary import RETURNED
 from tessella.core.graph._widened import value_of
-from tessella.numerics.tensix._compute import ComputeUnits
-from tessella.numerics.tensix._softmax import SoftmaxSteps
 from tessella.ops.mask._values import Effect, as_additive, computed
-from tessella.ops.softmax import _buffers
+from tessella.ops.softmax._dataflow import steps_of
 from tessella.ops.softmax._matches import FoundSoftmax, exponentials, softmaxes
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._terms import Masking, masking_of
@@ -37,11 +35,6 @@ def in_format(x: jax.Array, name: str) -> jax.Array:
     return on_host(x, "bfloat16" if name in BLOCK_FLOATS else name)
 
 
-def steps_of(op: Softmax, compute: ComputeUnits) -> SoftmaxSteps:
-    is_float32, part = op.working_format == "float32", _buffers.part_pages(op)
-    return SoftmaxSteps(compute, op.approximate, op.numeric_stable, is_float32, part)
-
-
 def masked(chip: OnChip[Softmax], x: jax.Array, scale: float, mask: jax.Array | None) -> Any:
     """Returns the logits as the kernel keeps them."""
     if mask is None and scale == 1:
@@ -49,7 +42,7 @@ def masked(chip: OnChip[Softmax], x: jax.Array, scale: float, mask: jax.Array | 
     mask = jnp.zeros((), np.float32) if mask is None else mask
     if chip.is_ipu:
         return in_format(x * np.float32(scale) + mask, chip.op.dtype)
-    return steps_of(chip.op, chip.compute).masked(x, scale, mask)
+    return steps_of(chip.op).masked(x, scale, mask)
 
 
 def probabilities(
@@ -59,7 +52,7 @@ def probabilities(
     x, chip = masked(chip, x, scale, mask), dataclasses.replace(chip, block_axis=-1)
     if chip.is_ipu:
         return chip.stored(jax.nn.softmax(x))
-    return chip.packed(steps_of(chip.op, chip.compute).softmax(x))
+    return chip.packed(steps_of(chip.op).softmax(x))
 
 
 def without_hidden_rows(y: jax.Array, x: jax.Array, mask: jax.Array | None) -> jax.Array:

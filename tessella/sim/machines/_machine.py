@@ -9,7 +9,7 @@ import numpy as np
 from tessella.chips._description import Device, Links
 from tessella.errors import UnsupportedError
 from tessella.sim._program import Burst, Instruction, Multicast, Program, Send, Transfer
-from tessella.sim._state import Cause, Thread
+from tessella.sim._state import Cause, Message, Thread
 
 
 class Servers:
@@ -81,6 +81,10 @@ class Machine(abc.ABC):
 
     def start_multicast(self, thread: Thread, multicast: Multicast) -> None:
         raise UnsupportedError("this chip has no multicast; let the receivers read a TeamSpan")
+
+    def post(self, thread: Thread, burst: Burst, receivers: Sequence[int]) -> list[Message]:
+        """Starts a message, and returns what each receiver sees of it."""
+        raise UnsupportedError("this chip has no channels; use a Send")
 
     def end_cycle(self, now: int) -> None:
         """Serves the requests that arrived in this cycle."""

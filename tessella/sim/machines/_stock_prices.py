@@ -47,11 +47,12 @@ def tensix_cycles(costs: TensixCosts, work: Operate) -> int:
         phase = {"mul": costs.multiply_phase, "reduce": costs.reduce_phase}
         busy = max(sum(each), work.phases * phase.get(work.operation, 0))
     else:
-        busy = sum(each) + _sfpu_cycles(costs, work.operation)
+        busy = sum(each) + sfpu_cycles(costs, work.operation)
     return math.ceil(work.pages * (max(busy, pack) + costs.page_overhead))
 
 
-def _sfpu_cycles(costs: TensixCosts, name: str) -> int:
+def sfpu_cycles(costs: TensixCosts, name: str) -> int:
+    """Returns what one call of the vendor's library takes on the vector unit, for a page."""
     if name in POLYNOMIALS:
         return POLYNOMIALS[name] * costs.sfpu_step
     if name == "column_rsqrt":  # of the two faces that hold a statistic

@@ -11,13 +11,17 @@ import numpy as np
 from tessella.chips._description import Device, TensixCosts
 from tessella.numerics._expression import Node
 from tessella.sim import _program as ir
-from tessella.sim._state import Cause, Thread
+from tessella.sim._state import Cause, Message, Thread
 from tessella.sim.machines._machine import Machine, Servers
-from tessella.sim.machines._stock_prices import tensix_cycles, tensix_store_cycles
+from tessella.sim.machines._stock_prices import sfpu_cycles, tensix_cycles, tensix_store_cycles
 
 _LARGEST_PIECE = 256
 """A transfer of at most so many bytes is priced as a piece of a page. The limit is assumed."""
 _WORD_BYTES = 4
+_FUNCTIONS = (
+    *("exp", "log", "reciprocal", "rsqrt", "sqrt"),
+    *("sigmoid", "tanh", "silu", "gelu", "gelu_tanh"),
+)
 
 
 class TensixMachine(Machine):
@@ -89,7 +93,7 @@ class TensixMachine(Machine):
                 )
             case ir.Transfer(ir.TeamSpan() as source):
                 return source.pages * costs.transfer_issue, Cause.NOC
-            case ir.Transfer() | ir.Signal():
+            case ir.Transfer() | ir.Signal() | ir.Expect():
                 return costs.transfer_issue, Cause.NOC
             case ir.Multicast():
                 return instruction.rectangles * costs.transfer_issue, Cause.NOC
@@ -142,22 +146,13 @@ class TensixMachine(Machine):
         return compute.bands * compute.columns * math.ceil(max(unpack + sfpu, pack))
 
     def _sfpu_cycles(self, node: Node) -> int:
-        match node.operation:
-            case "constant":
-                return 0
-            case "rsqrt" | "sqrt" | "sigmoid" | "tanh" | "silu" | "gelu" | "gelu_tanh":
-                return int(getattr(self._costs, f"sfpu_{node.operation}"))
-            case "normal_cdf":  # GELU, but for its last product
-                return self._costs.sfpu_gelu
-            case "row_mean":
-                return self._costs.sfpu_row_sum + self._costs.sfpu_binary
-            case "exp" | "log":
-                return self._costs.sfpu_exp
-            case "reciprocal":
-                return self._costs.sfpu_reciprocal
-            case "column_sum" | "row_sum" | "row_max":
-                return self._costs.sfpu_row_sum
-        return self._costs.sfpu_binary
+        costs, name = self._costs, node.operation
+        if name == "constant":
+            return 0
+        if node.is_sum:
+            return costs.sfpu_row_sum + costs.sfpu_binary * (name == "row_mean")
+        name = "gelu" if name == "normal_cdf" else name  # which is GELU, but for its last product
+        return sfpu_cycles(costs, name if name in _FUNCTIONS else "binary")
 
     def _issue(self, burst: ir.Burst) -> tuple[int, int]:
         """Of the first copy after a barrier, and of each further one."""
@@ -258,8 +253,23 @@ class TensixMachine(Machine):
         costs = self._costs
         start = max(thread.inbound_free, thread.time + costs.transfer_issue)
         thread.inbound_free = start + math.ceil(size / costs.multicast_rate)
-        waits = costs.multicast_start + int(receivers * costs.multicast_receiver)
-        thread.expect_copy(thread.inbound_free + waits, Cause.NOC)
+        thread.expect_copy(thread.inbound_free + self._multicast_waits(receivers), Cause.NOC)
+
+    def _multicast_waits(self, receivers: int) -> int:
+        return self._costs.multicast_start + int(receivers * self._costs.multicast_receiver)
+
+    def post(self, thread: Thread, burst: ir.Burst, receivers: Sequence[int]) -> list[Message]:
+        costs, size = self._costs, burst.count * burst.size
+        start = max(thread.inbound_free, thread.time)
+        if len(receivers) > 1:
+            self._multicast(thread, size, len(receivers))
+            sent = thread.inbound_free + self._multicast_waits(len(receivers))
+        else:
+            sent = self._use_noc(thread, 1, size, costs.transfer_issue, 0)
+            thread.expect_copy(sent + costs.l1_latency, Cause.NOC)
+        hops = self._hops(thread.tile.ids[0], np.array(receivers))
+        arrivals = (sent + costs.noc_latency + costs.noc_hop * hops).astype(int).tolist()
+        return [Message(arrival, arrival - start) for arrival in arrivals]
 
     def start_send(self, thread: Thread, send: ir.Send) -> None:
         costs = self._costs
