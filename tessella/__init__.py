@@ -177,6 +177,6 @@ for _name in __all__:
 
 def __getattr__(name: str) -> _ModuleType:
     # Loaded on first use, since some are slow to import.
-    if name in ("compat", "llm", "nn", "precision", "rows", "testing"):
+    if name in ("compat", "llm", "nn", "precision", "rows", "testing", "ttl"):
         return _importlib.import_module(f"tessella.{name}")
     raise AttributeError(f"module 'tessella' has no attribute {name!r}")

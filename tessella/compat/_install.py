@@ -1,4 +1,4 @@
-"""Makes `import tessellate_ipu` and the IPU backend's spellings work, until that is undone."""
+"""Makes `import ttl`, or `import tessellate_ipu` and its backend's spellings, work until undone."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 
 from tessella.chips import _catalog
-from tessella.chips._description import DeviceLike
+from tessella.chips._description import Device, DeviceLike
 from tessella.compat import _backend
 from tessella.compat._backend import IpuDevice
 from tessella.errors import UnsupportedError
@@ -24,9 +24,25 @@ _patches = contextlib.ExitStack()
 def install(device: DeviceLike = "gc200") -> contextlib.AbstractContextManager[Any]:
     """Lets a TessellateIPU program run unchanged, on a simulated `device`.
 
-    Call it before the program's imports. It lasts until `uninstall`, or to the end of a `with`.
+    `install("ttl")` instead makes `import ttl` give `tessella.ttl`. Call either before the
+    program's imports. It lasts until `uninstall`, or to the end of a `with`.
     """
-    chip = _catalog.device(device)
+    if device == "ttl":
+        package = importlib.import_module("tessella.ttl")
+        for name, module in {
+            "ttl": package,
+            "ttl.math": package.math,
+            "ttl.block": package.block,
+        }.items():
+            _alias(name, module)
+    else:
+        _install_ipu(_catalog.device(device))
+    scope = contextlib.ExitStack()
+    scope.callback(uninstall)
+    return scope
+
+
+def _install_ipu(chip: Device) -> None:
     if chip.family != "ipu":
         raise UnsupportedError(f"{chip.name} is not an IPU; install gc2, gc200, bow or c600")
     uninstall()
@@ -49,9 +65,6 @@ def install(device: DeviceLike = "gc200") -> contextlib.AbstractContextManager[A
     }
     for (owner, name), value in replacements.items():
         _patches.enter_context(mock.patch.object(owner, name, value, create=True))
-    scope = contextlib.ExitStack()
-    scope.callback(uninstall)
-    return scope
 
 
 def uninstall() -> None:

@@ -28,7 +28,7 @@ def evaluated(steps: Steps, inputs: Sequence[jax.Array]) -> list[jax.Array]:
             return pool.at[slots].set(pages, mode="drop"), None
 
         with jax.numpy_rank_promotion("allow"):
-            pool, _ = lax.scan(take, pool, steps.order)
+            pool, _ = lax.scan(take, pool, jnp.asarray(steps.order))
     return [pool[slots] for slots in steps.results]
 
 

@@ -28,6 +28,7 @@ import tessella.ops.conv._patterns
 import tessella.ops.conv._ttnn
 import tessella.ops.copy._patterns
 import tessella.ops.copy._ttnn
+import tessella.ops.dataflow._op
 import tessella.ops.elementwise._patterns
 import tessella.ops.elementwise._ttnn
 import tessella.ops.gather._patterns

@@ -73,7 +73,8 @@ def _levels(
     evaluations: Sequence[Evaluation], count: int
 ) -> dict[tuple[int, Hashable], list[Evaluation]]:
     """Groups those of a kind that have as many others before them."""
-    depth, levels = [0] * count, collections.defaultdict(list)
+    depth = [0] * count
+    levels: dict[tuple[int, Hashable], list[Evaluation]] = collections.defaultdict(list)
     for each in evaluations:
         level = 1 + max((depth[page] for source in each.sources for page in source), default=0)
         depth[each.made.start : each.made.stop] = [level] * len(each.made)

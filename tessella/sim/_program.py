@@ -363,7 +363,7 @@ class Operate(Frozen):
     """How many of a matmul's products share each page of the last of `inputs`."""
 
 
-class Evaluate(Frozen, eq=False):
+class Evaluate(Frozen):
     """Gives a block the values of the `Operate`s beside it, and takes no time of its own.
 
     A buffer that the tile does not list stands for Dst, and belongs to the thread.

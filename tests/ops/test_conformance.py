@@ -74,8 +74,8 @@ def assert_agree(case, fn, wanted, tolerance=1e-4):
 
 
 def test_every_registered_op_has_a_case():
-    """No function of a user's is a mask: it is part of attention and softmax, and tested there."""
-    assert sorted(cls.kind for cls in op_classes()) == sorted([*CASES, "mask"])
+    """A mask is tested as part of attention and softmax, and users' kernels in tests/dataflow."""
+    assert sorted(cls.kind for cls in op_classes()) == sorted([*CASES, "dataflow", "mask"])
 
 
 def test_every_folder_of_ops_is_registered():

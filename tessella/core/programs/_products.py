@@ -1,5 +1,7 @@
 """What a Tensix core does for a block of a matmul or of a convolution."""
 
+import functools
+
 from tessella.core._stock import StockOp
 from tessella.core.programs._building import Code
 from tessella.sim import _program as ir
@@ -7,7 +9,11 @@ from tessella.sim import _program as ir
 
 def subblock(op: StockOp, m: int, n: int) -> tuple[int, int]:
     """The largest that divides a block of the result, and fits half of the registers."""
-    room = 4 if op.fp32_accumulate else 8
+    return subblock_in(4 if op.fp32_accumulate else 8, m, n)
+
+
+@functools.lru_cache(maxsize=4096)
+def subblock_in(room: int, m: int, n: int) -> tuple[int, int]:
     fitting = ((h, w) for w in range(1, room + 1) for h in range(1, room // w + 1))
     dividing = (each for each in fitting if not m % each[0] and not n % each[1])
     return max(dividing, key=lambda each: (each[0] * each[1], each[1]))
@@ -16,11 +22,15 @@ def subblock(op: StockOp, m: int, n: int) -> tuple[int, int]:
 def products(
     op: StockOp, dtypes: tuple[str, str], m: int, k: int, n: int, sub: tuple[int, int] | None = None
 ) -> ir.Operate:
+    return product_of(dtypes, op.intermediate, op.phases, m, k, n, sub or subblock(op, m, n))
+
+
+def product_of(
+    dtypes: tuple[str, str], sums: str, phases: int, m: int, k: int, n: int, sub: tuple[int, int]
+) -> ir.Operate:
     """A page of one operand is kept while a subblock's side of the other's passes."""
-    height, width = sub or subblock(op, m, n)
-    inputs = dtypes[::-1] if width >= height else dtypes
-    reuse = max(height, width)
-    return ir.Operate("matmul", m * k * n, inputs, op.intermediate, op.phases, k, reuse=reuse)
+    inputs = dtypes[::-1] if sub[1] >= sub[0] else dtypes
+    return ir.Operate("matmul", m * k * n, inputs, sums, phases, k, reuse=max(sub))
 
 
 def reloaded(op: StockOp, pages: int) -> Code:
