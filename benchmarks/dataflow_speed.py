@@ -2,7 +2,7 @@
 
     python benchmarks/dataflow_speed.py
 
-Its values are compared with tt-lang-sim's time, so install `tt-lang-sim==1.1.6`, which needs PyTorch.
+It compares with tt-lang-sim's time, so install `tt-lang-sim==1.1.6`, which needs PyTorch.
 Exits 1 if a target is missed.
 """
 

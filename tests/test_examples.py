@@ -90,6 +90,7 @@ def test_first_notebook():
         ("02_fused_unfused_split", "256: 'split', 512: 'rows'"),
         ("03_profiling_a_transformer", "left out: ()"),
         ("04_a_fused_softmax", "softmax_backward"),
+        ("07_a_dataflow_kernel", "race on page (0, 0) of y"),
         ("05_precision_recipes", "within 5% of float32: True"),
     ],
 )
@@ -158,7 +159,8 @@ def test_the_documented_generate_command(capsys):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".reference", ".testing", ".rows", ".planning", ".precision", ".llm", ".compat"]
+    "module",
+    ["", ".reference", ".testing", ".rows", ".ttl", ".planning", ".precision", ".llm", ".compat"],
 )
 def test_the_api_reference_has_every_public_name(module):
     section = (ROOT / "docs/api.md").read_text().split(f"## `tessella{module}`")[1].split("## ")[0]

@@ -19,4 +19,6 @@ deadlocks, overflows and reads of unwritten memory. JAX rewraps an exception fro
 plan is first rehearsed on zeros while it is lowered. A tile's own shards, and what a team gathers
 and multicasts, are in the tiles' memories. Other L1 arrays are kept beside DRAM's, with their room
 set aside on each core.
+
+`_checking` runs a program without data, to find races and to follow what each page is made from.
 """
