@@ -158,6 +158,11 @@ IN_MODELS = {
         "float32",
         policy=_NARROW,
     ),
+    "own_scale_and_shared_shift": Case(
+        lambda x, scale, shift: jax.nn.standardize(x) * (1 + scale) + shift,
+        ((2, 20, 32), (2, 1, 32), (1, 1, 32)),
+        "bfloat16",
+    ),
     "reads_nothing": Case(rows.kernel(rows.iota), ((8, 40),), "float32"),
     "integers_in_a_team": Case(integers_in_a_team, ((256, 1792),), "bfloat16"),
     "on_own_shards": Case(on_own_shards, ((64, 64),), "bfloat16"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,8 @@ _ROLES = ("x", "residual", "gate", "gamma", "beta")
 def modulated(node: GraphNode, op: Norm, found: Subject) -> Iterator[Match]:
     given, inner = dict(zip(op.roles, node.inputs, strict=True)), list[GraphNode]()
     shape, last, groups = node.inputs[0].shape, node, [op.group_axes]
+    # The kernel reads as many rows of each parameter, so all are shared or none is.
+    counts = {math.prod(shape[: op.group_axes]) for role in given if op.is_parameter(role)}
 
     def split(product: GraphNode | None, name: str) -> tuple[Value, Value] | None:
         """Its array of x's shape, and its row, which each example may have one of."""
@@ -27,7 +30,10 @@ def modulated(node: GraphNode, op: Norm, found: Subject) -> Iterator[Match]:
         for whole, row in (product.inputs, product.inputs[::-1]):
             *leading, width = narrow_shape(row)
             own = max((i + 1 for i, size in enumerate(leading) if size > 1), default=0)
-            if whole.shape == shape and width == shape[-1] and own < len(shape) - 1:
+            count = math.prod(leading)
+            is_alike = counts | {math.prod(shape[:own])} == {count}
+            if whole.shape == shape and width == shape[-1] and own < len(shape) - 1 and is_alike:
+                counts.add(count)
                 groups.append(own)
                 return whole, row
         return None
