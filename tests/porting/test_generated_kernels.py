@@ -130,6 +130,18 @@ def test_a_loop_carries_a_row_kernels_result_in_the_policys_format():
     assert [x.format for x in ends if x.shape == (8, 32)] == ["bfloat16"] * 2
 
 
+@pytest.mark.unoptimised
+def test_a_row_kernels_result_stays_wide_when_it_is_joined_to_a_narrow_one():
+    def joined(x, w):
+        return jnp.concatenate([kernel_cases.swiglu(x), x @ w]) @ w.T
+
+    policy = ts.Policy(activations="bfloat16")
+    *_, last = plan_of(
+        joined, shaped(32, 64), shaped(64, 32), device="p150", policy=policy
+    ).launches()
+    assert last.settled.operands[0].dtype == last.inputs[0].format == "float32"
+
+
 def test_a_port_owns_up_to_a_row_kernel_that_finds_its_operand_rounded(tmp_path):
     """A loop carries the policy's format, which the kernel's values in JAX know nothing of."""
 

@@ -66,6 +66,8 @@ def format_of(value: Value, node: GraphNode, formats: Mapping[Value, str | None]
     own = {formats.get(each) for each in node.inputs if "float" in each.dtype}
     keeps = node.name in (*RESHAPES, *SAME, *COPIES, "pvary")
     keeps &= node.name != "cast" or node.scope.activations is not None
+    if keeps and "float32" in own and None not in own:  # a join keeps the wider part's bits
+        return "float32"
     return own.pop() if keeps and len(own) == 1 else None
 
 
