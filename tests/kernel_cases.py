@@ -158,6 +158,12 @@ IN_MODELS = {
         "float32",
         policy=_NARROW,
     ),
+    "after_a_branch": Case(
+        lambda x, w: swiglu(jax.lax.cond(True, lambda x: x @ w, jnp.negative, x)),
+        ((8, 64), (64, 64)),
+        "float32",
+        policy=_NARROW,
+    ),
     "own_scale_and_shared_shift": Case(
         lambda x, scale, shift: jax.nn.standardize(x) * (1 + scale) + shift,
         ((2, 20, 32), (2, 1, 32), (1, 1, 32)),

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from tessella.compiler.plan._ir import Launch, Loop, Plan, Step
+from tessella.compiler.plan._ir import Branch, Launch, Loop, Plan, Step
 from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
@@ -29,6 +29,9 @@ def with_formats(plan: Plan, settings: Settings) -> Plan:
                 given = (x for x in step.inputs if x.stored in plan.arguments and not x.is_weight)
                 for x in (each for each in (*given, *step.outputs) if each.size > 1):
                     formats.store(x, settings.activations)
+            elif isinstance(step, Branch):
+                for y in (each for each in step.outputs if each.size > 1):
+                    formats.store(y, settings.activations)
     changes: dict[Array, dict[str, object]] = {
         x: {"narrowed_to": n} for x, n in formats.names.items()
     }

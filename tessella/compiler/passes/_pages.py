@@ -16,7 +16,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tessella.chips._formats import BLOCK, BLOCK_FLOATS
-from tessella.compiler.plan._ir import Alias, Control, Host, Launch, Loop, Plan, Step, changing
+from tessella.compiler.plan._ir import (
+    Alias,
+    Branch,
+    Control,
+    Host,
+    Launch,
+    Loop,
+    Plan,
+    Step,
+    changing,
+)
 from tessella.core._meaning import Ordinary, Stored, Viewed
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
@@ -82,7 +92,7 @@ class _Paging:
         return plan.with_each(change).fitted()
 
     def _body(self, plan: Plan, carried: Sequence[Array] = ()) -> Plan:
-        """`carried` is the arguments that its results become, if it is a loop's."""
+        """`carried` is the arrays that its results become, if it is a loop's or a branch's."""
         around = self._steps, self._converted
         self._steps, self._converted = [], dict(self._converted)
         beside = next(plan.launches(), None) or next(self._plan.launches(), None)
@@ -128,7 +138,9 @@ class _Paging:
             if x.stored in changed and converted.stored is not x.stored:
                 self._successors[x.stored] = converted.stored
         if isinstance(step, Control):
-            bodies = (self._body(body, carried if i else ()) for i, body in enumerate(step.bodies))
+            onward = step.outputs if isinstance(step, Branch) else ()
+            ends = [(), carried] if carried else [onward] * len(step.bodies)
+            bodies = map(self._body, step.bodies, ends)
             step = dataclasses.replace(step, bodies=tuple(bodies))
         elif isinstance(op := step.op, Copy) and op.name == "reshape":
             is_of_pages = op.device.family == "tensix" and not op.is_empty
