@@ -1,6 +1,8 @@
 """Parses the command line, and reports any bad input as one line with exit status 2."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import re
@@ -51,8 +53,16 @@ def _say(kind: str, message: object) -> None:
     print(f"tessella: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
+def _collect_less_often() -> None:
+    """With torch imported, searching for cycles takes a quarter of a short command's time."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command. With no arguments, that is `tessella norm`."""
+    if argv is None:
+        _collect_less_often()
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words.insert(0, "norm")
