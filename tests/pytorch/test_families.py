@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.unoptimised]
 
 IN_CI = "Bart Bloom CLIP ConvNext DistilBert GPTNeoX Llama OPT Roberta Swin Wav2Vec2 Dinov2"
 SLOW = pytest.mark.slow
+ATTENTIONS = "scaled_dot_product_attention", "multi_head_attention_forward", "softmax"
 
 
 class Calls(torch.overrides.TorchFunctionMode):
@@ -34,7 +35,7 @@ class Calls(torch.overrides.TorchFunctionMode):
         self.norms += 1
 
     def __torch_function__(self, function, _, args=(), kwargs=None):
-        self.attentions += function.__name__ in ("scaled_dot_product_attention", "softmax")
+        self.attentions += function.__name__ in ATTENTIONS
         return function(*args, **kwargs or {})
 
 
