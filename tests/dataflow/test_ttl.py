@@ -232,3 +232,12 @@ def test_install_makes_import_ttl_work_until_it_is_undone():
         assert (__import__("ttl"), __import__("ttl.math").math) == (ttl, ttl.math)
     with pytest.raises(ModuleNotFoundError):
         __import__("ttl")
+
+
+@pytest.mark.both_jax
+def test_an_operation_without_inputs():
+    def threes():
+        return computed(lambda: [B.fill(3, (2, 2))], out_shape=[X])[0]
+
+    assert_same_bits(threes(), np.full_like(X, 3))
+    assert [op.name for op in ts.profile(threes)().ops] == ["whole"]

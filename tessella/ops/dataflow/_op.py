@@ -99,7 +99,7 @@ class Dataflow(PrimitiveOp, kw_only=True):
         """It was checked when it was recorded."""
 
     def result_types(self, *avals: Any) -> list[Any]:
-        like = avals[0] if avals else jax.typeof(jnp.zeros(()))
+        like = avals[0] if avals else jax.core.ShapedArray((), jnp.float32)
         return [
             like.update(
                 shape=y.shape,
