@@ -44,7 +44,10 @@ def steps_of(run: Provenance, results: Sequence[Sequence[int]]) -> Steps:
     sizes = collections.defaultdict(list)
     for (_, kind), members in levels.items():
         sizes[kind].append((len(members), len(members[0].made)))
-    widths = {kind: _width(own) for kind, own in sizes.items()}
+    # Each step takes as long to write as the largest, so none may be far above the mean.
+    pages = sum(members * each for own in sizes.values() for members, each in own)
+    most = min(4 * pages // max(len(levels), 1), _MOST_PAGES)
+    widths = {kind: _width(own, most) for kind, own in sizes.items()}
     steps = [
         (kind, members[first : first + widths[kind]])
         for (_, kind), members in sorted(levels.items(), key=lambda each: each[0][0])
@@ -82,10 +85,10 @@ def _levels(
     return levels
 
 
-def _width(levels: Sequence[tuple[int, int]]) -> int:
+def _width(levels: Sequence[tuple[int, int]], most_pages: int) -> int:
     """Takes each level's members and their pages. At most half of all members then only fill up."""
     mean = ceil_div(sum(members for members, _ in levels), len(levels))
-    return ceil_div(mean, ceil_div(mean, max(_MOST_PAGES // levels[0][1], 1)))
+    return ceil_div(mean, ceil_div(mean, max(most_pages // levels[0][1], 1)))
 
 
 def _slots(

@@ -31,7 +31,7 @@ class _Use:
 
 @dataclasses.dataclass(slots=True)
 class _Uses:
-    """Of one space, by page. The reads are those since the write, and each thread's last."""
+    """Of one space, by page. The reads are those since the write."""
 
     writes: dict[int, _Use] = dataclasses.field(default_factory=dict)
     reads: dict[int, list[_Use]] = dataclasses.field(default_factory=dict)
@@ -90,11 +90,8 @@ class RaceDetector:
             if writes:
                 uses.writes[page] = use
                 uses.reads.pop(page, None)
-            elif not reads:
-                uses.reads[page] = [use]
             else:
-                kept = (r for r in reads if r.thread is not use.thread or r.end == math.inf)
-                uses.reads[page] = [*kept, use]
+                uses.reads.setdefault(page, []).append(use)
 
     def _described(self, space: Space, page: int, *uses: tuple[_Use, bool]) -> str:
         if space.tile is None:

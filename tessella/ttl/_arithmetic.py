@@ -62,13 +62,15 @@ class Step(Frozen):
     shapes: tuple[Shape, ...]
     constants: tuple[Any, ...]
 
-    def __call__(self, _: jax.Array, *sources: jax.Array) -> Any:
+    def __call__(self, numbers: jax.Array, *sources: jax.Array) -> Any:
+        if not sources:
+            return self.function(self.units, numbers)
         blocks = (
             x.reshape(len(x), *shape, PAGE, PAGE)
             for x, shape in zip(sources, self.shapes, strict=True)
         )
         made = self.function(self.units, *self.constants, *blocks)
-        return made.reshape(len(made), -1, PAGE, PAGE) if sources else made
+        return made.reshape(len(made), -1, PAGE, PAGE)
 
 
 def on_vector_unit(
@@ -87,9 +89,9 @@ def on_matrix_unit(units: Units, name: str, x: jax.Array, y: jax.Array) -> Any:
     return units.compute.add(x, -y if name == "sub" else y)
 
 
-def filled(units: Units, value: str) -> Any:
-    """The value is in hexadecimal, so that -0 and NaN compare as they should."""
-    return units.held(float.fromhex(value))
+def filled(units: Units, bits: jax.Array) -> Any:
+    """Each member's value is data, so that any number of values are compiled once."""
+    return units.held(jax.lax.bitcast_convert_type(bits, np.float32)).reshape(-1, 1, 1, 1)
 
 
 def stored(units: Units, dtype: str, x: jax.Array) -> Any:

@@ -137,11 +137,12 @@ def evaluated(
     blocks: Sequence[Block],
     *constants: Any,
     target: ir.Span | None = None,
+    number: int = 0,
 ) -> Block:
     sources = tuple(block._read(thread) for block in blocks)
     made = Block(thread, shape, target or thread.in_dst(math.prod(shape)))
     step = _step(function, thread.launch.units, tuple(block.shape for block in blocks), constants)
-    thread.emit(ir.Evaluate(step, sources, made._span), len(made) + sum(map(len, blocks)))
+    thread.emit(ir.Evaluate(step, sources, made._span, number), len(made) + sum(map(len, blocks)))
     return made
 
 

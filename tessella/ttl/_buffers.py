@@ -83,6 +83,8 @@ class HeldBlock(Block):
         super().__init__(thread, buffer.shape, span)
         self._buffer, self._is_reserved, self._line = buffer, is_reserved, users_line()
         self._is_written, self._is_read, self._released_at = not is_reserved, False, ""
+        self._copies: dict[int, CopyTransaction] = {}
+        """Those that are under way: one that writes it, or any number that read it."""
 
     def __enter__(self) -> Self:
         return self
@@ -154,9 +156,9 @@ class HeldBlock(Block):
         if self._released_at:
             done = "pushed" if self._is_reserved else "popped"
             raise self._misuse(thread, verb, f", which was {done} at {self._released_at}", line)
-        for copy in thread.copies.values():
-            if copy.target is self or (writes and copy.source is self):
-                raise self._misuse(thread, verb, _under_way(copy), line)
+        copy = next(iter(self._copies.values()), None)
+        if copy and (writes or copy.target is self):
+            raise self._misuse(thread, verb, _under_way(copy), line)
 
     def _misuse(self, thread: Thread, verb: str, rest: str, line: str = "") -> TileMemoryError:
         text = f"{verb} a block of {self._span.buffer.name}{rest}"

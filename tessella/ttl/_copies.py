@@ -17,12 +17,14 @@ class CopyTransaction:
         self.source, self.target, self.line = source, target, users_line()
         self._thread, self._handle = thread, len(thread.code) + 1
         self._ending: ir.Instruction = ir.Barrier(self._handle)
+        self._block: HeldBlock = source if isinstance(source, HeldBlock) else target
 
     def wait(self) -> None:
         """Waits for the copy. Only then may its block be used again."""
         if current_thread("a copy's wait()") is not self._thread:
             raise _ArgumentError(f"{users_line()}: another thread started the copy at {self.line}")
         if self._thread.copies.pop(self._handle, None):
+            del self._block._copies[self._handle]
             self._thread.emit(self._ending)
 
     @property
@@ -69,7 +71,7 @@ def copy(src: Any, dst: Any) -> CopyTransaction:
                 f"copies from a {type(src).__name__} to a {type(dst).__name__}; one end must be a "
                 "block of a buffer, and the other a slice of a tensor or a pipe",
             )
-    thread.copies[made._handle] = made
+    thread.copies[made._handle] = made._block._copies[made._handle] = made
     return made
 
 

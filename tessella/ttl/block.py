@@ -40,7 +40,8 @@ def broadcast(block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:
 def fill(value: float, shape: Sequence[int]) -> Block:
     """Returns a block of that many tiles, with one value in every element."""
     thread, sizes = compute_thread(), tuple(checked_integer("a size", each, 1) for each in shape)
-    made = evaluated(thread, sizes, _arithmetic.filled, [], float(value).hex())
+    bits = int(np.float32(float(value)).view(np.int32))
+    made = evaluated(thread, sizes, _arithmetic.filled, [], number=bits)
     return priced(made, "abs", len(made), ())  # which is the shortest of the vector unit's routines
 
 

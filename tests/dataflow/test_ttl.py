@@ -241,3 +241,16 @@ def test_an_operation_without_inputs():
 
     assert_same_bits(threes(), np.full_like(X, 3))
     assert [op.name for op in ts.profile(threes)().ops] == ["whole"]
+
+
+def test_the_work_of_computing_values_grows_only_as_the_kernel_does():
+    def expression(x):
+        wide = [abs(B.fill(-i, (1, 1))) for i in range(100)]
+        return [functools.reduce(M.max, wide, x)]
+
+    x = 100 * X[:32, :32]
+    (equation,) = jax.make_jaxpr(lambda x: computed(expression, x))(x).eqns
+    steps = equation.params["op"].recording.steps
+    assert len(steps.kinds) == 4  # whatever the values that are filled in
+    assert len(steps.order) * max(kind.targets[0].size for kind in steps.kinds) < 5 * 301
+    assert_same_bits(computed(expression, x), [np.maximum(x, 99)])
