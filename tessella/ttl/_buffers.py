@@ -12,7 +12,7 @@ from tessella.errors import TileMemoryError, _ArgumentError
 from tessella.sim import _program as ir
 from tessella.ttl import _arithmetic as arithmetic
 from tessella.ttl._blocks import Block, compute_thread, evaluated, pack
-from tessella.ttl._tensors import Tensor
+from tessella.ttl._tensors import Slice, Tensor
 from tessella.ttl._threads import Thread, current_node, current_thread, users_line
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ def make_dataflow_buffer_like(
     node, line = current_node("make_dataflow_buffer_like"), users_line()
     if node.thread:
         raise _ArgumentError(f"{line}: make buffers in the operation's body, not in a thread")
+    if isinstance(likeness_tensor, Slice):
+        likeness_tensor = likeness_tensor.tensor
     if not isinstance(likeness_tensor, Tensor):
         raise _ArgumentError(f"{line}: {likeness_tensor!r} is none of the operation's tensors")
     if not isinstance(shape, tuple | list) or len(shape) != len(likeness_tensor.shape):

@@ -52,9 +52,7 @@ def copy(src: Any, dst: Any) -> CopyTransaction:
     Call the result's `wait()` before the block is used, pushed or popped.
     """
     thread = current_thread("ttl.copy", is_compute=False)
-    src, dst = (
-        x[(slice(None),) * len(x.shape)] if isinstance(x, Tensor) else x for x in (src, dst)
-    )
+    src, dst = (x.whole if isinstance(x, Tensor) else x for x in (src, dst))
     made = CopyTransaction(thread, src, dst)
     match src, dst:
         case Slice(), HeldBlock():

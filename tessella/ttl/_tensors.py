@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -26,7 +26,7 @@ class Tensor:
         *batch, rows, width = (1, 1, *stored.shape)[-max(len(stored.shape), 2) :]
         self.name, self.stored, self.is_result = name, stored, is_result
         self.pages = *batch, ceil_div(rows, PAGE), ceil_div(width, PAGE)
-        self.shape = self.padded_shape = *batch, *(count * PAGE for count in self.pages[-2:])
+        self.shape = self.padded_shape = self.whole.shape
         self.dtype = BLOCK_FLOATS.get(stored.dtype) or jnp.dtype(stored.dtype)
         holders = stored.home.holders(stored.bands, stored.columns) if stored.home else 0
         self.paged = ir.PagedArray(name, stored.dtype, math.prod(batch), rows, width, None, holders)
@@ -35,15 +35,32 @@ class Tensor:
         return f"{self.name}, a {self.stored.dtype} tensor of shape {self.shape}"
 
     def __getitem__(self, key: Any) -> "Slice":
+        return self.whole[key]
+
+    @property
+    def whole(self) -> "Slice":
+        return Slice(self, tuple(map(range, self.pages)))
+
+
+class Slice:
+    """Some pages of a tensor. It may be sliced again."""
+
+    def __init__(self, tensor: Tensor, ranges: tuple[range, ...]) -> None:
+        self.tensor, self.ranges = tensor, ranges
+
+    def __repr__(self) -> str:
+        return f"{self.tensor.name}, of shape {self.shape}"
+
+    def __getitem__(self, key: Any) -> "Slice":
         keys = key if isinstance(key, tuple) else (key,)
-        if len(keys) != len(self.pages):
+        if len(keys) != len(self.ranges):
             raise _ArgumentError(
-                f"{users_line()}: {self!r}, takes {len(self.pages)} indices and not {len(keys)}"
+                f"{users_line()}: {self!r}, takes {len(self.ranges)} indices and not {len(keys)}"
             )
-        return Slice(self, tuple(map(self._range, itertools.count(), keys)))
+        return Slice(self.tensor, tuple(map(self._range, itertools.count(), keys)))
 
     def _range(self, axis: int, key: Any) -> range:
-        size = self.pages[axis]
+        size = len(self.ranges[axis])
         if isinstance(key, slice):
             found = range(key.start or 0, size if key.stop is None else key.stop, key.step or 1)
         else:
@@ -51,15 +68,15 @@ class Tensor:
         if found.step != 1 or not 0 <= found.start < found.stop <= size:
             shown = f"{found.start}:{found.stop}" + f":{found.step}" * (found.step != 1)
             raise _ArgumentError(
-                f"{users_line()}: axis {axis} of {self.name} is sliced at {shown}; take some of "
-                f"0:{size} without a step. The last two axes count in tiles of {PAGE}"
+                f"{users_line()}: axis {axis} of {self.tensor.name} is sliced at {shown}; take "
+                f"some of 0:{size} without a step. The last two axes count in tiles of {PAGE}"
             )
-        return found
+        return self.ranges[axis][found.start : found.stop]
 
-
-class Slice(NamedTuple):
-    tensor: Tensor
-    ranges: tuple[range, ...]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *batch, bands, columns = map(len, self.ranges)
+        return *batch, bands * PAGE, columns * PAGE
 
     @property
     def pages(self) -> int:

@@ -254,3 +254,19 @@ def test_the_work_of_computing_values_grows_only_as_the_kernel_does():
     assert len(steps.kinds) == 4  # whatever the values that are filled in
     assert len(steps.order) * max(kind.targets[0].size for kind in steps.kinds) < 5 * 301
     assert_same_bits(computed(expression, x), [np.maximum(x, 99)])
+
+
+def test_a_slice_has_a_shape_and_may_be_sliced_again():
+    @ttl.operation(grid=(1, 1))
+    def corner(x, y):
+        band = x[1, 0:2]
+        assert band.shape == (32, 64)
+        dfb = ttl.make_dataflow_buffer_like(band, (1, 1))
+
+        @ttl.datamovement()
+        def move():
+            with dfb.reserve() as block:
+                ttl.copy(band[0, 1], block).wait()
+                ttl.copy(block, y).wait()
+
+    assert_same_bits(ttl.call(corner, shaped(32, 32))(X), X[32:, 32:])
