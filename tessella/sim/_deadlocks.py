@@ -20,15 +20,15 @@ def described_deadlock(stuck: Sequence[Thread], not_at_sync: Collection[Thread])
 
 
 def _by_line(stuck: Sequence[Thread]) -> list[str]:
-    """A user's threads that wait at the same line are named together."""
+    """A user's threads that wait at one line for the same thing are named together."""
     alike = collections.defaultdict(list)
     for thread in stuck:
-        alike[thread.name, thread.line].append(thread)
+        alike[thread.name, thread.line, _block(thread)].append(thread)
     lines = []
-    for (name, line), threads in alike.items():
+    for (name, line, awaited), threads in alike.items():
         tiles = [thread.tile.cohort.name for thread in threads[:_MOST_NAMED]]
         more = f" and {len(threads) - len(tiles)} more" * (len(threads) > len(tiles))
-        lines.append(f"{line}: {name}() on {', '.join(tiles)}{more} waits for {_block(threads[0])}")
+        lines.append(f"{line}: {name}() on {', '.join(tiles)}{more} waits for {awaited}")
     return lines
 
 

@@ -114,6 +114,11 @@ def _stored(name: str, x: Any, operand: jax.Array | None, chip: Device) -> Store
     array = operand if operand is not None else x.array if placement.is_placed(x) else x
     shape = tuple(array.shape)
     if operand is not None:
+        if not shape and getattr(x, "weak_type", False):
+            raise _ArgumentError(
+                f"{name} is a Python number that JAX has made an array; keep it a number with "
+                "functools.partial or static_argnums, or give it a dtype to make it a tensor"
+            )
         check_type(name, operand, chip)
         if _meshes.cutting(jax.typeof(operand), range(len(shape))):
             raise UnsupportedError(f"{name} is sharded over chips; call it inside jax.shard_map")

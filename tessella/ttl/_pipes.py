@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tessella.errors import PlacementError, _ArgumentError
 from tessella.ttl._threads import current_thread, users_line
 
@@ -21,30 +23,40 @@ class Pipe:
 
     src: Any
     dst: Any
+    _line: str = dataclasses.field(
+        default_factory=users_line, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
-        for part in self.dst if isinstance(self.dst, tuple) else ():
+        for part in _parts(self.dst):
             if isinstance(part, slice) and not _is_a_run(part):
                 raise _ArgumentError(
-                    f"{users_line()}: a pipe leads to {part}; give a slice a start, a greater stop "
+                    f"{self._line}: a pipe leads to {part}; give a slice a start, a greater stop "
                     "and no step"
                 )
+        single = (part for part in _parts(self.dst) if not isinstance(part, slice))
+        if not all(isinstance(part, int | np.integer) for part in (*_parts(self.src), *single)):
+            raise _ArgumentError(
+                f"{self._line}: {self!r} needs a node at each end, as a tuple (column, row) or a "
+                "number; only dst may have slices"
+            )
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(str(self))
 
     def __str__(self) -> str:
-        parts = self.dst if isinstance(self.dst, tuple) else (self.dst,)
-        shown = (f"{p.start}:{p.stop}" if isinstance(p, slice) else str(p) for p in parts)
-        return f"the pipe from {self.src} to ({', '.join(shown)})"
+        return f"the pipe from {_shown(self.src)} to {_shown(self.dst)}"
 
     def _ends(self, grid: Grid) -> tuple[Grid, Sequence[Grid]]:
         """Returns its source, and its destinations row by row."""
-        return _nodes(_bounds(self.src), grid)[0], _nodes(_bounds(self.dst), grid)
+        sources, targets = _nodes(_bounds(self.src), grid), _nodes(_bounds(self.dst), grid)
+        if not sources or not targets:
+            raise PlacementError(f"{self._line}: {self} has an end that is off the grid {grid}")
+        return sources[0], targets
 
 
 class PipeNet:
-    """Pipes that are used together. If an operation has nets, only the nodes on them run."""
+    """Pipes that are used together. If the threads name nets, only the nodes on them run."""
 
     def __init__(self, pipes: Sequence[Pipe]) -> None:
         self._pipes = list(pipes)
@@ -88,18 +100,30 @@ def _is_a_run(part: slice) -> bool:
     return has_ends and part.start < part.stop and part.step in (None, 1)
 
 
+def _parts(end: Any) -> tuple[Any, ...]:
+    return end if isinstance(end, tuple) else (end,)
+
+
+def _shown(end: Any) -> str:
+    shown = ", ".join(
+        f"{p.start}:{p.stop}" if isinstance(p, slice) else str(p) for p in _parts(end)
+    )
+    return f"({shown})" if isinstance(end, tuple) else shown
+
+
 def _bounds(end: Any) -> tuple[range, ...]:
-    parts = end if isinstance(end, tuple) else (end,)
-    return tuple(range(p.start, p.stop) if isinstance(p, slice) else range(p, p + 1) for p in parts)
+    return tuple(
+        range(p.start, p.stop) if isinstance(p, slice) else range(p, p + 1) for p in _parts(end)
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def _nodes(bounds: tuple[range, ...], grid: Grid) -> list[Grid]:
+    """Returns none if any is off the grid."""
     sizes = grid if len(bounds) == 2 else (grid[0] * grid[1],)
     pairs = zip(bounds, sizes, strict=False)
     if len(bounds) > 2 or any(own.start < 0 or own.stop > size for own, size in pairs):
-        shown = ", ".join(f"{own.start}:{own.stop}" for own in bounds)
-        raise PlacementError(f"a pipe has an end at ({shown}), which is off the grid {grid}")
+        return []
     if len(bounds) == 2:
         return [(x, y) for y, x in itertools.product(*bounds[::-1])]
     return sorted((divmod(number, grid[1]) for number in bounds[0]), key=lambda node: node[::-1])

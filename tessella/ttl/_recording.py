@@ -93,7 +93,14 @@ def _defined(launch: Launch, place: tuple[int, int], run: Callable[[], Any]) -> 
             f"{launch.name} has {computes} compute and {len(node.functions) - computes} "
             "data-movement threads; a core runs one of the first and two of the second"
         )
-    names = {id(value): name for name, value in _variables(f.body for f in node.functions)}
+    variables = list(_variables(f.body for f in node.functions))
+    listed = [
+        (f"{name}[{place}]", each)
+        for name, value in variables
+        if isinstance(value, list | tuple) and len(value) <= _MOST_BUFFERS
+        for place, each in enumerate(value)
+    ]
+    names = {id(value): name for name, value in (*listed, *variables)}
     taken: set[str] = set()
     for place_in_list, buffer in enumerate(node.buffers):
         name = names.get(id(buffer))
@@ -119,13 +126,14 @@ def _variables(functions: Any) -> Iterator[tuple[str, Any]]:
         for name, cell in zip(names, cells, strict=True):
             with contextlib.suppress(ValueError):  # the variable has no value
                 yield name, cell.cell_contents
-        own = function.__globals__
-        yield from ((name, own[name]) for name in function.__code__.co_names if name in own)
 
 
 def _active(operation: Operation, node: Node) -> list[tuple[int, int]]:
+    """As in tt-lang-sim, nets count if the threads name them or their module holds them."""
     functions, grid = [operation.body, *(f.body for f in node.functions)], node.launch.grid
-    nets = [value for _, value in _variables(functions) if isinstance(value, PipeNet)]
+    seen = [value for _, value in _variables(functions)]
+    seen += [value for each in functions for value in list(each.__globals__.values())]
+    nets = [value for value in seen if isinstance(value, PipeNet)]
     on_nets = set().union(*(net._nodes(grid) for net in nets))
     every = ((x, y) for y, x in itertools.product(range(grid[1]), range(grid[0])))
     return [place for place in every if not nets or place in on_nets]
@@ -190,7 +198,7 @@ def _check_messages(nodes: Sequence[Node]) -> None:
         if not cores.issuperset(message.cores):
             raise PlacementError(
                 f"{message.line}: {message.channel} leads to a node that does not run, since it is "
-                "on no PipeNet; put the pipe in one"
+                "on no PipeNet that a thread names; put the pipe in one, and name that in a thread"
             )
         for core in message.cores:
             sent[message.channel, core].append(message)

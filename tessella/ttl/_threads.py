@@ -97,7 +97,8 @@ class Thread:
         return kind(f"{line or users_line()}: {self.name}() on node {self.node.place} {text}")
 
 
-_DST = ir.Buffer("Dst", "float32", 0)
+_DST = ir.Buffer("the registers of Dst", "float32", 0)
+"""No variable has that name, and so no buffer."""
 running: contextvars.ContextVar[Node] = contextvars.ContextVar("the node that ttl records")
 
 

@@ -199,3 +199,44 @@ def test_each_synchronisation_that_is_removed_is_reported(seed):
     for name, kind in REMOVALS.items():
         faulty = ttl_kernels.relay(ttl, nodes, without=(name, int(rng.integers(nodes))))
         assert re.search(r"<.*copy.*>", failure(kind, faulty, outputs, x))
+
+
+def test_a_deadlock_names_each_nodes_own_pipe_and_a_buffer_in_a_list():
+    @ttl.operation(grid=(2, 1))
+    def ring(x, y):
+        net = ttl.PipeNet([ttl.Pipe((i, 0), (1 - i, 0)) for i in np.arange(2)])
+        dfbs = [ttl.make_dataflow_buffer_like(x, (1, 1))]
+        ttl.datamovement()(lambda: net.if_dst(lambda p: ttl.copy(p, dfbs[0].reserve()).wait()))
+        ttl.datamovement()(lambda: put(dfbs[0], y))
+
+    message = failure(ts.DeadlockError, ring)
+    assert "node (0, 0) waits for a block through the pipe from (1, 0) to (0, 0)" in message
+    assert "node (1, 0) waits for a block through the pipe from (0, 0) to (1, 0)" in message
+    assert "waits for a block of dfbs[0]" in message
+
+
+@pytest.mark.parametrize(
+    ("ends", "message"),
+    [
+        (((0, 0), (2, 0)), "off the grid (2, 1)"),
+        (((slice(0, 2), 0), 1), "only dst may have slices"),
+        (([0, 0], [1, 0]), "as a tuple"),
+    ],
+)
+def test_a_bad_pipe_names_its_line(ends, message):
+    def read(*_):
+        pipe = ttl.Pipe(*ends)
+        ttl.PipeNet([pipe]).is_src()
+
+    found = failure(ValueError, kernel(read=read))
+    assert found.startswith("<pipe = ttl.Pipe(*ends)>") and message in found
+
+
+def test_a_net_of_the_module_says_which_nodes_run(monkeypatch):
+    monkeypatch.setitem(globals(), "NET", ttl.PipeNet([ttl.Pipe(0, 1)]))
+    (op,) = ts.profile(ttl.call(kernel(grid=(4, 1)), X))(X).ops
+    assert op.num_tiles == 2
+
+
+def test_a_number_that_jit_has_traced_is_not_taken_for_a_tensor():
+    assert "x is a Python number" in failure(ValueError, kernel(), x=0.0)
