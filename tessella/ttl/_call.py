@@ -122,7 +122,8 @@ def _stored(name: str, x: Any, operand: jax.Array | None, chip: Device) -> Store
         check_type(name, operand, chip)
         if _meshes.cutting(jax.typeof(operand), range(len(shape))):
             raise UnsupportedError(f"{name} is sharded over chips; call it inside jax.shard_map")
-    dtype = chip._checked_dtype(f"the dtype of {name}", placement.block_float_of(x) or array.dtype)
+    held = jax.dtypes.canonicalize_dtype(array.dtype)
+    dtype = chip._checked_dtype(f"the dtype of {name}", placement.block_float_of(x) or held)
     if _meshes.is_symbolic(shape) or not math.prod(shape):
         raise _ArgumentError(f"{name} has shape {shape}; give it a fixed one with some elements")
     config = x.memory_config if isinstance(x, GridShardedArray) else None

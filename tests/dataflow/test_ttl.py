@@ -270,3 +270,7 @@ def test_a_slice_has_a_shape_and_may_be_sliced_again():
                 ttl.copy(block, y).wait()
 
     assert_same_bits(ttl.call(corner, shaped(32, 32))(X), X[32:, 32:])
+
+
+def test_a_numpy_array_means_as_an_output_what_it_does_as_an_input():
+    assert jax.eval_shape(lambda: product(np.float64(X), Y)).dtype == np.float32
