@@ -18,6 +18,8 @@ class Blocking(Frozen, kw_only=True):
     k: int
     has_bias: bool
     packer_l1_acc: bool
+    adds_two_blocks: bool = False
+    """Whether the packer adds from two blocks on. Otherwise that takes three, or a bias."""
     is_batched: bool
     """That kernel reloads a float32 sum as an operand."""
     activation: str | None
@@ -47,7 +49,7 @@ class Blocking(Frozen, kw_only=True):
         alu, is_wide = compute.alu, compute.unit.fp32_accumulate
         stays = alu.xp.logical_and(block == self.count - 1, not self.has_bias)
         reloaded = sums if is_wide and not self.is_batched else compute.unpacked(sums)
-        if not self.packer_l1_acc or self.count < 3 - self.has_bias:
+        if not self.packer_l1_acc or self.count < 3 - (self.has_bias or self.adds_two_blocks):
             dst = compute.dot(a, b, reloaded)
             if is_wide and not self.spills_narrow:
                 return dst

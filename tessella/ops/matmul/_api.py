@@ -16,7 +16,7 @@ from tessella.chips._formats import BlockFloat
 from tessella.core._calls import PublicCall, checked_activation
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.matmul._configs import ProgramConfig, configured
+from tessella.ops.matmul._configs import ProgramConfig, configured, unconfigured
 from tessella.ops.matmul._interpreted import InterpretedMatmul
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._values import Broadcasting
@@ -102,7 +102,7 @@ def matmul(
         },
         memory_config=memory_config,
         data_format=data_format,
-        finish=lambda op: configured(op, config) if config else op,
+        finish=lambda op: configured(op, config) if config else unconfigured(op),
         activates=Elementwise,
         name="matmul",
         activation=activation,

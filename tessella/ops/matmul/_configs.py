@@ -10,10 +10,11 @@ from tessella.arrays._cores import CoreCoord, CoreGrid
 from tessella.chips._description import Device
 from tessella.core._arguments import checked_flag
 from tessella.core._stock import Choice
+from tessella.core._tensor import Home
 from tessella.core._ttnn_text import activation_text, call, is_by_column, shard_layout
 from tessella.core.programs._products import activation_of
 from tessella.errors import UnsupportedError, _ArgumentError
-from tessella.ops.matmul._splits import Kernel, Split, grid_of
+from tessella.ops.matmul._splits import Kernel, Split, grid_of, splits
 from tessella.ops.matmul._tensix import out_block, subblock_of
 
 if TYPE_CHECKING:
@@ -108,7 +109,8 @@ def configured(op: Matmul, config: ProgramConfig) -> Matmul:
                 "so with grid_put"
             )
         readers = checked_readers(config.num_workers_per_dram_bank, op.device)
-        return dataclasses.replace(op, split=Split(1, n, "banks"), dram_readers=readers)
+        split = Split(1, n, "banks")
+        return dataclasses.replace(op, split=split, dram_readers=readers, adds_two_blocks=True)
     x, y = _columns_and_rows(config.compute_with_storage_grid_size)
     if x > (op.device.grid or (0, 0))[0] or y > (op.device.grid or (0, 0))[1]:
         raise _ArgumentError(f"the config's grid is {x}x{y}, more than {op.device} has; lessen it")
@@ -119,6 +121,7 @@ def configured(op: Matmul, config: ProgramConfig) -> Matmul:
         room = (x, y) if config.transpose_mcast else (y, x)
     elif isinstance(config, MatmulMultiCoreReuseMultiCast1DProgramConfig):
         room = (1, x * y) if config.mcast_in0 else (x * y, 1)
+        op = dataclasses.replace(op, adds_two_blocks=config.mcast_in0)
     if isinstance(config, _Multicast):
         kernel, block = "multicast", _dividing("out_block", config, (own_m, own_n))
     rows, columns = ceil_div(m, own_m), ceil_div(n, own_n)
@@ -133,6 +136,24 @@ def configured(op: Matmul, config: ProgramConfig) -> Matmul:
     split = Split(min(own_m, m), min(own_n, n), kernel, sub, block)
     fixed = op.leaving_open(set(Choice) - {Choice.MAX_CORES})
     return dataclasses.replace(fixed, split=split, max_cores=x * y)
+
+
+def unconfigured(op: Matmul) -> Matmul:
+    """Notes which kernel ttnn takes by itself, if that is the one that is asked for."""
+    is_ttnns = op.splits_as_ttnn and not op.is_empty
+    return dataclasses.replace(op, adds_two_blocks=is_ttnns and is_cut_by_width(op, splits(op)[0]))
+
+
+def is_cut_by_width(op: Matmul, split: Split) -> bool:
+    """Returns whether every core is sent all of A, as with `mcast_in0` and beside DRAM's banks."""
+    if split.kernel != "multicast":
+        return split.kernel == "banks"
+    home = _sharded_home(op)
+    return shard_layout(home) == "WIDTH" if home else grid_of(op, split)[1] == 1
+
+
+def _sharded_home(op: Matmul) -> Home | None:
+    return next((x.home for x in (op.operands[0], op.result) if x.shard), None)
 
 
 def checked_readers(readers: Any, chip: Device) -> int:
@@ -169,9 +190,8 @@ def described(op: Matmul, split: Split, depth: int) -> str:
     cls: type = MatmulMultiCoreReuseProgramConfig
     if split.kernel == "multicast":
         fields |= {"out_block_h": block[0], "out_block_w": block[1], "fuse_batch": op.pages[0] == 1}
-        home = next((x.home for x in (op.operands[0], op.result) if x.shard), None)
+        home, is_wide = _sharded_home(op), is_cut_by_width(op, split)
         layout = home and shard_layout(home)
-        is_wide = layout == "WIDTH" if layout else rows == 1
         cls, own = MatmulMultiCoreReuseMultiCast1DProgramConfig, {"mcast_in0": is_wide}
         if layout == "BLOCK" or min(rows, columns) > 1:
             turns = is_by_column(home, op.device) if home else rows > height or columns > width

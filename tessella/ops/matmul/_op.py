@@ -16,7 +16,7 @@ from tessella.core._ttnn_text import dtype_text, shard_layout
 from tessella.core.programs._building import Code
 from tessella.core.programs._vertices import SpreadWork
 from tessella.ops.matmul import _ipu
-from tessella.ops.matmul._configs import described
+from tessella.ops.matmul._configs import described, is_cut_by_width
 from tessella.ops.matmul._splits import Split, k_block, planned_k_blocks, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
 from tessella.ops.reshard._op import Reshard
@@ -31,6 +31,8 @@ class Matmul(StockOp, kw_only=True):
     in0_block_w: Annotated[int | None, "in0_block_w"] = None
     dram_readers: Annotated[int, "dram_readers"] = 1
     """The cores that share each bank of DRAM-sharded weights."""
+    adds_two_blocks: Annotated[bool, "adds_two_blocks"] = False
+    """Whether its caller has chosen a kernel whose packer adds up even two blocks of K."""
 
     def within(self, settings: Settings) -> Self:
         op, is_open = super().within(settings), not (self.in0_block_w or self.splits_as_ttnn)
@@ -64,6 +66,13 @@ class Matmul(StockOp, kw_only=True):
         return self.pages[0] > 1 and not (self.splits_as_ttnn or self.operands[1].in_banks)
 
     @property
+    def _spills_once(self) -> bool:
+        """Whether one sum waits in L1, as a block float or not according to the kernel."""
+        is_narrow = self.result.dtype in BLOCK_FLOATS and not self.fp32_accumulate
+        has_two = len(self.operands) == 2 and self.pages[2] == 2 * k_block(self)
+        return self.packer_l1_acc and is_narrow and has_two
+
+    @property
     def is_like_ttsims(self) -> bool:
         """ttsim refuses Wormhole's float32 reload, except in the batched kernel."""
         arrays, k, has_bias = (*self.operands, self.result), self.pages[2], len(self.operands) > 2
@@ -80,6 +89,8 @@ class Matmul(StockOp, kw_only=True):
         # A sigmoid of the padding would share the last block's exponent.
         is_ragged = self.result.dtype in BLOCK_FLOATS and self.shape[-1] % BLOCK
         is_unknown |= bool(is_ragged and self.activation == "sigmoid")
+        if self.adds_two_blocks and self._spills_once:  # a vmap or a layout may change the kernel
+            is_unknown |= not is_cut_by_width(self, splits(self)[0])
         return not is_unknown and not k % k_block(self)
 
     def backward(self, varied: Sequence[bool]) -> Op | None:
@@ -231,10 +242,12 @@ class Matmul(StockOp, kw_only=True):
     def config(self) -> dict[str, str]:
         if self.device.family == "ipu":
             return super().config()
+        # Without the packer's sums, every kernel has the same bits.
+        adds = self.packer_l1_acc and (self.adds_two_blocks or not self._spills_once)
         return super().config() | {
             "dtype": dtype_text(self.result.dtype),
             "program_config": described(self, splits(self)[0], k_block(self)),
-            "compute_kernel_config": self.compute_config,
+            "compute_kernel_config": dataclasses.replace(self, packer_l1_acc=adds).compute_config,
         }
 
 

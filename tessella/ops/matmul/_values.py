@@ -33,6 +33,7 @@ def blocking(op: Matmul, *, is_batched: bool) -> Blocking:
         k=op.shape[2],
         has_bias=len(op.operands) > 2,
         packer_l1_acc=op.packer_l1_acc,
+        adds_two_blocks=op.adds_two_blocks,
         is_batched=is_batched,
         activation=op.activation and activation_of(op, op.activation),
         result=op.result.dtype,
