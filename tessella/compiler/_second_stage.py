@@ -11,6 +11,7 @@ from tessella.compiler.passes._head_launches import with_head_launches
 from tessella.compiler.passes._heads import with_heads
 from tessella.compiler.passes._layouts import with_layouts
 from tessella.compiler.passes._masks import with_masks
+from tessella.compiler.passes._padding import with_clean_padding
 from tessella.compiler.passes._pages import with_pages
 from tessella.compiler.passes._pictures import with_pictures
 from tessella.compiler.passes._selecting import selected
@@ -31,7 +32,7 @@ def planned(symbols: Any, function: str, settings: Settings) -> Plan:
     plan = with_formats(with_pictures(plan) if device.family == "tensix" else plan, settings)
     if device.family == "tensix":
         plan = with_pages(with_head_launches(with_masks(plan)))
-        plan = with_layouts(plan) if settings.optimize else plan
+        plan = with_clean_padding(with_layouts(plan) if settings.optimize else plan)
     return with_frees(plan)
 
 

@@ -181,7 +181,10 @@ class CallWriter:
         if isinstance(argument, Loaded):
             return [self._tensors.loaded(self._launch, argument, name)]
         x = self._launch.inputs[argument.place]
-        return self._tensors.of(self._launch, x, self._wanted(argument, x), name)
+        tensor = self._tensors.of(self._launch, x, self._wanted(argument, x), name)
+        if argument.place in self._launch.cleared:
+            return ["ttnn.fill_implicit_tile_padding(", *tensor, ", 0.0)"]
+        return tensor
 
     def _wanted(self, operand: Operand, x: Array) -> Wanted:
         op, shape = self._launch.op, self.shape(operand.shape, operand.size_of(x))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tessella._frozen import Frozen
 from tessella.chips._description import Device
+from tessella.compiler.plan._filling import fills_of
 from tessella.core._meaning import Meaning
 from tessella.core._op import Op
 from tessella.core._scope import Settings
@@ -61,6 +62,8 @@ class Launch(Step, kw_only=True, eq=False):
     """The chip's arithmetic. A fused kernel's is found from its meaning, when it is needed."""
     orders: tuple[tuple[int, ...], ...] = ()
     """For a fused kernel that has heads, the order that it needs of each input and its output."""
+    cleared: tuple[int, ...] = ()
+    """The places of the inputs whose padding is zeroed before the call."""
 
     @property
     def read(self) -> list[Array]:
@@ -75,7 +78,8 @@ class Launch(Step, kw_only=True, eq=False):
     @property
     def kernels(self) -> Sequence[Op]:
         """What the chip runs for the call, such as a halo and then a convolution."""
-        return () if self.op.is_empty else self.op.expanded()
+        fills = (op for i in self.cleared for op in fills_of(self.inputs[i], self.op.device))
+        return () if self.op.is_empty else [*fills, *self.op.expanded()]
 
     @property
     def settled(self) -> Op | None:
@@ -89,7 +93,13 @@ class Launch(Step, kw_only=True, eq=False):
         """Returns the ttnn calls that make it, or raises `NoCallError`."""
         op = self.op
         keywords = (
-            (lambda: timing(op).op.config() if self.kernels == [op] else op.config())
+            (
+                lambda: (
+                    timing(op).op.config()
+                    if not op.is_empty and op.expanded() == [op]
+                    else op.config()
+                )
+            )
             if has_keywords
             else dict
         )

@@ -21,7 +21,7 @@ from tessella.sim.machines._stock_prices import SIMPLE
 
 _TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
 _EXACT = ("simple", "cast", "copy", "relu", "relu6")
-_KEEP_ZERO = (
+KEEP_ZERO = (
     *("mul", "cast", "copy", "negate", "abs", "sqrt", "tanh", "relu", "relu6", "silu"),
     *("gelu", "gelu_tanh", "hardswish", "mish", "elu"),
 )
@@ -62,7 +62,7 @@ class Elementwise(StockOp, kw_only=True):
         if self.result.dtype not in BLOCK_FLOATS or not math.prod(self.shape[-1:]) % BLOCK:
             return False
         are_rows = all(x.shape[-1:] == self.shape[-1:] for x in self.operands)
-        return not (self.name in _KEEP_ZERO or (self.name in ("add", "sub") and are_rows))
+        return not (self.name in KEEP_ZERO or (self.name in ("add", "sub") and are_rows))
 
     @property
     def working_format(self) -> str | None:
