@@ -138,7 +138,7 @@ def assert_placement(tree: Any, tiles: Iterable[int], device: DeviceLike = None)
             raise AssertionError(
                 f"{name} is on tiles {describe_tiles(leaf.tiles)}, not {describe_tiles(expected)}"
             )
-        if device is not None and leaf.device != ts.device(device):
+        if device is not None and not leaf.device._agrees_with(ts.device(device)):
             raise AssertionError(f"{name} is on {leaf.device}, not {ts.device(device)}")
 
 

@@ -34,12 +34,12 @@ def common_device(operands: Iterable[tuple[str, Any]], device: DeviceLike) -> De
         claims.append(("the call asks for", _catalog.device(device)))
     if not claims:
         return _catalog.device()
-    first_claim, first = claims[0]
+    first_claim, first = next((each for each in claims if each[1]._system), claims[0])
     for claim, other in claims:
-        if other != first:
+        if not other._agrees_with(first):
             raise PlacementError(
                 f"{first_claim} {first} but {claim} {other}; use one device for all, as in "
-                f"tile_put_sharded(..., device={first.name!r}) or grid_put"
+                f"tile_put_sharded(..., device={first._full_name!r}) or grid_put"
             )
     return first
 

@@ -6,7 +6,6 @@ import numbers
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 
@@ -16,7 +15,7 @@ from tessella.errors import UnsupportedError, _ArgumentError
 
 _CARDS = {card.name: card for card in (*_tenstorrent.CARDS, *_graphcore.CARDS)}
 # Tenstorrent's product pages, and tt-metal's models/README.md for the Wormhole QuietBox.
-PRODUCTS = {
+_PRODUCTS = {
     "n300": ("n300", 2),
     "t3k": ("n300", 8),
     "quietbox": ("n300", 8),
@@ -34,13 +33,6 @@ _ENVIRONMENT_VARIABLE = "TESSELLA_DEVICE"
 _chosen_default = jax.make_user_context(default_value=None)
 
 
-class Named(NamedTuple):
-    chip: Device
-    product: str = ""
-    """A key of `PRODUCTS`, if that is not the chip's name."""
-    cards: int = 1
-
-
 def devices() -> list[Device]:
     """Every chip that Tessella simulates."""
     return list(_CARDS.values())
@@ -51,30 +43,41 @@ def device(name: DeviceLike = None, *, grid: Sequence[int] | None = None) -> Dev
 
     Args:
         name: a name from `devices()`, a board's such as `p150a`, or `wormhole` (n150), `blackhole`
-            (p150) or `ipu` (gc200). A system, such as `t3k` or `p150x4`, gives one of its chips.
+            (p150) or `ipu` (gc200). A system, such as `t3k` or `p150x4`, gives one of its chips,
+            which knows how it is joined to the others.
         grid: (columns, rows) to use in place of a Tensix card's usual compute grid.
     """
-    found = named(name).chip
+    found = _named(name)
+    return found if grid is None else _with_grid(found, grid, found._largest_grid)
+
+
+def restored(name: str, grid: Sequence[int] | None) -> Device:
+    """Returns a stored device. Earlier releases took any grid that the architecture has."""
+    found = _named(name)
     return found if grid is None else _with_grid(found, grid)
 
 
 @contextlib.contextmanager
 def default_device(name: Device | str) -> Iterator[Device]:
     """Within the block, plain arrays go to this device unless a call names another."""
-    chosen = named(name)
+    chosen = _named(name)
     with _chosen_default(chosen):
-        yield chosen.chip
+        yield chosen
 
 
-def named(name: DeviceLike) -> Named:
-    """What a name, a chip or the default stands for."""
+def _named(name: DeviceLike) -> Device:
     if isinstance(name, Device):
-        return Named(_unaltered(name))
+        return _unaltered(name)
     if name is not None:
         return _parsed(name, "device")
-    chosen: Named | None = _chosen_default.value
+    chosen: Device | None = _chosen_default.value
     text = os.environ.get(_ENVIRONMENT_VARIABLE) or "p150"
     return chosen or _parsed(text, f"${_ENVIRONMENT_VARIABLE}")
+
+
+def chips_of(chip: Device) -> int:
+    """Returns how many chips its system has, or else its card."""
+    return chip._system_chips or _PRODUCTS.get(chip.name, ("", 1))[1]
 
 
 def spelt(name: str) -> str:
@@ -89,23 +92,26 @@ def check_joined(chip: Device, chips: int) -> None:
         raise UnsupportedError(f"{chips} {chip.name} chips cannot be joined; use from 1 to {most}")
 
 
-def _parsed(name: object, what: str) -> Named:
+def _parsed(name: object, what: str) -> Device:
     key, cards = spelt(name) if isinstance(name, str) else "", 1
     if several := re.fullmatch(r"(.+)x([0-9]{1,4})", key):
         key, cards = spelt(several[1]), int(several[2])
-    card, chips = PRODUCTS.get(key, (key, 1))
+    card, chips = _PRODUCTS.get(key, (key, 1))
     if card not in _CARDS:
-        names = ", ".join(_CARDS | PRODUCTS)
+        names = ", ".join(_CARDS | _PRODUCTS)
         raise _ArgumentError(
             f"unknown {what} {name!r}; use one of {names}, wormhole, blackhole or ipu"
         )
     check_joined(_CARDS[card], chips * cards)
-    return Named(_CARDS[card], "" if key == card else key, cards)
+    if key == card and cards == 1:
+        return _CARDS[card]
+    system = key if cards == 1 else f"{key}x{cards}"
+    return dataclasses.replace(_CARDS[card], _system=system, _system_chips=chips * cards)
 
 
 def _unaltered(given: Device) -> Device:
     """A compiled program names its device by card and grid, so other edits would be lost."""
-    card = _parsed(given.name, "device").chip
+    card = _parsed(given._full_name, "device")
     if given != card and (given.grid is None or given != _with_grid(card, given.grid)):
         raise UnsupportedError(
             f"this description of {card.name} was edited, and only its grid can be changed; "
@@ -114,17 +120,18 @@ def _unaltered(given: Device) -> Device:
     return given
 
 
-def _with_grid(card: Device, grid: Sequence[int]) -> Device:
+def _with_grid(card: Device, grid: Sequence[int], most: tuple[int, int] | None = None) -> Device:
     if not isinstance(card._costs, TensixCosts):
         raise _ArgumentError(f"{card.name} is an IPU and has no grid; leave out grid={grid!r}")
-    most = len(card._costs.worker_x), len(card._costs.worker_y)
+    most = most or (len(card._costs.worker_x), len(card._costs.worker_y))
     sizes = grid if isinstance(grid, Sequence) else ()
     if len(sizes) != 2 or not all(
         isinstance(size, numbers.Integral) and 1 <= size <= limit
         for size, limit in zip(sizes, most, strict=True)
     ):
         raise _ArgumentError(
-            f"grid={grid!r} does not fit {card.name}; give (columns, rows) from (1, 1) to {most}"
+            f"grid={grid!r} does not fit {card.name}, which has {most[0] * most[1]} cores; give "
+            f"(columns, rows) from (1, 1) to {most}"
         )
     columns, rows = map(int, sizes)
     return dataclasses.replace(card, grid=(columns, rows), num_tiles=columns * rows)

@@ -197,6 +197,10 @@ class Links:
     """In the largest system that is built from this card."""
     barrier: int = 0
     """For a collective that opens its connections, and waits until all chips have."""
+    rings: tuple[int, ...] = ()
+    """The sizes of the systems whose chips form a ring."""
+    is_torus: bool = False
+    """Whether each axis of a mesh is a ring of its own."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -221,6 +225,27 @@ class Device:
     _dram_bytes: int = 0
     _costs: TensixCosts | IpuCosts
     _links: Links | None
+    _largest_grid: tuple[int, int] | None = None
+    """All the cores that such a card has, whatever its firmware and dispatch leave to kernels."""
+    _system: str = ""
+    """The name of the system that it is in, such as `t3k`. A card that is named alone has none."""
+    _system_chips: int = 0
+
+    @property
+    def _full_name(self) -> str:
+        """The name that gives this chip in its system, and so the one to store."""
+        return self._system or self.name
+
+    def _agrees_with(self, other: "Device") -> bool:
+        """Returns whether both may be one chip. A card that is named alone may be in any system."""
+        are_alike = (self.name, self.grid) == (other.name, other.grid)
+        return self == other or (are_alike and not (self._system and other._system))
+
+    def _is_ring(self, chips: int) -> bool:
+        """Returns whether so many chips along one mesh axis form a ring, and not a line."""
+        if self._links is None or chips <= 2:
+            return False
+        return self._links.is_torus or (chips == self._system_chips and chips in self._links.rings)
 
     @property
     def _page_shape(self) -> tuple[int, int]:
@@ -244,11 +269,14 @@ class Device:
         return name
 
     def __str__(self) -> str:
-        return self.name if self.grid is None else f"{self.name} ({self.grid[0]}x{self.grid[1]})"
+        notes = [f"{self.grid[0]}x{self.grid[1]}"] if self.grid else []
+        if self._system:
+            notes.append(f"1 of {self._system_chips} chips")
+        return f"{self._full_name} ({', '.join(notes)})" if notes else self._full_name
 
     def __repr__(self) -> str:
         grid = "" if self.grid is None else f", grid={self.grid}"
-        return f"device({self.name!r}{grid})"
+        return f"device({self._full_name!r}{grid})"
 
 
 def whole_pages(elements: int) -> int:

@@ -171,16 +171,21 @@ BLACKHOLE = TensixCosts(
 )
 
 # Rates are ISA's, and Wormhole's times are from METAL's BasicEthernetGuide.md. The counts are those
-# that METAL's get_num_links gives a collective.
+# that METAL's get_num_links gives a collective, and the rings those of `ccl_topology` in its
+# tt_transformers.
 _WORMHOLE_LINKS = Links(
     count=1,
     rate=12.5,
     page_start=80,
     latency=650,
     most_chips=8,  # four n300 cards; assumed for the n150 too
-    barrier=13_600,  # assumed to take as long as on Blackhole
+    barrier=23_600,  # fitted: four small reduce-scatters over eight chips (METAL pull 41522)
+    rings=(8,),
 )
-_GALAXY_LINKS = dataclasses.replace(_WORMHOLE_LINKS, count=4, most_chips=32)
+# Galaxy's port keeps its connections open, and so needs no barrier.
+_GALAXY_LINKS = dataclasses.replace(
+    _WORMHOLE_LINKS, count=4, most_chips=32, barrier=0, is_torus=True
+)
 _BLACKHOLE_LINKS = Links(
     count=2,
     rate=37,  # 50 GB/s
@@ -188,13 +193,14 @@ _BLACKHOLE_LINKS = Links(
     latency=878,  # assumed equal to Wormhole's 650 ns
     most_chips=8,  # as in that report
     barrier=18_400,  # fitted: the three collectives of Llama's prefill on a ring of four p150s
+    rings=(4, 8),
 )
 
 
 # Memory sizes are from METAL's soc_descriptors. What is left free is what ttnn's allocator has
 # after a default `open_device`. The grids that an op sees are from moritztng/tt-bio,
 # docs/part-l1-budgets.md.
-def _wormhole(name: str, grid: tuple[int, int], links: Links) -> Device:
+def _wormhole(name: str, grid: tuple[int, int], rows: int, links: Links) -> Device:
     return Device(
         name=name,
         family="tensix",
@@ -209,10 +215,11 @@ def _wormhole(name: str, grid: tuple[int, int], links: Links) -> Device:
         _dram_bytes=12 * _GIB,
         _costs=calibrated(WORMHOLE, "Wormhole"),
         _links=links,
+        _largest_grid=(8, rows),
     )
 
 
-def _blackhole(name: str, dram_banks: int, links: Links | None) -> Device:
+def _blackhole(name: str, columns: int, dram_banks: int, links: Links | None) -> Device:
     return Device(
         name=name,
         family="tensix",
@@ -227,13 +234,17 @@ def _blackhole(name: str, dram_banks: int, links: Links | None) -> Device:
         _dram_bytes=dram_banks * 4 * _GIB,
         _costs=calibrated(BLACKHOLE, "Blackhole"),
         _links=links,
+        _largest_grid=(columns, 10),
     )
 
 
+# A largest grid has the cores of Tenstorrent's product pages, and p150's those of early firmware.
 CARDS = (
-    _wormhole("n150", (8, 8), _WORMHOLE_LINKS),
-    _wormhole("n300", (8, 8), _WORMHOLE_LINKS),
-    _wormhole("galaxy", (8, 9), _GALAXY_LINKS),
-    _blackhole("p100", dram_banks=7, links=None),
-    _blackhole("p150", dram_banks=8, links=_BLACKHOLE_LINKS),
+    _wormhole("n150", (8, 8), 9, _WORMHOLE_LINKS),
+    _wormhole("n300", (8, 8), 8, _WORMHOLE_LINKS),
+    dataclasses.replace(
+        _wormhole("galaxy", (8, 9), 10, _GALAXY_LINKS), _system="galaxy", _system_chips=32
+    ),
+    _blackhole("p100", columns=12, dram_banks=7, links=None),
+    _blackhole("p150", columns=14, dram_banks=8, links=_BLACKHOLE_LINKS),
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 import tessella as ts
 from tessella._files import read_text
+from tessella.chips._systems import system_of
 from tessella.cli._estimate import DEVICE_HELP, FORMATS_HELP
 from tessella.errors import _ArgumentError
 from tessella.frontends._extras import extra
@@ -18,7 +19,6 @@ from tessella.llm._tokenizer import Tokenizer
 from tessella.llm.architectures._built_in import built_in_or_read
 from tessella.llm.architectures._reading import read_architecture
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._systems import system_of
 from tessella.llm.pricing._estimate import estimate_shapes
 from tessella.llm.serving._programs import StepArithmetic
 from tessella.profiling._table import format_cell, format_table

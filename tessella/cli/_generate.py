@@ -6,6 +6,7 @@ from typing import Any
 
 from tessella import llm
 from tessella._integers import ceil_div
+from tessella.chips._systems import system_of
 from tessella.cli._estimate import DEVICE_HELP, FORMATS_HELP, cycles_table
 from tessella.frontends.hub._checkpoint import Checkpoint
 from tessella.llm._configs import check_positive
@@ -16,7 +17,6 @@ from tessella.llm._tokenizer import Tokenizer
 from tessella.llm._weights import read_weights
 from tessella.llm.architectures._reading import read_architecture
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._systems import system_of
 from tessella.llm.pricing._estimate import BLOCK_SIZE
 from tessella.llm.serving._generator import check_finite, check_length
 from tessella.llm.serving._sampling import is_greedy

@@ -28,15 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> pathlib.Path:
     if "," in (arguments.device or ""):
         raise _ArgumentError(f"a port is for one card, not {arguments.device!r}; name one")
-    named = _catalog.named(arguments.device)
-    if named.product or named.cards > 1:
+    chip = _catalog.device(arguments.device)
+    if chip._full_name != chip.name:
         raise UnsupportedError(
             f"a port is for one chip, and {arguments.device} has several; name a card that has "
             "one, such as n150 or p150"
         )
     policy = None if arguments.policy is None else read_policy(arguments.policy)
     folder = _folder.checked_folder(arguments.output).absolute()  # the target may change directory
-    with target_of(arguments, policy) as target, ts.default_device(named.chip), target.blamed():
+    with target_of(arguments, policy) as target, ts.default_device(chip), target.blamed():
         call = target.call()
         fn, args, kwargs, *_ = call
         if call.is_exported:
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> pathlib.Path:
             )
         if not call.is_offloaded():
             options: Any = {"policy": policy, "optimize": arguments.optimize, "values": "chip"}
-            fn = ts.offload(fn, named.chip, weight_argnums=call.weight_argnums, **options)
+            fn = ts.offload(fn, chip, weight_argnums=call.weight_argnums, **options)
         elif policy or arguments.optimize or arguments.device:
             raise _ArgumentError(
                 f"{target.text} is offloaded already, and keeps its own settings; leave out "

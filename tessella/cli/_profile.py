@@ -18,6 +18,7 @@ from tessella.cli._progress import progress
 from tessella.cli._targets import Target, add_target_arguments, target_of
 from tessella.errors import _ArgumentError
 from tessella.profiling import _page, _sections, _summary
+from tessella.profiling._json import stored_device
 
 _NOT_FUSED = "an export's norms are priced op by op; to have them fused, export offload(fn)"
 
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> Results:
 def as_json(results: Results) -> Any:
     """A report that `Report.from_json` reads or, for several cards, a list of them."""
     stored = [
-        {"device": {"name": chip.name, "grid": chip.grid}, "error": each}
+        {"device": stored_device(chip), "error": each}
         if isinstance(each, str)
         else json.loads(each.to_json()) | {"fits": each.fits}
         for chip, each in results.items()
@@ -80,15 +81,8 @@ def check_writable(path: Any) -> None:
         raise _ArgumentError(f"cannot write {str(path)!r}; name a file in a folder that exists")
 
 
-def one_chip(name: str | None) -> Device:
-    named = _catalog.named(name)
-    if named.product or named.cards > 1:
-        warnings.warn(f"the count is for one {named.chip.name} chip of the system", stacklevel=1)
-    return named.chip
-
-
 def _chips(text: str | None) -> list[Device]:
-    return list(dict.fromkeys(map(one_chip, [None] if text is None else text.split(","))))
+    return list(dict.fromkeys(map(_catalog.device, [None] if text is None else text.split(","))))
 
 
 def _report(
@@ -131,7 +125,7 @@ def _compared(results: Results) -> list[_sections.Section]:
     first, *others = reports = _reports(results)
     rows = [
         (
-            *(each.device.name, _summary.format_time(each.seconds)),
+            *(each.device._full_name, _summary.format_time(each.seconds)),
             *(f"{first.diff(each).speedup:.2f}x", each.cycles, "yes" if each.fits else "no"),
             *(f"{_summary.calibrated_share(each):.0%}", _summary.largest_kernel(each)),
         )

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import tessella as ts
 from tessella._files import user_path, write_whole
+from tessella.chips import _catalog
 from tessella.cli._file_target import TargetCall
-from tessella.cli._profile import check_writable, one_chip
+from tessella.cli._profile import check_writable
 from tessella.cli._targets import add_target_arguments, target_of
 from tessella.core._arguments import Arguments
 from tessella.errors import _ArgumentError
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Result:
     if "," in (arguments.device or ""):
         raise _ArgumentError(f"a policy is tuned for one card, not {arguments.device!r}; name one")
-    chip, least = one_chip(arguments.device), checked_pcc(arguments.min_pcc)
+    chip, least = _catalog.device(arguments.device), checked_pcc(arguments.min_pcc)
     if arguments.output is not None:
         check_writable(user_path(arguments.output))
     with target_of(arguments, None, is_tuned=True) as target, ts.default_device(chip):

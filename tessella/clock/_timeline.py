@@ -90,7 +90,7 @@ class Timeline:
             now.tiles = shifted(now.tiles, np.arange(self.start.shape[1]) == column)
 
     def _uncached_durations(self, request: Op) -> tuple[np.ndarray, np.ndarray]:
-        if request.device != self.device:
+        if not request.device._agrees_with(self.device):
             raise ClockError(
                 f"cannot count cycles: {request.name} runs on {request.device} but the counter is "
                 f"on {self.device}; give both the same device"
@@ -125,7 +125,7 @@ class Timeline:
 
     def _read(self, step: ReadStep, now: Moment) -> None:
         counter, finish = step.counter, None
-        if counter.device == self.device:
+        if counter.device._agrees_with(self.device):
             start = self.read_time(counter, step.operands, now)
             finish = shifted(start, self._mask(counter.tiles) + self.device._costs.counter_read)
             now.tiles = latest([now.tiles, finish, start if counter.sync else None])

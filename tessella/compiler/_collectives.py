@@ -17,8 +17,10 @@ _PRICED: dict[str, Kind] = {
     "stablehlo.reduce_scatter": "reduce_scatter",
     "stablehlo.all_reduce": "all_reduce",
     "stablehlo.collective_permute": "permute",
+    "stablehlo.all_to_all": "all_to_all",
 }
-_UNPRICED = ("stablehlo.all_to_all", "stablehlo.collective_broadcast")
+_UNPRICED = ("stablehlo.collective_broadcast",)
+_AXES = ("all_gather_dim", "scatter_dimension", "split_dimension")
 _MUTED = "tessella.muted"
 
 
@@ -48,17 +50,19 @@ def tag(op: Operation, symbols: Any, device: Device) -> Tag:
         kind = _hlo.attribute(op, "call_target_name", op.name.partition(".")[2])
         return Unpriced(
             f"this {kind} has no tile program; use measure() on the parts around it. all_gather, "
-            "psum_scatter, psum and ppermute of fixed shapes are priced"
+            "psum_scatter, psum, ppermute and all_to_all of fixed shapes are priced"
         )
     shape, dtype = _hlo.shape_and_dtype(op.operands[0].type)
     return Collective(
         name=name,
         shape=shape,
         dtype=dtype,
-        axis=_hlo.attribute(op, "all_gather_dim", _hlo.attribute(op, "scatter_dimension", 0)),
+        axis=next((_hlo.attribute(op, each) for each in _AXES if each in op.attributes), 0),
+        joined_axis=_hlo.attribute(op, "concat_dimension", 0),
+        is_open=True,
         chips=chips,
         device=device,
-    )
+    ).routed()
 
 
 def inside(function: Operation, symbols: Any) -> Operation | None:

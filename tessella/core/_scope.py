@@ -71,14 +71,14 @@ def _word(value: object) -> str:
 def function_name(settings: Settings) -> str:
     columns, rows = settings.device.grid or (0, 0)
     words = "__".join(_word(getattr(settings, field)) for field in _OPTIONS)
-    return f"tessella_offload3_{settings.device.name}_{columns}x{rows}_{words}_end"
+    return f"tessella_offload3_{settings.device._full_name}_{columns}x{rows}_{words}_end"
 
 
 def settings_of(function: str) -> Settings | None:
     if (match := _NAME.search(function)) is None:
         return None
     version, name, columns, rows, options = match.groups()
-    device = _catalog.device(name, grid=(int(columns), int(rows)) if int(columns) else None)
+    device = _catalog.restored(name, (int(columns), int(rows)) if int(columns) else None)
     words = zip(_OPTIONS, options.split(_SEPARATORS[version]), strict=False)
     fields: dict[str, Any] = {
         field: None if word == _UNSET else _OPTIONS[field](word) for field, word in words

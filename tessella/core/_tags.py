@@ -151,7 +151,7 @@ def _written(value: Any) -> Any:
     if isinstance(value, np.integer):
         return int(value)
     if isinstance(value, Device):
-        return value.name, value.grid
+        return value._full_name, value.grid
     cls: type = type(value)
     fields = {key: getattr(value, name) for key, (name, _) in schema(cls).items()}
     return [value.kind, fields] if isinstance(value, Tag) else fields
@@ -185,7 +185,7 @@ def _read(kind: Any, value: Any) -> Any:
     if kind is Tag:
         return _read(registered[value[0]], value[1])
     if kind is Device:
-        return _catalog.device(value[0], grid=value[1])
+        return _catalog.restored(value[0], value[1])
     parts = typing.get_args(kind) or (Any, ...)
     items = map(_read, parts[:1] * len(value) if parts[-1] is ... else parts, value)
     return getattr(kind, "_make", tuple)(items)

@@ -104,7 +104,9 @@ def dram_sharded_matmul_num_workers(
     """
     model = str(model_name).rpartition("/")[2].removesuffix("-Instruct")
     board = (
-        device_name.name if isinstance(device_name, Device) else _catalog.spelt(str(device_name))
+        device_name._full_name
+        if isinstance(device_name, Device)
+        else _catalog.spelt(str(device_name))
     )
     is_weight = memory.checked_member(TensorGroup, tensor_group) in _WEIGHTS
     bank_columns = ceil_div(checked_integer("n", n, 1), PAGE * _catalog.device("p150")._dram_banks)

@@ -38,7 +38,7 @@ def encode(
     stored = {
         "format": FORMAT,
         "version": version,
-        "device": {"name": device.name, "grid": device.grid},
+        "device": stored_device(device),
         "cycles": cycles,
         "seconds": cycles / device.clock_hz,
         "host_ops": host_ops,
@@ -47,6 +47,12 @@ def encode(
         "starts": starts,
     }
     return json.dumps(stored | ({} if version == 1 else {"memory": memory and vars(memory)}))
+
+
+def stored_device(device: Device) -> dict[str, Any]:
+    """A release that does not know `system` reads the report as that of one such chip."""
+    system = {} if device._full_name == device.name else {"system": device._full_name}
+    return {"name": device.name, "grid": device.grid} | system
 
 
 def decode(text: str | bytes) -> dict[str, Any]:
@@ -59,7 +65,8 @@ def decode(text: str | bytes) -> dict[str, Any]:
 
 
 def _fields(stored: dict[str, Any]) -> dict[str, Any]:
-    device = _catalog.device(stored["device"]["name"], grid=stored["device"]["grid"])
+    chip = stored["device"]
+    device = _catalog.restored(chip.get("system", chip["name"]), chip["grid"])
     sites = dict(enumerate(_op(op, device) for op in stored["ops"]))
     ops = tuple(sites[number] for number in stored["order"])
     starts = None if stored["starts"] is None else tuple(map(_integer, stored["starts"]))

@@ -231,10 +231,10 @@ class Sync(Frozen):
 
 
 class Signal(Frozen):
-    """Adds one to a semaphore on every tile, or on its team's first, every or next member."""
+    """Adds one to a semaphore on every tile, or on all of its team, the first or a neighbour."""
 
     semaphore: str
-    to: Literal["chip", "leader", "team", "next"] = "chip"
+    to: Literal["chip", "leader", "team", "next", "previous"] = "chip"
 
 
 class Await(Frozen):

@@ -137,6 +137,7 @@ def reached(signal: Signal, sender: Tile, tiles: Sequence[Tile]) -> tuple[Sequen
     team = sender.team
     if signal.to == "chip":
         return tiles, len(sender.ids)
-    if signal.to == "next":
-        return [team[(team.index(sender) + 1) % len(team)]], 1
+    if signal.to in ("next", "previous"):
+        step = 1 if signal.to == "next" else -1
+        return [team[(team.index(sender) + step) % len(team)]], 1
     return [team[0]] if signal.to == "leader" else list(dict.fromkeys(team)), team.count(sender)

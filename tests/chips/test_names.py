@@ -4,8 +4,8 @@ import jax
 import pytest
 
 import tessella as ts
+from tessella.chips._systems import system_of
 from tessella.llm._formats import Formats
-from tessella.llm.port._systems import system_of
 
 
 @pytest.mark.parametrize(
@@ -52,11 +52,11 @@ def test_arrays_made_on_tiles_take_those_names():
     ],
 )
 def test_devices_mean_the_same_however_they_are_given(monkeypatch, typed, chip, chips):
-    assert (ts.device(typed), system_of(typed).chips) == (ts.device(chip), chips)
+    assert (ts.device(typed).name, system_of(typed).chips) == (chip, chips)
     with ts.default_device(typed):
-        assert (ts.device(), system_of(None)) == (ts.device(chip), system_of(typed))
+        assert (ts.device(), system_of(None)) == (ts.device(typed), system_of(typed))
     monkeypatch.setenv("TESSELLA_DEVICE", typed)
-    assert (ts.device(), system_of(None)) == (ts.device(chip), system_of(typed))
+    assert (ts.device(), system_of(None)) == (ts.device(typed), system_of(typed))
 
 
 def test_a_rule_for_one_board_knows_its_other_names():

@@ -14,7 +14,7 @@ from tessella.sim._storage import Storage
 
 from support import normal
 
-NAMES = ("all_gather", "reduce_scatter", "all_reduce", "permute")
+NAMES = ("all_gather", "reduce_scatter", "all_reduce", "permute", "all_to_all")
 
 
 def request(name, shape, chips, device, dtype="float32", **routing):
@@ -32,11 +32,12 @@ def request(name, shape, chips, device, dtype="float32", **routing):
 class CollectiveTest(parameterized.TestCase):
     @parameterized.parameters(
         *itertools.product(NAMES, (2, 5), ("n300", "bow")),
-        *itertools.product(NAMES[:3], [5], ["n300"], [True]),
+        *itertools.product((*NAMES[:3], "all_to_all"), (4, 5), ["n300"], [True]),
+        ("all_reduce", 8, "n300", True),
     )
     def test_the_whole_line_or_ring_computes_the_result(self, name, chips, device, is_ring=False):
         piece = (32, 32 * 43) if device == "n300" else (1, 7)
-        pieces = chips if "reduce" in name else 1
+        pieces = chips if "reduce" in name or name == "all_to_all" else 1
         asked = request(name, (piece[0], piece[1] * pieces), chips, device, is_ring=is_ring)
         sent = np.round(normal(chips, pieces, *piece) * 100)  # whole numbers add exactly
         storage = Storage({SOURCE: sent.reshape(-1, piece[1])})
@@ -47,6 +48,7 @@ class CollectiveTest(parameterized.TestCase):
             "reduce_scatter": sent.sum(0),
             "all_reduce": np.stack([sent.sum(0)] * chips),
             "permute": np.roll(sent, 1, 0),
+            "all_to_all": sent.swapaxes(0, 1),
         }
         np.testing.assert_array_equal(storage.result(TARGET), expected[name].reshape(-1, piece[1]))
 
@@ -87,7 +89,8 @@ class CollectiveTest(parameterized.TestCase):
     )  # fmt: skip
     def test_near_four_p150s(self, name, width, published):
         """Means of two traces in tenstorrent/tt-perf-report. A page's start was fitted to them."""
-        cycles = timing(request(name, (3200, width), 4, "p150", "bfloat16")).cycles
+        workers = tuple(range(16))  # the traces have at least so many
+        cycles = timing(request(name, (3200, width), 4, "p150", "bfloat16", workers=workers)).cycles
         self.assertAlmostEqual(cycles / published, 1, delta=0.11)
 
     @parameterized.parameters(("all_gather", 1024, 48_259), ("reduce_scatter", 4096, 66_043))
@@ -96,6 +99,20 @@ class CollectiveTest(parameterized.TestCase):
         routing = {"is_ring": True, "has_barrier": True, "workers": tuple(range(8))}
         cycles = timing(request(name, (256, width), 4, "p150", "bfloat16", **routing)).cycles
         self.assertAlmostEqual(cycles / published, 1, delta=0.11)
+
+    @parameterized.parameters(
+        ("t3k", 256, 30_810), ("n150", 256, 34_230), ("t3k", 1024, 34_680), ("n150", 1024, 42_280)
+    )
+    def test_near_a_ring_and_a_line_of_eight_wormholes(self, device, width, published):
+        """Of tt-metal's pull request 41522. The barrier was fitted to them, but no hop was."""
+        asked = request("reduce_scatter", (32, width), 8, device, "bfloat16").routed()
+        self.assertAlmostEqual(timing(asked).cycles / published, 1, delta=0.11)
+
+    @parameterized.parameters(("n150", 16), ("t3k", 8))
+    def test_an_all_to_all_is_held_to_its_busiest_link(self, device, pieces):
+        """Each of four chips sends four pieces to the other half, over one link or over two."""
+        asked = request("all_to_all", (1024, 8 * 256), 8, device).routed()
+        self.assertBetween(pieces * 2**20 / timing(asked).cycles / 12.5, 0.7, 1)
 
     def test_more_chips_than_any_system_has(self):
         with self.assertRaisesRegex(ts.UnsupportedError, "16 chips.*at most 8 of n300"):

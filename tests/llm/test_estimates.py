@@ -9,10 +9,10 @@ from language_models import layer_ratio, published_rates, rate_ratio
 
 import tessella as ts
 from tessella import llm
+from tessella.chips._systems import system_of
 from tessella.llm._formats import Formats
 from tessella.llm.architectures._reading import described
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._systems import system_of
 from tessella.llm.pricing._cycles import StepRun, cycles_of
 from tessella.llm.pricing._reports import report_of
 

@@ -405,6 +405,15 @@ class CollectiveTest(parameterized.TestCase):
         fn = lambda x: ts.all_gather(lax.psum(x, "d") * x, "d")
         self.assertEqual(ts.profile(over_columns(fn, chips=1))(X).ops, ())
 
+    @parameterized.parameters("p150x4", "bow")
+    @pytest.mark.both_jax
+    def test_an_all_to_all_has_a_price(self, device):
+        fn = over_columns(lambda x: lax.all_to_all(x, "d", 0, 1, tiled=True))
+        x = normal(128, 128)
+        (op,) = ts.profile(fn, device)(x).ops
+        self.assertEqual((op.name, op.shape), ("all_to_all", (128, 32)))
+        self.assertEqual(ts.elapsed(ts.measure(fn, device)(x)[1]).max(), op.cycles)
+
     @parameterized.parameters("int8", "bool", "complex64", "float8_e4m3fn")
     @pytest.mark.both_jax
     def test_jaxs_collectives_take_any_dtype(self, dtype):
@@ -415,12 +424,7 @@ class CollectiveTest(parameterized.TestCase):
         self.assertEqual(got > single, dtype == "complex64")
 
     @parameterized.named_parameters(
-        (
-            "all_to_all",
-            lambda x: lax.all_to_all(x, "d", 0, 1, tiled=True),
-            "p150",
-            "all_to_all has no tile program",
-        ),
+        ("too_few_chips", lambda x: lax.psum(x, "d"), "p300", "p300 has 2 chips"),
         ("no_links", lambda x: lax.psum(x, "d"), "p100", "p100 has no links"),
     )
     @pytest.mark.both_jax

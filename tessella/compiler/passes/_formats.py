@@ -13,6 +13,7 @@ from tessella.core._scope import Settings
 from tessella.core._stock import StockOp
 from tessella.core._stored import Array
 from tessella.core._tags import MODELLED, XLA
+from tessella.ops.collective._op import Collective
 from tessella.ops.conv._op import Conv
 from tessella.ops.gather._op import Gather
 
@@ -71,6 +72,9 @@ class _Formats:
             elif x.stored in self._given and x.stored.size > 1:
                 self.store(x, activations)
         op = launch.op
+        if isinstance(op, Collective):  # it sends and writes the format that it reads
+            self.store(launch.written[0], self.of(launch.read[0]))
+            return
         kept = (
             self.of(launch.read[0])
             if isinstance(op, StockOp) and op.keeps_format and launch.read

@@ -205,10 +205,12 @@ class _Selector:
     def _kernel(self, node: GraphNode, inputs: tuple[Array, ...], **placed: Any) -> None:
         seen = tuple(map(self._current, inputs))
         outputs = [self._new(y, **placed, **_extent(node, y, inputs)) for y in node.outputs]
-        if all(map(_is_hosts, (*seen, *outputs))):
+        tag = node.params.get("tag")
+        joins_chips = isinstance(tag, Op) and tag.joins_chips
+        if all(map(_is_hosts, (*seen, *outputs))) and not joins_chips:
             self._host(node, inputs, lacks_kernel=False)
             return
-        if isinstance(tag := node.params.get("tag"), Op):
+        if isinstance(tag, Op):
             selection: Selection | None = Selection(tag)
         else:
             request = NodeRequest(node.name, node.params, seen, tuple(outputs), node.scope.device)

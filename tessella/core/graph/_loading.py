@@ -53,4 +53,5 @@ def _declares_a_weight(node: GraphNode) -> bool:
 
 def _runs_on_the_chip(node: GraphNode) -> bool:
     is_placed = not getattr(kernel_of(node), "can_move", True)
-    return is_placed or node.name in (*FLOW, "scan", *COLLECTIVES) or rests_on_a_guess(node)
+    name = node.params.get("collective", node.name)
+    return is_placed or name in (*FLOW, "scan", *COLLECTIVES) or rests_on_a_guess(node)

@@ -11,12 +11,12 @@ from tessella import planning
 from tessella._frozen import Frozen
 from tessella._integers import ceil_div
 from tessella.chips._formats import size_in_bytes
+from tessella.chips._systems import System
 from tessella.errors import TileMemoryError
 from tessella.llm._formats import Formats
 from tessella.llm._kernels import COLUMNS, ROWS
 from tessella.llm._layout import weight_layout
 from tessella.llm.architectures._description import Architecture
-from tessella.llm.port._systems import System
 
 _WIDEST_WHOLE_NORM = 4096
 _GALAXY_ROWS = 8
@@ -41,11 +41,6 @@ class Deployment(Frozen):
         longest = _GALAXY_ROWS if self.system.is_galaxy else self.system.chips
         rows = math.gcd(longest, self.shapes.kv_heads)
         return rows, self.system.chips // rows
-
-    def is_ring(self, chips: int) -> bool:
-        """Of so many along one axis. Only Galaxy has a ring along each of two."""
-        system = self.system
-        return system.has_rings and chips > 2 and (system.is_galaxy or chips == system.chips)
 
     @functools.cached_property
     def padded(self) -> Architecture:

@@ -20,16 +20,10 @@ from tessella.llm.architectures._rope import RotaryEncoding
 from tessella.llm.port import _matmuls, _norms
 from tessella.llm.port._attention import HeadKernels
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._placing import RING, Placing, launched
+from tessella.llm.port._placing import Placing, launched
 from tessella.ops.collective._api import collective
 from tessella.ops.collective._programs import Kind, result_shape
 from tessella.ops.gather._op import Gather
-
-_WORKERS_FOR_A_DIRECTION = 2
-"""tt_transformers asks for so many on each link, as `num_workers_per_link` in its tt/ccl.py.
-
-A collective outside a port asks for none, and takes the larger default of `ops/collective`.
-"""
 
 
 def on_the_chip(
@@ -120,8 +114,7 @@ class Port(DecoderKernels):
             return super().norm(weights, *terms)
         h = self.placed(functools.reduce(jnp.add, map(self.placed, terms)))
         if axes:
-            chips, routing = self.parts(axes[0]), self._routing(axes[0])
-            y = _norms.spread(placing, deployment, super().norm, weights, h, chips, routing)
+            y = _norms.spread(placing, deployment, super().norm, weights, h, self.parts(axes[0]))
         else:
             y = self.normalised(weights, [h], **_norms.options(deployment))
         y = self.placed(y)
@@ -176,10 +169,13 @@ class Port(DecoderKernels):
             target = placing.stream(shape)
         else:
             target = placing.interleaved(shape)
-        routing = self._routing(over) | {"is_overlapped": may_overlap and placing.has_prefetcher}
+        sharing = {
+            "workers": placing.link_workers,
+            "is_overlapped": may_overlap and placing.has_prefetcher,
+        }
         with jax.named_scope("collectives"):
             operand = placing.as_placed(placing.put(x, source), source)
-            return plain_arrays(collective(name, operand, over, axis, target, self.chip, **routing))
+            return plain_arrays(collective(name, operand, over, axis, target, self.chip, **sharing))
 
     def _memory_of(self, maker: Maker, shape: tuple[int, ...]) -> MemoryConfig | None:
         """Returns where such a step leaves its result, on a mesh."""
@@ -189,14 +185,3 @@ class Port(DecoderKernels):
         if maker == "residual" or (maker == "gather" and placing.has_prefetcher):
             return placing.stream(shape)
         return placing.interleaved(shape)
-
-    def _routing(self, over: str) -> dict[str, Any]:
-        """Only Galaxy keeps its connections open."""
-        system, links = self.deployment.system, self.chip._links
-        if not self.placing.is_tensix or not links:
-            return {}
-        is_ring = self.deployment.is_ring(self.parts(over))
-        count = _WORKERS_FOR_A_DIRECTION * links.count * (2 if is_ring else 1)
-        first = RING.num_cores if self.placing.has_prefetcher else 0
-        workers = tuple(range(first, first + count))
-        return {"is_ring": is_ring, "workers": workers, "has_barrier": not system.is_galaxy}

@@ -33,13 +33,14 @@ def spread(
     weights: Sequence[jax.Array],
     x: jax.Array,
     chips: int,
-    routing: dict[str, Any],
 ) -> jax.Array:
     """Returns the norm of this chip's columns, with pages of statistics from the other chips."""
     dtype, pages = deployment.formats.activation, (x.size // x.shape[-1], PAGE)
     near = placing.tensor(pages, dtype, placing.interleaved(pages)).home
-    fields: Any = routing | {"source": near, "target": near, "dtype": dtype, "shape": pages}
-    statistics = Collective("all_gather", 1, placing.chip, chips=chips, **fields)
+    fields: Any = {"source": near, "target": near, "dtype": dtype, "shape": pages}
+    statistics = Collective(
+        "all_gather", 1, placing.chip, chips=chips, workers=placing.link_workers, **fields
+    ).routed()
     with jax.named_scope("collectives"):
         x = launched(statistics, lambda x: x, x)
     x = placing.declared(x, placing.stream(x.shape))  # only the statistics have moved

@@ -23,6 +23,7 @@ from tessella.core._priced import Priced
 from tessella.core._tags import Tag
 from tessella.core._tensor import Tensor, home_of
 from tessella.core.exact._chip import Recipe
+from tessella.ops.collective._programs import workers_from
 from tessella.planning._rules import even_shard_grid
 
 RING = ts.CoreGrid(x=8, y=3)
@@ -59,6 +60,11 @@ class Placing(Frozen, kw_only=True):
         grid = even_shard_grid(shape[-1] // PAGE, self.chip.grid)
         is_narrow = shape[-1] // grid.num_cores <= PAGE * PAGE
         return _by_width(shape, grid) if is_narrow else config
+
+    @property
+    def link_workers(self) -> tuple[int, ...] | None:
+        """The cores of a collective, if the usual ones are busy with prefetched weights."""
+        return workers_from(RING.num_cores, self.chip) if self.has_prefetcher else None
 
     def ring(self, shape: Sequence[int]) -> MemoryConfig:
         """Returns the memory of a prefetched weight, and of a product by it."""

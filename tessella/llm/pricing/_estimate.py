@@ -5,6 +5,7 @@ from typing import Any
 
 from tessella._integers import ceil_div
 from tessella.chips._description import DeviceLike
+from tessella.chips._systems import system_of
 from tessella.errors import TileMemoryError, _ArgumentError
 from tessella.frontends.hub._checkpoint import Checkpoint, Source
 from tessella.llm._configs import check_positive
@@ -14,7 +15,6 @@ from tessella.llm.architectures._built_in import built_in_or_read
 from tessella.llm.architectures._description import Architecture
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._matmuls import prefetches
-from tessella.llm.port._systems import system_of
 from tessella.llm.pricing._cycles import HOST, HOST_ASSUMPTIONS, Cycles, StepRun, cycles_of
 from tessella.llm.pricing._reports import report_of
 from tessella.ops.matmul._configs import checked_readers
@@ -187,7 +187,7 @@ def _reported(call: StepRun) -> tuple[Cycles, Report]:
 
 def _assumptions(deployment: Deployment) -> tuple[str, ...]:
     system, (rows, columns) = deployment.system, deployment.mesh
-    kinds = ("ring" if deployment.is_ring(n) else "line" for n in deployment.mesh if n > 1)
+    kinds = ("ring" if system.chip._is_ring(n) else "line" for n in deployment.mesh if n > 1)
     joined = " and ".join(f"a {kind}" for kind in kinds)
     heads = deployment.shapes.kv_heads
     own = {

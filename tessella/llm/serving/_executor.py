@@ -15,6 +15,7 @@ import tessella as ts
 from tessella._integers import checked_integer, checked_items
 from tessella.chips._description import DeviceLike
 from tessella.chips._formats import format_name
+from tessella.chips._systems import system_of
 from tessella.core._arguments import checked_choice
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.llm import _configs
@@ -25,7 +26,6 @@ from tessella.llm._model import Model, checked_tokens
 from tessella.llm._prefill_plan import CHUNK_UNIT, Wave, chunk_length, plan_prefill
 from tessella.llm._step import POOL_SPEC, step_inputs
 from tessella.llm.port._deployment import Deployment
-from tessella.llm.port._systems import system_of
 from tessella.llm.pricing._cycles import Cycles, StepRun
 from tessella.llm.pricing._estimate import MOST_SLOTS
 from tessella.llm.serving import _programs
@@ -96,7 +96,7 @@ class Executor:
                     f"{system.name} has {system.chips} chips and the mesh {mesh.size} devices; "
                     "make them agree, or pass one chip's Device"
                 )
-            system = dataclasses.replace(system, chips=mesh.size)
+            system = system.with_chips(mesh.size)
             model, mesh = _programs.split_over(model, mesh, values)
         formats = dataclasses.replace(model._formats, kv_cache=format_name(cache.dtype))
         self._deployment = Deployment(

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from tessella._frozen import Frozen
+from tessella.chips._systems import System
 from tessella.errors import _ArgumentError
 from tessella.llm._attention import Places
 from tessella.llm._kernels import COLUMNS, ROWS, DecoderKernels
@@ -21,7 +22,6 @@ from tessella.llm._step import gathered, on_a_mesh, step
 from tessella.llm.architectures._description import Architecture
 from tessella.llm.port._deployment import Deployment
 from tessella.llm.port._kernels import on_the_chip
-from tessella.llm.port._systems import System
 from tessella.llm.serving._sampling import sample, settings_of
 from tessella.planning import compute_padded_vocab_size
 

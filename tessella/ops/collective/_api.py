@@ -63,9 +63,9 @@ def collective(
     axis: Any,
     memory_config: Any,
     device: DeviceLike,
-    **routing: Any,
+    **sharing: Any,
 ) -> Any:
-    """`routing` has the `Collective`'s fields that only a whole system's port knows."""
+    """`sharing` has the `Collective`'s fields that say how it shares the chip with kernels."""
     if placement.is_on_tiles(x):
         raise PlacementError(f"x is {x._whereabouts}; {name} takes x.array, or an array on a grid")
     chip, array = placement.common_device([("x", x)], device), as_array("x", x)
@@ -93,6 +93,6 @@ def collective(
     if chips == 1:
         array = Reshard(source, target, chip, stored)(array)
     else:
-        array = Collective(name, axis, chip, chip_axes, source, target, stored, **routing)(array)
+        array = Collective(name, axis, chip, chip_axes, source, target, stored, **sharing)(array)
     array = converted(array, stored, on_device=True) if block_float else array
     return placement.placed_like(x, array, config, chip)

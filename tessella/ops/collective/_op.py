@@ -46,6 +46,10 @@ class Collective(PrimitiveOp, Linear):
     """On Tensix, as ttnn's have whose buffers and connections do not persist."""
     is_overlapped: Annotated[bool, "is_overlapped"] = False
     """Then no kernel uses its workers or its links meanwhile."""
+    joined_axis: int = 0
+    """The one along which an all-to-all joins the pieces that it receives."""
+    is_open: bool = False
+    """Whether a plan chooses where its arrays are, as it does for JAX's own collectives."""
 
     @property
     def strategy(self) -> str:
@@ -62,7 +66,26 @@ class Collective(PrimitiveOp, Linear):
     @property
     def results(self) -> tuple[Tensor, ...]:
         shape = result_shape(self.name, self.shape, self.axis, self.chips)
+        if self.name == "all_to_all":
+            piece = result_shape("reduce_scatter", shape, self.axis, self.chips)
+            shape = result_shape("all_gather", piece, self.joined_axis, self.chips)
         return (Tensor(shape, self.dtype, self.target),)
+
+    @property
+    def can_move(self) -> bool:
+        return self.is_open
+
+    def relocated(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Self:
+        (x,), (y,) = operands, results
+        return dataclasses.replace(self, source=x.home, target=y.home, dtype=x.dtype)
+
+    def routed(self) -> Self:
+        """Returns a copy that goes the way in which its device's system joins so many chips."""
+        links = self.device._links
+        has_barrier = bool(links and links.barrier)
+        return dataclasses.replace(
+            self, is_ring=self.device._is_ring(self.chips), has_barrier=has_barrier
+        )
 
     def variants(self) -> Sequence[Self]:
         check_linked(self.device, self.chips)
@@ -84,7 +107,7 @@ class Collective(PrimitiveOp, Linear):
             shape = shape[0], ceil_div(math.prod(shape[1:-1]), page) * page, shape[-1]
         return dataclasses.replace(
             self, shape=shape, dtype=dtype, chips=self._chips(x), chip_axes=(), is_stack=False
-        )
+        ).routed()
 
     def result_types(self, *avals: Any) -> list[Any]:
         (x,) = avals
@@ -114,6 +137,11 @@ def check_linked(device: Device, chips: int) -> None:
     if device._links is None:
         raise UnsupportedError(
             f"{device.name} has no links, so it cannot work with other chips; use a p150"
+        )
+    if 0 < device._system_chips < chips:
+        raise UnsupportedError(
+            f"a collective spans {chips} chips, and {device._system} has {device._system_chips} "
+            "chips; use a shorter mesh axis, or a larger system"
         )
     if chips > device._links.most_chips:
         raise UnsupportedError(

@@ -1,5 +1,7 @@
 """What one tile does in a step of a collective, on its own columns of each piece."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from tessella._frozen import Frozen
@@ -9,19 +11,25 @@ from tessella.numerics._expression import Extent, operand
 from tessella.sim import _program as ir
 from tessella.sim._index import Index
 
-_ARRIVED = "piece arrived"
+_ARRIVED = {1: "piece arrived", -1: "piece came back"}
+"""The semaphore of each side."""
 
 Piece = tuple[ir.PagedArray, Index]
 """A band of a tensor."""
 
 
 class RingStep(Frozen):
-    """Adds up what it reads, and writes the sum here, on the next chip, or both."""
+    """Adds up what it reads, and writes the sum here, on another chip, or both."""
 
     reads: Sequence[Piece]
     here: Piece | None = None
     there: Piece | None = None
-    waits: bool = True
+    waits: Sequence[int] = ()
+    """The sides whose pieces it needs."""
+    side: int = 1
+    """Whether it sends in the worker's own direction, or with -1 in the other."""
+    hops: int = 1
+    """The links that its piece crosses. This chip's link forwards as many of other chips'."""
 
 
 def _window(piece: Piece, first: Index, pages: int) -> ir.Window:
@@ -29,32 +37,38 @@ def _window(piece: Piece, first: Index, pages: int) -> ir.Window:
 
 
 def _arrival(step: RingStep) -> Code:
-    return [ir.Await(_ARRIVED, 1, "link")] if step.waits else []
+    """The two sides' pieces travel at the same time, so only the first pays the latency."""
+    return [ir.Await(_ARRIVED[side], 1, "link" if side == 1 else "self") for side in step.waits]
 
 
 def _departure(step: RingStep) -> Code:
-    return [ir.Signal(_ARRIVED, "next")] if step.there else []
+    signal = ir.Signal(_ARRIVED[step.side], "next" if step.side == 1 else "previous")
+    return [signal] if step.there else []
 
 
 def _writes(step: RingStep, source: ir.Span, first: Index, way: int) -> Code:
-    ends = ((step.here, 0), (step.there, way))
+    ends = [(step.here, 0), *[(step.there, way * step.side)] * step.hops]
     return [ir.Transfer(source, _window(p, first, source.pages), link) for p, link in ends if p]
 
 
 def _addition(terms: Sequence[ir.Span], total: ir.Span) -> ir.Compute:
-    a, b = (operand(span.buffer.name, Extent.FULL, span.buffer.dtype) for span in terms)
-    return ir.Compute(((a, terms[0]), (b, terms[1])), ((a + b, total),), columns=total.pages)
+    values = [operand(span.buffer.name, Extent.FULL, span.buffer.dtype) for span in terms]
+    added = functools.reduce(operator.add, values)
+    return ir.Compute(
+        tuple(zip(values, terms, strict=True)), ((added, total),), columns=total.pages
+    )
 
 
 class TensixWorker:
-    def __init__(self, dtype: str, pages: int, way: int) -> None:
+    def __init__(self, dtype: str, pages: int, way: int, sides: int) -> None:
         self.pages, self.way = pages, way
-        self.buffers = [ring(name, dtype, 2 * BLOCK) for name in ("copy", "theirs", "ours", "sum")]
+        names = ("copy", "ours", *("theirs", "other side's")[:sides], "sum")
+        self.buffers = [ring(name, dtype, 2 * BLOCK) for name in names]
         self.copy, *self.terms, self.total = self.buffers
         self.threads = {"reader": self._read, "compute thread": self._add, "writer": self._write}
 
     def _read(self, step: RingStep) -> Code:
-        rings = self.terms if len(step.reads) > 1 else [self.copy]
+        rings = self.terms[: len(step.reads)] if len(step.reads) > 1 else [self.copy]
 
         def read_block(block: Index, pages: int) -> Code:
             windows = (_window(piece, block * BLOCK, pages) for piece in step.reads)
@@ -64,9 +78,11 @@ class TensixWorker:
         return _arrival(step) + in_chunks("block", pages, BLOCK, read_block)
 
     def _add(self, step: RingStep) -> Code:
+        terms = self.terms[: len(step.reads)]
+
         def add_block(block: Index, pages: int) -> Code:
-            add = _addition([whole(each, pages) for each in self.terms], whole(self.total, pages))
-            return emptied(self.terms, pages, filled([self.total], pages, [add]))
+            add = _addition([whole(each, pages) for each in terms], whole(self.total, pages))
+            return emptied(terms, pages, filled([self.total], pages, [add]))
 
         if len(step.reads) < 2:
             return []
@@ -84,9 +100,10 @@ class TensixWorker:
 
 
 class IpuWorker:
-    def __init__(self, dtype: str, pages: int, way: int) -> None:
+    def __init__(self, dtype: str, pages: int, way: int, sides: int) -> None:
         self.way = way
-        self.buffers = [ir.Buffer(name, dtype, pages) for name in ("theirs", "ours")]
+        names = ("ours", *("theirs", "other side's")[:sides])
+        self.buffers = [ir.Buffer(name, dtype, pages) for name in names]
         self.spans = [ir.Span(buffer, 0, pages) for buffer in self.buffers]
         self.threads = {"supervisor": self._superstep}
 
@@ -99,7 +116,11 @@ class IpuWorker:
             ir.Sync(),
             *(ir.Transfer(_window(piece, 0, span.pages), span) for piece, span in reads),
             ir.Barrier(),
-            *([_addition(self.spans, self.spans[0])] if len(step.reads) > 1 else []),
+            *(
+                [_addition(self.spans[: len(step.reads)], self.spans[0])]
+                if len(step.reads) > 1
+                else []
+            ),
             ir.Sync(),
             *_writes(step, self.spans[0], 0, self.way),
             ir.Barrier(),
