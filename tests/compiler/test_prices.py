@@ -375,6 +375,14 @@ def test_work_on_weights_is_done_at_load_time_unless_it_is_returned():
     ]
 
 
+def test_a_larger_top_k_is_never_cheaper():
+    def cycles(k):
+        return ts.profile(ts.offload(lambda x: lax.top_k(x, k), "p150"))(x).cycles
+
+    x = shaped(32, 32768, dtype="bfloat16")
+    assert cycles(32) < cycles(64) < cycles(65) < cycles(512)
+
+
 @each_family
 def test_group_norm_is_one_launch_each_way(device):
     model = linen.GroupNorm(8)

@@ -10,6 +10,7 @@ import pytest
 import spellings
 
 import tessella as ts
+from tessella.core._timing import timing
 from tessella.core._ttnn_calls import Loaded
 
 from plans import assert_has_the_chips_bits, plan_of
@@ -225,6 +226,14 @@ def test_group_norm_with_its_channels_first_takes_two_transposes():
     plan = plan_of(by_channels_first, half(32), half(2, 32, 8, 8), policy=TTNNS)
     names = [each.op.name for each in plan.launches()]
     assert (names.count("group_norm"), names.count("transpose")) == (1, 2)
+
+
+def test_group_norms_kernel_costs_the_same_with_its_channels_first():
+    first, last = (
+        launch_of("group_norm", fn, half(32), half(*shape)).op
+        for fn, shape in ((by_channels_first, (2, 32, 8, 8)), (by_channels_last, (2, 8, 8, 32)))
+    )
+    assert timing(first).cycles == timing(last).cycles
 
 
 @pytest.mark.slow

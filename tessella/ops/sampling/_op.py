@@ -19,7 +19,10 @@ from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
 from tessella.sim import _program as ir
 
-_LARGEST_PAGED_K, _FEWEST_PAGES_EACH = 2 * PAGE, 4
+_LARGEST_SHARED_K, _FEWEST_PAGES_EACH = 2 * PAGE, 4
+"""For a larger k, or fewer pages, `ttnn.topk` gives a whole row of pages to one core."""
+_WIDEST_PAGED_ROW = 2**16 - 1
+"""Its indices have 16 bits. A wider row takes `topk_large_indices`."""
 _IPU_STEPS = 8
 """Assumed, for each step of putting an element in its place."""
 
@@ -62,7 +65,7 @@ class Ranking(StockOp, kw_only=True):
         x, k = self.operands[0], self.result.shape[-1]
         if self.name == "argmax":
             return [_argmax(self)]
-        if self.name == "top_k" and (x.shape[0] < PAGE or k > _LARGEST_PAGED_K):
+        if self.name == "top_k" and (x.shape[0] < PAGE or x.shape[1] > _WIDEST_PAGED_ROW):
             # Each row is taken alone, as whole pages.
             alone = dataclasses.replace(
                 self, result=Tensor((1, ceil_div(k, PAGE)), self.result.dtype)
@@ -77,7 +80,7 @@ class Ranking(StockOp, kw_only=True):
             merges = stages * (stages + 1) // 2
             return [_sorted(self, x.bands * team, ceil_div(x.columns, team), merges)]
         helpers = min((self.cores - 1) // x.bands * x.bands, x.columns // _FEWEST_PAGES_EACH)
-        if helpers > 1 and x.bands < _FEWEST_PAGES_EACH:
+        if helpers > 1 and x.bands < _FEWEST_PAGES_EACH and k <= _LARGEST_SHARED_K:
             return _in_two_stages(self, 1 << helpers.bit_length() - 1)
         return [_sorted(self, x.bands, x.columns, ceil_div(k, PAGE) - 1)]
 
