@@ -131,7 +131,8 @@ def refuse_respread_kernels(steps: Iterable[ClockStep], devices: int) -> None:
         elif isinstance(step, LaunchStep) and not step.is_tagged and devices > 1:
             raise ClockError(
                 f"cannot count cycles: the compiler chooses how an offloaded op is spread over "
-                f"{devices} devices; use shard_map"
+                f"{devices} devices; use shard_map, or explicit axes that shard only a batch whose "
+                "examples the function keeps apart"
             )
         elif isinstance(step, LaunchStep) and step.is_tagged:
             attributes = step.op.attributes["composite_attributes"]

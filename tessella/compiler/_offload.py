@@ -15,6 +15,7 @@ from tessella.arrays._placement import device_of, is_placed, plain_arrays
 from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
 from tessella.chips._formats import BLOCK_FLOATS, BlockFloat
+from tessella.compiler import _batches
 from tessella.compiler._first_stage import FirstStage, under
 from tessella.compiler._policy import FORMATS, Policy
 from tessella.compiler._tracing import run_rewritten
@@ -129,12 +130,22 @@ def offload(
         function: Callable[[Arguments], Any] = scoped(on_chip, settings)
         return function
 
+    @functools.cache
+    def for_sharded(chip: Device) -> Callable[[Arguments], Any]:
+        def plain(arguments: Arguments) -> Any:
+            with _catalog.default_device(chip):
+                return arguments.apply(tracked(fn))
+
+        return jax.jit(functools.partial(_batches.on_each_part, jitted(chip), plain))
+
     @functools.wraps(fn, updated=())
     def offloaded(*args: Any, **kwargs: Any) -> Any:
         given, objects = unshared(args, kwargs)
         chip, arguments = device_of(given, device), Arguments(*given)
+        places_arrays = places_results or any(map(is_placed, jax.tree.leaves(given, is_placed)))
+        may_split = not places_arrays and _batches.is_sharded(arguments)
         with jax.disable_jit(False):
-            results, changes = jitted(chip)(arguments)
+            results, changes = (for_sharded if may_split else jitted)(chip)(arguments)
         if arguments.is_checked:
             with _catalog.default_device(chip):
                 plain = Arguments(*plain_arrays(given))
