@@ -276,7 +276,7 @@ class CollectiveTest(parameterized.TestCase):
             in_specs=jax.P("d"),
             out_specs=jax.P("d"),
         )
-        ops = ts.profile(mapped)(shaped(1024, 1024)).ops
+        ops = ts.profile(mapped)(shaped(4096, 1024)).ops  # so that the barrier is a small part
         return jax.jit(mapped), max(
             (op for op in ops if op.strategy == "line"), key=lambda op: op.cycles
         )
