@@ -53,6 +53,8 @@ class TensixCosts:
     sfpu_step: int
     """One multiply-add of a polynomial, on a page."""
     sfpu_exp: int
+    sfpu_float32_exp: int
+    """The accurate one for a 32-bit Dst, which is set up for each page."""
     sfpu_rough_exp: int
     """The approximation that softmax uses."""
     sfpu_flash_exp: int
@@ -68,6 +70,8 @@ class TensixCosts:
     sfpu_gelu: int
     sfpu_gelu_tanh: int
     sfpu_gelu_approx: int
+    sfpu_prepass: int
+    """The pass of its own, set up anew for each page, that activates a product's operand."""
     sfpu_to_integer: int
     sfpu_sort: int
     """Merging a page into each row's 32 largest, with their indices."""
@@ -111,7 +115,9 @@ class TensixCosts:
     dram_direct_rate: float
     """Of one bank, to a core beside it."""
     dram_request: float
-    """The least time that a transfer keeps a bank busy."""
+    """The least time that a write keeps a bank busy."""
+    dram_read_request: float
+    """The same for a read. It bounds pages of bfloat4_b, and short rows."""
     queue_drain: int
     """From a queue's last page to its arrival. Other requests hide the rest of the latency."""
     l1_drain: int

@@ -129,6 +129,14 @@ class Op(Tag, abc.ABC):
         return ""
 
     @property
+    def published_options(self) -> tuple[str, ...]:
+        """What a published timing must share with it, since it selects other code or routes."""
+        largest = max(self.operands, key=lambda each: each.size, default=None)
+        if largest is None or self.device.family == "ipu":
+            return ()
+        return ("float32",) * (largest.dtype == "float32") + ("sharded",) * bool(largest.shard)
+
+    @property
     def result_tiles(self) -> Tiles | None:
         """The tiles that its results are sharded over."""
         return None

@@ -1,5 +1,6 @@
 """The rules, the buffers and the calls of ttnn's norms, GroupNorm and RoPE."""
 
+import dataclasses
 import functools
 
 import flax.linen as linen
@@ -12,6 +13,7 @@ import spellings
 import tessella as ts
 from tessella.core._timing import timing
 from tessella.core._ttnn_calls import Loaded
+from tessella.ops.group_norm._grid import Grid
 
 from plans import assert_has_the_chips_bits, plan_of
 from support import halved, normal, only_op, relative_error, shaped, sharded
@@ -196,13 +198,21 @@ def group_norm(shape, **options):
     return launch_of("group_norm", model.apply, weights, x, **options)
 
 
-def test_group_norm_gives_spare_cores_more_rows():
-    assert group_norm((1, 64, 64, 32)).op.config()["core_grid"] == "ttnn.CoreGrid(x=8, y=8)"
+def test_group_norm_gives_spare_cores_more_rows_while_that_saves_time():
+    def timed(shape, **options):
+        return timing(group_norm(shape, **options).op)
+
+    assert len(timed((1, 256, 256, 32)).tile_cycles) == 64
+    small = timed((1, 64, 64, 32))
+    assert len(small.tile_cycles) == 16
+    assert small.cycles < timed((1, 64, 64, 32), max_cores=8).cycles
 
 
-def test_group_norms_buffers_are_those_that_ttnn_makes():
-    """The size is from a graph capture of 0.66.0."""
-    assert group_norm((1, 64, 64, 32)).op.buffer_bytes() == 315_392
+def test_group_norms_buffers_are_those_that_ttnn_makes(monkeypatch):
+    """The size is from a graph capture of 0.66.0, on the whole grid."""
+    op = dataclasses.replace(group_norm((1, 64, 64, 32)).op, eps=0.5)  # no cache knows this one
+    monkeypatch.setattr(type(op), "grid", Grid(columns=8, rows=8, across=1, team=64, blocks=1))
+    assert op.buffer_bytes() == 315_392
 
 
 def test_a_ragged_group_norm_is_priced_as_the_calls_that_it_takes():

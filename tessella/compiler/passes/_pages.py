@@ -38,6 +38,7 @@ from tessella.core.exact._as_written import cast_to
 from tessella.ops.copy._op import Copy
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.rows._op import RowOp
+from tessella.ops.transpose._op import Transpose
 
 
 def with_pages(plan: Plan) -> Plan:
@@ -274,6 +275,8 @@ class _Paging:
     def _seen(self, launch: Launch, needs: _Needs) -> Op:
         """An op that takes any shape sees its arrays as they are stored."""
         op = launch.op
+        if isinstance(op, Copy | Transpose) and not all(x.is_tiled for x in needs.operands):
+            op = dataclasses.replace(op, by_rows=True)
         loaded = [i for i, x in enumerate(launch.read) if x.is_weight or x.is_constant]
         if isinstance(op, Elementwise) and needs.results[0].shape == ANY_SHAPE:
             pages = self._forms[launch.outputs[0]].pages

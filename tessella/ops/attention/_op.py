@@ -180,6 +180,26 @@ class Attention(StockOp, kw_only=True):
     def extents(self) -> tuple[int, ...]:
         return self.shape
 
+    @property
+    def has_accurate_scores(self) -> bool:
+        """Whether it is priced with the accurate exponential of every score, as in ttnn 0.81.
+
+        The published timings show that only where there is a mask. Those without one are older.
+        """
+        is_exact = self.fp32_accumulate and not self.exp_approx_mode
+        return is_exact and bool(self.mask) and not self.is_decode
+
+    @property
+    def published_options(self) -> tuple[str, ...]:
+        options = {
+            "decode": self.is_decode,
+            "causal": self.is_causal and not self.is_decode,
+            "mask": self.mask,
+            "float32 sums": self.fp32_accumulate,
+            "accurate scores": self.has_accurate_scores,
+        }
+        return tuple(name for name, is_set in options.items() if is_set)
+
     def defaults(self) -> dict[str, Any]:
         return {"math_fidelity": "HiFi2", "fp32_accumulate": False, "approximate": True}
 

@@ -112,7 +112,9 @@ def program(op: Attention, more_products: int = 0) -> ir.Program:
     ]
     # A maximum takes no phases. With 16-bit sums, the scores stay in the registers for the rest.
     softmax = passes([("copy", 1), *[("add", 1)] * op.fp32_accumulate], m * n)
-    softmax += [ir.Operate("flash_exp", m * n, (op.intermediate,) * op.fp32_accumulate, None)]
+    first, *others = ("binary", "float32_exp") if op.has_accurate_scores else ("flash_exp",)
+    softmax += [ir.Operate(first, m * n, (op.intermediate,) * op.fp32_accumulate, None)]
+    softmax += [ir.Operate(name, m * n, (), None) for name in others]
     step = [
         *emptied([key_ring], n * width, scores),
         *emptied(mask_rings, mask_pages, passes([("add", 2)] * len(masks), m * n)),

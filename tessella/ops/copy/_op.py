@@ -8,7 +8,7 @@ from tessella.core._stock import StockOp
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._streams import elementwise_program
 from tessella.ops.copy._prefetch import prefetch_program
-from tessella.ops.copy._rows import relayout_program
+from tessella.ops.copy._rows import relayout_program, reshape_program, row_copy_program
 from tessella.sim._program import Program
 
 
@@ -21,6 +21,8 @@ class Copy(StockOp):
     kind, keeps_format = "copy", True
     is_of_pages: bool = False
     """Whether a reshape converts its own arrays, since their caller has placed them in pages."""
+    by_rows: bool = False
+    """Whether the arrays of a slice, a pad or a concatenation are row-major."""
 
     @property
     def runs_beside(self) -> bool:
@@ -30,6 +32,10 @@ class Copy(StockOp):
     def published_kind(self) -> str:
         is_timed = super().published_kind and self.name in ("concat", "tilize", "untilize")
         return self.name if is_timed else ""
+
+    @property
+    def published_options(self) -> tuple[str, ...]:
+        return *["row-major"] * self.by_rows, *super().published_options
 
     def expanded(self) -> Sequence[Op]:
         if not self.is_of_pages:
@@ -53,6 +59,10 @@ class Copy(StockOp):
             return [relayout_program(self)]
         if self.name == "prefetch":
             return [prefetch_program(self)]
+        if self.name == "reshape":
+            return [reshape_program(self)]
+        if self.by_rows:
+            return [row_copy_program(self, awaits_rows=self.name in ("concat", "move"))]
         return [elementwise_program(dataclasses.replace(self, name="copy"))]
 
     def ipu_spread(self) -> vertices.SpreadWork:

@@ -19,7 +19,19 @@ from tessella.ops.elementwise._values import BINARY, TTNN_NAMES
 from tessella.sim._program import Program
 from tessella.sim.machines._stock_prices import SIMPLE
 
-_TIMED = ("add", "sub", "mul", "div", "scaled_add", "exp", "relu", "sqrt", "silu", "gelu_tanh")
+_TIMED = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "scaled_add",
+    "exp",
+    "relu",
+    "sqrt",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+)
 _EXACT = ("simple", "cast", "copy", "relu", "relu6")
 KEEP_ZERO = (
     *("mul", "cast", "copy", "negate", "abs", "sqrt", "tanh", "relu", "relu6", "silu"),
@@ -163,6 +175,7 @@ class Elementwise(StockOp, kw_only=True):
         own = ["random", "select"] if name == "dropout" else [activation_of(self, name)]
         if self.activation and self.activation != "relu":  # the packer does that
             own.append(activation_of(self, self.activation))
+            own += ["prepass"] * (name == "mul" and self.device.family == "tensix")
         if self.is_backward and name not in ("relu", "relu6", "dropout"):
             own += ["fma", "mul"]
         return own + ["mul" for _ in self.more_results]
@@ -170,6 +183,13 @@ class Elementwise(StockOp, kw_only=True):
     @property
     def published_kind(self) -> str:
         return super().published_kind if self.name in ("cast", *_TIMED) else ""
+
+    @property
+    def published_options(self) -> tuple[str, ...]:
+        is_arithmetic = self.name in ("add", "sub", "mul")
+        own = () if is_arithmetic else (activation_of(self, self.name),)
+        activations = [self.activation] if self.activation not in (None, "relu") else []
+        return *own, *filter(None, activations), *super().published_options
 
     def tensix(self) -> list[Program]:
         return [elementwise_program(self)]

@@ -5,6 +5,7 @@ The rules are those of tt-metal's groupnorm_mcast_program_factory.cpp.
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 from tessella.chips._description import PAGE
@@ -15,6 +16,9 @@ _MOST_BLOCK_PAGES = 64
 _USUAL_BLOCK_PAGES = 32
 _LEAST_SHARED_BANDS = 9
 """Assumed: for an example of fewer page rows, sharing its statistics costs what it saves."""
+_USUAL_TEAM = 16
+"""A team's first core waits for each member in turn, twice for each group. Each wait is about a
+page's time, so a larger team gains only while it is under the root of twice a group's pages."""
 
 
 class Grid(NamedTuple):
@@ -45,6 +49,7 @@ def grid_for(shape: tuple[int, ...], groups: int, card: tuple[int, int], cores: 
     """Returns the grid with the most cores that all get equal shares, and then the least team."""
     examples, positions, channels = shape
     bands, found = positions // PAGE, list[Grid]()
+    largest_team = max(_USUAL_TEAM, math.isqrt(2 * bands * group_pages(channels, groups)))
     for columns, rows in itertools.product(range(1, card[0] + 1), range(1, card[1] + 1)):
         across = next(n for n in range(columns, 0, -1) if not (groups % n or channels // n % PAGE))
         down = columns // across * rows
@@ -53,7 +58,7 @@ def grid_for(shape: tuple[int, ...], groups: int, card: tuple[int, int], cores: 
             columns % across or max(down, examples) % min(down, examples) or bands % team
         )
         is_rectangle = not max(team, rows) % min(team, rows)
-        is_worth_it = team == 1 or bands >= _LEAST_SHARED_BANDS
+        is_worth_it = team == 1 or (bands >= _LEAST_SHARED_BANDS and team <= largest_team)
         if columns * rows <= cores and is_even and is_rectangle and is_worth_it:
             found.append(Grid(columns, rows, across, team, 1))
     best = max(found, key=lambda each: (each.columns * each.rows, -each.team))

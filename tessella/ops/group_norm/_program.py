@@ -68,7 +68,9 @@ def group_norm_program(op: GroupNorm) -> ir.Program:
     x = op.operands[0]
     own = _on_grid(op) if op.has_grid and not x.shard else _on_shards(op)
     pipe, out = ring("in", x.dtype, 2 * BLOCK), ring("out", op.result.dtype, 2 * BLOCK)
-    partials = pieces.burst("partials", x.at(interleaved_l1(op.device)), own.team, 2 * PAGE)
+    # The first core of a team waits for each member's partial sum before it asks for the next.
+    in_l1 = x.at(interleaved_l1(op.device))
+    partials = pieces.burst("partials", in_l1, own.team, 2 * PAGE, awaited=1)
     total = ir.Burst("statistic", 1, x.page_bytes, "multicast")
     shared: Code = [partials, ir.Barrier(), total, ir.Barrier()] if own.team > 1 else []
 
@@ -76,7 +78,7 @@ def group_norm_program(op: GroupNorm) -> ir.Program:
         def block(count: int) -> Code:
             return emptied([] if x.shard else [pipe], count, pieces.passes(op, listed, count))
 
-        return pieces.blocks(own.group_pages, 1 if x.shard else BLOCK, block)
+        return pieces.blocks(own.group_pages, own.group_pages if x.shard else BLOCK, block)
 
     mean, variance, scale = map(sweep, _SWEEPS)
     group = [*mean, *shared, *variance, *shared, *pieces.passes(op, [("rsqrt", 1)], 1), *scale]

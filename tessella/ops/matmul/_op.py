@@ -168,6 +168,14 @@ class Matmul(StockOp, kw_only=True):
         return batch * m, k, n
 
     @property
+    def published_options(self) -> tuple[str, ...]:
+        if self.device.family == "ipu":
+            return ()
+        a, b, *_ = self.operands
+        formats = sorted({a.dtype, b.dtype} & {"float32", "bfloat4_b"})
+        return splits(self)[0].kernel, *formats, *["sharded"] * bool(a.shard)
+
+    @property
     def _sizes(self) -> tuple[int, int, int, int]:
         """A batch that shares B is more rows."""
         batch, m, k, n = self.shape

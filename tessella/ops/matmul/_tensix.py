@@ -52,7 +52,7 @@ def _buffers(op: Matmul, split: Split, m: int, n: int) -> list[ir.Buffer]:
     if split.n >= width and _is_where_it_is_used(a, split.m, k):
         of_a = 0 if k == depth else max(split.m * k, of_a)
     stays = _is_where_it_is_used(op.result, split.m, split.n)
-    adds_in_l1 = op.packer_l1_acc and k > depth * (1 if bias else 2)
+    adds_in_l1 = op.packer_l1_acc and k > depth * (1 if bias or op.adds_two_blocks else 2)
     partial = op.intermediate if adds_in_l1 or op.fp32_accumulate else op.result.dtype
     # The sums share the result's room, if they have its format and its shape.
     are_apart = partial != op.result.dtype or (stays and (m, n) != (split.m, split.n))

@@ -262,6 +262,10 @@ class Norm(RowOp, kw_only=True):
         is_ipus = self.tiles and self.name == "layer_norm" and self.dtype == "float16" and is_plain
         return "norm" if self.mode == "forward" and (self.strategy == "ttnn" or is_ipus) else ""
 
+    @property
+    def published_options(self) -> tuple[str, ...]:
+        return *["residual"] * ("residual" in self.roles), *super().published_options
+
     def extent_of(self, role: str) -> Extent:
         return extent_of(role)
 

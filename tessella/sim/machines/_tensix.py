@@ -241,7 +241,8 @@ class TensixMachine(Machine):
         elif burst.kind != "local":
             yield ("to DRAM", writes), self._links_used[1], size / rate
             rate = costs.dram_write_rate if writes else costs.dram_read_rate
-            yield "banks", self._dram_banks, max(size / rate, costs.dram_request)
+            busy = max(size / rate, costs.dram_request if writes else costs.dram_read_request)
+            yield "banks", self._dram_banks, busy
             if burst.crossed:
                 yield burst.kind, self._dram_banks, size / costs.dram_crossed_rate
 
