@@ -1,13 +1,15 @@
 """Fits the per-instruction costs to silicon: first to data/micro.csv, then to data/ops.csv.
 
-    python benchmarks/calibrate.py [--write]
+    python benchmarks/calibrate.py [--write] [--rounds N]
 
-Each stage is a robust Gauss-Newton fit of log cycles, in which every cost is pulled toward where it
-started. Cross-validation leaves out all rows of a shape together, solves for the costs without them
-from the last linearisation, and then simulates them.
+Each stage is a robust Gauss-Newton fit of log cycles, in which every cost is pulled toward its
+sourced value. Cross-validation leaves out all rows of a source together, solves for the costs
+without them from the last linearisation, and then simulates them. Their errors give the ranges.
 
-- It starts from the sourced values in tessella/chips/. Each cost stays within a factor of 3 of
-  where it started, and within the hardware's peak rates.
+- Each cost stays within a factor of 3 of its sourced value in tessella/chips/, and within the
+  hardware's peak rates.
+- The second stage starts from the stored costs, and moves only those that each take 1% off the
+  loss. The rows cannot tell other values apart, and users' counts should not change for nothing.
 - The loss is Cauchy's, so a row that ran another kernel has little say. A kind's say grows as the
   root of its rows, and is tripled for the five that nearly every model runs. SciPy's
   `least_squares` solves each linearised step.
@@ -21,8 +23,8 @@ import functools
 import json
 import multiprocessing
 import pathlib
-import zlib
 
+import held_out
 import micro
 import numpy as np
 import silicon
@@ -30,16 +32,16 @@ from scipy.optimize import least_squares
 
 import tessella as ts
 from tessella.chips import _graphcore, _tenstorrent
-from tessella.chips._calibration import architecture_of
+from tessella.chips._calibration import architecture_of, calibrated
 from tessella.chips._description import IpuCosts
 from tessella.core._timing import programs_of, timing
 from tessella.sim._engine import machine_of, time_program
 
 ROOT = pathlib.Path(__file__).parent.parent
-FOLDS, PULL, KNEE, WIDEST = 5, 0.03, 0.1, 3.0
+PULL, KNEE, WIDEST, LEAST_GAIN = 0.03, 0.1, 3.0, 0.01
 """Past the KNEE a row loses its say (Cauchy's loss), since it probably ran another kernel. No cost
 moves by more than a factor of WIDEST."""
-STEPS = (0.15, 0.15, 0.15, -0.1, 0.1, -0.1, 0.1)
+STEPS = (0.15, -0.1, 0.1)
 """How far each round moves a cost for its slope. Cycles bend, so later rounds try both sides."""
 COMMON_KINDS, COMMON_SAY = ("norm", "matmul", "elementwise", "transpose", "softmax"), 3
 """Nearly every model runs these."""
@@ -47,13 +49,13 @@ COMMON_KINDS, COMMON_SAY = ("norm", "matmul", "elementwise", "transpose", "softm
 TENSIX = (
     *("launch", "launch_spread", "pass_init", "unpack_rate", "page_overhead", "row_fill"),
     *("scalar_fill", "multiply_phase", "reduce_phase", "matmul_phase", "matmul_spill"),
-    *("tilize_page", "pool_page", "sfpu_simple", "sfpu_exp", "sfpu_rough_exp", "sfpu_flash_exp"),
-    *("sfpu_column_exp", "sfpu_silu", "sfpu_gelu_tanh", "sfpu_sort", "sfpu_merge"),
+    *("tilize_page", "pool_page", "sfpu_simple", "sfpu_rough_exp", "sfpu_flash_exp"),
+    *("sfpu_column_exp", "sfpu_float32_exp", "sfpu_prepass", "sfpu_sort", "sfpu_merge"),
     *("dram_page_issue", "next_page_issue", "piece_issue", "piece_lookup", "row_issue"),
     *("dram_latency", "dram_read_rate", "dram_write_rate", "dram_crossed_rate"),
     *("queue_drain", "l1_drain", "l1_latency", "l1_rate", "write_latency", "row_read_rate"),
     *("row_write_rate", "row_neighbour_rate", "multicast_rate", "multicast_start"),
-    *("multicast_receiver", "code_fetch"),
+    *("multicast_receiver", "code_fetch", "dram_read_request"),
 )
 IPU = (
     *("scaled_add_start", "gelu_start", "gelu_steps"),
@@ -109,7 +111,7 @@ class Case:
     includes_launch: bool = True
     row: dict | None = None
     published_as: tuple = ()
-    """The kind and the extents of its longest launch."""
+    """The kind, the options and the extents of its longest launch."""
 
     def __post_init__(self):
         self._cycles(watched := Watched(self.device._costs))
@@ -155,7 +157,10 @@ class Fit:
 
     def __init__(self, architecture):
         self.start, self.names = ARCHITECTURES[architecture]
-        self.origin = np.log([getattr(self.start, name) for name in self.names])
+        self.origin, self.stored = (
+            np.log([getattr(costs, name) for name in self.names])
+            for costs in (self.start, calibrated(self.start, architecture))
+        )
         low, high = np.array([limits(self.start).get(n, (0, np.inf)) for n in self.names]).T
         self.low = np.log(np.maximum(np.exp(self.origin) / WIDEST, low))
         self.high = np.log(np.minimum(np.exp(self.origin) * WIDEST, high))
@@ -184,77 +189,76 @@ class Fit:
 
         return least_squares(linear, logs.clip(self.low, self.high), bounds=(self.low, self.high)).x
 
+    def settled(self, logs, here, slopes, weights, prior):
+        """Returns the stored costs, but for those that gain enough, which are freed one by one."""
+
+        def best_with(free):
+            def linear(new):
+                whole = self.stored.copy()
+                whole[free] = new
+                return misfit(here + slopes @ (whole - logs), weights, whole - prior)
+
+            low, high = self.low[free], self.high[free]
+            return least_squares(linear, self.stored[free].clip(low, high), bounds=(low, high))
+
+        found, free = self.stored.copy(), []
+        loss = np.square(misfit(here + slopes @ (found - logs), weights, found - prior)).sum() / 2
+        while others := [place for place in range(len(logs)) if place not in free]:
+            tried = {place: best_with([*free, place]) for place in others}
+            place = min(tried, key=lambda each: tried[each].cost)
+            if tried[place].cost > loss * (1 - LEAST_GAIN):
+                break
+            free.append(place)
+            found[free], loss = tried[place].x, tried[place].cost
+        return found
+
     def loss(self, pool, cases, prior, logs):
         job = functools.partial(slopes_of, self.costs(logs), {})
         errors = np.ravel(list(pool.map(job, cases, chunksize=16)))
         return np.square(misfit(errors, weights_of(cases), logs - prior)).sum()
 
-    def fitted(self, pool, cases, prior, rounds):
-        """The costs, and the last linearisation."""
-        logs, last = prior, None
+    def fitted(self, pool, cases, prior, logs, rounds, solve):
+        """Returns the costs, and the last linearisation. A round that gains nothing moves none."""
+        last = None
         for step in STEPS[:rounds] if cases else ():
             last = logs, *self.linearised(pool, cases, logs, step)
-            solved = self.solved(*last, prior)
-            tried = (logs + share * (solved - logs) for share in (1, 0.5, 0.2))
-            inside = (each.clip(self.low, self.high) for each in tried)
-            logs = min(inside, key=functools.partial(self.loss, pool, cases, prior))
+            solved = solve(*last, prior)
+            tried = (logs + share * (solved - logs) for share in (1, 0.5, 0))
+            logs = min(tried, key=functools.partial(self.loss, pool, cases, prior))
         return logs, last
 
 
 def op_cases(architecture):
     for row in silicon.read_rows(silicon.OPS):
-        device = ts.device(row["device"])
-        if architecture_of(device) != architecture or silicon.kind_of(row) == "collective":
+        is_fitted = silicon.kind_of(row) not in ("collective", "superseded")
+        if architecture_of(ts.device(row["device"])) != architecture or not is_fitted:
             continue
         if ops := [op._request for op in silicon.launches_of(row)]:
             programs = [program for op in ops for program in programs_of(timing(op).op).launches]
             longest = timing(max(ops, key=lambda op: timing(op).cycles)).op
-            yield Case(
-                longest.device,
-                programs,
-                float(row["cycles"]),
-                row=row,
-                published_as=(longest.published_kind, longest.extents),
-            )
+            published_as = longest.published_kind, longest.published_options, longest.extents
+            yield Case(longest.device, programs, float(row["cycles"]), True, row, published_as)
 
 
-def fold_of(row):
-    return zlib.crc32(row["shape"].lstrip("1x").encode()) % FOLDS
-
-
-def calibrate(pool, architecture):
+def calibrate(pool, architecture, rounds):
+    """Returns the costs, and each row's prediction by those that were fitted without its source."""
     fit = Fit(architecture)
     small = [
         Case(d, [p], *rest) for d, p, *rest in micro.cases() if architecture_of(d) == architecture
     ]
-    prior, _ = fit.fitted(pool, small, fit.origin, rounds=3)
+    prior, _ = fit.fitted(pool, small, fit.origin, fit.origin, len(STEPS), fit.solved)
     cases = list(op_cases(architecture))
-    logs, (around, *linear) = fit.fitted(pool, cases, prior, rounds=len(STEPS))
-    held_out = []
-    for fold in range(FOLDS):
-        kept = np.array([fold_of(case.row) != fold for case in cases])
+    logs, (around, *linear) = fit.fitted(pool, cases, prior, fit.stored, rounds, fit.settled)
+    sources, predictions = np.array([held_out.source_of(case.row) for case in cases]), []
+    for source in np.unique(sources):
+        kept = sources != source
         costs = fit.costs(fit.solved(around, *(each[kept] for each in linear), prior))
-        held_out += [
-            (c.row, c.cycles(costs), *c.published_as)
-            for c, is_kept in zip(cases, kept, strict=True)
+        predictions += [
+            held_out.Prediction(case.row, case.device, case.cycles(costs), *case.published_as)
+            for case, is_kept in zip(cases, kept, strict=True)
             if not is_kept
         ]
-    return fit.costs(logs), held_out
-
-
-def compared(held_out):
-    """For each kind of kernel, its median error and the extents of its rows."""
-    errors, extents = collections.defaultdict(list), collections.defaultdict(set)
-    for row, predicted, kind, sizes in held_out:
-        errors[kind].append(abs(predicted / float(row["cycles"]) - 1))
-        extents[kind].add(sizes)
-    return {
-        kind: {
-            "error": round(float(np.median(errors[kind])), 3),
-            "extents": " ".join("x".join(map(str, each)) for each in sorted(extents[kind])),
-        }
-        for kind in sorted(filter(None, errors))
-    }
+    return fit.costs(logs), predictions
 
 
 def main():
@@ -262,29 +266,30 @@ def main():
     parser.add_argument(
         "--write", action="store_true", help="update the package and the docs' plot"
     )
+    parser.add_argument("--rounds", type=int, default=1, choices=range(1, len(STEPS) + 1))
     arguments = parser.parse_args()
     with concurrent.futures.ProcessPoolExecutor(
         mp_context=multiprocessing.get_context("spawn")
     ) as pool:
-        results = {name: calibrate(pool, name) for name in ARCHITECTURES}
+        results = {name: calibrate(pool, name, arguments.rounds) for name in ARCHITECTURES}
 
-    stored = {"costs": {}, "compared": {}}
-    for architecture, (costs, held_out) in results.items():
-        start = ARCHITECTURES[architecture][0]
-        print(
-            f"{architecture}:",
-            ", ".join(f"{n} {getattr(start, n)} -> {v}" for n, v in costs.items()),
+    for architecture, (costs, _) in results.items():
+        before = calibrated(ARCHITECTURES[architecture][0], architecture)
+        moved = (
+            f"{n} {getattr(before, n)} -> {v}" for n, v in costs.items() if v != getattr(before, n)
         )
-        stored["costs"][architecture] = costs
-        stored["compared"][architecture] = compared(held_out)
-    everything = (each[:2] for _, held_out in results.values() for each in held_out)
-    rows, predictions = map(list, zip(*everything, strict=True))
-    print(f"\nOn shapes that were held out:\n{silicon.error_table(rows, predictions)}")
+        print(f"{architecture}:", ", ".join(moved) or "no cost moves")
+    predictions = [each for _, own in results.values() for each in own]
+    print(f"\nOn rows whose source was held out:\n{held_out.table(predictions)}")
     if arguments.write:
+        stored = {
+            "costs": {architecture: costs for architecture, (costs, _) in results.items()},
+            "compared": {name: held_out.compared(own) for name, (_, own) in results.items()},
+            "ranges": held_out.ranges(predictions),
+        }
         (ROOT / "tessella/chips/_calibration.json").write_text(json.dumps(stored, indent=2) + "\n")
-        silicon.save_plot(
-            rows, predictions, ROOT / "docs/accuracy.png", "Shapes held out of the fit"
-        )
+        rows, cycles = [each.row for each in predictions], [each.cycles for each in predictions]
+        silicon.save_plot(rows, cycles, ROOT / "docs/accuracy.png", "Sources held out of the fit")
 
 
 if __name__ == "__main__":

@@ -1,38 +1,37 @@
-"""Predicts published silicon timings through Tessella's public API.
+"""Predicts published silicon timings with the translation that `tessella check` uses.
 
     python benchmarks/silicon.py [CSV] [--json] [--plot FILE]
     python benchmarks/silicon.py --traces [FOLDER] [--json]
 
 The CSV has the columns of data/ops.csv. A prediction never sees `cycles`, `ns`,
-`id`, `notes` or `model`.
+`id`, `source`, `notes` or `model`.
 
 Where a row does not say, it assumes HiFi2 with a float32 accumulator for a norm, as tt-metal's
 language models have it, HiFi2 for attention, HiFi4 or the op's default for others, and gamma in
-DRAM pages.
+DRAM pages. Prefill at HiFi4 has float32 sums, and with those and a mask, the exact exponential.
 """
 
 import argparse
 import collections
 import csv
-import functools
 import json
 import pathlib
 import sys
 
 import jax
 import numpy as np
-from silicon_calls import COLLECTIVES, ELEMENTWISE, NORMS, UNSEEN, Call
 
 import tessella as ts
+from tessella.checking import _arithmetic, _calls, _moves
 
 OPS = pathlib.Path(__file__).parent / "data" / "ops.csv"
 TRACES = OPS.parent / "traces"
 IPU_CARDS = ("gc2", "gc200", "bow", "c600")
 KINDS = {
-    "elementwise": (*ELEMENTWISE, "cast"),
+    "elementwise": (*_calls.ELEMENTWISE, "cast"),
     "transpose": ("transpose", "transpose_hc", "transpose_cn"),
-    "norm": NORMS,
-    "collective": COLLECTIVES,
+    "norm": _arithmetic.NORMS,
+    "collective": _moves.COLLECTIVES,
     "matmul": ("matmul", "sparse_matmul"),
     "attention": ("sdpa", "sdpa_decode", "mla", "mla_decode"),
     "convolution": ("conv2d", "max_pool", "avg_pool"),
@@ -52,31 +51,18 @@ def read_rows(path, needed=("id", "device", "op", "shape", "dtype")):
 
 
 def kind_of(row):
+    if "kernel=superseded" in row.get("config", ""):
+        return "superseded"
     return next((kind for kind, ops in KINDS.items() if row["op"] in ops), row["op"])
 
 
 def launches_of(row):
     """The reports of the launches that the row is of. Empty if Tessella cannot say."""
-    return _launches(tuple((k, v) for k, v in row.items() if k not in (*UNSEEN, "step", "repeat")))
-
-
-@functools.cache
-def _launches(seen):
-    row = dict(seen)
     try:
-        try:
-            return _profiled(Call(row))
-        except (ts.ClockError, ts.TileMemoryError):
-            return _profiled(Call(row, is_sliced=True))
-    except Exception as error:  # one row must not cost the others their predictions
-        print(f"{row['op']} {row['shape']}: no prediction: {error!r}", file=sys.stderr)
+        return _calls.launches_of(row)
+    except ts.UnsupportedError as error:
+        print(f"{row['op']} {row['shape']}: no prediction: {error}", file=sys.stderr)
         return []
-
-
-def _profiled(call):
-    fn, arrays, launch = call.function()
-    ops = ts.profile(fn, call.device)(*arrays).ops
-    return [op for op in ops if launch in (None, op.name)]
 
 
 def predict(row):

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import tessella as ts
 from tessella.cli import (
+    _check,
     _compare,
     _devices,
     _estimate,
@@ -24,6 +25,8 @@ from tessella.cli import (
     _tune,
 )
 from tessella.errors import _ArgumentError
+
+_COMMANDS = (_norm, _plan, _profile, _tune, _port, _check, _generate, _estimate, _compare, _devices)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tessella", description=ts.__doc__)
     parser.add_argument("--version", action="version", version=f"tessella {ts.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (_norm, _plan, _profile, _tune, _port, _generate, _estimate, _compare, _devices):
+    for command in _COMMANDS:
         name = command.__name__.rpartition("_")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.add_argument("--json", action="store_true", help="print JSON, not a table")

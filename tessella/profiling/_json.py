@@ -12,10 +12,10 @@ from tessella.core._arguments import opened
 from tessella.errors import _ArgumentError
 from tessella.profiling._op_report import OpReport, distinct
 
-FORMAT, VERSION = "tessella.report", 3
-"""The second adds `memory` and each op's `config`, and the third its `bits`. The earliest that
-holds the whole report is written."""
-_ADDED = {"config": 2, "bits": 3}
+FORMAT, VERSION = "tessella.report", 4
+"""The second adds `memory` and each op's `config`, the third its `bits`, and the fourth its
+`cycles_range`. The earliest that holds the whole report is written."""
+_ADDED = {"config": 2, "bits": 3, "cycles_range": 4}
 
 _FIELDS = [field.name for field in dataclasses.fields(OpReport) if not field.name.startswith("_")]
 _BY_TILE = ("tile_cycles", "tile_busy_cycles", "tile_bytes")
@@ -91,6 +91,10 @@ def _op(stored: dict[str, Any], device: Device) -> OpReport:
     fields["config"] = {name: str(text) for name, text in stored.get("config", {}).items()}
     fields["shape"] = tuple(map(_integer, stored["shape"]))
     fields["cycles"] = _integer(stored["cycles"], least=1)
+    fields["cycles_range"] = None
+    if bounds := stored.get("cycles_range"):
+        low, high = map(_integer, bounds)
+        fields["cycles_range"] = low, high
     fields["critical_path"] = {k: _integer(v) for k, v in stored["critical_path"].items()}
     tiles = list(stored["tile_cycles"])
     if not tiles or not all(0 <= int(tile) < device.num_tiles for tile in tiles):

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from tessella.chips._calibration import known_error
+from tessella.chips._calibration import cycles_range, known_error, range_names
 from tessella.chips._formats import block_of, element_of
 from tessella.core._op import Op
 from tessella.core._timing import programs_of, timing
@@ -25,13 +25,15 @@ class OpReport:
     num_tiles: int
     cycles: int
     """From the kernel's start to its last tile's end."""
+    cycles_range: tuple[int, int] | None = None
+    """Where four in five measurements on a card fall. None if it was stored without that."""
     peak_tile_bytes: int
     bound: str
     """The largest part of `critical_path`."""
     basis: str
-    """`calibrated` if this kernel was compared with silicon near its shape, else `extrapolated`."""
+    """`calibrated` if a timing has its options and is near its shape, else `extrapolated`."""
     error: float | None
-    """If calibrated, the kind's median relative error on shapes that were held out of the fit."""
+    """If calibrated, the kind's median relative error on rows whose source was held out."""
     bits: str = ""
     """How its values are known: `matches ttsim`, `modelled` or `XLA's`. Empty in a report that was
     stored without it."""
@@ -77,9 +79,10 @@ def _op_report(request: Op) -> OpReport:
 @functools.lru_cache(maxsize=256)
 def _shared_op_report(request: Op) -> OpReport:
     timed, emulated = timing(request), _emulated(request)
-    error = (
-        None if emulated else known_error(request.device, timed.op.published_kind, timed.op.extents)
-    )
+    kernel, device = timed.op, request.device
+    kind = "" if emulated else kernel.published_kind
+    error = known_error(device, kind, kernel.published_options, kernel.extents) if kind else None
+    groups = range_names(device, kind, is_calibrated=error is not None)
     programs = programs_of(timed.op).launches
     workloads = [workload(program, request.device) for program in programs]
     busy: collections.Counter[int] = collections.Counter()
@@ -96,6 +99,7 @@ def _shared_op_report(request: Op) -> OpReport:
         dtype=element_of(request.dtype),
         num_tiles=len(timed.tile_cycles),
         cycles=timed.cycles,
+        cycles_range=cycles_range(timed.cycles, groups),
         peak_tile_bytes=timed.peak_tile_bytes,
         bound=timed.bound,
         basis="extrapolated" if error is None else "calibrated",

@@ -11,7 +11,7 @@ from tessella.chips._description import Device
 from tessella.clock._memory import Memory
 from tessella.compiler.plan._ir import Plan
 from tessella.errors import ClockError, _ArgumentError
-from tessella.profiling import _json, _page, _sections, _summary, _trace
+from tessella.profiling import _csv, _json, _page, _sections, _summary, _trace
 from tessella.profiling._difference import Difference
 from tessella.profiling._op_report import OpReport
 from tessella.profiling._plot import plot
@@ -47,6 +47,21 @@ class Report:
     def seconds(self) -> float:
         return self.cycles / self.device.clock_hz
 
+    @property
+    def seconds_range(self) -> tuple[float, float] | None:
+        """Where four in five measurements on a card fall. None if it was stored without that.
+
+        The ops' errors are taken to add up, and not to cancel, since a model repeats a few kernels.
+        """
+        bounds = [op.cycles_range for op in self.ops if op.cycles_range]
+        if len(bounds) < len(self.ops):
+            return None
+        busy = sum(op.cycles for op in self.ops)
+        share = min(self.cycles / (busy or 1), 1)  # less than 1 where launches overlap
+        low, high = (sum(each[side] for each in bounds) - busy for side in (0, 1))
+        hertz = self.device.clock_hz
+        return (self.cycles + low * share) / hertz, (self.cycles + high * share) / hertz
+
     def by_scope(self) -> dict[str, int]:
         """The ops' cycles for each `scope`, largest first. Overlaps and gaps are left out."""
         return _summary.grouped(self.ops, "scope")
@@ -80,6 +95,10 @@ class Report:
             max_events: past so many, ops lose their tiles' tracks, and then share one slice.
         """
         _trace.save(path, self.device, self._scheduled(), max_events)
+
+    def save_csv(self, path: str | os.PathLike[str]) -> None:
+        """Writes a row for each launch as Tenstorrent's profiler does, for `tt-perf-report`."""
+        write_whole(path, _csv.table(self.device, self.ops, self.starts))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one page that needs no network, with every table, a timeline and a heat map."""

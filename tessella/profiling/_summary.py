@@ -45,7 +45,16 @@ def details(report: Report) -> list[tuple[str, list[Section]]]:
 
 
 def heading(report: Report) -> str:
-    return f"{report.device}: {report.cycles:,} cycles, {format_time(report.seconds)}"
+    text = f"{report.device}: {report.cycles:,} cycles, {format_time(report.seconds)}"
+    if not (report.ops and (bounds := report.seconds_range)):
+        return text
+    low, high = (format_time(float(f"{each:.2g}")) for each in bounds)
+    return f"{text} (likely {_without_zeros(low)} to {_without_zeros(high)})"
+
+
+def _without_zeros(time: str) -> str:
+    number, unit = time.split()
+    return f"{number.rstrip('0').rstrip('.')} {unit}"
 
 
 def format_time(seconds: float) -> str:
