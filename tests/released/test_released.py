@@ -119,7 +119,8 @@ def test_a_model_keeps_its_cycles(name):
 
 
 @pytest.mark.parametrize(
-    ("commit", "version"), [("88ee9fe", 1), ("a88cb48", 2), ("49ba4c5", 3), ("3f9763c", 3)]
+    ("commit", "version"),
+    [("88ee9fe", 1), ("a88cb48", 2), ("49ba4c5", 3), ("3f9763c", 3), ("c00337b", 4)],
 )
 def test_a_report_opens_whole(commit, version):
     text = (DATA / f"{commit}_report.json").read_text()
