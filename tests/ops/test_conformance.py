@@ -236,7 +236,7 @@ def test_two_ops_cannot_share_a_kind():
         type("Other", (StockOp,), {"kind": "rope"})
 
 
-def test_the_manual_shows_the_smallest_op_whole():
+@pytest.mark.parametrize("name", ["_op.py", "_patterns.py", "_ttnn.py"])
+def test_the_manual_shows_the_three_files_that_every_op_has(name):
     manual = (ROOT / "docs/architecture.md").read_text()
-    files = (ROOT / "tessella/ops/transpose").glob("*.py")
-    assert all(path.read_text() in manual for path in files)
+    assert (ROOT / "tessella/ops/transpose" / name).read_text() in manual

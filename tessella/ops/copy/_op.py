@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Annotated
 
 from tessella.core._op import Op
 from tessella.core._stock import StockOp
@@ -21,7 +22,7 @@ class Copy(StockOp):
     kind, keeps_format = "copy", True
     is_of_pages: bool = False
     """Whether a reshape converts its own arrays, since their caller has placed them in pages."""
-    by_rows: bool = False
+    by_rows: Annotated[bool, "by_rows"] = False
     """Whether the arrays of a slice, a pad or a concatenation are row-major."""
 
     @property
