@@ -53,6 +53,16 @@ def run_python(*arguments):
     return done.stdout
 
 
+def blocks_of(page, language):
+    """The page's code blocks in that language, with each continued line joined to the next."""
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [joined(each) for each in blocks]
+
+
+def joined(commands):
+    return re.sub(r" \\\n +", " ", commands)
+
+
 def outputs_of(text):
     cells = nbformat.reads(text, 4).cells
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
@@ -120,30 +130,33 @@ def test_the_accuracy_notebook_has_the_manuals_figures():
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    code = code.replace("\nexcept ", "\n    raise AssertionError('it was not refused')\nexcept ")
     if "distilgpt2" in code:
         require_model()
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(code)
     if page.name in NEED_A_NEW_PYTHON:
-        assert (printed := run_python(script))
-        assert page.name != "README.md" or f"```text\n{printed}```" in page.read_text()
-        return
-    with (
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.enable_x64(False),
-    ):
-        runpy.run_path(str(script), run_name="__main__")
-    assert (printed := capsys.readouterr().out)
+        printed = run_python(script)
+    else:
+        with (
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+            jax.enable_x64(False),
+        ):
+            runpy.run_path(str(script), run_name="__main__")
+        printed = capsys.readouterr().out
+    assert printed
+    # A block of text directly below an example is what that example prints.
+    for shown in re.findall(r"```\n\n```text\n(.*?)```", page.read_text(), re.DOTALL):
+        assert shown in printed
     assert page.name != "architecture.md" or f"```text\n{printed}```" in page.read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/layouts.md", "docs/llm.md"])
+@pytest.mark.parametrize("page", ["profiling.md", "usage.md", "layouts.md", "llm.md"])
 def test_the_documented_table_is_what_the_command_prints(page, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    ((command, table),) = re.findall(
-        r"```text\n\$ (.*?)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL
-    )
+    (block,) = [each for each in blocks_of(f"docs/{page}", "text") if each.startswith("$ ")]
+    command, table = block.removeprefix("$ ").split("\n", 1)
     program, *words = command.split()
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # for Flax
         assert (program, main(words)) == ("tessella", 0)
@@ -151,11 +164,41 @@ def test_the_documented_table_is_what_the_command_prints(page, capsys, monkeypat
 
 
 def test_the_documented_generate_command(capsys):
-    (command,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/llm.md").read_text(), re.DOTALL)
+    (command,) = blocks_of("docs/llm.md", "sh")
     program, *words = shlex.split(command)
     require_model(words[1])
     assert (program, main(words)) == ("tessella", 0)
     assert "simulated on p150" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+def test_the_readme_takes_a_model_from_its_name_to_a_port(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    for block in blocks_of("README.md", "console"):
+        command, shown = block.removeprefix("$ ").split("\n", 1)
+        program, *words = shlex.split(command)
+        require_model(words[1])
+        assert (program, main(words)) == ("tessella", 0)
+        assert capsys.readouterr().out.startswith(shown.removesuffix("...\n"))
+    assert (tmp_path / "minilm/model.py").exists()
+
+
+@pytest.mark.slow
+def test_the_documented_port_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    write, run = map(shlex.split, blocks_of("docs/porting.md", "sh"))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # for Flax
+        assert (write[0], main(write[1:])) == ("tessella", 0)
+    assert (tmp_path / run[1]).exists()
+
+
+def test_the_commands_for_a_hub_model_are_those_that_its_notebook_runs():
+    cells = nbformat.read(ROOT / "notebooks/06_the_accuracy_of_a_port.ipynb", 4).cells
+    run = joined("\n".join(cell.source for cell in cells if cell.cell_type == "code"))
+    assert [each.strip() in run for each in blocks_of("docs/pytorch.md", "sh")] == [True] * 3
 
 
 @pytest.mark.parametrize(
@@ -167,6 +210,17 @@ def test_the_api_reference_has_every_public_name(module):
     public = importlib.import_module(f"tessella{module}")
     names = set(public.__all__) - set(getattr(public, "RECIPES", ()))
     assert {name for name in names if f"`{name}`" not in section} <= {"planning", "reference"}
+
+
+@pytest.mark.parametrize("width", [4096, 8192])
+def test_the_strategies_cycles_are_current(width):
+    row = jax.ShapeDtypeStruct((1, width), "float32")
+    cells = []
+    for device, alone, tiles in (("p150", "stream", "cores"), ("bow", "rows", "tiles")):
+        profile = ts.profile(ts.layer_norm, device)
+        whole, split = (profile(row, row, row, strategy=x).ops[0] for x in (alone, "split"))
+        cells += [f"{whole.cycles:,}", f"{split.cycles:,} on {split.num_tiles} {tiles}"]
+    assert f"| {width} | {' | '.join(cells)} |" in (ROOT / "docs/cycles.md").read_text()
 
 
 def test_the_fused_kernels_times_are_current():
