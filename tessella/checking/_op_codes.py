@@ -171,7 +171,11 @@ def _minimal_matmul(launch: _Launch) -> str:
     launch.takes(launch.inputs[1])
     block = launch.pair("M_block_size", "K_block_size", "N_block_size")
     launch.set(
-        program="minimal", block_mkn=block, out_subblock=launch.pair("subblock_h", "subblock_w")
+        program="minimal",
+        block_mkn=block,
+        out_subblock=launch.pair("subblock_h", "subblock_w"),
+        bias=len(launch.inputs[2:3]) or None,
+        activation=next(iter(_functions(launch.all_text)), None),
     )
     return "matmul"
 

@@ -1,5 +1,6 @@
 """The calls that stand for rows of matmuls and of attention."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -10,12 +11,13 @@ from jax import lax
 
 from tessella._integers import ceil_div
 from tessella.arrays._memory_config import DRAM_MEMORY_CONFIG, L1_MEMORY_CONFIG
-from tessella.checking._other_kernels import MinimalMatmul
 from tessella.checking._row import Launches, Row
 from tessella.chips._description import PAGE
 from tessella.ops.attention._api import attention as attention_call
 from tessella.ops.matmul import _configs as configs
 from tessella.ops.matmul._api import matmul as matmul_call
+from tessella.ops.matmul._minimal import DEFAULT_BLOCK, Minimal, cores_across
+from tessella.ops.matmul._op import Matmul
 
 
 def matmul(row: Row) -> Launches:
@@ -102,19 +104,27 @@ def _may_be_ttnns(row: Row) -> bool:
 
 def _minimal_matmul(row: Row) -> Launches:
     rows, (k, n) = math.prod(row.shape[:-1]), row.other_shape[-2:]
-    a = row.interleaved((rows, k), row["memory"])
-    b = row.interleaved((k, n), row["other_memory"], row["other_dtype"])
-    result = row.interleaved((rows, n), row["out_memory"], row.settings.get("out_dtype", ""))
-    stated = {"block": row.sizes("block_mkn"), "subblock": row.sizes("out_subblock")}
+    a = row.interleaved((1, rows, k), row["memory"])
+    b = row.interleaved((1, k, n), row["other_memory"], row["other_dtype"])
+    bias = [row.interleaved((1, n), "dram", "bfloat16")] if row.settings.get("bias") else []
+    result = row.interleaved((1, rows, n), row["out_memory"], row.settings.get("out_dtype", ""))
+    height, depth, width = row.sizes("block_mkn") or (DEFAULT_BLOCK,) * 3
+
+    def kernel(**fields: Any) -> Matmul:
+        op = Matmul(**fields)
+        subblock: Any = row.sizes("out_subblock") or (2, 2)
+        return dataclasses.replace(op, minimal=Minimal(cores_across(op), height, width, subblock))
+
     return row.launched(
-        MinimalMatmul,
+        kernel,
         a,
         result,
-        name="minimal_matmul",
-        operands=(a, b),
+        name="matmul",
+        operands=(a, b, *bias),
         math_fidelity=row["fidelity"] or "HiFi2",
         fp32_accumulate=row["fp32_acc"] != "0",
-        **{name: value for name, value in stated.items() if value},
+        activation=row.settings.get("activation"),
+        in0_block_w=depth,
     )
 
 

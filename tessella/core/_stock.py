@@ -31,6 +31,8 @@ class Choice(enum.StrEnum):
     MAX_CORES = "max_cores"
     MEMORY = "memory"
     """Where its arrays are, and in which formats."""
+    KERNEL = "kernel"
+    """Whether another of ttnn's functions, with other bits, takes its place."""
     EXP_APPROX_MODE = "exp_approx_mode"
     Q_CHUNK_SIZE = "q_chunk_size"
     K_CHUNK_SIZE = "k_chunk_size"

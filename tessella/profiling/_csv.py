@@ -20,6 +20,7 @@ from tessella.errors import UnsupportedError
 from tessella.ops.collective._op import Collective
 from tessella.ops.conv._halo import Preparation
 from tessella.ops.conv._windows import Windowed
+from tessella.ops.matmul._op import Matmul
 from tessella.profiling._op_report import OpReport
 
 _ARRAYS = ("INPUT_0", "INPUT_1", "INPUT_2", "INPUT_3", "OUTPUT_0")
@@ -136,6 +137,8 @@ def _plain(text: str) -> str:
 def _code(op: Op) -> str:
     if _kind(op) == "norm" and op.strategy != "ttnn":
         return "GenericOp"
+    if isinstance(op, Matmul) and op.minimal:
+        return "MinimalMatmul"
     if _kind(op) == "elementwise" and op.name != "cast":
         return ("Unary", "BinaryNg", "Ternary")[min(max(len(op.operands), 1), 3) - 1]
     if op.name == "reshard":

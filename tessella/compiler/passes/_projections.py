@@ -99,6 +99,7 @@ class Projections:
             for each in launch.inputs[1:]
         )
         is_dense = op.is_unbatched_product and not op.activation and launch.can_move
+        is_dense &= not op.minimal  # whose bits depend on its width
         has_whole_heads = x.size == x.stored.size and self.is_plain_view(x)
         return (
             launch

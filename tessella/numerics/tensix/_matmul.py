@@ -26,6 +26,10 @@ class Blocking(Frozen, kw_only=True):
     result: str
     spills_narrow: bool = False
     """Whether float32 sums too wait in the result's format, unless the packer adds them up."""
+    packs_all: bool = False
+    """Whether the packer adds up every block, and the sums are then read back as an operand."""
+    backward_pages: tuple[int, ...] = ()
+    """The result's columns of pages that take the blocks from last to first."""
 
     @property
     def count(self) -> int:
@@ -37,19 +41,33 @@ class Blocking(Frozen, kw_only=True):
         a = padded(alu, a, 2, width).reshape(batch, m, self.count, width).transpose(2, 0, 1, 3)
         b = padded(alu, padded(alu, b, 1, width), 2, FACE)
         b = b.reshape(batch, self.count, width, b.shape[2]).transpose(1, 0, 2, 3)
-        sums = alu.xp.zeros_like(a, shape=(batch, m, b.shape[3]))
-        numbers = np.arange(self.count, dtype=np.int32)
-        sums = folded(alu, lambda *given: self.after(compute, *given), sums, [a, b, numbers])
+        if self.backward_pages:
+            is_backward = np.isin(np.arange(b.shape[3]) // PAGE, self.backward_pages)
+            forward, backward = np.flatnonzero(~is_backward), np.flatnonzero(is_backward)
+            parts = [
+                self._sums(compute, a, b[..., forward]),
+                self._sums(compute, a[::-1], b[::-1][..., backward]),
+            ]
+            sums = alu.xp.concatenate(parts, -1)[..., np.argsort([*forward, *backward])]
+        else:
+            sums = self._sums(compute, a, b)
         return self.finished(compute, sums[..., :n], bias)
+
+    def _sums(self, compute: ComputeUnits, a: Values, b: Values) -> Values:
+        """Of operands whose first axis counts the blocks."""
+        alu, numbers = compute.alu, np.arange(self.count, dtype=np.int32)
+        sums = alu.xp.zeros_like(a, shape=(*a.shape[1:3], b.shape[3]))
+        return folded(alu, lambda *given: self.after(compute, *given), sums, [a, b, numbers])
 
     def after(
         self, compute: ComputeUnits, sums: Values, a: Values, b: Values, block: Values
     ) -> Values:
         """The sums so far, with one more block. Without a bias, the last stays in Dst."""
         alu, is_wide = compute.alu, compute.unit.fp32_accumulate
-        stays = alu.xp.logical_and(block == self.count - 1, not self.has_bias)
+        stays = alu.xp.logical_and(block == self.count - 1, not (self.has_bias or self.packs_all))
         reloaded = sums if is_wide and not self.is_batched else compute.unpacked(sums)
-        if not self.packer_l1_acc or self.count < 3 - (self.has_bias or self.adds_two_blocks):
+        is_short = self.count < 3 - (self.has_bias or self.adds_two_blocks)
+        if not self.packs_all and (is_short or not self.packer_l1_acc):
             dst = compute.dot(a, b, reloaded)
             if is_wide and not self.spills_narrow:
                 return dst
@@ -59,5 +77,6 @@ class Blocking(Frozen, kw_only=True):
         return alu.xp.where(stays, dst, total if is_wide else rounded_even(alu, total))
 
     def finished(self, compute: ComputeUnits, sums: Values, bias: Values = None) -> Values:
-        dst = sums if bias is None else compute.add(sums, bias)
+        reloaded = compute.unpacked(sums) if self.packs_all else sums
+        dst = reloaded if bias is None else compute.add(sums, bias)
         return packed(compute.alu, activated(compute, self.activation, dst), self.result)

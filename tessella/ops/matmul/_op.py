@@ -9,18 +9,22 @@ from tessella.chips._description import PAGE, Device
 from tessella.chips._formats import BLOCK, BLOCK_FLOATS
 from tessella.core._op import Op
 from tessella.core._scope import Settings
-from tessella.core._stock import StockOp
+from tessella.core._stock import Choice, StockOp
 from tessella.core._tensor import Home, Tensor, Tiles, interleaved_l1, sharded_home, usual_shardings
 from tessella.core._timing import cycles_of
-from tessella.core._ttnn_text import dtype_text, shard_layout
+from tessella.core._ttnn_text import activation_text, dtype_text, shard_layout
 from tessella.core.programs._building import Code
+from tessella.core.programs._products import activation_of
 from tessella.core.programs._vertices import SpreadWork
-from tessella.ops.matmul import _ipu
+from tessella.ops.matmul import _ipu, _minimal
 from tessella.ops.matmul._configs import described, is_cut_by_width
 from tessella.ops.matmul._splits import Split, k_block, planned_k_blocks, splits
 from tessella.ops.matmul._tensix import dram_sharded_program, multicast_program
 from tessella.ops.reshard._op import Reshard
 from tessella.sim import _program as ir
+
+_WORTH_OTHER_BITS = 0.9
+"""A gain that is smaller lies within the error of the two kernels' counts."""
 
 
 class Matmul(StockOp, kw_only=True):
@@ -33,11 +37,13 @@ class Matmul(StockOp, kw_only=True):
     """The cores that share each bank of DRAM-sharded weights."""
     adds_two_blocks: Annotated[bool, "adds_two_blocks"] = False
     """Whether its caller has chosen a kernel whose packer adds up even two blocks of K."""
+    minimal: Annotated[_minimal.Minimal | None, "minimal"] = None
+    """If it is ttnn's `minimal_matmul`, how that cuts the result."""
 
     def within(self, settings: Settings) -> Self:
         op, is_open = super().within(settings), not (self.in0_block_w or self.splits_as_ttnn)
         plans = is_open and settings.optimize and self.device.family == "tensix"
-        return op._with_planned_block() if plans and not op.is_empty else op
+        return op._with_planned_block()._with_faster_kernel() if plans and not op.is_empty else op
 
     def _with_planned_block(self) -> Self:
         """Returns it with a block of K that suits shards, unless that is slower as it lies now.
@@ -51,12 +57,30 @@ class Matmul(StockOp, kw_only=True):
                 return planned
         return usual
 
+    def _with_faster_kernel(self) -> Self:
+        """Returns it as `minimal_matmul`, if that is faster and L1 could not hold it in shards."""
+        arrays, (batch, _, k, n) = (*self.operands, self.result), self._sizes
+        is_open = Choice.KERNEL in self.left_open and self.packer_l1_acc and not self.max_cores
+        is_plain = batch == 1 and not (k % PAGE or n % PAGE or self.is_backward)
+        if not (is_open and is_plain) or any(x.shard or x.in_banks for x in arrays):
+            return self
+        streamed = sum(x.pages * x.page_bytes for x in (self.operands[0], self.result))
+        if streamed <= self.cores * self.device._usable_memory or min(self.device.grid or (1,)) < 2:
+            return self
+        others = (
+            dataclasses.replace(self, in0_block_w=depth, minimal=cut)
+            for depth, cut in _minimal.cuts(self)
+        )
+        other = min(others, key=cycles_of, default=self)
+        return other if cycles_of(other) < _WORTH_OTHER_BITS * cycles_of(self) else self
+
     def pinned(self) -> Self:
         depth = k_block(self) if self.device.family == "tensix" else None
         return dataclasses.replace(super().pinned(), in0_block_w=depth)
 
     def settled_as(self, kernel: Self) -> Self:
-        return dataclasses.replace(super().settled_as(kernel), in0_block_w=kernel.in0_block_w)
+        settled = super().settled_as(kernel)
+        return dataclasses.replace(settled, in0_block_w=kernel.in0_block_w, minimal=kernel.minimal)
 
     @property
     def takes_batched_kernel(self) -> bool:
@@ -70,7 +94,7 @@ class Matmul(StockOp, kw_only=True):
         """Whether one sum waits in L1, as a block float or not according to the kernel."""
         is_narrow = self.result.dtype in BLOCK_FLOATS and not self.fp32_accumulate
         has_two = len(self.operands) == 2 and self.pages[2] == 2 * k_block(self)
-        return self.packer_l1_acc and is_narrow and has_two
+        return self.packer_l1_acc and is_narrow and has_two and not self.minimal
 
     @property
     def is_like_ttsims(self) -> bool:
@@ -82,7 +106,7 @@ class Matmul(StockOp, kw_only=True):
             x.dtype not in self.device.dtypes for x in arrays
         ):
             return False
-        reloads = k > k_block(self) and not (has_bias and self.packer_l1_acc)
+        reloads = k > k_block(self) and not (has_bias and self.packer_l1_acc) and not self.minimal
         is_refused = reloads and self.device.architecture == "Wormhole"
         is_refused &= not self.takes_batched_kernel
         is_unknown = self.fp32_accumulate and (is_refused or self.activation not in (None, "relu"))
@@ -171,6 +195,8 @@ class Matmul(StockOp, kw_only=True):
     def published_options(self) -> tuple[str, ...]:
         if self.device.family == "ipu":
             return ()
+        if self.minimal:
+            return ("minimal",)
         a, b, *_ = self.operands
         formats = sorted({a.dtype, b.dtype} & {"float32", "bfloat4_b"})
         return splits(self)[0].kernel, *formats, *["sharded"] * bool(a.shard)
@@ -189,11 +215,13 @@ class Matmul(StockOp, kw_only=True):
         return batch, max(self.operands[0].bands, 1) if batch == 1 else m, k, n
 
     def variants(self) -> Sequence[Self]:
-        if self.device.family == "ipu" or self.is_empty:
+        if self.device.family == "ipu" or self.is_empty or self.minimal:
             return [self]
         return [dataclasses.replace(self, split=each) for each in splits(self)]
 
     def tensix(self) -> list[ir.Program]:
+        if self.minimal:
+            return [_minimal.minimal_program(self, self.minimal)]
         split = splits(self)[0]
         if split.kernel == "banks":
             return [dram_sharded_program(self)]
@@ -210,7 +238,7 @@ class Matmul(StockOp, kw_only=True):
         (a, *others), result = self.operands, self.result
         if self.pages[0] > 1 or self.split or self.is_backward or others[0].in_banks:
             return
-        if any(x.shard for x in others):
+        if self.minimal or any(x.shard for x in others):
             return
         for home in filter(self._takes_shards, homes):
             parts = home.across if len(home.cores) > home.across or result.bands > 1 else self.cores
@@ -235,7 +263,9 @@ class Matmul(StockOp, kw_only=True):
     def with_weights_in_banks(self) -> Self | None:
         """One page row of A takes the kernel that runs beside DRAM's banks."""
         (a, b, *bias), (batch, m, _, n) = self.operands, self.pages
-        is_plain = not (self.split or self.is_backward or b.home) and self.name == "matmul"
+        is_plain = (
+            not (self.split or self.minimal or self.is_backward or b.home) and self.name == "matmul"
+        )
         if not is_plain or (batch, m) != (1, 1) or n < self.device._dram_banks:
             return None
         blocks = self.pages[2] // k_block(self)
@@ -245,7 +275,7 @@ class Matmul(StockOp, kw_only=True):
         return self.pinned().relocated([a, sharded, *bias], self.results)
 
     def blocks(self) -> Sequence[str]:
-        return [f"in0_block_w={k_block(self)}"]
+        return [*["minimal_matmul"] * bool(self.minimal), f"in0_block_w={k_block(self)}"]
 
     def config(self) -> dict[str, str]:
         if self.device.family == "ipu":
@@ -254,9 +284,17 @@ class Matmul(StockOp, kw_only=True):
         adds = self.packer_l1_acc and (self.adds_two_blocks or not self._spills_once)
         return super().config() | {
             "dtype": dtype_text(self.result.dtype),
-            "program_config": described(self, splits(self)[0], k_block(self)),
+            **self._program_keywords(),
             "compute_kernel_config": dataclasses.replace(self, packer_l1_acc=adds).compute_config,
         }
+
+    def _program_keywords(self) -> dict[str, str]:
+        if not self.minimal:
+            return {"program_config": described(self, splits(self)[0], k_block(self))}
+        keywords = {"config": _minimal.described(self, self.minimal)}
+        if self.activation:
+            keywords["fused_activation"] = activation_text(activation_of(self, self.activation))
+        return keywords
 
 
 def _are_cut_alike(a: Home, result: Home, device: Device) -> bool:

@@ -1,5 +1,6 @@
 """Brings any `dot_general` to [batch, M, K] by [batch, K, N], and selects its kernel."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -7,6 +8,7 @@ from tessella._integers import ceil_div
 from tessella.core._body import Body
 from tessella.core._op import Op
 from tessella.core._patterns import NodeRequest, Selection, arithmetic, fusion, grouping, selection
+from tessella.core._stock import Choice
 from tessella.core._tensor import Tensor
 from tessella.core.exact._chip import Recipe
 from tessella.core.graph._algebra import behind
@@ -153,8 +155,10 @@ def _matmul(request: NodeRequest) -> Selection:
         result=result.tensor(),
         activation=activation,
     )
-    are_floats = all("float" in x.dtype for x in request.inputs)
-    return Selection(op, MatrixProduct() if are_floats else None)
+    if not all("float" in x.dtype for x in request.inputs):
+        return Selection(op)
+    op = dataclasses.replace(op, left_open=(*op.left_open, Choice.KERNEL))
+    return Selection(op, MatrixProduct())
 
 
 @selection("dot_general")

@@ -30,8 +30,10 @@ def _call(request: CallRequest[Matmul]) -> Call:
         raise NoCallError("ttnn's batched matmul has no bias or activation; apply those after it")
     else:
         shapes = (1, batch, m, k), (1, batch, k, n), (1, batch, m, n)
-    rows = {"bias": Operand(bias[0], (1, 1, 1, n), name="bias")} if bias else {}
+    keyword = "bias_tensor" if op.minimal else "bias"
+    rows = {keyword: Operand(bias[0], (1, 1, 1, n), name="bias")} if bias else {}
     function = "ttnn.linear" if bias or request.inputs[right].is_weight else "ttnn.matmul"
+    function = "ttnn.experimental.minimal_matmul" if op.minimal else function
     a: Argument = Operand(left, shapes[0])
     b, results = Operand(right, shapes[1]), (Result(shapes[2]),)
     if len(kernels := op.expanded()) == 1:

@@ -20,6 +20,7 @@ from tessella.core.programs._products import activation_of
 from tessella.numerics._amp import amp_products
 from tessella.numerics._smooth_functions import activated_exactly
 from tessella.numerics.tensix._matmul import Blocking
+from tessella.ops.matmul._minimal import backward_pages
 from tessella.ops.matmul._splits import k_block
 from tessella.ops.reduce._values import Sum
 
@@ -37,6 +38,8 @@ def blocking(op: Matmul, *, is_batched: bool) -> Blocking:
         is_batched=is_batched,
         activation=op.activation and activation_of(op, op.activation),
         result=op.result.dtype,
+        packs_all=bool(op.minimal),
+        backward_pages=backward_pages(op, op.minimal) if op.minimal else (),
     )
 
 
