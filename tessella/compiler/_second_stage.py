@@ -52,7 +52,7 @@ def lacking_bits(plan: Plan) -> str:
     launches = (each for each in plan.launches() if each.can_move or each.bound)
     # The transposes around a scan have its bits, but no arithmetic.
     kernels = (
-        op for each in launches for op in each.kernels if op.rounds or op.kind == each.op.kind
+        op for each in launches for op in each.kernels if op.rounds or type(op) is type(each.op)
     )
     names = ", ".join(sorted({op.name for op in kernels if op.known_bits == XLA}))
     return names and (

@@ -33,7 +33,7 @@ STANDS_FOR = "stands_for"
 """The attribute that marks a kernel which stands for ordinary ops, and holds them."""
 DEVICES = "devices"
 """The attribute that says for how many devices the program was lowered."""
-VERSION = 9
+VERSION = 10
 """Each format adds kinds, and keys that have defaults."""
 TTSIM, MODELLED, XLA = "matches ttsim", "modelled", "XLA's"
 """How an op's bits are known."""

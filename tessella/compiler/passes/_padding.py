@@ -174,7 +174,7 @@ def _spoiled(launch: Launch, known: _Known) -> Iterator[int]:
         yield from (place for place in own if given[place].columns == _Holds.ANYTHING)
     elif op.kind == "attention" and given[places[1]].rows == _Holds.ANYTHING:
         yield places[1]
-    elif isinstance(op, Matmul):
+    elif isinstance(op, Matmul) and len(places) > 1:  # a rotation brings its own matrix
         a, b = places[:2]
         is_cleared_by_ttnn = launch.inputs[a].format not in BLOCK_FLOATS
         if given[a].columns and given[b].rows and not is_cleared_by_ttnn:
