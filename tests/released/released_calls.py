@@ -142,7 +142,7 @@ _RELEASED = [*_FIRST, layouts, formats, own_kernels, offloaded_gradient, recipe,
 ALL = [*_RELEASED, planned_model]
 PROGRAMS = {"2326c92": _FIRST, "ce8d15c": _FIRST, "88ee9fe": _RELEASED, "bb63608": _RELEASED}
 PROGRAMS |= {"a88cb48": ALL, "49ba4c5": ALL, "73cb4a8": ALL, "3f9763c": ALL, "8cc0496": ALL}
-PROGRAMS |= {"973c39e": ALL, "796a73f": ALL}
+PROGRAMS |= {"973c39e": ALL, "796a73f": ALL, "7995298": ALL}
 """What each commit exported, as functions of `X`."""
 CORRECTION, CORRECTED = "49ba4c5", (formats, planned_model)
 """From that commit on, ttnn's norm has all of its bits, and a policy has the chip's."""

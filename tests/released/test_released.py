@@ -73,7 +73,7 @@ def test_the_fixtures_hold_each_released_tag_format():
         calls.load(commit, calls.norm_gradient)[0].mlir_module() for commit in calls.PROGRAMS
     )
     versions = [set(re.findall(r'"tessella.op".*version = (\d+)', each)) for each in modules]
-    assert versions == [{version} for version in "12234566789"]
+    assert versions == [{version} for version in (*"12234566789", "10")]
 
 
 def test_an_offloaded_functions_name_keeps_its_spelling_and_holds_every_setting():
