@@ -17,10 +17,14 @@ from tessella.core._timing import timing
 from tessella.core._ttnn_calls import Shape
 from tessella.core._ttnn_text import dtype_text, shard_layout
 from tessella.errors import UnsupportedError
+from tessella.ops.attention._op import Attention
+from tessella.ops.attention._rules import decode_batch
 from tessella.ops.collective._op import Collective
 from tessella.ops.conv._halo import Preparation
 from tessella.ops.conv._windows import Windowed
 from tessella.ops.matmul._op import Matmul
+from tessella.ops.reduce._op import Reduce
+from tessella.ops.rope._op import Rope
 from tessella.profiling._op_report import OpReport
 
 _ARRAYS = ("INPUT_0", "INPUT_1", "INPUT_2", "INPUT_3", "OUTPUT_0")
@@ -67,6 +71,8 @@ _CODES = {
     "sampling": "Sampling",
 }
 """ttnn's name for a kernel with that name, or else of that kind."""
+_ROW_BY_ROW = ("elementwise", "norm", "softmax", "matmul", "collective")
+"""The kinds of kernel to which only the last axis matters."""
 
 
 def table(device: Device, ops: Sequence[OpReport], starts: Sequence[int] | None) -> str:
@@ -109,16 +115,22 @@ def table(device: Device, ops: Sequence[OpReport], starts: Sequence[int] | None)
 def _described(request: Op, scope: str) -> dict[str, object]:
     """Returns the cells that say what was launched. A user's names are only within attributes."""
     op = timing(request).op
+    code = _code(op)
     attributes = dict(_attributes(op)) | {"kernel": request.name, "scope": scope}
     quoted = (f"{name!r}: '{_plain(text)}'" for name, text in sorted(attributes.items()) if text)
     cells: dict[str, object] = {
-        "OP CODE": f"{_code(op)}{'Operation' if _kind(op) == 'attention' else 'DeviceOperation'}",
+        "OP CODE": code + ("Operation" if code == "SDPA" else "DeviceOperation"),
         "ATTRIBUTES": f"{{{'; '.join(quoted)}}}",
         "MATH FIDELITY": getattr(op, "math_fidelity", None) or "",
     }
     result = (op.results or op.operands)[0]
     for name, x in (*zip(_ARRAYS[:-1], op.operands, strict=False), (_ARRAYS[-1], result)):
-        values = _cells_of(x, _in_four_axes(op, x), is_row_major=_is_row_major(op, name))
+        shape = (
+            _in_heads(op, x, name)
+            if isinstance(op, Attention) and not op.is_backward
+            else _in_four_axes(op, x)
+        )
+        values = _cells_of(x, shape, is_row_major=_is_row_major(op, name))
         cells |= {
             f"{name}_{column}": each for column, each in zip(_OF_AN_ARRAY, values, strict=True)
         }
@@ -135,10 +147,16 @@ def _plain(text: str) -> str:
 
 
 def _code(op: Op) -> str:
-    if _kind(op) == "norm" and op.strategy != "ttnn":
+    # ttnn has no call for a fused norm, nor for the backward kernel of any op but a matmul.
+    is_backward = getattr(op, "is_backward", False) and not isinstance(op, Matmul)
+    if is_backward or (_kind(op) == "norm" and op.strategy != "ttnn"):
         return "GenericOp"
     if isinstance(op, Matmul) and op.minimal:
         return "MinimalMatmul"
+    if isinstance(op, Attention) and op.is_decode:
+        return "SdpaDecode"
+    if isinstance(op, Rope) and op.kernel != "halves":
+        return "RotaryEmbeddingLlama" if op.kernel == "matrix" else "GenericOp"
     if _kind(op) == "elementwise" and op.name != "cast":
         return ("Unary", "BinaryNg", "Ternary")[min(max(len(op.operands), 1), 3) - 1]
     if op.name == "reshard":
@@ -165,6 +183,10 @@ def _attributes(op: Op) -> Iterator[tuple[str, str]]:
         yield f"{kind.lower()}_op_type", f"{kind}OpType::{op.name.upper()}"
     if _kind(op) == "norm":
         yield "norm_type", f"LayerNormType::{'RMSNORM' if 'rms' in op.name else 'LAYERNORM'}"
+    if isinstance(op, Collective):
+        yield "topology", "Topology::Ring" if op.is_ring else "Topology::Linear"
+    if isinstance(op, Attention) and op.is_decode:
+        yield "cur_pos", f"{{{op.offset if op.is_causal else op.k.shape[1] - 1}}}"
     own: Mapping[str, object] = {
         "dims": getattr(op, "permutation", None),
         "is_causal": getattr(op, "is_causal", None),
@@ -194,10 +216,40 @@ def _in_four_axes(op: Op, x: Tensor) -> Shape:
     shape: Shape = (1, 1, 1, *x.shape)
     if isinstance(op, Windowed | Preparation) or _kind(op) == "reshard":
         return 1, 1, math.prod(shape[:-1]), shape[-1]
+    if isinstance(op, Reduce) and x in op.results:  # ttnn keeps the axes that it reduces
+        shape = 1, 1, 1, *(1 if i in op.axes else size for i, size in enumerate(op.shape))
+        return math.prod(shape[:-3]), *shape[-3:]
+    is_relayout = op.name in ("tilize", "untilize")
+    if (
+        _shares_pages(op.results[0])
+        if is_relayout
+        else _kind(op) in _ROW_BY_ROW and _shares_pages(x)
+    ):
+        return 1, 1, math.prod(shape[:-1]), shape[-1]
     examples = op.shape[0] if _kind(op) == "group_norm" else getattr(op, "sequences", 1)
     if len(x.shape) == 3 and not x.shape[0] % examples:
         return examples, x.shape[0] // examples, *x.shape[1:]
     return math.prod(shape[:-3]), *shape[-3:]
+
+
+def _shares_pages(x: Tensor) -> bool:
+    """Returns whether its matrices lie end to end, where ttnn would pad each to whole pages."""
+    *batch, rows, _ = 1, 1, *x.shape
+    return x.bands < math.prod(batch) * ceil_div(rows, PAGE)
+
+
+def _in_heads(op: Attention, x: Tensor, array: str) -> Shape:
+    """Returns ttnn's shape for an array of attention, whose heads are those of the whole batch."""
+    users = (decode_batch(op) if op.is_decode else op.users) or 1
+    rows, keys = op.q.shape[1], op.k.shape[1]
+    if array == "INPUT_3":
+        masks = max(x.size // (rows * keys), 1)
+        batch = 1 if masks % users else users
+        return batch, masks // batch, rows, keys
+    heads, tokens, width = x.shape[0] // users, *x.shape[1:]
+    if op.is_decode and array in ("INPUT_0", "OUTPUT_0"):
+        return 1, users, heads, width
+    return users, heads, tokens, width
 
 
 def _is_row_major(op: Op, array: str) -> bool:

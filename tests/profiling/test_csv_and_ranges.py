@@ -6,6 +6,7 @@ import json
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 import tessella as ts
 from tessella.cli import main
@@ -70,6 +71,45 @@ def test_checking_a_prediction_gives_it_back(report, tmp_path, capsys):
     assert main(["check", str(path), "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [row["predicted_ns"] for row in rows] == [op.cycles for op in report.ops]
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def summed(x):
+    mesh = jax.sharding.AbstractMesh((8,), ("tp",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": jax.P("tp"), "out_specs": jax.P()}
+    return jax.shard_map(lambda x: lax.psum(x, "tp"), mesh=mesh, **specs)(x)
+
+
+def attended(q, k):
+    return ts.attention(q, k, k * 2)
+
+
+ROUND_TRIPS = {
+    "rows that share pages": (ts.offload(jnp.add, "t3k"), shaped(32, 1, 512), shaped(32, 1, 512)),
+    "decode": (ts.offload(attended, "t3k"), shaped(4, 1, 8, 64), shaped(4, 256, 2, 64)),
+    "top_k": (ts.offload(lambda x: lax.top_k(x, 32), "t3k"), X),
+    "columns' sums": (ts.offload(lambda x: x.max(0), "t3k"), X),
+    "a ring": (summed, X),
+}
+
+
+@pytest.mark.parametrize("name", ROUND_TRIPS)
+def test_a_row_says_all_that_its_time_depends_on(name, tmp_path, capsys):
+    fn, *args = ROUND_TRIPS[name]
+    ts.profile(fn, "t3k")(*args).save_csv(path := tmp_path / "predicted.csv")
+    assert main(["check", str(path), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["priced"], result["ratio"]) == (1, pytest.approx(1, abs=0.02))
+
+
+def test_a_backward_kernel_is_not_written_as_the_forward_one(tmp_path):
+    loss = jax.grad(lambda x: ts.softmax(x, device="n150").astype(jnp.float32)[0, 0])
+    ts.profile(loss, "n150")(X).save_csv(path := tmp_path / "predicted.csv")
+    codes = [line.partition("DeviceOperation")[0] for line in path.read_text().splitlines()[1:]]
+    assert codes == ["GenericOp"]
 
 
 def test_a_csv_that_cannot_be_written_leaves_the_file(report, tmp_path):
