@@ -104,8 +104,13 @@ def norm(row: Row) -> Launches:
 
 
 def softmax(row: Row) -> Launches:
-    is_stable = row.flag("numeric_stable", True)
-    return row.offloaded(functools.partial(softmax_call, numeric_stable=is_stable), row.x)
+    is_stable, is_rough = row.flag("numeric_stable", True), row.flag("math_approx_mode")
+
+    def fn(x: jax.Array, mask: jax.Array | None = None) -> Any:
+        return softmax_call(x, mask=mask, numeric_stable=is_stable, approximate=is_rough)
+
+    masks = [row.other] if row["other_shape"] else []
+    return row.offloaded(fn, row.x, *masks, launch="softmax")
 
 
 def reduction(row: Row) -> Launches:

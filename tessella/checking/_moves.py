@@ -21,6 +21,7 @@ from tessella.ops.collective._op import Collective
 from tessella.ops.copy._op import Copy
 from tessella.ops.reshard._api import grid_put
 from tessella.ops.transpose._op import Transpose
+from tessella.profiling._op_report import OpReport
 
 TRANSPOSES = {"transpose": (-1, -2), "transpose_hc": (1, 2), "transpose_cn": (0, 1)}
 """The axes that each swaps."""
@@ -172,6 +173,22 @@ def embedding(row: Row) -> Launches:
 
 
 def collective(row: Row) -> Launches:
+    """It takes the links and the topology that the row states, and otherwise its card's own."""
+    launches: list[OpReport] = []
+    for launch in _on_usual_links(row):
+        op, links = launch._request, row.device._links
+        if not (isinstance(op, Collective) and links):
+            launches.append(launch)
+            continue
+        links = dataclasses.replace(links, count=row.number("num_links", links.count))
+        topology = row.settings.get("topology")
+        is_ring = topology in ("Ring", "Torus") and op.chips > 2 if topology else op.is_ring
+        device = dataclasses.replace(op.device, _links=links)
+        launches += priced(dataclasses.replace(op, device=device, is_ring=is_ring))
+    return launches
+
+
+def _on_usual_links(row: Row) -> Launches:
     if row.op == "all_reduce" and "sharded" in row["memory"]:
         # That kernel's buffers persist, so it has no barrier. Only a language model launches it.
         home, chips = interleaved_l1(row.device), int(row["chips"])

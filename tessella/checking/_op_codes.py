@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 
+from tessella._integers import ceil_div
 from tessella.checking._arithmetic import BINARY, UNARY
 from tessella.checking._profiler_file import Operand, Timed
 from tessella.chips._description import PAGE, Device
@@ -22,7 +23,7 @@ _FUNCTIONS = {
 }
 """ttnn's names that are not those of a row."""
 _PROGRAMS = {
-    "DRAMSharded": "dram_sharded",
+    "MultiCastDRAMSharded": "dram_sharded",
     "MultiCast1D": "mcast_1d",
     "MultiCastProgram": "mcast_2d",
     "ReuseProgram": "batched",
@@ -40,9 +41,15 @@ class _Launch:
         self.whole_code, self.code = timed.code, _plain(timed.code)
         self.attributes, self.all_text = timed.attributes(), timed.cells.get("ATTRIBUTES", "")
         self.inputs, outputs = timed.arrays("INPUT"), timed.arrays("OUTPUT")
+        if timed.is_cut_short:
+            raise UnsupportedError("its row is cut short")
         if not self.inputs:
             raise UnsupportedError("its row has no operands")
-        self.x, self.result = self.inputs[0], (outputs or self.inputs)[0]
+        self.has_logical_shapes = "INPUT_0_X_PAD[LOGICAL]" in timed.cells
+        # A reduce-scatter lists the buffer for its partial sums before its result.
+        place = -1 if "reducescatter" in self.code else 0
+        self.x, self.result = self.inputs[0], (outputs or self.inputs)[place]
+        fidelity = timed.cells.get("MATH FIDELITY") or self.value("math_fidelity").split("::")[-1]
         self.fields = {
             "device": device.name,
             "grid": _text(device.grid or ()),
@@ -51,7 +58,7 @@ class _Launch:
             "memory": self.x.memory,
             "out_memory": self.result.memory,
             "cores": str(timed.cores or ""),
-            "fidelity": timed.cells.get("MATH FIDELITY", "").split(";")[0],
+            "fidelity": fidelity.split(";")[0],
             "fp32_acc": self.flag("fp32_dest_acc_en") or "",
         }
         self.settings: dict[str, object] = {}
@@ -130,13 +137,21 @@ def _unary(launch: _Launch) -> str:
     return _one_function(_functions(launch.all_text)) or "a function that is not named"
 
 
+def _broadcast(x: Operand, result: Operand) -> list[int]:
+    """Returns its padded shape, with 1 along the axes that it is broadcast over."""
+    sizes = zip(x.padded, x.logical, result.logical, strict=True)
+    return [1 if own == 1 < whole else padded for padded, own, whole in sizes]
+
+
 def _binary(launch: _Launch) -> str:
     """The larger operand comes first, and axes that are broadcast have size 1."""
     if len(launch.inputs) > 1:
         a, b = sorted(launch.inputs[:2], key=lambda each: -math.prod(each.logical))
-        sizes = zip(b.padded, b.logical, launch.result.logical, strict=True)
-        launch.takes(b, [1 if own == 1 < whole else padded for padded, own, whole in sizes])
-        launch.fields |= {"shape": _text(a.padded), "dtype": a.dtype, "memory": a.memory}
+        launch.takes(b, _broadcast(b, launch.result))
+        shape = _text(_broadcast(a, launch.result))
+        launch.fields |= {"shape": shape, "dtype": a.dtype, "memory": a.memory}
+    elif launch.attributes.get("scalar") == "std::nullopt":
+        raise UnsupportedError("its row lacks its second operand")
     launch.set(activation=_one_function(_functions(launch.all_text)))
     return _FUNCTIONS.get(name := launch.word("binary_op_type"), name)
 
@@ -148,12 +163,18 @@ def _cast(launch: _Launch) -> str:
 
 def _matmul(launch: _Launch) -> str:
     a, b, *bias = launch.inputs
-    if launch.flag("transpose_a") == "1":
+    # An older ttnn transposes an operand in a launch of its own, and yet keeps the flag.
+    *_, m, n = launch.result.padded
+    if launch.flag("transpose_a") == "1" and a.padded[-1] == m:
         launch.fields["shape"] = _text((*a.padded[:2], *a.padded[:1:-1]))
-    is_turned = launch.flag("transpose_b") == "1"
+    is_turned = launch.flag("transpose_b") == "1" and b.padded[-2] == n
     launch.takes(b, (*b.padded[:2], *b.padded[:1:-1]) if is_turned else None)
     config = launch.attributes.get("program_config", "")
     program = next((name for part, name in _PROGRAMS.items() if part in config), "auto")
+    if program == "auto" and (unknown := re.search(r"\w+ProgramConfig", config)):
+        raise UnsupportedError(f"Tessella has no kernel for {unknown[0]}")
+    if launch.flag("gather_in0") == "1":
+        raise UnsupportedError("Tessella has no kernel for gather_in0")
     launch.set(
         program=program,
         program_grid=launch.grid() if program != "auto" else None,
@@ -189,11 +210,19 @@ def _sparse_matmul(launch: _Launch) -> str:
 
 
 def _norm(launch: _Launch) -> str:
+    if "all_gather" in launch.word("distributed_norm_stage"):
+        raise UnsupportedError("Tessella has no kernel for one stage of ttnn's distributed norm")
+    if fused := _functions(launch.all_text):
+        raise UnsupportedError(f"Tessella has no kernel for ttnn's norm with a fused {fused[0]}")
     x, *others = launch.inputs
-    # A parameter in pages is padded to 32 rows, as x may be. Only x's own memory tells them apart.
+    name = "rms_norm" if launch.word("norm_type") == "rmsnorm" else "layer_norm"
+    # A parameter in pages is padded to 32 rows, as x may be, and an older file has no other shape.
     is_like_x = others and others[0][:2] == x[:2] and not others[0].is_row_major
+    most_parameters = 1 if name == "rms_norm" else 2
     has_residual = is_like_x and (
-        math.prod(x.padded[:-1]) > PAGE or others[0].memory == x.memory != "dram"
+        math.prod(x.logical[:-1]) > (1 if launch.has_logical_shapes else PAGE)
+        or len(others) > most_parameters
+        or others[0].memory == x.memory != "dram"
     )
     if has_residual:
         launch.fields["residual_memory"] = others.pop(0).memory
@@ -202,14 +231,19 @@ def _norm(launch: _Launch) -> str:
         layout = "row_major" if others[0].is_row_major else "tile"
         launch.fields["affine"] = f"{'_'.join(['gamma', 'beta'][: len(others)])}:{memory}:{layout}"
     launch.set(program="default", program_grid=launch.grid())
-    name = "rms_norm" if launch.word("norm_type") == "rmsnorm" else "layer_norm"
     return f"add_{name}" if has_residual else name
 
 
 def _softmax(launch: _Launch) -> str:
     if launch.number("dim") not in (None, -1, len(launch.x.padded) - 1):
         raise UnsupportedError("Tessella's softmax is over the last axis")
-    launch.set(numeric_stable=launch.flag("numeric_stable"))
+    launch.set(**{name: launch.flag(name) for name in ("numeric_stable", "math_approx_mode")})
+    if len(launch.inputs) > 1:
+        mask = launch.inputs[1]
+        # One row of a mask, or of each matrix of it, may stand for all the rows of x.
+        sizes = zip(_broadcast(mask, launch.x), launch.x.padded, strict=True)
+        *batch, rows, _ = (own if own == whole else 1 for own, whole in sizes)
+        launch.takes(mask, (*batch, rows, launch.x.padded[-1]))
     return "softmax"
 
 
@@ -225,9 +259,10 @@ def _attention(launch: _Launch) -> str:
     )
     if grid := launch.numbers("compute_with_storage_grid_size"):
         launch.fields["cores"] = str(abs(math.prod(grid)))
-    if any("int" in each.dtype for each in others) and "decode" not in launch.code:
-        raise UnsupportedError("the profile does not say how much of its paged cache it read")
-    for mask in [each for each in others[1:] if "float" in each.dtype][:1]:
+    if any("int" in each.dtype for each in others):  # a page table, or positions
+        raise UnsupportedError("the profile does not say how much of its cache it read")
+    # An attention sink has one value for each head.
+    for mask in [each for each in others[1:] if each.logical[-1] > 1][:1]:
         launch.set(mask_shape=_text(mask.padded), mask_dtype=mask.dtype, mask_memory=mask.memory)
     return "sdpa"
 
@@ -245,6 +280,8 @@ def _decode_attention(launch: _Launch) -> str:
 
 def _window(launch: _Launch) -> tuple[int, ...]:
     """Sets the window, and returns the images' count, height and width."""
+    if launch.flag("is_transpose") == "1":
+        raise UnsupportedError("Tessella has no kernel for ttnn's transposed convolution")
     sides = launch.numbers("padding") or [side for side in launch.numbers("pad_hw") for _ in "ab"]
     launch.set(
         kernel=_text(launch.numbers("window_hw")),
@@ -261,8 +298,20 @@ def _windowed(launch: _Launch, channels: int) -> None:
     launch.settings.pop("layout", None)  # that is the halo's
 
 
+def _pixels_made(launch: _Launch) -> int:
+    """Returns no fewer than the pixels of an ordinary convolution's result, with their padding."""
+    (batch, *image), strides = _window(launch), launch.numbers("stride_hw")
+    border = 2 * max(launch.numbers("padding") or launch.numbers("pad_hw"))
+    sides = (ceil_div(size + border, step) for size, step in zip(image, strides, strict=True))
+    page_rows = 0 if launch.has_logical_shapes else PAGE * int(launch.fields["cores"])
+    return batch * math.prod(sides) + page_rows
+
+
 def _convolution(launch: _Launch) -> str:
     _windowed(launch, (launch.numbers("input_tensor_shape") or launch.x.logical)[-1])
+    # An older file does not say whether it is transposed, but then its result is larger.
+    if _pixels_made(launch) < math.prod(launch.result.logical[:-1]) / 2:
+        raise UnsupportedError("Tessella has no kernel for ttnn's transposed convolution")
     launch.takes(launch.inputs[1])
     groups, made = launch.number("groups") or 1, launch.number("output_channels")
     launch.set(
@@ -295,13 +344,12 @@ def _group_norm(launch: _Launch) -> str:
 
 
 def _upsample(launch: _Launch) -> str:
-    if "bilinear" in launch.value("mode"):
+    if "bilinear" in launch.word("mode"):
         raise UnsupportedError("Tessella has no kernel for bilinear upsampling")
-    launch.set(
-        scale=_text(
-            b // a for a, b in zip(launch.x.logical[1:3], launch.result.logical[1:3], strict=True)
-        )
-    )
+    sides = list(zip(launch.x.logical[1:3], launch.result.logical[1:3], strict=True))
+    if launch.x.is_row_major and any(made % given for given, made in sides):
+        raise UnsupportedError("Tessella has no kernel for upsampling by a fraction")
+    launch.set(scale=_text(made // given for given, made in sides))
     return "upsample"
 
 
@@ -319,13 +367,15 @@ def _running_total(launch: _Launch) -> str:
 
 
 def _top_k(launch: _Launch) -> str:
-    launch.set(k=launch.number("k"))
+    launch.set(k=launch.number("k") or launch.result.logical[-1])
     return "topk"
 
 
 def _permute(launch: _Launch) -> str:
     swaps = {"wh": [0, 1, 3, 2], "hc": [0, 2, 1, 3], "cn": [1, 0, 2, 3]}
     order = swaps.get(launch.word("dim")) or launch.numbers("dims")
+    if not order:
+        raise UnsupportedError("its row does not give the order of its axes")
     if len(order) > 4:
         raise UnsupportedError("the profile gives only four of its axes")
     ones = 4 - len(order)
@@ -420,10 +470,11 @@ def _collective(op: str) -> Callable[[_Launch], str]:
         sizes = math.prod(launch.x.logical), math.prod(launch.result.logical)
         chips = launch.number("ring_size", "num_devices") or max(sizes) // min(sizes)
         launch.fields["chips"] = str(chips)
+        # Its `dim` counts the axes that the array has, which may be fewer than the row's four.
+        pairs = enumerate(zip(launch.x.logical, launch.result.logical, strict=True))
+        axis = next((axis for axis, (a, b) in pairs if a != b), launch.number("dim"))
         topology = launch.word("topology").capitalize()
-        launch.set(
-            dim=launch.number("dim"), num_links=launch.number("num_links"), topology=topology
-        )
+        launch.set(dim=axis, num_links=launch.number("num_links"), topology=topology)
         return op
 
     return translate

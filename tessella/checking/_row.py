@@ -4,6 +4,7 @@ Its fields are the columns that benchmarks/data/README.md describes.
 """
 
 import collections
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -61,9 +62,6 @@ class Row:
         )
         grid = sizes_in(self["grid"]) if self["grid"] else None
         self.device = _catalog.restored(self["device"], grid)
-        if self.settings.get("topology") == "Ring":  # only the chips of a system know that
-            cards = max(int(self["chips"]) // _catalog.chips_of(self.device), 1)
-            self.device = _catalog.restored(f"{self.device.name}x{cards}", grid)
         cores = int(self["cores"] or 0)
         if self.device.name == "p150" and not grid and cores > self.device.num_tiles:
             self.device = _catalog.device(self.device, grid=_WIDEST_P150)
@@ -209,6 +207,9 @@ class Row:
             "math_fidelity": self["fidelity"] or "HiFi4",
             "fp32_accumulate": self["fp32_acc"] == "1",
         }
+        options = stated | arithmetic
+        if policy := options.get("policy"):  # which then holds the arithmetic
+            options["policy"] = dataclasses.replace(policy, **{k: options.pop(k) for k in stated})
         planned = offload(
             fn,
             self.device,
@@ -216,7 +217,7 @@ class Row:
             max_cores=None if self["other_memory"] == "dram_sharded" else self.cores,
             memory_config=config,
             data_format=data_format or (self["dtype"] if keeps_format else None),
-            **stated | arithmetic,
+            **options,
         )
         return self.profiled(planned, *arrays, launch=launch)
 

@@ -120,6 +120,10 @@ def older(row):
     return renamed | {"OP CODE": row["OP CODE"].replace("MatmulDeviceOperation", "Matmul")}
 
 
+def without(prefix, row):
+    return {name: text for name, text in row.items() if not name.startswith(prefix)}
+
+
 def with_times(spelt):
     return [row | {DURATION: spelt(row[DURATION])} if DURATION in row else row for row in ROWS]
 
@@ -132,6 +136,14 @@ SAVED = {
     "thousands": as_text(with_times("{:,}".format)),
     "thousands by points": as_text(with_times(lambda n: f"{n:,}".replace(",", ".")), delimiter=";"),
     "exponents": as_text(with_times("{:.2E}".format)),
+    "two decimals": as_text(with_times("{:,.2f}".format)),
+    "three decimals": as_text(with_times("{:.3f}".format)),
+    "UTF-16": as_text(ROWS, delimiter="\t").encode("utf-16"),
+    "a line above the header": "sep=;\r\n" + as_text(ROWS, delimiter=";"),
+    "columns in another order": as_text([dict(reversed(row.items())) for row in ROWS[::-1]]),
+    "a total": as_text([*ROWS, {"OP CODE": "Total", DURATION: 100_000}]),
+    "two files joined": as_text(ROWS[:2]) + "\ufeff" + as_text(list(map(older, ROWS[2:]))),
+    "no fidelity": as_text([SIGNPOST, without("MATH FIDELITY", matmul()), *ROWS[2:]]),
     "empty rows": as_text([{}, *ROWS, {}]) + "\n\n",
     "another encoding": as_text([{"OP CODE": "d\xe9but"}, *ROWS]).encode("cp1252"),
 }
@@ -154,6 +166,11 @@ REFUSED = {
     "name the card": (as_text([older(matmul()) | ROUNDED]), ()),
     "of a Blackhole": (as_text(ROWS), ("--device", "n150")),
     "is an IPU": (as_text(ROWS), ("--device", "bow")),
+    "no column 'ATTRIBUTES'": (as_text([without("ATTRIBUTES", matmul())]), ()),
+    "no column 'OUTPUT_0_W'": (as_text([without("OUTPUT", matmul())]), ()),
+    "no column 'INPUT_1_MEMORY'": (as_text([without("INPUT_1_MEMORY", matmul())]), ()),
+    "both Wormhole": (as_text([matmul(), matmul() | {"DEVICE ARCH": "wormhole_b0"}]), ()),
+    "'grayskull'": (as_text([matmul() | {"DEVICE ARCH": "grayskull"}]), ()),
     "500 cores": (as_text([matmul(cores=500)]), ()),
 }
 
@@ -163,6 +180,143 @@ def test_what_cannot_be_checked_is_refused_in_one_line(check, cause):
     text, flags = REFUSED[cause]
     (line,) = check(text, *flags, status=2).splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("text", "durations"),
+    [("1,234.00", ()), ("1.234,00", ()), ("1'234", ()), ("1.234", ()), ("1,234", ("9876.5",))],
+)
+def test_thousands_are_not_taken_for_decimals(check, text, durations):
+    rows = [relu() | {DURATION: each} for each in (text, "12,34,567", *durations)]
+    measured = [row["measured_ns"] for row in check(as_text(rows), "--json")["rows"]]
+    assert measured[:2] == [1234, 1_234_567]
+
+
+DOUBTFUL = {
+    "left out: 1 of them, from row 3": ([relu(), relu() | {DURATION: ""}, SIGNPOST], ()),
+    "ran at 1,350 MHz": ([older(relu())], ("--device", "n150")),
+}
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("cause", DOUBTFUL)
+def test_what_would_mislead_is_warned_of(tmp_path, capsys, cause):
+    rows, flags = DOUBTFUL[cause]
+    (path := tmp_path / "profile.csv").write_text(as_text(rows))
+    assert main(["check", str(path), *flags]) == 0
+    assert cause in capsys.readouterr().err
+
+
+SQUARE = (256, 256)
+WINDOW = (
+    "{'sliding_window_config': 'SlidingWindowConfig(batch_size=1; input_hw=(16;16); "
+    "window_hw=(2;2); stride_hw=(2;2); padding=((0; 0); (0; 0)); dilation_hw=(1;1)%s)'}"
+)
+STAGE = "{'distributed_norm_stage': 'DistributedLayerNormStage::PRE_ALL_GATHER'}"
+PAGED = launch(
+    "SdpaDecodeDeviceOperation",
+    9000,
+    *[(1, 1, 8, 64), (99, 1, 32, 64), (99, 1, 32, 64), (1, 99), (1, 1, 8, 64)],
+    attributes="{'is_causal': 'false'}",
+)
+OTHER_KERNELS = {
+    "gather_in0": matmul() | {"ATTRIBUTES": CONFIG.replace("transpose_mcast=0", "gather_in0=1")},
+    "MatmulMultiCoreProgramConfig": matmul()
+    | {"ATTRIBUTES": "{'program_config': 'MatmulMultiCoreProgramConfig()'}"},
+    "distributed norm": launch("LayerNorm", 9000, SQUARE, (256, 64), attributes=STAGE),
+    "transposed": launch("Halo", 9000, SQUARE, SQUARE, attributes=WINDOW % "; is_transpose=true"),
+    "transposed convolution": launch(
+        "Conv2d", 9000, SQUARE, (1024, 256), (1024, 256), attributes=WINDOW % ""
+    ),
+    "how much of its cache": PAGED | {"INPUT_3_DATATYPE": "INT32"},
+    "order of its axes": launch("Transpose", 9000, SQUARE, SQUARE),
+}
+
+
+@pytest.mark.parametrize("cause", OTHER_KERNELS)
+def test_another_kernel_under_a_known_code_is_not_priced(check, cause):
+    (row,) = check(as_text([OTHER_KERNELS[cause]]), "--json")["rows"]
+    assert cause in row["unpriced"]
+
+
+def test_a_row_that_is_cut_short_is_not_priced(check):
+    text = as_text([relu(), matmul()])
+    whole, cut = check(text[: text.rindex(",TILE")], "--json")["rows"]
+    assert whole["predicted_ns"] and cut["unpriced"] == "its row is cut short"
+
+
+def predictions(check, rows):
+    return [row["predicted_ns"] for row in check(as_text(rows), "--json")["rows"]]
+
+
+def test_a_softmax_pays_for_its_mask_and_for_the_exact_exponential(check):
+    exact = "{'compute_kernel_config': 'ComputeKernelConfig(math_approx_mode=0)'}"
+    plain, *others = predictions(
+        check,
+        [
+            launch("Softmax", 9000, SQUARE, SQUARE),
+            launch("Softmax", 9000, SQUARE, SQUARE, SQUARE),
+            launch("Softmax", 9000, SQUARE, SQUARE, attributes=exact),
+        ],
+    )
+    assert min(others) > plain
+
+
+def test_the_fast_gelu_is_priced_below_the_exact_one(check):
+    chain = "{'op_chain': '{UnaryWithParam(op_type=UnaryOpType::GELU;param={%d})}'}"
+    rows = [launch("Unary", 9000, SQUARE, SQUARE, attributes=chain % fast) for fast in (0, 1)]
+    exact, fast = predictions(check, rows)
+    assert fast < exact
+
+
+def test_both_operands_may_be_broadcast(check):
+    kind = "{'binary_op_type': 'BinaryOpType::ADD'}"
+    assert all(
+        predictions(check, [launch("BinaryNg", 9000, (256, 1), (1, 256), SQUARE, attributes=kind)])
+    )
+
+
+def test_the_residual_of_one_page_of_rows_is_not_taken_for_gamma(check):
+    x, gamma = (32, 1024), (1, 1024)
+    kind = "{'norm_type': 'LayerNormType::RMSNORM'}"
+    operands = (x, gamma), (x, x, gamma)
+    rows = [launch("LayerNorm", 9000, *each, x, attributes=kind) for each in operands]
+    plain, with_residual = predictions(check, rows)
+    assert plain < with_residual
+
+
+def test_a_matmul_s_operand_may_have_been_transposed_before_it(check):
+    flag = "{'transpose_b': 'true'}"
+    shapes = (512, 128), (128, 512)
+    rows = [launch("Matmul", 9000, (256, 512), b, (256, 128), attributes=flag) for b in shapes]
+    before, within = predictions(check, rows)
+    assert before and before == within
+
+
+def all_gather(links=2, topology="Linear", dim=3, chip=0):
+    attributes = {"dim": dim, "num_links": links, "ring_size": 4, "topology": f"T::{topology}"}
+    text = "; ".join(f"'{name}': '{value}'" for name, value in attributes.items())
+    return launch("AllGatherAsync", 9000, (1024, 512), (1024, 2048), attributes=text, chip=chip)
+
+
+def test_a_collective_has_the_links_and_the_topology_of_its_row(check):
+    rows = [all_gather(), all_gather(dim=1), all_gather(links=1), all_gather(topology="Ring")]
+    usual, of_two_axes, one_link, ring = predictions(check, rows)
+    assert ring < usual == of_two_axes < one_link / 1.5
+
+
+def test_a_reduce_scatter_s_result_follows_its_buffer(check):
+    plain = launch("ReduceScatterMinimalAsync", 9000, (64, 512), (64, 128))
+    result = {k.replace("OUTPUT_0", "OUTPUT_1"): v for k, v in plain.items()}
+    buffer = launch("ReduceScatterMinimalAsync", 9000, (64, 512), (2, 1, 64, 512))
+    first, second = predictions(check, [plain, buffer | result])
+    assert first and first == second
+
+
+def test_more_wormholes_than_cards_can_join_are_a_galaxy(check):
+    wormhole = {"DEVICE ARCH": "wormhole_b0", "DEVICE FW DURATION [ns]": 13_500}
+    rows = [relu() | wormhole | {"DEVICE ID": chip} for chip in range(32)]
+    assert check(as_text(rows), "--json")["device"] == "galaxy"
 
 
 def test_a_damaged_row_costs_only_its_own_prediction(check):
@@ -175,7 +329,7 @@ def test_a_damaged_row_costs_only_its_own_prediction(check):
 def test_a_reshape_of_short_rows_waits_for_each_of_them(check):
     def predicted(width):
         shapes = (2**18 // width, width), (2**10, 2**8)
-        row = launch("ReshapeDeviceOperation", 1, *shapes, layout="ROW_MAJOR")
+        row = launch("ReshapeDeviceOperation", 10_000, *shapes, layout="ROW_MAJOR")
         return check(as_text([row]), "--json")["rows"][0]["predicted_ns"]
 
     latency = ts.device("p150")._costs.dram_latency / 1.35
