@@ -39,7 +39,9 @@ class _Launch:
 
     def __init__(self, timed: Timed, device: Device) -> None:
         self.whole_code, self.code = timed.code, _plain(timed.code)
-        self.attributes, self.all_text = timed.attributes(), timed.cells.get("ATTRIBUTES", "")
+        self.attributes = timed.attributes()
+        # The scope that `save_csv` adds is a user's text, which may look like an attribute.
+        self.all_text = re.sub(r"'scope': '[^']*'", "", timed.cells.get("ATTRIBUTES", ""))
         self.inputs, outputs = timed.arrays("INPUT"), timed.arrays("OUTPUT")
         if timed.is_cut_short:
             raise UnsupportedError("its row is cut short")

@@ -22,6 +22,7 @@ from tessella.ops.attention._rules import decode_batch
 from tessella.ops.collective._op import Collective
 from tessella.ops.conv._halo import Preparation
 from tessella.ops.conv._windows import Windowed
+from tessella.ops.heads._op import Heads
 from tessella.ops.matmul._op import Matmul
 from tessella.ops.reduce._op import Reduce
 from tessella.ops.rope._op import Rope
@@ -142,6 +143,11 @@ def _kind(op: Op) -> str:
     return getattr(op, "kind", "")
 
 
+def _is_of_one_token(op: Op) -> bool:
+    """Returns whether it splits or joins the heads of a decode step."""
+    return isinstance(op, Heads) and op.shape[1] == 1
+
+
 def _plain(text: str) -> str:
     return re.sub(r"['\x00-\x1f]", " ", text)
 
@@ -155,6 +161,8 @@ def _code(op: Op) -> str:
         return "MinimalMatmul"
     if isinstance(op, Attention) and op.is_decode:
         return "SdpaDecode"
+    if _is_of_one_token(op):
+        return "NLPCreateQKVHeadsDecode" if op.name == "create_heads" else "NLPConcatHeadsDecode"
     if isinstance(op, Rope) and op.kernel != "halves":
         return "RotaryEmbeddingLlama" if op.kernel == "matrix" else "GenericOp"
     if _kind(op) == "elementwise" and op.name != "cast":
@@ -219,6 +227,10 @@ def _in_four_axes(op: Op, x: Tensor) -> Shape:
     if isinstance(op, Reduce) and x in op.results:  # ttnn keeps the axes that it reduces
         shape = 1, 1, 1, *(1 if i in op.axes else size for i, size in enumerate(op.shape))
         return math.prod(shape[:-3]), *shape[-3:]
+    if isinstance(op, Heads) and _is_of_one_token(op):
+        heads, width = op.shape[0] // op.sequences, op.shape[-1]
+        is_split = (x is op.result) == (op.name == "create_heads")
+        return (1, op.sequences, heads, width) if is_split else (1, 1, op.sequences, heads * width)
     is_relayout = op.name in ("tilize", "untilize")
     if (
         _shares_pages(op.results[0])

@@ -15,7 +15,7 @@ X, W = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((256, 512), (512
 
 
 def layer(x, w):
-    with jax.named_scope('=SUM(A1)\', "x"'):
+    with jax.named_scope('=SUM(A1)\', "x" dim=0 UnaryOpType::EXP'):
         return jax.nn.relu(jax.nn.softmax(ts.layer_norm(x, strategy="ttnn") @ w))
 
 
@@ -87,9 +87,14 @@ def attended(q, k):
     return ts.attention(q, k, k * 2)
 
 
+def attended_from_rows(x, k):
+    return attended((x * 2).reshape(len(x), 1, -1, 64), k).reshape(x.shape) * 2
+
+
 ROUND_TRIPS = {
     "rows that share pages": (ts.offload(jnp.add, "t3k"), shaped(32, 1, 512), shaped(32, 1, 512)),
     "decode": (ts.offload(attended, "t3k"), shaped(4, 1, 8, 64), shaped(4, 256, 2, 64)),
+    "one token's heads": (ts.offload(attended_from_rows, "t3k"), X, shaped(256, 64, 2, 64)),
     "top_k": (ts.offload(lambda x: lax.top_k(x, 32), "t3k"), X),
     "columns' sums": (ts.offload(lambda x: x.max(0), "t3k"), X),
     "a ring": (summed, X),
