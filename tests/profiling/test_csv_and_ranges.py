@@ -87,14 +87,16 @@ def attended(q, k):
     return ts.attention(q, k, k * 2)
 
 
-def attended_from_rows(x, k):
-    return attended((x * 2).reshape(len(x), 1, -1, 64), k).reshape(x.shape) * 2
+def in_heads(x):
+    shards = ts.create_sharded_memory_config((32, 32, 64), ts.CoreGrid(x=8, y=4), "height")
+    placed = ts.grid_put(x, ts.DRAM_MEMORY_CONFIG, device="t3k")
+    return ts.offload(lambda x: x.reshape(32, 32, 64), "t3k", memory_config=shards)(placed)
 
 
 ROUND_TRIPS = {
     "rows that share pages": (ts.offload(jnp.add, "t3k"), shaped(32, 1, 512), shaped(32, 1, 512)),
     "decode": (ts.offload(attended, "t3k"), shaped(4, 1, 8, 64), shaped(4, 256, 2, 64)),
-    "one token's heads": (ts.offload(attended_from_rows, "t3k"), X, shaped(256, 64, 2, 64)),
+    "one token's heads": (in_heads, shaped(32, 2048)),
     "top_k": (ts.offload(lambda x: lax.top_k(x, 32), "t3k"), X),
     "columns' sums": (ts.offload(lambda x: x.max(0), "t3k"), X),
     "a ring": (summed, X),
