@@ -56,6 +56,11 @@ class Alu(abc.ABC):
         signed_zero = self.bitcast(self.bitcast(values, np.int32) & SIGN_BIT, np.float32)
         return self.xp.where(abs(values) < _SMALLEST_NORMAL, signed_zero, values)
 
+    def without_nan_or_minus_zero(self, values: Values) -> Values:
+        """Turns NaN into +infinity, and -0 into +0."""
+        where, zero = self.xp.where, np.float32(0)
+        return where(values != values, np.float32(np.inf), where(values == 0, zero, values))
+
     def seal(self, values: Values) -> Values:
         """Gives every NaN the same bits.
 

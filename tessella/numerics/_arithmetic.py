@@ -110,18 +110,11 @@ class TensixArithmetic(Arithmetic):
         return sums[0]
 
     def operand(self, values: Values, dtype: str) -> Values:
-        return self._without_nan_or_minus_zero(values) if dtype == "bfloat16" else values
+        """A bfloat16 passes the packer or the matrix unit's copy. Neither has NaN or -0."""
+        return self.alu.without_nan_or_minus_zero(values) if dtype == "bfloat16" else values
 
     def narrow(self, values: Values, dtype: str) -> Values:
-        is_bfloat16 = dtype == "bfloat16"
-        return super().narrow(
-            self._without_nan_or_minus_zero(values) if is_bfloat16 else values, dtype
-        )
-
-    def _without_nan_or_minus_zero(self, values: Values) -> Values:
-        """A bfloat16 passes the packer or the matrix unit's copy, and neither has those."""
-        where = self.alu.xp.where
-        return where(values != values, _F32(np.inf), where(values == 0, _F32(0), values))
+        return super().narrow(self.operand(values, dtype), dtype)
 
     def multiply_add(self, a: Values, b: Values, c: Values) -> Values:
         return multiply_add(self.alu, a, b, c)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
-from tessella._integers import ceil_div
 from tessella.chips._description import Family
 from tessella.numerics._alu import NumpyAlu
 from tessella.numerics._arithmetic import arithmetic_of
@@ -19,11 +18,10 @@ from tessella.numerics.native._vectors import IN_MEMORY
 
 _STEPS_FOR_A_THREAD = 2**18
 """Operations on an element. Fewer take less time than waking it."""
-_STEPS_FOR_THE_BACKGROUND = 2**22
+_STEPS_FOR_THE_BACKGROUND = 2**26
 """Fewer are over too soon to be worth dispatching asynchronously."""
-_TAKES_PER_THREAD = 4
 
-Phase = tuple[int, int, int]
+Phase = tuple[int, int]
 """A `%Phase` of the runtime."""
 
 
@@ -71,5 +69,4 @@ def call_attribute(
 
 
 def shared(units: int, steps: int) -> Phase:
-    threads = min(units, max(1, steps // _STEPS_FOR_A_THREAD))
-    return units, ceil_div(units, _TAKES_PER_THREAD * max(threads, 1)), threads
+    return units, min(units, max(1, steps // _STEPS_FOR_A_THREAD))

@@ -1,15 +1,17 @@
 """Writes the LLVM function that runs some units of a call's work."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tessella._integers import ceil_div
 from tessella.chips._description import Family
 from tessella.numerics._arithmetic import Arithmetic, arithmetic_of
-from tessella.numerics._expression import Extent, Node, ancestry, depths
+from tessella.numerics._expression import Extent, Node, ancestry
 from tessella.numerics.native._code import Carried, Code, Index
-from tessella.numerics.native._passes import COLUMNS, MOST_ROWS, Passes
+from tessella.numerics.native._passes import COLUMNS, Passes, RowPass
 from tessella.numerics.native._runtime import KERNEL, data_of
 from tessella.numerics.native._vectors import (
     IN_MEMORY,
@@ -17,6 +19,7 @@ from tessella.numerics.native._vectors import (
     Vector,
     VectorAlu,
     float_text,
+    joined,
     transposed,
 )
 
@@ -29,6 +32,8 @@ Known = dict[Node, Vector]
 class _Array(NamedTuple):
     address: str
     dtype: str
+    is_held: bool = False
+    """Whether it is on the stack. Then it has a block's rows or one group's, as they are used."""
 
 
 def kernel_source(passes: Passes, dtypes: Mapping[str, str], family: Family) -> str:
@@ -57,6 +62,11 @@ class _Writer:
             value = float_text(self._arithmetic(1)[1].apply(node))
             code.emit(f"store float {value}, ptr {address}")
         self.lanes_in_use = code.least("%rows", passes.lanes)
+        self.held_width = ceil_div(passes.width, _CACHE_LINE) * _CACHE_LINE
+        sizes = {Extent.FULL: passes.block * self.held_width, Extent.PER_COLUMN: self.held_width}
+        self.held = {n: _Array(code.floats(sizes[n.extent]), "float32", True) for n in passes.held}
+        self.held_group = code.floats(2)
+        code.emit(f"store i64 -1, ptr {self.held_group}")
 
     def source(self) -> str:
         code, passes = self.code, self.passes
@@ -78,33 +88,49 @@ class _Writer:
 
     def _rows(self, part: Index) -> None:
         code, passes = self.code, self.passes
+        self._hold_parameters()
         self.first_lane = code.integer("mul", part, passes.block)
         step = passes.lanes if passes.column_sums else "%rows"
         with code.loop(self.first_lane, "%rows", step) as self.first_row:
             self.count = code.least(code.integer("sub", "%rows", self.first_row), passes.block)
             self._block()
 
+    def _hold_parameters(self) -> None:
+        """Widens those of this group, unless the unit before had the same."""
+        code, alu = self.code, VectorAlu(self.code, _CACHE_LINE)
+        if not (nodes := [node for node in self.held if node.extent == Extent.PER_COLUMN]):
+            return
+        before = code.value(f"load i64, ptr {self.held_group}")
+        with code.only_if(code.integer("icmp ne", before, self.group)):
+            code.emit(f"store i64 {self.group}, ptr {self.held_group}")
+            given = {node: self._from(self.inputs[node], self.group) for node in nodes}
+
+            def step(column: Index, count: int) -> None:
+                loaded = self._loaded(given, alu, column, count)
+                for node in nodes:
+                    alu.store(loaded[node], self._at(self.held[node], column))
+
+            self._over_columns(0, self.passes.width, step)
+
     def _block(self) -> None:
         code, passes = self.code, self.passes
-        alu, arithmetic = self._arithmetic(MOST_ROWS)
+        alu, arithmetic = self._arithmetic(passes.statistics)
         statistics = self._constants(alu)
         for node in (node for node in self.inputs if node.extent == Extent.PER_ROW):
             statistics[node] = self._load_statistic(node, alu)
-        readable, depth = dict(self.inputs), depths(passes.nodes)
-        for number in range(max(depth.values()) + 1):
-            ready = dict.fromkeys(n for n in passes.nodes if depth[n] == number)
-            folds = [n for n in passes.nodes if n.folds_row and n.arguments[0] in ready]
-            stored = [(n, a) for n, a in self.results if n.extent == Extent.FULL and n in ready]
-            sums = [node for node in passes.column_sums if node.arguments[0] in ready]
-            for node in (node for node in ready if node.extent == Extent.PER_ROW):
+        parameters = {n: a for n, a in self.held.items() if n.extent == Extent.PER_COLUMN}
+        readable = self.inputs | parameters
+        for each in passes.over_rows:
+            for node in each.statistics:
                 self._value(node, arithmetic, statistics)
-            if folds or stored or sums:
-                lanes = self._pass(folds, stored, sums, statistics, readable)
-                for node, address in lanes.items():
+            kept = {n: a for n, a in self.held.items() if n in each.needed and readable.get(n) != a}
+            if each.needed:
+                for node, address in self._pass(each, statistics, readable, kept).items():
                     statistics[node] = arithmetic.finish(
                         node, self._lanes_of_block(address, alu), passes.width
                     )
-            readable |= {node: array for node, array in stored if array.dtype == node.dtype}
+            stored = (self.results[place] for place in each.stored)
+            readable = {n: a for n, a in stored if a.dtype == n.dtype} | readable | kept
         for node, array in self.results:
             if node.extent == Extent.PER_ROW:
                 spilled, (one, arithmetic) = self._spilled(statistics[node]), self._arithmetic(1)
@@ -116,26 +142,26 @@ class _Writer:
 
     def _pass(
         self,
-        folds: Sequence[Node],
-        stored: Sequence[tuple[Node, _Array]],
-        sums: Sequence[Node],
+        which: RowPass,
         statistics: Known,
         readable: Mapping[Node, _Array],
+        kept: Mapping[Node, _Array],
     ) -> dict[Node, str]:
         """Gives the address of each fold's lanes, row after row."""
-        code, passes = self.code, self.passes
-        alu, arithmetic = self._arithmetic(passes.lanes if folds else _CACHE_LINE)
-        roots = [*(node.arguments[0] for node in (*folds, *sums)), *(node for node, _ in stored)]
-        needed = ancestry(roots, statistics.keys() | readable.keys())
-        spilled = {n: self._spilled(statistics[n]) for n in needed if n.extent == Extent.PER_ROW}
-        arrays = {n: readable[n] for n in needed if n in readable and n not in spilled}
-        lanes = {node: code.floats(MOST_ROWS * passes.lanes) for node in folds}
+        code, passes, folds, sums = self.code, self.passes, which.folds, which.sums
+        alu, arithmetic = self._arithmetic(passes.lanes if folds else 2 * _CACHE_LINE)
+        rowwise = (node for node in which.needed if node.extent == Extent.PER_ROW)
+        spilled = {node: self._spilled(statistics[node]) for node in rowwise}
+        arrays = {n: readable[n] for n in which.needed if n in readable and n not in spilled}
+        lanes = {node: code.floats(passes.statistics * passes.lanes) for node in folds}
         with code.loop(0, self.count) as row:
             fixed = self._constants(alu)
             fixed |= {n: alu.repeated(code.address("float", a, row)) for n, a in spilled.items()}
-            starts = {Extent.FULL: self._row(row), Extent.PER_COLUMN: self.group}
-            given = {n: self._from(a, starts[n.extent]) for n, a in arrays.items()}
-            made = [(n, self._from(a, starts[n.extent])) for n, a in stored]
+            given = {node: self._of_row(node, array, row) for node, array in arrays.items()}
+            stored = (self.results[place] for place in which.stored)
+            made = [(node, self._of_row(node, array, row)) for node, array in stored]
+            keeping = {node: self._of_row(node, array, row) for node, array in kept.items()}
+            ahead = self._ahead(which, row)
             lane = self._lane(code.integer("add", self.first_lane, row))
             partial_sums = {node: self._from(self.partial_sums[node], lane) for node in sums}
             self._clear([*partial_sums.values()])
@@ -143,6 +169,10 @@ class _Writer:
 
             def step(column: Index, count: int) -> None:
                 known = fixed | self._loaded(given, alu, column, count)
+                for array in ahead:
+                    alu.prefetch(self._at(array, column), array.dtype, count)
+                for node, array in keeping.items():
+                    alu.store(self._value(node, arithmetic, known), self._at(array, column), count)
                 for node, array in made:
                     result = self._result(node, array.dtype, arithmetic, known)
                     alu.store(result, self._at(array, column), count)
@@ -165,6 +195,22 @@ class _Writer:
                 alu.store(Vector(alu, total.value, "float32"), address)
         return lanes
 
+    def _ahead(self, which: RowPass, row: Index) -> list[_Array]:
+        """Returns the rows to prefetch in this pass, so that memory is busy while it computes.
+
+        The last pass asks for the next block's inputs, and the one before it for its results.
+        """
+        code, working = self.code, [each for each in self.passes.over_rows if each.needed]
+        if which in working[-2:-1]:
+            return [self._of_row(*self.results[place], row) for place in working[-1].stored]
+        if which not in working[1:][-1:]:
+            return []
+        last = code.integer("sub", code.integer("sub", "%rows", 1), self.first_row)
+        step = self.passes.lanes if self.passes.column_sums else self.passes.block
+        following = code.least(code.integer("add", row, step), last)
+        full = (each for each in self.inputs.items() if each[0].extent == Extent.FULL)
+        return [self._of_row(*each, following) for each in full]
+
     def _clear(self, partial_sums: Sequence[_Array]) -> None:
         """Before a lane's first term."""
         if partial_sums:
@@ -178,22 +224,28 @@ class _Writer:
                 self._over_columns(0, self.passes.width, step)
 
     def _lanes_of_block(self, address: str, alu: VectorAlu) -> Lanes:
-        lanes, found = self.passes.lanes, Lanes()
-        for first in range(0, lanes, MOST_ROWS):
-            starts = range(first, MOST_ROWS * lanes, lanes)
-            found += transposed([alu.load(self.code.address("float", address, s)) for s in starts])
+        lanes, eight = self.passes.lanes, VectorAlu(self.code, 8)
+
+        def of_eight(row: int, first: int) -> list[Vector]:
+            starts = range(row * lanes + first, (row + 8) * lanes, lanes)
+            return transposed([eight.load(self.code.address("float", address, s)) for s in starts])
+
+        found = Lanes()
+        for first in range(0, lanes, 8):
+            parts = [of_eight(row, first) for row in range(0, alu.size, 8)]
+            found += map(joined, zip(*parts, strict=True))
         return found
 
     def _load_statistic(self, node: Node, alu: VectorAlu) -> Vector:
         code, array, one = self.code, self.inputs[node], VectorAlu(self.code, 1)
-        spilled = code.floats(MOST_ROWS)
+        spilled = code.floats(alu.size)
         with code.loop(0, self.count) as row:
             value = self._operand(node, one.load(self._at(array, self._row(row)), array.dtype))
             one.store(one.flush(value), code.address("float", spilled, row))
         return alu.load(spilled)
 
     def _spilled(self, statistic: Vector) -> str:
-        address = self.code.floats(MOST_ROWS)
+        address = self.code.floats(statistic.alu.size)
         statistic.alu.store(statistic, address)
         return address
 
@@ -260,7 +312,8 @@ class _Writer:
     ) -> Known:
         known = {n: alu.counting_from(column) for n in self.passes.nodes if n.operation == "iota"}
         loaded = {n: alu.load(self._at(a, column), a.dtype, count) for n, a in arrays.items()}
-        return known | {node: self._operand(node, values) for node, values in loaded.items()}
+        fresh = {n: self._operand(n, loaded[n]) for n, a in arrays.items() if not a.is_held}
+        return known | loaded | fresh
 
     def _operand(self, node: Node, values: Vector) -> Vector:
         """What the kernel itself has stored needs no care."""
@@ -280,6 +333,8 @@ class _Writer:
 
     def _result(self, node: Node, dtype: str, arithmetic: Arithmetic, known: Known) -> Vector:
         value = self._value(node, arithmetic, known)
+        if node.operation == "round" and node.dtype == dtype:
+            return dataclasses.replace(value, dtype=dtype)
         if node.stored_as_is and dtype == "float32":  # as if its terms had been sealed
             first, second = (known[argument] for argument in node.arguments)
             return value.alu.where(first.either_is_nan(second), np.nan, value)
@@ -294,6 +349,13 @@ class _Writer:
     def _lane(self, lane: Index) -> str:
         """Its row of the partial sums."""
         return self.code.offset(lane, self.group, self.lanes_in_use)
+
+    def _of_row(self, node: Node, array: _Array, in_block: Index) -> _Array:
+        is_full = node.extent == Extent.FULL
+        if not array.is_held:
+            return self._from(array, self._row(in_block) if is_full else self.group)
+        start = self.code.integer("mul", in_block, self.held_width * is_full)
+        return array._replace(address=self._at(array, start))
 
     def _from(self, array: _Array, row: Index) -> _Array:
         return _Array(

@@ -10,6 +10,7 @@ import threading
 from typing import Any
 
 import jax
+import numpy as np
 
 from tessella.numerics.native._runtime import ARCHITECTURES, FFI_VERSIONS, SLOTS, runtime_source
 
@@ -72,6 +73,7 @@ class _Library:
         self._table = (ctypes.c_uint64 * 2 * SLOTS).from_address(table)
         handler = ctypes.CFUNCTYPE(None)(self._engine.get_function_address("tessella_handler"))
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+        _keep_freed_results()
         # Threads of XLA may still be in this code while Python exits.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
 
@@ -88,6 +90,15 @@ class _Library:
         code = object_code(source, *self._target)
         self._engine.add_object_file(_llvm().ObjectFileRef.from_data(code))
         self._engine.finalize_object()
+
+
+def _keep_freed_results() -> None:
+    """Keeps glibc from handing a result's pages back, only to fault them in for the next call.
+
+    Those faults take longer than a kernel. glibc keeps up to twice the largest block that a program
+    has freed, if that was under 32 MiB. This block is never touched, and so costs no memory.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 _made: _Library | None = None

@@ -49,16 +49,20 @@ _TYPES = """
 %Extension = type {i64, i32, ptr, ptr}
 %Metadata = type {i64, %Version, i32}
 %Request = type {i64, ptr, ptr, ptr, ptr}
-; A phase's units, how many a thread takes at once, and the most threads that are worth waking.
-%Phase = type {i64, i64, i64}
+; A phase's units, and the most threads that are worth waking.
+%Phase = type {i64, i64}
 ; The one attribute: the kernel's hash, a group's rows, the phases, and the results' sizes in bytes.
 %Call = type {i64, i64, [2 x %Phase], i64, [0 x i64]}
 ; The kernel, its operands, results, rows and phase.
 %Work = type {ptr, ptr, ptr, i64, i64}
-; Then: the next unit, the units that are done, and the threads that have yet to leave.
-%Job = type {%Work, %Phase, i64, i64, i64}
+; The units that have been taken from one thread's share, on a cache line of their own.
+%Share = type {i64, [7 x i64]}
+; Then the units and the threads, the threads that have begun, the units that are done, the threads
+; that have yet to leave, and each thread's share.
+%Job = type {%Work, %Phase, i64, i64, i64, [0 x %Share]}
 """
 _CREATE_ERROR, _DESTROY_ERROR, _SCHEDULE, _COUNT_THREADS = 0, 2, 11, 12
+_TAKES_PER_SHARE = 8
 _PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 2**16, 2**21, 14
 
 
@@ -98,23 +102,43 @@ define private void @run(ptr %work, i64 %first, i64 %end) nounwind {{
   ret void
 }}
 
-define private void @take_units(ptr %job) nounwind {{
+; A thread goes through its own share in order, which suits the caches, and then helps the others.
+define private void @take_units(ptr %job, i64 %own) nounwind {{
+entry:
   {_field("units", "i64", "%Job", "%job", 1, 0)}
-  {_field("at_once", "i64", "%Job", "%job", 1, 1)}
-  %next = getelementptr %Job, ptr %job, i32 0, i32 2
+  {_field("threads", "i64", "%Job", "%job", 1, 1)}
+  %last = sub i64 %units, 1
+  %under_a_share = udiv i64 %last, %threads
+  %in_share = add i64 %under_a_share, 1
+  %under_a_take = udiv i64 %under_a_share, {_TAKES_PER_SHARE}
+  %at_once = add i64 %under_a_take, 1
   %done = getelementptr %Job, ptr %job, i32 0, i32 3
+  br label %share
+share:
+  %visited = phi i64 [0, %entry], [%more, %move_on]
+  %turn = add i64 %own, %visited
+  %whose = urem i64 %turn, %threads
+  %start = mul i64 %whose, %in_share
+  %past_share = add i64 %start, %in_share
+  %stop = call i64 @llvm.umin.i64(i64 %past_share, i64 %units)
+  %taken.at = getelementptr %Job, ptr %job, i32 0, i32 5, i64 %whose
   br label %take
 take:
-  %first = atomicrmw add ptr %next, i64 %at_once monotonic
-  %any = icmp ult i64 %first, %units
-  br i1 %any, label %run, label %out
+  %taken = atomicrmw add ptr %taken.at, i64 %at_once monotonic
+  %first = add i64 %start, %taken
+  %any = icmp ult i64 %first, %stop
+  br i1 %any, label %run, label %move_on
 run:
   %past = add i64 %first, %at_once
-  %end = call i64 @llvm.umin.i64(i64 %past, i64 %units)
+  %end = call i64 @llvm.umin.i64(i64 %past, i64 %stop)
   call void @run(ptr %job, i64 %first, i64 %end)
   %count = sub i64 %end, %first
   atomicrmw add ptr %done, i64 %count release
   br label %take
+move_on:
+  %more = add i64 %visited, 1
+  %were_all = icmp eq i64 %more, %threads
+  br i1 %were_all, label %out, label %share
 out:
   ret void
 }}
@@ -130,7 +154,9 @@ define private void @leave(ptr %job) nounwind {{
 }}
 
 define private void @help(ptr %job) nounwind {{
-  call void @take_units(ptr %job)
+  %begun = getelementptr %Job, ptr %job, i32 0, i32 2
+  %own = atomicrmw add ptr %begun, i64 1 monotonic
+  call void @take_units(ptr %job, i64 %own)
   call void @leave(ptr %job)
   ret void
 }}
@@ -167,7 +193,7 @@ entry:
   %pool = alloca i64
   store i64 1, ptr %pool
   {_field("units", "i64", "%Phase", "%phase", 0)}
-  {_field("worth", "i64", "%Phase", "%phase", 2)}
+  {_field("worth", "i64", "%Phase", "%phase", 1)}
   switch i64 %worth, label %count [i64 0, label %out i64 1, label %alone]
 count:
   call i1 @ask_pool(ptr %frame, i64 {_COUNT_THREADS}, ptr %pool, ptr null)
@@ -176,7 +202,9 @@ count:
   %are_several = icmp ugt i64 %threads, 1
   br i1 %are_several, label %allocate, label %alone
 allocate:
-  %job = call ptr @calloc(i64 1, i64 ptrtoint (ptr getelementptr (%Job, ptr null, i32 1) to i64))
+  %past_job = getelementptr %Job, ptr null, i32 0, i32 5, i64 %threads
+  %size = ptrtoint ptr %past_job to i64
+  %job = call ptr @calloc(i64 1, i64 %size)
   %has_room = icmp ne ptr %job, null
   br i1 %has_room, label %share, label %alone
 alone:
@@ -184,11 +212,12 @@ alone:
   ret void
 share:
   %what = load %Work, ptr %work
-  %how = load %Phase, ptr %phase
   %a = insertvalue %Job zeroinitializer, %Work %what, 0
-  %b = insertvalue %Job %a, %Phase %how, 1
-  %c = insertvalue %Job %b, i64 %threads, 4
-  store %Job %c, ptr %job
+  %b = insertvalue %Job %a, i64 %units, 1, 0
+  %c = insertvalue %Job %b, i64 %threads, 1, 1
+  %d = insertvalue %Job %c, i64 1, 2
+  %e = insertvalue %Job %d, i64 %threads, 4
+  store %Job %e, ptr %job
   %done.at = getelementptr %Job, ptr %job, i32 0, i32 3
   br label %wake
 wake:
@@ -203,7 +232,7 @@ next:
   %are_awake = icmp eq i64 %more, %threads
   br i1 %are_awake, label %own, label %wake
 own:
-  call void @take_units(ptr %job)
+  call void @take_units(ptr %job, i64 0)
   br label %wait
 wait:
   %done = load atomic i64, ptr %done.at acquire, align 8

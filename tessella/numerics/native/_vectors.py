@@ -18,6 +18,7 @@ from tessella.numerics.native._code import Code, Index
 
 IN_MEMORY = {"float32": "float", "bfloat16": "i16", "float16": "half"}
 _IN_REGISTERS = dict.fromkeys(IN_MEMORY, "float") | {"int32": "i32", "bool": "i1"}
+_CACHE_LINE_BYTES = 64
 _NAN = np.float32(np.nan)
 
 Operator = Callable[["Vector", Any], "Vector"]
@@ -40,6 +41,7 @@ class Vector:
     alu: VectorAlu
     name: str
     dtype: str
+    may_be_nan: bool = True
     __array_ufunc__ = None  # so that a NumPy scalar leaves an operator to this class
 
     __add__ = __radd__ = _operator("fadd", "add")
@@ -80,7 +82,8 @@ class Vector:
             case "float32", "bfloat16":
                 bits = alu.bitcast(self, np.int32)
                 nearest = alu.bitcast((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000, np.float32)
-                return dataclasses.replace(alu.where(self != self, _NAN, nearest), dtype=name)
+                nearest = alu.where(self != self, _NAN, nearest) if self.may_be_nan else nearest
+                return dataclasses.replace(nearest, dtype=name)
             case "float32", "float16":
                 half = alu.code.value(f"fptrunc {self} to {alu.type_of('half')}")
                 return alu.computed(f"fpext {alu.type_of('half')} {half} to {self.type}", name)
@@ -169,6 +172,13 @@ class VectorAlu(Alu):
             )
         code.emit(f"store <{count} x {element}> {name}, ptr {address}, align 2")
 
+    def prefetch(self, address: str, dtype: str, count: int) -> None:
+        """Brings so many elements to the second level of cache."""
+        self.code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        for start in range(0, count * np.dtype(dtype).itemsize, _CACHE_LINE_BYTES):
+            line = self.code.address("i8", address, start)
+            self.code.emit(f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 2, i32 1)")
+
     def repeated(self, address: str, *, is_opaque: bool = True) -> Vector:
         """One float. If LLVM could know it, it would drop `x * 1`, and with it the flush of x."""
         one = self.code.value(f"load {'volatile ' * is_opaque}<1 x float>, ptr {address}, align 4")
@@ -198,6 +208,11 @@ class VectorAlu(Alu):
     def flush(self, values: Values) -> Values:
         bits = self.bitcast(values, np.int32)
         return self.bitcast(self.where(bits & 0x7F800000 == 0, bits & SIGN_BIT, bits), np.float32)
+
+    def without_nan_or_minus_zero(self, values: Values) -> Values:
+        """In two instructions on x86, whose minimum gives its second operand for a NaN."""
+        number = self.where(values < np.inf, values, np.inf) + 0
+        return dataclasses.replace(number, may_be_nan=False)
 
     def seal(self, values: Values) -> Values:
         is_sealed = values.dtype == "bfloat16"  # by its rounding
@@ -247,6 +262,15 @@ def transposed(rows: Sequence[Vector]) -> list[Vector]:
             a, b = vectors[i], vectors[i + distance]
             vectors[i], vectors[i + distance] = (a.alu.shuffled(a, b, p) for p in (first, second))
     return [vectors[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
+
+
+def joined(parts: Sequence[Vector]) -> Vector:
+    """One vector of them all. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    alu = VectorAlu(low.alu.code, 2 * low.alu.size)
+    return alu.shuffled(low, high, range(alu.size))
 
 
 def float_text(value: Any) -> str:
