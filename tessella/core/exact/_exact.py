@@ -58,6 +58,13 @@ class Exact(Rules):
         results: Sequence[jax.Array] = (self.kernel or self.body)(*operands)
         return results
 
+    def run(self, *operands: Any) -> Sequence[Any]:
+        """Leaves out the derivative's rules, which would have each call compiled anew."""
+        if self.kernel is None:
+            return super().run(*operands)
+        body = (self.priced or self).body.for_values()
+        return Rules.run(dataclasses.replace(self, body=body, as_called=None), *operands)
+
     def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return list(in_float32(self.body, *operands))
 

@@ -13,11 +13,13 @@ from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import PAGE, DeviceLike
 from tessella.core._arguments import checked_flag
 from tessella.core._calls import PublicCall, check_mask
+from tessella.core._eager import jitted_if_eager
 from tessella.errors import _ArgumentError
 from tessella.ops.attention._op import Attention
 from tessella.ops.attention._values import ByHeads
 
 
+@jitted_if_eager
 def attention(
     q: Any,
     k: Any,

@@ -15,6 +15,7 @@ from tessella.chips._description import PAGE, DeviceLike
 from tessella.chips._formats import BlockFloat
 from tessella.core._arguments import checked_choice, checked_flag
 from tessella.core._calls import PublicCall, checked_activation
+from tessella.core._eager import jitted_if_eager
 from tessella.errors import _ArgumentError
 from tessella.ops.conv._op import Conv
 from tessella.ops.conv._shards import BLOCK, HEIGHT, WIDTH
@@ -57,6 +58,7 @@ class Conv2dConfig:
             object.__setattr__(self, name, checked_flag(name, getattr(self, name)))
 
 
+@jitted_if_eager
 def conv2d(
     x: Any,
     w: Any,

@@ -14,6 +14,7 @@ from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import DeviceLike
 from tessella.chips._formats import BlockFloat
 from tessella.core._calls import PublicCall, checked_activation
+from tessella.core._eager import jitted_if_eager
 from tessella.errors import UnsupportedError, _ArgumentError
 from tessella.ops.elementwise._op import Elementwise
 from tessella.ops.matmul._configs import ProgramConfig, configured, unconfigured
@@ -22,6 +23,7 @@ from tessella.ops.matmul._op import Matmul
 from tessella.ops.matmul._values import Broadcasting
 
 
+@jitted_if_eager
 def matmul(
     a: Any,
     b: Any,

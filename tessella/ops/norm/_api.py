@@ -13,6 +13,7 @@ from tessella.arrays._placed import PlacedArray
 from tessella.arrays._quantized import Quantized, Quantizer
 from tessella.arrays._tile_sharded import TileShardedArray
 from tessella.core._arguments import Arguments
+from tessella.core._eager import jitted_if_eager
 from tessella.errors import PlacementError, TileMemoryError, UnsupportedError, _ArgumentError
 from tessella.ops.norm._binding import OPERANDS, norm
 
@@ -36,6 +37,7 @@ def layer_norm(x: _Operand, gamma: _Row = None, beta: _Row = None, *,
 def layer_norm(x: _Operand, gamma: _Row = None, beta: _Row = None,
     **options: Unpack[NormOptions]) -> _Result | Quantized: ...
 # fmt: on
+@jitted_if_eager
 @with_options(eps=1e-5)
 def layer_norm(
     x: _Operand, gamma: _Row = None, beta: _Row = None, **options: Unpack[NormOptions]
@@ -101,6 +103,7 @@ def rms_norm(x: _Operand, gamma: _Row = None, *,
 def rms_norm(x: _Operand, gamma: _Row = None,
     **options: Unpack[NormOptions]) -> _Result | Quantized: ...
 # fmt: on
+@jitted_if_eager
 @with_options(eps=1e-6)
 def rms_norm(x: _Operand, gamma: _Row = None, **options: Unpack[NormOptions]) -> Any:
     """y = x / sqrt(mean(x * x) + eps) * gamma over the last axis. Otherwise as `layer_norm`."""
@@ -125,6 +128,7 @@ def residual_layer_norm(x: _Operand, residual: _Operand, gamma: _Row = None, bet
     gate: _Row = None, write_h: bool = True, transpose_residual: bool = False,
     **options: Unpack[NormOptions]) -> tuple[_Result | None, _Result | Quantized]: ...
 # fmt: on
+@jitted_if_eager
 @with_options(eps=1e-5)
 def residual_layer_norm(
     x: _Operand,
@@ -172,6 +176,7 @@ def residual_rms_norm(x: _Operand, residual: _Operand, gamma: _Row = None, *,
     gate: _Row = None, write_h: bool = True, transpose_residual: bool = False,
     **options: Unpack[NormOptions]) -> tuple[_Result | None, _Result | Quantized]: ...
 # fmt: on
+@jitted_if_eager
 @with_options(eps=1e-6)
 def residual_rms_norm(
     x: _Operand,

@@ -7,12 +7,14 @@ from tessella.arrays._memory_config import MemoryConfig
 from tessella.chips._description import DeviceLike
 from tessella.core._arguments import checked_flag
 from tessella.core._calls import PublicCall, check_mask
+from tessella.core._eager import jitted_if_eager
 from tessella.errors import _ArgumentError
 from tessella.ops.softmax._interpreted import InterpretedSoftmax
 from tessella.ops.softmax._op import Softmax
 from tessella.ops.softmax._values import LastAxis
 
 
+@jitted_if_eager
 def softmax(
     x: Any,
     *,
