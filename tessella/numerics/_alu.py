@@ -48,6 +48,20 @@ class Alu(abc.ABC):
         """Rounded once or twice, whichever is quicker."""
         return a * b + c
 
+    def shifted_right(self, values: Values, distance: Values) -> Values:
+        """Of 32-bit integers, by any distance that is not negative."""
+        return values >> self.xp.minimum(distance, 31)
+
+    def scaled(self, bits: Values, binades: Values) -> Values:
+        """Multiplies a whole number, given as its bits, by a power of two.
+
+        Underflow gives +0, and overflow infinity.
+        """
+        where, own = self.xp.where, bits >> 23 & 255
+        exponent = own + binades
+        scaled = where(exponent < 255, bits + (binades << 23), bits & SIGN_BIT | 255 << 23)
+        return self.bitcast(where(self.xp.minimum(own, exponent) < 1, 0, scaled), np.float32)
+
     def settled(self, values: Any) -> Any:
         """Computed once, here, and not again inside all that reads them."""
         return values

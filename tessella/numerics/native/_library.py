@@ -44,6 +44,11 @@ def why_unavailable() -> str:
     return ""
 
 
+@functools.cache
+def has_avx512() -> bool:
+    return "+avx512f" in _host()[2].split(",")
+
+
 def installed(source: str) -> int | None:
     """The hash under which the handler finds this kernel, unless the table is full."""
     key = int.from_bytes(hashlib.sha256(source.encode()).digest()[:8]) >> 1 or 1

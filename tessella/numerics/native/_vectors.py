@@ -17,7 +17,7 @@ from tessella.numerics._alu import SIGN_BIT, Alu, Values
 from tessella.numerics.native._code import Code, Index
 
 IN_MEMORY = {"float32": "float", "bfloat16": "i16", "float16": "half"}
-_IN_REGISTERS = dict.fromkeys(IN_MEMORY, "float") | {"int32": "i32", "bool": "i1"}
+_IN_REGISTERS = dict.fromkeys(IN_MEMORY, "float") | {"int32": "i32", "int16": "i16", "bool": "i1"}
 _CACHE_LINE_BYTES = 64
 _NAN = np.float32(np.nan)
 
@@ -126,14 +126,18 @@ class VectorAlu(Alu):
 
     def intrinsic(self, name: str, *given: Vector) -> Vector:
         first = given[0]
-        function = (
-            f"{first.type} @llvm.{name}.v{self.size}{'i' if first.dtype == 'int32' else 'f'}32"
-        )
+        element = _IN_REGISTERS[first.dtype].replace("float", "f32")
+        function = f"{first.type} @llvm.{name}.v{self.size}{element}"
         self.code.declarations[f"declare {function}({', '.join(x.type for x in given)})"] = None
         return self.computed(f"call {function}({', '.join(map(str, given))})", first.dtype)
 
     def shuffled(self, a: Vector, b: Vector, places: Iterable[int]) -> Vector:
         return self.computed(f"shufflevector {a}, {b}, {_mask(places)}")
+
+    def any(self, conditions: Vector) -> str:
+        """Returns one truth value, for a branch."""
+        bits = self.code.value(f"bitcast {conditions} to i{self.size}")
+        return self.code.value(f"icmp ne i{self.size} {bits}, 0")
 
     def counting_from(self, first: Index) -> Vector:
         one = self.code.value(f"trunc i64 {first} to i32")
@@ -202,6 +206,10 @@ class VectorAlu(Alu):
     def loose_multiply_add(self, a: Values, b: Values, c: Values) -> Values:
         return self.intrinsic("fmuladd", a, b, self.lifted(c))
 
+    def shifted_right(self, values: Values, distance: Values) -> Values:
+        """With an unsigned minimum, LLVM sees that x86's shift needs none."""
+        return values >> self.intrinsic("umin", distance, self.lifted(31, "int32"))
+
     def widen(self, values: Values) -> Values:
         return values.astype(np.float32)
 
@@ -223,7 +231,7 @@ class VectorAlu(Alu):
         return functools.reduce(self._larger, values[0] if len(values) == 1 else values)
 
     def _larger(self, a: Vector, b: Any) -> Vector:
-        if a.dtype == "int32":
+        if "int" in a.dtype:
             return self.intrinsic("smax", a, self.lifted(b, a.dtype))
         return self.where((a >= b) | (a != a), a, b)
 
@@ -250,6 +258,30 @@ class VectorAlu(Alu):
 
     def sqrt(self, values: Vector) -> Vector:
         return self.intrinsic("sqrt", values)
+
+
+class Avx512Alu(VectorAlu):
+    """For one register of a processor that has AVX-512."""
+
+    def __init__(self, code: Code) -> None:
+        super().__init__(code, 16)
+
+    def shifted_right(self, values: Values, distance: Values) -> Values:
+        return self._called("psrav.d.512", values, distance)
+
+    def scaled(self, bits: Values, binades: Values) -> Values:
+        """Its instruction for that takes the place of ten."""
+        number, power = self.bitcast(bits, np.float32), binades.astype(np.float32)
+        all_lanes, usual_rounding = "i16 -1", "i32 4"
+        return (
+            self._called("mask.scalef.ps.512", number, power, number, all_lanes, usual_rounding) + 0
+        )
+
+    def _called(self, name: str, first: Vector, *others: Vector | str) -> Vector:
+        given, function = (first, *others), f"{first.type} @llvm.x86.avx512.{name}"
+        types = (each.type if isinstance(each, Vector) else each.split()[0] for each in given)
+        self.code.declarations[f"declare {function}({', '.join(types)})"] = None
+        return self.computed(f"call {function}({', '.join(map(str, given))})", first.dtype)
 
 
 def transposed(rows: Sequence[Vector]) -> list[Vector]:

@@ -19,7 +19,11 @@ LEFT, RIGHT = (7, 4), (5, 5)
 """How many bits of a significand the multiplier takes first, and how many then."""
 BINADES_DOWN = (0, 5, 7, 12)
 """By phase."""
+MODERATE = np.float32(2.0**50)
+"""The sums of a group of smaller operands can be held at their own scale, in float32."""
 
+_HEADROOM = 1
+"""Binades that keep half of the least sum's last place from being flushed."""
 _EMPTY = np.float32(0)
 _OF_ZERO = np.int32(-999)
 _WHOLE_NUMBERS = np.float32(1.5 * 2**23)
@@ -28,7 +32,7 @@ _PAST_A_TIE = np.float32(1 + 2.0**-14)
 """Moves a product of 12 bits off a tie, away from zero, and none across one."""
 
 Term = tuple[Values, Values]
-"""A whole number n and an exponent e, which are worth n * 2**(e - 137)."""
+"""A whole number n, times 2**14, and an exponent e. They are worth n * 2**(e - 137)."""
 
 
 class Factor(NamedTuple):
@@ -54,22 +58,22 @@ class MatrixUnit(Frozen):
         top = functools.reduce(xp.maximum, (exponent for _, exponent in terms), own)
 
         def aligned(doubled: Values, exponent: Values) -> Values:
-            halves = doubled >> xp.minimum(top - exponent, 31)
+            halves = alu.shifted_right(doubled, top - exponent)
             return (halves + 1) >> 1 if self.fp32_accumulate else (halves + 8193) >> 14
 
         size = aligned(_significand(alu, bits) << 1, own)
         total = xp.where(bits < 0, -size, size)
         for number, exponent in terms:
-            total = total + aligned(number << 14, exponent)
+            total = total + aligned(number, exponent)
         if not self.fp32_accumulate:
             rounded = alu.bitcast(total.astype(np.float32), np.int32) + 0x8000
-            return _scaled(alu, rounded & -0x10000, top - 137)
+            return alu.scaled(rounded & -0x10000, top - 137)
         if self.is_wormhole:  # its normaliser has a fault
             total = xp.where(total == -1, -(1 << 27), total)
         size = abs(total)
         # The last bit makes the conversion take a tie away from zero.
         doubled = (size << 1 | xp.minimum(size >> 24, 1)).astype(np.float32)
-        return _scaled(alu, alu.bitcast(doubled, np.int32) | total & SIGN_BIT, top - 151)
+        return alu.scaled(alu.bitcast(doubled, np.int32) | total & SIGN_BIT, top - 151)
 
     def add(self, alu: Alu, x: Values, y: Values) -> Values:
         """Elementwise, as it stands in Dst."""
@@ -78,19 +82,19 @@ class MatrixUnit(Frozen):
         top = xp.maximum(*(bits >> 23 & 255 for bits in given))
 
         def aligned(bits: Values) -> Values:
-            distance = xp.minimum(top - (bits >> 23 & 255), 31)
-            size = ((_significand(alu, bits) >> 12 >> distance) + 1) >> 1
+            halves = alu.shifted_right(_significand(alu, bits) >> 12, top - (bits >> 23 & 255))
+            size = (halves + 1) >> 1
             return xp.where(bits < 0, -size, size)
 
         total = aligned(given[0]) + aligned(given[1])
-        return self.accumulated(alu, np.float32(0), [(total, top)])
+        return self.accumulated(alu, np.float32(0), [(total << 14, top)])
 
     def multiply(self, alu: Alu, x: Values, y: Values, dst: Values = _EMPTY) -> Values:
         """Elementwise, added to Dst. The first operand is the one that is cut 5 + 5."""
         left, right = self.factor(alu, y, LEFT), self.factor(alu, x, RIGHT)
         for phase in range(self.phases):
             a, b = pieces(left, right, phase)
-            number = (a * b).astype(np.int32)
+            number = (a * b).astype(np.int32) << 14
             term = lowered(alu, number, left.exponent + right.exponent, BINADES_DOWN[phase])
             dst = self.accumulated(alu, dst, [term])
         return dst
@@ -122,27 +126,40 @@ def alignment(alu: Alu, exponents: Sequence[Values]) -> tuple[Values, list[Value
     return top, [alu.bitcast(each << 23, np.float32) for each in biased]
 
 
-def group_sum(alu: Alu, weighted: Sequence[tuple[Values, Values]]) -> Values:
+def with_own_weight(alu: Alu, factor: Factor) -> Factor:
+    """Returns it with its pieces times its power of two, for operands under `MODERATE`.
+
+    Products of such pieces need no weights, if they are added to `whole_numbers_at` their top.
+    """
+    exponent, high, low = factor
+    weight = alu.bitcast(alu.xp.maximum(exponent + _HEADROOM, 0) << 23, np.float32)
+    return Factor(exponent, high * weight, low * weight)
+
+
+def whole_numbers_at(alu: Alu, top: Values) -> Values:
+    """It means nothing for a top that is so low that `lowered` drops the term."""
+    binades = 2 * (_HEADROOM - 127)
+    return alu.bitcast((top << 23) + (_bits(_WHOLE_NUMBERS) + (binades << 23)), np.float32)
+
+
+def group_sum(
+    alu: Alu, weighted: Sequence[tuple[Values, Values]], total: Values = _WHOLE_NUMBERS
+) -> Values:
     """Rounds each product to a whole number, and adds them up. Fusing them changes nothing."""
-    total: Values = _WHOLE_NUMBERS
     for left, right in weighted:
         total = alu.loose_multiply_add(left, right, total)
-    return alu.bitcast(total, np.int32) - _WHOLE_NUMBERS.view(np.int32)
+    return alu.bitcast(total, np.int32) << 14  # which leaves no bit of the number that it began as
 
 
 def lowered(alu: Alu, number: Values, top: Values, binades: Values) -> Term:
     """A phase's term. It is nothing once its exponent underflows."""
-    exponent = alu.xp.maximum(top - (binades + 127), 0)
-    return alu.xp.where(exponent == 0, 0, number), exponent
+    exponent = top - (binades + 127)
+    return alu.xp.where(exponent < 1, 0, number), exponent
+
+
+def _bits(number: np.float32) -> int:
+    return int(number.view(np.int32))
 
 
 def _significand(alu: Alu, bits: Values) -> Values:
     return alu.xp.where(bits & EXPONENT == 0, 0, bits & FRACTION | FRACTION + 1)
-
-
-def _scaled(alu: Alu, bits: Values, binades: Values) -> Values:
-    """A whole number's bits, times a power of two. Underflow gives +0, and overflow infinity."""
-    where, own = alu.xp.where, bits >> 23 & 255
-    exponent = own + binades
-    scaled = where(exponent < 255, bits + (binades << 23), bits & SIGN_BIT | EXPONENT)
-    return alu.bitcast(where(alu.xp.minimum(own, exponent) < 1, 0, scaled), np.float32)
