@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import hashlib
 import json
 import math
 import os
@@ -147,3 +148,7 @@ def error_line(capsys, *words):
     assert out == ""
     assert err.count("\n") == 1
     return err
+
+
+def checksum(result):
+    return hashlib.sha256(np.asarray(result, np.float32).tobytes()).hexdigest()

@@ -1,5 +1,6 @@
 """The calls that stand for rows of convolutions, pools, GroupNorms and upsampling."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,9 +10,10 @@ from jax import lax
 
 from tessella._integers import ceil_div
 from tessella.arrays._memory_config import DRAM_MEMORY_CONFIG, MemoryConfig
-from tessella.checking._row import Launches, Row, Shape
+from tessella.checking._row import Launches, Row, Shape, priced
 from tessella.chips._description import PAGE
 from tessella.ops.conv._api import Conv2dConfig, conv2d
+from tessella.ops.group_norm._op import GroupNorm
 
 _LEAST_CHANNELS = 8
 """A narrower image is padded to so many."""
@@ -92,7 +94,12 @@ def group_norm(row: Row) -> Launches:
         groups = x.reshape(len(x), -1, count, x.shape[-1] // count)
         return jax.nn.standardize(groups, (1, 3)).reshape(x.shape)
 
-    return row.offloaded(fn, row.x)
+    ops = (each._request for each in row.offloaded(fn, row.x) if each._request)
+    own = (
+        dataclasses.replace(op, keeps_kernel=True) if isinstance(op, GroupNorm) else op
+        for op in ops
+    )
+    return [launch for op in own for launch in priced(op)]
 
 
 def upsample(row: Row) -> Launches:

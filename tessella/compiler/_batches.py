@@ -5,6 +5,7 @@ the batch's size. So it is traced for the whole batch and for one part, and the 
 """
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,12 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from tessella.chips._description import Device
 from tessella.core import _meshes
 from tessella.core._arguments import Arguments
 from tessella.core._op import Op
 from tessella.core.graph._from_jaxpr import from_jaxpr
 from tessella.core.graph._graph import Graph, GraphNode, Value
 from tessella.core.graph._vocabulary import ELEMENTWISE, RESHAPES, SAME
+from tessella.errors import UnsupportedError
 from tessella.ops.rows._op import RowOp
 
 _SHOWN_BY_SHARDINGS = frozenset(
@@ -39,6 +42,17 @@ def is_sharded(arguments: Arguments) -> bool:
     """Returns whether explicit axes cut any of them, in a mesh that has no other axes."""
     avals = [jax.typeof(x) for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Ref)]
     return any(map(_cutting, avals)) and _meshes.mesh_of(avals).are_all_axes_explicit
+
+
+def check_mesh(arguments: Arguments, chip: Device) -> None:
+    """Raises if their mesh has more devices than the chip's system has chips."""
+    arrays = (x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Ref))
+    devices = max(math.prod(jax.typeof(x).sharding.mesh.axis_sizes) for x in arrays)
+    if 0 < chip._system_chips < devices:
+        raise UnsupportedError(
+            f"the arguments are sharded over {devices} devices, and {chip._system} has "
+            f"{chip._system_chips} chips; use a smaller mesh, or a larger system"
+        )
 
 
 def on_each_part(

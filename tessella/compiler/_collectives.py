@@ -1,5 +1,6 @@
 """StableHLO's collectives: what each asks of a chip."""
 
+import math
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -11,6 +12,7 @@ from tessella.compiler._hlo import Operation
 from tessella.core._tags import Included, Tag, Unpriced
 from tessella.ops.collective._op import Collective
 from tessella.ops.collective._programs import Kind
+from tessella.ops.collective._routes import hops_and_load
 
 _PRICED: dict[str, Kind] = {
     "stablehlo.all_gather": "all_gather",
@@ -40,11 +42,8 @@ def tag(op: Operation, symbols: Any, device: Device) -> Tag:
     chips = 2
     if "replica_groups" in op.attributes:
         chips = replica_group_size(op.attributes["replica_groups"], symbols)
-    if name == "permute":
-        pairs: Any = ir.DenseIntElementsAttr(op.attributes["source_target_pairs"])
-        ends = list(pairs)
-        chips = 1 if ends[::2] == ends[1::2] else 2
-    if chips == 1:
+    hops, load = _permuted(op, symbols, device) if name == "permute" else (1, 1)
+    if chips == 1 or not hops:
         return Included()
     if name is None or len(op.operands) != 1 or not op.operands[0].type.has_static_shape:
         kind = _hlo.attribute(op, "call_target_name", op.name.partition(".")[2])
@@ -59,10 +58,27 @@ def tag(op: Operation, symbols: Any, device: Device) -> Tag:
         dtype=dtype,
         axis=next((_hlo.attribute(op, each) for each in _AXES if each in op.attributes), 0),
         joined_axis=_hlo.attribute(op, "concat_dimension", 0),
+        hops=hops,
+        load=load,
         is_open=True,
         chips=chips,
         device=device,
     ).routed()
+
+
+def _permuted(op: Operation, symbols: Any, device: Device) -> tuple[int, int]:
+    """Its pairs count the devices of the whole mesh, in row-major order."""
+    stored: Any = ir.DenseIntElementsAttr(op.attributes["source_target_pairs"])
+    ends = list(stored)
+    if ends[::2] == ends[1::2]:
+        return 0, 0
+    root = op
+    while root.parent is not None:
+        root = root.parent
+    meshes = (tuple(sizes.values()) for sizes in _hlo.meshes(root, symbols))
+    mesh = next((each for each in meshes if math.prod(each) > max(ends)), (max(ends) + 1,))
+    pairs = list(zip(ends[::2], ends[1::2], strict=True))
+    return hops_and_load(pairs, mesh, device)
 
 
 def inside(function: Operation, symbols: Any) -> Operation | None:

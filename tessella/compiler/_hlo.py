@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
+from tessella._jax_versions import mesh_axis_sizes
 from tessella.core import _tags
 
 # MLIR's own classes, whose type stubs differ between JAX versions.
@@ -183,3 +184,9 @@ def trip_count(loop: Operation) -> int | None:
     if start is None or stop is None or stride is None or stride < 1:
         return None
     return len(range(start, stop, stride))
+
+
+def meshes(module: Operation, symbols: Any) -> list[dict[str, int]]:
+    """Returns the sizes of the axes of each mesh that the module names."""
+    named = (op for op in operations(blocks(module)[0]) if op.name == "sdy.mesh")
+    return [mesh_axis_sizes(op.attributes["mesh"], symbols) for op in named]

@@ -144,6 +144,8 @@ def offload(
         chip, arguments = device_of(given, device), Arguments(*given)
         places_arrays = places_results or any(map(is_placed, jax.tree.leaves(given, is_placed)))
         may_split = not places_arrays and _batches.is_sharded(arguments)
+        if may_split:
+            _batches.check_mesh(arguments, chip)
         with jax.disable_jit(False):
             results, changes = (for_sharded if may_split else jitted)(chip)(arguments)
         if arguments.is_checked:

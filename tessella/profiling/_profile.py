@@ -8,7 +8,6 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from tessella._jax_versions import mesh_axis_sizes
 from tessella.arrays._placement import device_of
 from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
@@ -18,6 +17,7 @@ from tessella.clock._schedule import Scheduler
 from tessella.clock._steps import Schedule, possible_launches, refuse_respread_kernels
 from tessella.clock._timeline import Moment, Timeline
 from tessella.clock._times import DONE
+from tessella.compiler import _hlo
 from tessella.compiler.plan._ir import Call, Plan
 from tessella.core._arguments import Arguments, check_callable
 from tessella.core._emit import OUTLINE
@@ -106,8 +106,7 @@ def _check_length(launches: int) -> None:
 
 def _largest_mesh(module: Any, symbols: Any) -> int:
     """JAX lowers for one device unless an argument names the mesh, if that is abstract."""
-    meshes = (op.mesh for op in module.body if op.operation.name == "sdy.mesh")
-    sizes = (math.prod(mesh_axis_sizes(mesh, symbols).values()) for mesh in meshes)
+    sizes = (math.prod(mesh.values()) for mesh in _hlo.meshes(module.operation, symbols))
     current = jax.sharding.get_abstract_mesh()
     return int(max([math.prod(current.shape[axis] for axis in current.auto_axes), *sizes]))
 

@@ -116,3 +116,30 @@ def test_a_card_that_is_named_alone_may_be_in_any_system():
 def test_a_device_stands_for_its_system_only_if_that_was_named():
     assert [system_of(ts.device(name)).chips for name in ("t3k", "n300", "galaxy")] == [8, 1, 1]
     assert system_of("p150").with_chips(4) == system_of("p150x4")
+
+
+def test_a_permutation_costs_what_its_routes_cost():
+    def cycles(device, places):
+        pairs = [(chip, (chip + places) % 8) for chip in range(8)]
+        fn = summed(8, lambda x: lax.ppermute(x, "d", pairs))
+        return ts.profile(fn, device)(shaped(2048, 2048, dtype="bfloat16")).cycles
+
+    assert cycles("t3k", 1) == cycles("t3k", 7)
+    assert 2.5 < cycles("t3k", 3) / cycles("t3k", 1) < 3.1
+    assert cycles("bow", 3) > cycles("bow", 1)
+    assert cycles("n300", 1) > cycles("t3k", 1)  # on a line, the last chip is far from the first
+
+
+def test_a_batch_over_more_chips_than_the_system_has_is_refused():
+    mesh = jax.sharding.AbstractMesh((8,), ("d",), (jax.sharding.AxisType.Explicit,))
+    x = jax.ShapeDtypeStruct((256, 64), "float32", sharding=jax.NamedSharding(mesh, jax.P("d")))
+    with pytest.raises(ts.UnsupportedError, match="over 8 devices, and p150x4 has 4 chips"):
+        ts.profile(ts.offload(jax.nn.softmax, "p150x4"))(x)
+
+
+def test_an_untiled_all_to_all_sends_what_a_tiled_one_does():
+    def cycles(**options):
+        fn = summed(8, lambda x: lax.all_to_all(x, "d", 0, 2, **options))
+        return ts.profile(fn, "t3k")(shaped(8, 128, 4096, dtype="bfloat16")).cycles
+
+    assert cycles(tiled=False) == cycles(tiled=True)

@@ -21,7 +21,6 @@ UNKNOWN = {
     "mul": lambda x: x**3,
     "cumsum": lambda x: x.cumsum(-1),
     "reduce": lambda x: x.prod(1),
-    "group_norm": lambda x: jax.nn.standardize(x, (2, 3)),  # over a quarter of a page
     "scatter": lambda x: x.at[np.array([0, 0])].add(x),
     "dropout": lambda x: DROPOUT.apply({}, x, rngs={"dropout": jax.random.key(0)}),
 }

@@ -200,7 +200,7 @@ def group_norm(shape, **options):
 
 def test_group_norm_gives_spare_cores_more_rows_while_that_saves_time():
     def timed(shape, **options):
-        return timing(group_norm(shape, **options).op)
+        return timing(dataclasses.replace(group_norm(shape, **options).op, keeps_kernel=True))
 
     assert len(timed((1, 256, 256, 32)).tile_cycles) == 64
     small = timed((1, 64, 64, 32))
@@ -210,7 +210,8 @@ def test_group_norm_gives_spare_cores_more_rows_while_that_saves_time():
 
 def test_group_norms_buffers_are_those_that_ttnn_makes(monkeypatch):
     """The size is from a graph capture of 0.66.0, on the whole grid."""
-    op = dataclasses.replace(group_norm((1, 64, 64, 32)).op, eps=0.5)  # no cache knows this one
+    op = group_norm((1, 64, 64, 32)).op
+    op = dataclasses.replace(op, keeps_kernel=True, eps=0.5)  # no cache knows this one
     monkeypatch.setattr(type(op), "grid", Grid(columns=8, rows=8, across=1, team=64, blocks=1))
     assert op.buffer_bytes() == 315_392
 

@@ -1,7 +1,6 @@
 """ttnn's `minimal_matmul`: when a plan takes it, its bits, and its call."""
 
 import dataclasses
-import hashlib
 import json
 
 import jax
@@ -14,7 +13,7 @@ from tessella.ops.matmul._minimal import Minimal
 from tessella.ops.matmul._op import Matmul
 
 import mock_cards
-from support import DATA, shaped
+from support import DATA, checksum, shaped
 
 HALVES = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16)
 MIXED = ts.Policy(weights=ts.bfloat8_b, activations=jnp.bfloat16)
@@ -57,10 +56,6 @@ def offloaded(name):
     )
     own = ts.offload(lambda *args: fn(*args), device, policy=policy, optimize=True)
     return own, ({"kernel": kernel, "bias": bias}, x)
-
-
-def checksum(result):
-    return hashlib.sha256(np.asarray(result, np.float32).tobytes()).hexdigest()
 
 
 @pytest.mark.extended

@@ -31,6 +31,7 @@ _ROWS, _COLUMNS = 64, 128
 _FEW_ROWS, _STRIP = 16, 16
 """The rows and the columns whose terms are held at once."""
 _GROUPS = PAGE // GROUP
+_Range = tuple[Index, Index, Index]
 
 
 def native_products(
@@ -114,7 +115,7 @@ class _Writer:
     def _has_extreme_values(self) -> str:
         code, found = self.code, Carried("i1", "false")
 
-        def look(alu: VectorAlu, steps: tuple[Index, ...], load: Callable[[Index], Vector]) -> None:
+        def look(alu: VectorAlu, steps: _Range, load: Callable[[Index], Vector]) -> None:
             largest = Carried(alu.type_of("i32"), "zeroinitializer")
             with code.loop(*steps, carried=[largest]) as place:
                 size = alu.bitcast(abs(load(place)), np.int32)
@@ -122,7 +123,7 @@ class _Writer:
             is_over = Vector(alu, largest.value, "int32") >= matrix.MODERATE.view(np.int32)
             found.value = code.value(f"or i1 {found.value}, {alu.any(is_over)}")
 
-        look(self.along, (0, self.count), self._of_a)
+        look(self.along, (0, self.count, 1), self._of_a)
         with code.loop(0, PAGE, carried=[found]) as term:
             columns = self.first_column, self.last_column, _STRIP
             look(self.alu, columns, lambda column: self._of_b(column, term))

@@ -48,6 +48,10 @@ class Collective(PrimitiveOp, Linear):
     """Then no kernel uses its workers or its links meanwhile."""
     joined_axis: int = 0
     """The one along which an all-to-all joins the pieces that it receives."""
+    hops: int = 1
+    """The most links that a piece of a permutation crosses."""
+    load: int = 1
+    """The most pieces of a permutation that cross one link in one direction."""
     is_open: bool = False
     """Whether a plan chooses where its arrays are, as it does for JAX's own collectives."""
 

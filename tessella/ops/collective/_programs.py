@@ -110,7 +110,9 @@ class _Line:
         if name == "all_reduce":
             self.pages = ceil_div(self.pages, self.chips)
         if name == "all_to_all":
-            piece = result_shape("reduce_scatter", op.shape, op.axis, op.chips)
+            *leading, width = result_shape("reduce_scatter", op.shape, op.axis, op.chips)
+            # An untiled call adds an axis of one, whose padding would not be sent.
+            piece = (*(size for size in leading if size != 1), width)
             self.pages = math.prod(matrix(SOURCE, piece, op.dtype).pages(self.page_shape))
         reduces = name in ("reduce_scatter", "all_reduce")
         gathers = name in ("all_gather", "all_reduce", "all_to_all")
@@ -205,8 +207,14 @@ class _Line:
         return self._rounds(first, passed_on, last)
 
     def permute(self) -> _Steps:
-        step = RingStep([self._own(self.source)], there=self._ahead(self.target))
-        return [(1, lambda _: [step, RingStep([], waits=[1])])]
+        """Each further link of the longest route is a signal, with its latency."""
+        op, there = self.request, self._ahead(self.target)
+        sent = RingStep([self._own(self.source)], there=there, hops=op.load)
+        return [
+            (1, lambda _: [sent]),
+            (op.hops - 1, lambda _: [RingStep([], there=there)]),
+            (op.hops, lambda _: [RingStep([], waits=[1])]),
+        ]
 
     def all_to_all(self) -> _Steps:
         """Each piece goes straight to its chip, and the links on its way forward it.

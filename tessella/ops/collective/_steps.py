@@ -109,7 +109,7 @@ class IpuWorker:
 
     def _superstep(self, step: RingStep) -> Code:
         if not step.reads:
-            return _arrival(step)
+            return _arrival(step) + _departure(step)
         reads = zip(step.reads, self.spans, strict=False)
         return [
             *_arrival(step),

@@ -14,7 +14,7 @@ from tessella.numerics.tensix._group_norm import group_columns
 _MOST_BLOCK_PAGES = 64
 """Each of the kernel's seven large buffers holds a block, and all must fit in L1."""
 _USUAL_BLOCK_PAGES = 32
-_LEAST_SHARED_BANDS = 9
+LEAST_SHARED_BANDS = 9
 """Assumed: for an example of fewer page rows, sharing its statistics costs what it saves."""
 _USUAL_TEAM = 16
 """A team's first core waits for each member in turn, twice for each group. Each wait is about a
@@ -58,7 +58,7 @@ def grid_for(shape: tuple[int, ...], groups: int, card: tuple[int, int], cores: 
             columns % across or max(down, examples) % min(down, examples) or bands % team
         )
         is_rectangle = not max(team, rows) % min(team, rows)
-        is_worth_it = team == 1 or (bands >= _LEAST_SHARED_BANDS and team <= largest_team)
+        is_worth_it = team == 1 or (bands >= LEAST_SHARED_BANDS and team <= largest_team)
         if columns * rows <= cores and is_even and is_rectangle and is_worth_it:
             found.append(Grid(columns, rows, across, team, 1))
     best = max(found, key=lambda each: (each.columns * each.rows, -each.team))

@@ -15,10 +15,13 @@ from tessella.core._ttnn_text import call
 from tessella.core.programs import _vertices as vertices
 from tessella.core.programs._streams import elementwise_program
 from tessella.ops.elementwise._op import Elementwise
-from tessella.ops.group_norm._grid import Grid, grid_for, suits_kernel
+from tessella.ops.group_norm._grid import LEAST_SHARED_BANDS, Grid, grid_for, suits_kernel
 from tessella.ops.group_norm._program import group_norm_program
-from tessella.ops.group_norm._steps import steps_of
+from tessella.ops.group_norm._steps import averaging, steps_of
 from tessella.sim import _program as ir
+
+_FEW_CHANNELS, _NARROW_GROUP = 2 * PAGE, 4
+"""The most channels, in all and in a group, for which ordinary launches take the kernel's place."""
 
 
 class GroupNorm(StockOp, kw_only=True):
@@ -33,6 +36,8 @@ class GroupNorm(StockOp, kw_only=True):
     """Which of `gamma` and `beta` follow x."""
     shard_bands: Annotated[int | None, "shard_bands"] = None
     """The page rows of the shards whose bits it has, or 0 for none. None until that is settled."""
+    keeps_kernel: bool = False
+    """Whether it takes ttnn's kernel even where that is slower, as a card's profile has it."""
 
     @property
     def is_ttnns(self) -> bool:
@@ -46,7 +51,15 @@ class GroupNorm(StockOp, kw_only=True):
 
     @property
     def takes_kernel(self) -> bool:
-        return self.has_grid and not self.is_backward
+        return self.has_grid and not (self.is_backward or self._is_faster_in_steps)
+
+    @property
+    def _is_faster_in_steps(self) -> bool:
+        """The kernel takes whole pages for each group, and its cores meet twice for each."""
+        _, positions, channels = self.shape
+        is_narrow = channels <= min(_FEW_CHANNELS, _NARROW_GROUP * self.groups)
+        is_asked_for = self.operands[0].shard or self.shard_bands or self.keeps_kernel
+        return is_narrow and positions >= LEAST_SHARED_BANDS * PAGE and not is_asked_for
 
     @property
     def is_float32(self) -> bool:
@@ -117,8 +130,10 @@ class GroupNorm(StockOp, kw_only=True):
 
     @property
     def is_like_ttsims(self) -> bool:
+        if not self.is_ttnns or self.is_float32:
+            return False
         height, _ = self.operands[0].shard or (0, 0)
-        return self.takes_kernel and not self.is_float32 and self.shard_bands == height
+        return self.shard_bands == height if self.takes_kernel else averaging(self).is_like_ttsims
 
     @property
     def grid(self) -> Grid:
@@ -142,6 +157,10 @@ class GroupNorm(StockOp, kw_only=True):
         }
 
     # Programs
+
+    @property
+    def published_kind(self) -> str:
+        return "" if self.is_ttnns and not self.takes_kernel else super().published_kind
 
     def tensix(self) -> list[ir.Program]:
         if self.is_ttnns and not self.takes_kernel:

@@ -43,7 +43,7 @@ def _group_norms(found: Subject) -> Iterator[Match]:
 
 @arithmetic(GroupNorm.kind)
 def _recipe(op: Op, body: Body) -> Recipe | None:
-    return MatchedGroupNorm(body) if isinstance(op, GroupNorm) and op.takes_kernel else None
+    return MatchedGroupNorm(body) if isinstance(op, GroupNorm) and op.is_ttnns else None
 
 
 @description(GroupNorm.kind)

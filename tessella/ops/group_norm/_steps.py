@@ -1,13 +1,15 @@
-"""A GroupNorm as ordinary launches, for arrays that ttnn's kernel does not take.
+"""A GroupNorm as ordinary launches, for arrays that do not suit ttnn's kernel.
 
-That kernel would count the padding of a page as positions. So each channel's mean is taken first,
-and a matmul then averages the channels of each group.
+That kernel would count the padding of a page as positions, and it is slow for very narrow groups.
+Here each channel's mean is taken first, and a matmul then averages the channels of each group.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tessella.chips._description import PAGE
 from tessella.core._op import Op
@@ -27,6 +29,11 @@ def averaging(op: GroupNorm) -> Matmul:
     matrix = Tensor((1, channels, channels), "float32")
     own = {"math_fidelity": "HiFi4", "fp32_accumulate": True, "packer_l1_acc": False}
     return op.launching(Matmul, name="matmul", operands=(means, matrix), result=means, **own)
+
+
+def averaging_matrix(op: GroupNorm) -> np.ndarray:
+    size = op.shape[2] // op.groups
+    return np.kron(np.eye(op.groups), np.full((size, size), 1 / size)).astype(np.float32)
 
 
 def steps_of(op: GroupNorm) -> Iterator[Op]:

@@ -19,7 +19,7 @@ from tessella.core._ttnn_calls import (
 )
 from tessella.numerics.tensix._group_norm import group_columns
 from tessella.ops.group_norm._op import GroupNorm
-from tessella.ops.group_norm._steps import averaging
+from tessella.ops.group_norm._steps import averaging, averaging_matrix
 
 _KEYWORDS = {"gamma": "weight", "beta": "bias"}
 
@@ -57,15 +57,9 @@ def _call(request: CallRequest[GroupNorm]) -> Call:
 def _in_steps(request: CallRequest[GroupNorm]) -> Call:
     """Returns the launches that `steps_of` prices."""
     op, (examples, positions, channels) = request.op, request.op.shape
-    shape, size, keywords = (
-        (examples, 1, positions, channels),
-        channels // op.groups,
-        request.keywords(),
-    )
+    shape, keywords = (examples, 1, positions, channels), request.keywords()
     matrix = Loaded(
-        f"means_of_{op.groups}",
-        lambda: np.kron(np.eye(op.groups), np.full((size, size), 1 / size)).astype(np.float32),
-        dtype="float32",
+        f"means_of_{op.groups}", functools.partial(averaging_matrix, op), dtype="float32"
     )
     given = {
         role: Operand(place, (1, 1, 1, channels), name=_KEYWORDS[role], dtype=op.dtype)
