@@ -110,9 +110,9 @@ class _Line:
         if name == "all_reduce":
             self.pages = ceil_div(self.pages, self.chips)
         if name == "all_to_all":
-            *leading, width = result_shape("reduce_scatter", op.shape, op.axis, op.chips)
+            sizes = result_shape("reduce_scatter", op.shape, op.axis, op.chips)
             # An untiled call adds an axis of one, whose padding would not be sent.
-            piece = (*(size for size in leading if size != 1), width)
+            piece = tuple(size for size in sizes if size != 1) or (1,)
             self.pages = math.prod(matrix(SOURCE, piece, op.dtype).pages(self.page_shape))
         reduces = name in ("reduce_scatter", "all_reduce")
         gathers = name in ("all_gather", "all_reduce", "all_to_all")
