@@ -62,7 +62,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/lint-imports
 
 benchmark: $(VENV)/installed $(TORCH_VENV)/installed
-	$(VENV)/bin/python benchmarks/norm_speed.py
+	$(TORCH_VENV)/bin/python benchmarks/norm_speed.py
 	$(VENV)/bin/python benchmarks/profile_speed.py
 	$(VENV)/bin/python benchmarks/models.py
 	$(VENV)/bin/python benchmarks/port_speed.py

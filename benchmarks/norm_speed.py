@@ -1,6 +1,8 @@
 """The compiled and interpreted norms against a copy, Flax, PyTorch and Pallas's TPU interpreter.
 
-Timings are interleaved, and only ratios within the run are judged. Exits 1 if a target is missed.
+Beside its fixed shapes, it draws some of 0.1 to 3 million elements from `--seed`. It needs the
+`torch` extra. Timings are interleaved, and only ratios within the run are judged. Exits 1 if a
+target is missed.
 """
 
 import argparse
@@ -19,16 +21,24 @@ from timing import cold_seconds, peak_bytes, ratios, seconds
 
 import tessella as ts
 
-SHAPES = [(32, 768), (352, 256), (1024, 1024), (2048, 768), (32, 8192), (4096, 4096)]
-TARGETS = {"Flax": 0.8, "copy": 1.25, "PyTorch": 1.15, "+ backward": 0.7, "residual": 0.7}
-AGAINST_FLAX, WORST_SHAPE = ("Flax", "+ backward", "residual"), 1.3
+SHAPES = [(32, 768), (352, 256), (1024, 1024), (2048, 768), (32, 8192)]
 LARGE, TEN_TIMES = (4096, 4096), (40960, 4096)
+DTYPES = ("float32", "bfloat16")
+TARGETS = {"PyTorch": 0.9, "gated": 0.8, "copy": 1.1, "Flax": 0.5, "+ backward": 0.5}
+"""For the geometric mean, which leaves out the large shape."""
+WORST_AGAINST_PYTORCH = 1.15
 GROWING = [((256, 1024), (65536, 1024)), ((256, 4096), (256, 65536))]
 
 
-def arrays(*shapes):
+def drawn_shapes(seed, count):
+    """Their sizes and their widths are spread evenly on a logarithmic scale."""
+    logs = np.random.default_rng(seed).uniform(np.log([1e5, 64]), np.log([3e6, 8192]), (count, 2))
+    return [(size // width, width) for size, width in sorted(np.exp(logs).astype(int).tolist())]
+
+
+def arrays(*shapes, dtype="float32"):
     random = np.random.default_rng(0)
-    return [jnp.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
+    return [jnp.asarray(random.standard_normal(shape, np.float32), dtype) for shape in shapes]
 
 
 def types(shape):
@@ -43,13 +53,19 @@ def bound(function, args):
 
 def check_close(ours, theirs):
     for a, b in zip(jax.tree.leaves(ours()), jax.tree.leaves(theirs()), strict=True):
-        np.testing.assert_allclose(a, np.asarray(b), atol=1e-4 * float(abs(a).max()))
+        share = 1e-4 if a.dtype == jnp.float32 else 0.05
+        a, b = np.float32(a), np.float32(b if isinstance(b, jax.Array) else b.float())
+        np.testing.assert_allclose(a, b, atol=share * abs(a).max())
 
 
 def race(ours, others, shape, rounds):
-    """A turn is several calls, so that it is long against the clock and a thread's waking."""
-    calls = max(2, 8_000_000 // math.prod(shape))
+    """A turn is calls back to back, so that it is long against the clock and a thread's waking."""
+    calls = max(2, 16_000_000 // math.prod(shape))
     return ratios(ours, others, rounds, functools.partial(seconds, calls=calls))
+
+
+def gated_norm(x, residual, gamma, beta, gate):
+    return ts.residual_layer_norm(x, residual, gamma, beta, gate=gate)
 
 
 def with_gradients(norm):
@@ -60,30 +76,37 @@ def with_gradients(norm):
     return both
 
 
-def compiled_row(shape, rounds):
-    x, other, gamma, beta = arrays(shape, shape, shape[1:], shape[1:])
-    functions = ts.layer_norm, rivals.flax_norm, rivals.copy
-    ours, flax, copy = (bound(function, (x, gamma, beta)) for function in functions)
+def compiled_row(shape, dtype, rounds):
+    x, other, gamma, beta, gate = arrays(shape, shape, *[shape[1:]] * 3, dtype=dtype)
+    plain, gated = (x, gamma, beta), (x, other, gamma, beta, gate)
+    ours, flax = bound(ts.layer_norm, plain), bound(rivals.flax_norm, plain)
     if "callback" in ours.func.as_text():
         raise SystemExit("the compiled program holds a host callback")
-    check_close(ours, flax)
-    row = dict(zip(("copy", "Flax"), race(ours, [copy, flax], shape, rounds), strict=True))
     with ts.cpu_backend("xla"):
-        portable = bound(ts.layer_norm, (x, gamma, beta))
+        portable = bound(ts.layer_norm, plain)
     ts.testing.assert_same_bits(ours(), portable())
-    (row["XLA's, to Flax"],) = race(portable, [flax], shape, rounds)
+    in_torch = functools.partial(rivals.torch_norm, *rivals.tensors(*plain))
     pairs = {
-        "+ backward": (map(with_gradients, functions[:2]), (x, gamma, beta, other)),
-        "residual": ((ts.residual_layer_norm, rivals.flax_add_and_norm), (x, other, gamma, beta)),
+        "PyTorch": (ours, in_torch),
+        "gated": (
+            bound(gated_norm, gated),
+            functools.partial(rivals.torch_gated_norm, *rivals.tensors(*gated)),
+        ),
+        "eager": (functools.partial(ts.layer_norm, *plain), in_torch),
+        "copy": (ours, bound(rivals.copy, plain)),
+        "Flax": (ours, flax),
+        "+ backward": [
+            bound(with_gradients(norm), (*plain, other))
+            for norm in (ts.layer_norm, rivals.flax_norm)
+        ],
+        "XLA's to Flax": (portable, flax),
     }
-    for name, (pair, args) in pairs.items():
-        own, theirs = (bound(function, args) for function in pair)
-        check_close(own, theirs)
+    row = {}
+    # They race in pairs, since PyTorch's threads spin after a call and slow whatever comes next.
+    for name, (own, theirs) in pairs.items():
+        if name != "copy":
+            check_close(own, theirs)
         (row[name],) = race(own, [theirs], shape, rounds)
-    # PyTorch's threads spin after a call, which would slow whatever came next in a longer list.
-    if torch := rivals.torch_norm(x, gamma, beta):
-        check_close(ours, torch)
-        (row["PyTorch"],) = race(ours, [torch], shape, rounds)
     return row
 
 
@@ -150,13 +173,14 @@ def peak_memory_ratio():
 
 
 def table(title, rows, targets):
-    """Prints it, and returns whether its targets are met."""
-    means = {name: statistics.geometric_mean(row[name] for row in rows) for name in rows[0]}
-    labelled = {f"{r}x{c}": row for (r, c), row in zip(SHAPES, rows, strict=True)}
-    print(f"\n{title}\n{'':16}" + "".join(f"{name:>15}" for name in means))
+    """Prints a row for each shape, and returns whether the targets are met."""
+    usual = [row for shape, row in rows.items() if shape != LARGE]
+    means = {name: statistics.geometric_mean(row[name] for row in usual) for name in usual[0]}
+    labelled = {f"{height}x{width}": row for (height, width), row in rows.items()}
+    print(f"\n{title}\n{'':16}" + "".join(f"{name:>14}" for name in means))
     for label, row in (labelled | {"geometric mean": means, "target": targets}).items():
-        print(f"{label:16}" + "".join(f"{row[n]:15.2f}" if n in row else " " * 15 for n in means))
-    return all(means[name] <= target for name, target in targets.items() if name in means)
+        print(f"{label:16}" + "".join(f"{row[n]:14.2f}" if n in row else " " * 14 for n in means))
+    return all(means[name] <= target for name, target in targets.items())
 
 
 def line(title, ratio, target):
@@ -164,20 +188,21 @@ def line(title, ratio, target):
     return ratio <= target
 
 
-def report(device, rounds):
-    print(f"JAX {jax.__version__} on {jax.default_backend()}, simulating {device}")
-    # A child starts with its parent's peak, so this comes first. No IPU holds so large an array.
-    memory = in_new_process("native", "p150", "--peak-memory")
-    rows = [compiled_row(shape, rounds) for shape in SHAPES]
-    for shape, row in zip(SHAPES, rows, strict=True):
+def against_rivals(shapes, rounds):
+    for dtype in DTYPES:
+        rows = {shape: compiled_row(shape, dtype, rounds) for shape in shapes}
+        yield table(f"In {dtype}, as a ratio to PyTorch, to a copy and to Flax", rows, TARGETS)
+        worst = max(row["PyTorch"] for row in rows.values())
+        yield line("the worst shape against PyTorch", worst, WORST_AGAINST_PYTORCH)
+
+
+def other_costs(device, rounds, memory):
+    rows = {}
+    for shape in SHAPES:
         runs = ((backend, device, "--first-call", *shape) for backend in ("native", "xla"))
-        row["first call"] = ratio_of_processes(*runs)
-    title = "Compiled, as a ratio to a copy, to Flax and to PyTorch; a first call, to XLA's"
-    yield table(title, rows, TARGETS | {"first call": 1})
-    worst = max(row[name] for row in rows for name in AGAINST_FLAX)
-    yield line("the worst of those against Flax", worst, WORST_SHAPE)
-    rows = [interpreted_row(shape, rounds) for shape in SHAPES]
-    yield table("Interpreted, as a ratio to Pallas's TPU interpreter", rows, {"32-row blocks": 1})
+        rows[shape] = {"first call": ratio_of_processes(*runs), **interpreted_row(shape, rounds)}
+    title = "A first call, as a ratio to XLA's; interpreted, to Pallas's TPU interpreter"
+    yield table(title, rows, {"first call": 1, "32-row blocks": 1})
     print()
     yield line("1024x1024 between two counter reads, to without", counters_ratio(rounds), 1.05)
     yield line("pricing 4096x4096, to compiling it", pricing_ratio(), 1)
@@ -191,7 +216,9 @@ def report(device, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="p150")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rivals-only", action="store_true", help="print the first two tables")
     parser.add_argument("--peak-memory", action="store_true", help="print that ratio alone")
     for flag in ("--first-call", "--compile"):
         parser.add_argument(flag, type=int, nargs=2, metavar="N", help="print its seconds alone")
@@ -206,8 +233,14 @@ def main():
         if arguments.compile:
             print(first_compile_seconds(arguments.compile))
             return 0
+        print(f"JAX {jax.__version__} on {jax.default_backend()}, simulating {arguments.device}")
+        # A child starts with its parent's peak, so this comes first. No IPU holds so large an array.
+        memory = arguments.rivals_only or in_new_process("native", "p150", "--peak-memory")
         with ts.cpu_backend("native"):
-            met = list(report(arguments.device, arguments.rounds))
+            shapes = [*SHAPES, *drawn_shapes(arguments.seed, 8), LARGE]
+            met = list(against_rivals(shapes, arguments.rounds))
+            if not arguments.rivals_only:
+                met += other_costs(arguments.device, arguments.rounds, memory)
     return int(not all(met))
 
 

@@ -1,11 +1,10 @@
 """The LayerNorms that Tessella's is timed against."""
 
-import importlib.util
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -28,14 +27,17 @@ def flax_add_and_norm(x, residual, gamma, beta):
     return h, flax_norm(h, gamma, beta)
 
 
-def torch_norm(*args):
-    """A function of no arguments, or None without PyTorch."""
-    if not importlib.util.find_spec("torch"):
-        return None
-    import torch
+def tensors(*arrays):
+    return [torch.tensor(np.float32(x), dtype=getattr(torch, x.dtype.name)) for x in arrays]
 
-    x, gamma, beta = (torch.from_numpy(np.array(each)) for each in args)
-    return lambda: torch.nn.functional.layer_norm(x, x.shape[-1:], gamma, beta, EPS)
+
+def torch_norm(x, gamma, beta):
+    return torch.nn.functional.layer_norm(x, x.shape[-1:], gamma, beta, EPS)
+
+
+def torch_gated_norm(x, residual, gamma, beta, gate):
+    h = torch.addcmul(x, residual, gate)
+    return h, torch_norm(h, gamma, beta)
 
 
 def pallas_norm(x, gamma, beta, *, block_rows):

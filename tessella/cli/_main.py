@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tessella as ts
+from tessella._garbage import rarely_collected
 from tessella.cli import (
     _check,
     _compare,
@@ -56,16 +57,11 @@ def _say(kind: str, message: object) -> None:
     print(f"tessella: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
-def _collect_less_often() -> None:
-    """With torch imported, searching for cycles takes a quarter of a short command's time."""
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
-
-
+@rarely_collected()
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command. With no arguments, that is `tessella norm`."""
     if argv is None:
-        _collect_less_often()
+        atexit.register(gc.freeze)  # or Python searches all objects for cycles as it exits
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words.insert(0, "norm")

@@ -77,7 +77,7 @@ def checked_memory(
         warnings.warn(
             f"the program does not fit on {device}, so its count is of a chip with more memory: "
             f"{memory}; {_way_out(memory, device)}",
-            stacklevel=3,
+            stacklevel=4,
         )
     return memory
 

@@ -11,6 +11,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
+_MOST_COMPARED = 2**16
+NO_NAMES = jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+"""The debugging information of a jaxpr that is put together from another's parts."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Body:
@@ -69,9 +73,9 @@ class Body:
 
 
 def _structure(ignored: tuple[str, ...], value: Any) -> Hashable:
-    """Leaves out names and source lines. An array is known by its identity."""
+    """Leaves out names and source lines."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        consts = map(id, getattr(value, "consts", ()))
+        consts = map(_of_array, getattr(value, "consts", ()))
         return _of_jaxpr(ignored, getattr(value, "jaxpr", value)), *consts
     if isinstance(value, tuple | list):
         return tuple(_structure(ignored, each) for each in value)
@@ -83,13 +87,22 @@ def _structure(ignored: tuple[str, ...], value: Any) -> Hashable:
     return key
 
 
+def _of_array(value: Any) -> Hashable:
+    """A small one is known by its contents, and any other by its identity."""
+    aval = jax.typeof(value)
+    is_numbers = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
+    if not is_numbers or isinstance(value, jax.core.Tracer) or aval.size > _MOST_COMPARED:
+        return id(value)
+    return aval, np.asarray(value).tobytes()
+
+
 def _of_jaxpr(ignored: tuple[str, ...], jaxpr: Any) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def atom(var: Any) -> Hashable:
         if not isinstance(var, Literal):
             return var.aval, numbers.setdefault(var, len(numbers))
-        return var.aval, id(var.val) if np.ndim(var.val) else np.asarray(var.val).tobytes()
+        return var.aval, _of_array(var.val)
 
     def equation(eqn: Any) -> Hashable:
         params = _structure(

@@ -1,6 +1,7 @@
 """Lets an eager call of a public op skip its checks and its tracing, when it is repeated."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,7 +14,7 @@ from tessella.chips._description import Device
 from tessella.core._arguments import Arguments
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OPTIONS = (type(None), str, int, float, Device)
+_OPTIONS = frozenset((type(None), str, bool, int, float, Device))
 
 with jax.ensure_compile_time_eval():
     _NOT_TRACING = get_opaque_trace_state()
@@ -24,27 +25,29 @@ def jitted_if_eager(fn: _Function) -> _Function:
 
     Inside a trace it is called as it is, since a jit would remember its first caller's source line.
     """
+    parameters = inspect.signature(fn).parameters.values()
+    operand_names = {"gate", "mask", *(p.name for p in parameters if p.kind != p.KEYWORD_ONLY)}
 
     @functools.partial(jax.jit, static_argnums=1)
-    def jitted(arguments: Arguments, default_device: Device) -> Any:
+    def jitted(arguments: Arguments, device: Device) -> Any:
+        """The environment can name the device, and is no part of a jit's key."""
         return arguments.apply(fn)
 
     @functools.wraps(fn)
     def called(*args: Any, **kwargs: Any) -> Any:
-        is_plain = all(map(_is_plain, (*args, *kwargs.values())))
+        operands = *args, *(x for name, x in kwargs.items() if name in operand_names)
+        options = (value for name, value in kwargs.items() if name not in operand_names)
+        is_plain = all(map(_is_plain, operands)) and _OPTIONS.issuperset(map(type, options))
         if not (is_plain and get_opaque_trace_state() == _NOT_TRACING):
             return fn(*args, **kwargs)
-        if (
-            type(gate := kwargs.get("gate")) is float
-        ):  # an operand, which needs no compile of its own
-            kwargs["gate"] = np.float32(gate)
-        # The environment can name the default, and is no part of a jit's key.
+        if type(kwargs.get("gate")) is float:  # so that each value is not compiled anew
+            kwargs["gate"] = np.float32(kwargs["gate"])
         return jitted(Arguments(args, kwargs), _catalog.device(kwargs.get("device")))
 
     return cast(_Function, called)
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, np.ndarray):  # a view can be larger than memory
-        return value.dtype == np.float32 and value.flags.c_contiguous
-    return isinstance(value, (jax.Array, *_OPTIONS))
+def _is_plain(operand: Any) -> bool:
+    if isinstance(operand, np.ndarray):  # a view can be larger than memory
+        return operand.dtype == np.float32 and operand.flags.c_contiguous
+    return isinstance(operand, jax.Array) or type(operand) in (type(None), float)

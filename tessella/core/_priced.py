@@ -48,7 +48,7 @@ class Priced(Rules):
         return self.body(*operands)
 
     def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        return list(in_float32(self.body, *operands))
+        return list(in_float32(self.body.for_values(), *operands))
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         unpriced = _meshes.why_any_unpriced(ctx) if isinstance(self.price, Op) else None

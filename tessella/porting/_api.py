@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tessella._files import PathLike
+from tessella._garbage import rarely_collected
 from tessella.chips._formats import BLOCK_FLOATS
 from tessella.compiler.plan._footprint import small_l1_bytes
 from tessella.core._arguments import check_callable
@@ -39,6 +40,7 @@ def port(fn: Callable[..., Any], folder: PathLike) -> Callable[..., pathlib.Path
     check_callable(fn, "port")
     _folder.checked_folder(folder)
 
+    @rarely_collected()
     def ported(*args: Any, **kwargs: Any) -> pathlib.Path:
         path, call = _folder.checked_folder(folder), captured(fn, args, kwargs)
         with _folder.drafted(path) as draft:

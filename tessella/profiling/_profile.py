@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
+from tessella._garbage import rarely_collected
 from tessella.arrays._placement import device_of
 from tessella.chips import _catalog
 from tessella.chips._description import Device, DeviceLike
@@ -45,6 +46,7 @@ def profile(fn: Callable[..., Any], device: DeviceLike = None) -> Callable[..., 
     """
     check_callable(fn, "profile")
 
+    @rarely_collected()
     def profiled(*args: Any, **kwargs: Any) -> Report:
         given, _ = unshared(args, kwargs)
         chip, arguments = device_of(given, device), Arguments(*given)

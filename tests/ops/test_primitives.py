@@ -57,7 +57,7 @@ class PrimitiveTest(parameterized.TestCase):
             self.assertLen({lines(128, 4096), lines(65536, 4096), lines(32, 65536)}, 1)
             self.assertEqual(lines(32, 4096), lines(2, 65536))  # which are summed on one thread
         with ts.cpu_backend("native"):
-            self.assertLen({lines(512, 4096), lines(65536, 4096), lines(32, 65536)}, 1)
+            self.assertLen({lines(4096, 4096), lines(65536, 4096), lines(256, 65536)}, 1)
             self.assertEqual(lines(32, 4096), lines(2, 65536))  # which are dispatched in line
 
     def test_works_with_jit_disabled(self):

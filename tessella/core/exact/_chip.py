@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
+from tessella.core._body import NO_NAMES, Body
 from tessella.core._conversions import converted
 from tessella.core.exact._products import ALU, compute_of
 from tessella.numerics._block_float import round_on_host
@@ -123,6 +125,14 @@ class BoundKernel(Frozen):
 
     @functools.partial(jax.jit, static_argnums=0)
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        return self.values(*operands)
+
+    def run(self, avals: tuple[Any, ...], operands: Sequence[Any]) -> list[jax.Array]:
+        """Outside jit. Kernels whose options differ, but not their arithmetic, share a program."""
+        body, constants = _arithmetic(self, avals)
+        return list(_run(body, *constants, *operands))
+
+    def values(self, *operands: jax.Array) -> list[jax.Array]:
         with jax.numpy_rank_promotion("allow"):
             results = self._results(operands)
         # Or XLA copies each kernel into the next, and its compile time grows as depth squared.
@@ -137,6 +147,22 @@ class BoundKernel(Frozen):
         wide = op.relocated(op.operands, [dataclasses.replace(y, dtype=name) for y in op.results])
         made = self.recipe(dataclasses.replace(self.chip, op=wide), *operands)
         return list(map(self.chip.cast, made))
+
+
+@functools.lru_cache(maxsize=4096)
+def _arithmetic(kernel: BoundKernel, avals: tuple[Any, ...]) -> tuple[Body, list[jax.Array]]:
+    """Its constants become operands, since a body knows an array only by its identity."""
+    closed = jax.make_jaxpr(kernel.values)(*avals)
+    jaxpr = closed.jaxpr
+    body = Jaxpr(
+        [], [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, debug_info=NO_NAMES
+    )
+    return Body(ClosedJaxpr(body, [])).for_values(), list(map(jnp.asarray, closed.consts))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(body: Body, *operands: Any) -> list[jax.Array]:
+    return body(*operands)
 
 
 def widened(x: jax.Array) -> jax.Array:

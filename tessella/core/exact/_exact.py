@@ -59,14 +59,14 @@ class Exact(Rules):
         return results
 
     def run(self, *operands: Any) -> Sequence[Any]:
-        """Leaves out the derivative's rules, which would have each call compiled anew."""
-        if self.kernel is None:
+        avals = tuple(map(jax.typeof, operands))
+        if self.kernel is None or any(each.sharding.mesh.explicit_axes for each in avals):
             return super().run(*operands)
-        body = (self.priced or self).body.for_values()
-        return Rules.run(dataclasses.replace(self, body=body, as_called=None), *operands)
+        with jax.disable_jit(False):
+            return self.kernel.run(avals, operands)
 
     def in_float32(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        return list(in_float32(self.body, *operands))
+        return list(in_float32((self.priced or self).body.for_values(), *operands))
 
     def lower(self, ctx: mlir.LoweringRuleContext, *args: Any) -> Any:
         if self.computed is None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from tessella._garbage import rarely_collected
 from tessella.core._arguments import Arguments, check_callable
 from tessella.core._tags import XLA
 from tessella.errors import _ArgumentError
@@ -141,6 +142,7 @@ def compare(f: Callable[..., Any]) -> Callable[..., Comparison]:
     """
     check_callable(f, "compare")
 
+    @rarely_collected()
     def compared(*args: Any, **kwargs: Any) -> Comparison:
         traced = Traced(f, Arguments(args, kwargs))
         if not (traced.offloads or traced.kernels):

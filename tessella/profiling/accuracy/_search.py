@@ -7,6 +7,7 @@ steps from accurate to fast in order, and real runs find how many of those can b
 
 import collections
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from tessella.profiling.accuracy._policies import (
     mixed,
 )
 from tessella.profiling.accuracy._reference import Reference
-from tessella.profiling.accuracy._walk import Arrays, EndlessLoopError, KernelCall, Traced
+from tessella.profiling.accuracy._walk import EndlessLoopError, KernelCall, Traced
 
 _WORTHWHILE = 0.005
 """A smaller share of the cycles is not worth another trial, nor any loss of accuracy."""
@@ -165,14 +166,23 @@ class Search:
             return
         self.say(f"     measuring {len(groups)} scopes, one at a time")
         path = list(_from_accurate_to_fast(self._options(uniform, groups)))
-        holds, fails = -1, len(path)
+        # Steps that would not earn their overrides are not tried.
+        enough = self._cycles_by_group(self.best().policy, groups).total() / (1 + _FOR_OVERRIDES)
+        holds, fails = sum(_cycles(step) > enough for step in path) - 1, len(path)
         while self._can_go_on and fails - holds > 1:
             gain = _cycles(path[max(holds, 0)]) - _cycles(path[fails - 1])
             if holds >= 0 and gain < _WORTHWHILE * _cycles(path[holds]):
                 break
             step = (holds + fails) // 2
-            pcc = self._tried(mixed({group: own.level for group, own in path[step].items()}))
-            holds, fails = (step, fails) if pcc >= self.min_pcc else (holds, step)
+            policy = mixed({group: own.level for group, own in path[step].items()})
+            if self._tried(policy) >= self.min_pcc:
+                holds = step
+            elif policy in self.trials and self._cost(self.trials[policy]) > self._cost(
+                self.best()
+            ):
+                break  # and the steps that are more accurate are slower still
+            else:
+                fails = step
 
     def _groups(self, uniform: Sequence[Policy]) -> list[str]:
         """Returns those with a product, whose level makes enough difference to earn an override."""
@@ -187,7 +197,7 @@ class Search:
 
         return list(filter(matters, groups))
 
-    def _cycles_by_group(self, level: Policy, groups: Collection[str]) -> Mapping[str, int]:
+    def _cycles_by_group(self, level: Policy, groups: Collection[str]) -> collections.Counter[str]:
         cycles = collections.Counter[str]()
         for op in (each for each in self.reports[level].ops if each.bits != XLA):
             cycles[group_at(op.scope, groups)] += op.cycles
@@ -200,23 +210,31 @@ class Search:
         options: dict[str, list[_Option]] = {group: [] for group in groups}
         for level in sorted(uniform, key=lambda each: -self.trials[each].pcc):
             cycles = self._cycles_by_group(level, options)
-            traced = Traced(self.port(level), self.arguments)
-            for group, found in options.items():
-                if not found or cycles[group] < 0.99 * found[-1].cycles:
-                    found.append(_Option(cycles[group], self._loss(traced, group, options), level))
+            faster = [
+                group
+                for group, found in options.items()
+                if not found or cycles[group] < 0.99 * found[-1].cycles
+            ]
+            for group, loss in zip(faster, self._losses(level, faster, groups), strict=False):
+                options[group].append(_Option(cycles[group], loss, level))
         return options
 
-    def _loss(self, traced: Traced, group: str, groups: Mapping[str, Any]) -> float:
-        def visit(step: KernelCall, operands: Arrays) -> Arrays:
-            is_own = group_at(step.scope, groups) == group
-            return step.alone(operands) if is_own else step.in_float32(operands)
-
+    def _losses(self, level: Policy, own: Sequence[str], groups: Sequence[str]) -> Iterator[float]:
+        """Yields what the PCC loses if each of those groups alone has the level."""
+        traced = Traced(self.port(level), self.arguments)
         reference = self._reference = self._reference or Reference(traced)
-        try:
-            results = traced.in_float32(visit, reference.limited_loops())
-        except EndlessLoopError:
-            return 1
-        return 1 - worst(reference.agreements(results)).pcc
+        run = traced.partly_on_chip(reference.limited_loops)
+        for group in own:
+            try:
+                results = run(functools.partial(_is_in, group, groups))
+            except EndlessLoopError:
+                yield 1
+            else:
+                yield 1 - worst(reference.agreements(results)).pcc
+
+
+def _is_in(group: str, groups: Collection[str], step: KernelCall) -> bool:
+    return group_at(step.scope, groups) == group
 
 
 def _with_xlas_values(report: Report) -> int:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tessella._garbage import rarely_collected
 from tessella._integers import checked_integer
 from tessella.arrays._placement import device_of
 from tessella.chips._description import DeviceLike
@@ -108,6 +109,7 @@ def tune(
     most = math.inf if budget is None else checked_integer("budget", budget, 1)
     say = _say if checked_flag("progress", progress) else lambda _: None
 
+    @rarely_collected()
     def tuned(*args: Any, **kwargs: Any) -> Tuned:
         chip, arguments = device_of((args, kwargs), device), Arguments(args, kwargs)
         if Traced(fn, arguments).offloads:
@@ -137,7 +139,7 @@ def tune(
             _min_pcc=least,
         )
         if best.pcc < least:
-            warnings.warn(result._heading, stacklevel=2)
+            warnings.warn(result._heading, stacklevel=3)
         return result
 
     return tuned

@@ -58,6 +58,7 @@ class KernelCall(Frozen, eq=False):
 
 
 Visit = Callable[[KernelCall, Arrays], Arrays]
+_Choice = Callable[[KernelCall], bool]
 
 
 class EndlessLoopError(UnsupportedError):
@@ -115,6 +116,29 @@ class Traced:
     ) -> Arrays:
         walk = _Walk(self.kernels, _widened.bound_wide, visit, loops or Loops())
         return walk.run(self._closed, self._operands)
+
+    def partly_on_chip(self, loops: Callable[[], Loops]) -> Callable[[_Choice], Arrays]:
+        """Returns a function that runs the chosen kernels on the chip, and all else in float32.
+
+        What no chosen kernel comes before is worked out only once, for all its calls.
+        """
+        known: dict[tuple[int, ...], tuple[Arrays, Arrays]] = {}
+
+        def walked(is_chosen: _Choice, *, remembers: bool = False) -> Arrays:
+            def bound(eqn: Any, *operands: Any) -> Arrays:
+                key = id(eqn), *map(id, operands)
+                made = known[key][1] if key in known else _widened.bound_wide(eqn, *operands)
+                if remembers:
+                    known[key] = operands, made  # which keeps the operands' identities in use
+                return made
+
+            def visit(step: KernelCall, operands: Arrays) -> Arrays:
+                return step.alone(operands) if is_chosen(step) else bound(step.eqn, *operands)
+
+            return _Walk(self.kernels, bound, visit, loops()).run(self._closed, self._operands)
+
+        walked(lambda _: False, remembers=True)
+        return walked
 
     def nudged(self, loops: Loops) -> Arrays:
         """Returns the results in float32, from arguments whose last bits have been changed."""
