@@ -6,6 +6,7 @@ It needs the `torch` extra, and downloads DistilBERT. Exits 1 if a target is mis
 """
 
 import functools
+import itertools
 import statistics
 import time
 
@@ -24,6 +25,7 @@ letters from his sister, who taught mathematics in the capital. He read every pa
 there would be nothing new until spring. When the automatic beacon was installed, he packed his
 books, locked the door, and rowed across the bay for the last time. Years later a museum asked for
 the ledgers, and scientists found in them the longest record of storms on that whole coast."""
+MATMULS = [(256, 768, 768), (32, 768, 3072), (1000, 300, 1000), (1024, 1024, 1024)]
 ROUNDS, MIN_PCC = 21, 0.998
 PLAIN = ts.Policy(weights=jnp.bfloat16, activations=jnp.bfloat16, math_fidelity="HiFi4")
 
@@ -36,16 +38,15 @@ def operands(m, k, n):
     return [jax.random.normal(jax.random.key(0), s, jnp.bfloat16) for s in ((m, k), (k, n))]
 
 
-def matmul_ratio(device, backend):
-    """To `jnp.matmul` in whichever of bfloat16 and float32 is quicker."""
-    halves = operands(256, 768, 768)
-    plain = jax.jit(jnp.matmul)
-    others = [functools.partial(plain, *xs) for xs in (halves, [*map(jnp.float32, halves)])]
+def matmul_ratio(device, backend, shape=(256, 768, 768)):
+    """To `jnp.matmul` in float32."""
+    halves = operands(*shape)
+    plain = functools.partial(jax.jit(jnp.matmul), *map(jnp.float32, halves))
     with ts.cpu_backend(backend):
         ours = functools.partial(exact_matmul(device), *halves)
-        for run in (ours, *others):
+        for run in (ours, plain):
             seconds(run)
-        return max(ratios(ours, others, ROUNDS))
+        return ratios(ours, [plain], ROUNDS)[0]
 
 
 def temporaries(scale):
@@ -62,9 +63,10 @@ def tokens(count):
 
 def figures():
     """Each with its target, or None."""
-    for device in ("n150", "p150"):
-        yield f"matmul on {device}, as a ratio to jnp's", matmul_ratio(device, "native"), 20
-    yield "the same without native code", matmul_ratio("p150", "xla"), None
+    for device, shape in itertools.product(("n150", "p150"), MATMULS):
+        name = "matmul of {}x{}x{} on {}, as a ratio to XLA's".format(*shape, device)
+        yield name, matmul_ratio(device, "native", shape), 6
+    yield "the first without native code", matmul_ratio("p150", "xla"), None
     yield "its temporaries, as a ratio to its operands", (small := temporaries(1)), None
     yield "that ratio at 4 times each extent, over the first", temporaries(4) / small, 1.1
 

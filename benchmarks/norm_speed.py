@@ -12,6 +12,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ DTYPES = ("float32", "bfloat16")
 TARGETS = {"PyTorch": 0.9, "gated": 0.8, "copy": 1.1, "Flax": 0.5, "+ backward": 0.5}
 """For the geometric mean, which leaves out the large shape."""
 WORST_AGAINST_PYTORCH = 1.15
+IN_PYTORCH = ("PyTorch", "gated", "eager")
 GROWING = [((256, 1024), (65536, 1024)), ((256, 4096), (256, 65536))]
 
 
@@ -58,10 +60,14 @@ def check_close(ours, theirs):
         np.testing.assert_allclose(a, b, atol=share * abs(a).max())
 
 
-def race(ours, others, shape, rounds):
+def race(ours, others, shape, rounds, pause=0.0):
     """A turn is calls back to back, so that it is long against the clock and a thread's waking."""
-    calls = max(2, 16_000_000 // math.prod(shape))
-    return ratios(ours, others, rounds, functools.partial(seconds, calls=calls))
+
+    def turn(run):
+        time.sleep(pause)
+        return seconds(run, calls=max(2, 16_000_000 // math.prod(shape)))
+
+    return ratios(ours, others, rounds, turn)
 
 
 def gated_norm(x, residual, gamma, beta, gate):
@@ -76,7 +82,7 @@ def with_gradients(norm):
     return both
 
 
-def compiled_row(shape, dtype, rounds):
+def compiled_row(shape, dtype, rounds, pause):
     x, other, gamma, beta, gate = arrays(shape, shape, *[shape[1:]] * 3, dtype=dtype)
     plain, gated = (x, gamma, beta), (x, other, gamma, beta, gate)
     ours, flax = bound(ts.layer_norm, plain), bound(rivals.flax_norm, plain)
@@ -102,11 +108,10 @@ def compiled_row(shape, dtype, rounds):
         "XLA's to Flax": (portable, flax),
     }
     row = {}
-    # They race in pairs, since PyTorch's threads spin after a call and slow whatever comes next.
     for name, (own, theirs) in pairs.items():
         if name != "copy":
             check_close(own, theirs)
-        (row[name],) = race(own, [theirs], shape, rounds)
+        (row[name],) = race(own, [theirs], shape, rounds, pause * (name in IN_PYTORCH))
     return row
 
 
@@ -188,9 +193,9 @@ def line(title, ratio, target):
     return ratio <= target
 
 
-def against_rivals(shapes, rounds):
+def against_rivals(shapes, rounds, pause):
     for dtype in DTYPES:
-        rows = {shape: compiled_row(shape, dtype, rounds) for shape in shapes}
+        rows = {shape: compiled_row(shape, dtype, rounds, pause) for shape in shapes}
         yield table(f"In {dtype}, as a ratio to PyTorch, to a copy and to Flax", rows, TARGETS)
         worst = max(row["PyTorch"] for row in rows.values())
         yield line("the worst shape against PyTorch", worst, WORST_AGAINST_PYTORCH)
@@ -218,6 +223,12 @@ def main():
     parser.add_argument("--device", default="p150")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--pause",
+        type=float,
+        default=0.02,
+        help="seconds between turns against PyTorch, whose idle threads spin on a core at first",
+    )
     parser.add_argument("--rivals-only", action="store_true", help="print the first two tables")
     parser.add_argument("--peak-memory", action="store_true", help="print that ratio alone")
     for flag in ("--first-call", "--compile"):
@@ -234,11 +245,11 @@ def main():
             print(first_compile_seconds(arguments.compile))
             return 0
         print(f"JAX {jax.__version__} on {jax.default_backend()}, simulating {arguments.device}")
-        # A child starts with its parent's peak, so this comes first. No IPU holds so large an array.
+        # A child starts with its parent's peak, so this comes first. No IPU holds such an array.
         memory = arguments.rivals_only or in_new_process("native", "p150", "--peak-memory")
         with ts.cpu_backend("native"):
             shapes = [*SHAPES, *drawn_shapes(arguments.seed, 8), LARGE]
-            met = list(against_rivals(shapes, arguments.rounds))
+            met = list(against_rivals(shapes, arguments.rounds, arguments.pause))
             if not arguments.rivals_only:
                 met += other_costs(arguments.device, arguments.rounds, memory)
     return int(not all(met))

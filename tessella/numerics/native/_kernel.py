@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from tessella.numerics.native._vectors import (
 
 _CACHE_LINE = 16
 """Floats."""
+_ROWS_TOGETHER = 2
+"""They share the loads of parameters, and hide the latency of each other's sums."""
 
 Known = dict[Node, Vector]
 
@@ -34,6 +36,19 @@ class _Array(NamedTuple):
     dtype: str
     is_held: bool = False
     """Whether it is on the stack. Then it has a block's rows or one group's, as they are used."""
+
+
+class _Row(NamedTuple):
+    """One row in one pass: where its arrays start, and its sums so far."""
+
+    place: Index
+    fixed: Known
+    given: Mapping[Node, _Array]
+    made: Sequence[tuple[Node, _Array]]
+    kept: Mapping[Node, _Array]
+    ahead: Sequence[_Array]
+    partial_sums: Mapping[Node, _Array]
+    totals: Mapping[Node, Carried]
 
 
 def kernel_source(passes: Passes, dtypes: Mapping[str, str], family: Family) -> str:
@@ -154,46 +169,72 @@ class _Writer:
         spilled = {node: self._spilled(statistics[node]) for node in rowwise}
         arrays = {n: readable[n] for n in which.needed if n in readable and n not in spilled}
         lanes = {node: code.floats(passes.statistics * passes.lanes) for node in folds}
-        with code.loop(0, self.count) as row:
-            fixed = self._constants(alu)
-            fixed |= {n: alu.repeated(code.address("float", a, row)) for n, a in spilled.items()}
-            given = {node: self._of_row(node, array, row) for node, array in arrays.items()}
+        by_column = {n: a for n, a in arrays.items() if n.extent == Extent.PER_COLUMN}
+        parameters = {node: self._of_row(node, array, 0) for node, array in by_column.items()}
+        by_row = {node: array for node, array in arrays.items() if node not in by_column}
+        together = 1 if sums else _ROWS_TOGETHER
+
+        def begun(row: Index) -> _Row:
             stored = (self.results[place] for place in which.stored)
-            made = [(node, self._of_row(node, array, row)) for node, array in stored]
-            keeping = {node: self._of_row(node, array, row) for node, array in kept.items()}
-            ahead = self._ahead(which, row)
             lane = self._lane(code.integer("add", self.first_lane, row))
             partial_sums = {node: self._from(self.partial_sums[node], lane) for node in sums}
             self._clear([*partial_sums.values()])
-            totals = {n: Carried(alu.type_of("float"), alu.lifted(_first(n)).name) for n in folds}
+            return _Row(
+                place=row,
+                fixed={n: alu.repeated(code.address("float", a, row)) for n, a in spilled.items()},
+                given={node: self._of_row(node, array, row) for node, array in by_row.items()},
+                made=[(node, self._of_row(node, array, row)) for node, array in stored],
+                kept={node: self._of_row(node, array, row) for node, array in kept.items()},
+                ahead=self._ahead(which, row),
+                partial_sums=partial_sums,
+                totals={
+                    n: Carried(alu.type_of("float"), alu.lifted(_first(n)).name) for n in folds
+                },
+            )
+
+        with code.loop(0, self.count, together) as first:
+            last, constants = code.integer("sub", self.count, 1), self._constants(alu)
+            # Past the block's end, its last row is taken again.
+            rows = [begun(code.least(code.integer("add", first, i), last)) for i in range(together)]
 
             def step(column: Index, count: int) -> None:
-                known = fixed | self._loaded(given, alu, column, count)
-                for array in ahead:
-                    alu.prefetch(self._at(array, column), array.dtype, count)
-                for node, array in keeping.items():
-                    alu.store(self._value(node, arithmetic, known), self._at(array, column), count)
-                for node, array in made:
-                    result = self._result(node, array.dtype, arithmetic, known)
-                    alu.store(result, self._at(array, column), count)
-                for node, array in partial_sums.items():
-                    address = self._at(array, column)
-                    term = self._value(node.arguments[0], arithmetic, known)
-                    alu.store(alu.load(address, count=count) + term, address, count)
-                for node, total in totals.items():
-                    term = self._value(node.arguments[0], arithmetic, known)
-                    total.value = _folded(node, Vector(alu, total.value, "float32"), term, count)
+                shared = constants | self._loaded(parameters, alu, column, count)
+                for row in rows:
+                    self._step(row, shared, arithmetic, column, count)
 
             whole, rest = divmod(passes.width, alu.size)
             if whole:
-                with code.loop(0, whole * alu.size, alu.size, [*totals.values()]) as column:
+                totals = [total for row in rows for total in row.totals.values()]
+                with code.loop(0, whole * alu.size, alu.size, totals) as column:
                     step(column, alu.size)
             if rest:
                 step(whole * alu.size, rest)
-            for node, total in totals.items():
-                address = code.address(f"[{passes.lanes} x float]", lanes[node], row)
-                alu.store(Vector(alu, total.value, "float32"), address)
+            for row in rows:
+                for node, total in row.totals.items():
+                    address = code.address(f"[{passes.lanes} x float]", lanes[node], row.place)
+                    alu.store(Vector(alu, total.value, "float32"), address)
         return lanes
+
+    def _step(
+        self, row: _Row, shared: Known, arithmetic: Arithmetic, column: Index, count: int
+    ) -> None:
+        """Takes one vector of a row through a pass."""
+        alu = cast(VectorAlu, arithmetic.alu)
+        known = shared | row.fixed | self._loaded(row.given, alu, column, count)
+        for array in row.ahead:
+            alu.prefetch(self._at(array, column), array.dtype, count)
+        for node, array in row.kept.items():
+            alu.store(self._value(node, arithmetic, known), self._at(array, column), count)
+        for node, array in row.made:
+            result = self._result(node, array.dtype, arithmetic, known)
+            alu.store(result, self._at(array, column), count)
+        for node, array in row.partial_sums.items():
+            address = self._at(array, column)
+            term = self._value(node.arguments[0], arithmetic, known)
+            alu.store(alu.load(address, count=count) + term, address, count)
+        for node, total in row.totals.items():
+            term = self._value(node.arguments[0], arithmetic, known)
+            total.value = _folded(node, Vector(alu, total.value, "float32"), term, count)
 
     def _ahead(self, which: RowPass, row: Index) -> list[_Array]:
         """Returns the rows to prefetch in this pass, so that memory is busy while it computes.
