@@ -9,4 +9,5 @@ class Frozen:
     """Each subclass is a frozen dataclass, so no field can be left out of its hash by oversight."""
 
     def __init_subclass__(cls, *, kw_only: bool = False, eq: bool = True) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # making one up would slow the import down
         dataclasses.dataclass(frozen=True, kw_only=kw_only, eq=eq)(cls)

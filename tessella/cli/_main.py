@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import importlib
 import json
 import os
 import re
@@ -13,21 +14,20 @@ from typing import Any, NoReturn
 
 import tessella as ts
 from tessella._garbage import rarely_collected
-from tessella.cli import (
-    _check,
-    _compare,
-    _devices,
-    _estimate,
-    _generate,
-    _norm,
-    _plan,
-    _port,
-    _profile,
-    _tune,
-)
 from tessella.errors import _ArgumentError
 
-_COMMANDS = (_norm, _plan, _profile, _tune, _port, _check, _generate, _estimate, _compare, _devices)
+_COMMANDS = (
+    "norm",
+    "plan",
+    "profile",
+    "tune",
+    "port",
+    "check",
+    "generate",
+    "estimate",
+    "compare",
+    "devices",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,16 +39,17 @@ class _Parser(argparse.ArgumentParser):
         raise _ArgumentError(f"{message}; see '{self.prog} --help'")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(first_word: str) -> argparse.ArgumentParser:
+    """If that word names a command, the others are not loaded."""
     parser = _Parser(prog="tessella", description=ts.__doc__)
     parser.add_argument("--version", action="version", version=f"tessella {ts.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in _COMMANDS:
-        name = command.__name__.rpartition("_")[2]
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        command = importlib.import_module(f"tessella.cli._{name}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.add_argument("--json", action="store_true", help="print JSON, not a table")
         subparser.set_defaults(command=command)
-        if command is not _devices:
+        if name != "devices":
             command.add_arguments(subparser)
     return parser
 
@@ -66,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words.insert(0, "norm")
     try:
-        arguments = _parser().parse_args(words)
+        arguments = _parser(words[0]).parse_args(words)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             result = arguments.command.run(arguments)

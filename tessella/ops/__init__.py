@@ -22,46 +22,27 @@ What `offload` launches for ordinary ops, on Tensix and then on an IPU:
 """
 
 import tessella.ops.attention._patterns
-import tessella.ops.attention._ttnn
 import tessella.ops.collective._op
 import tessella.ops.conv._patterns
-import tessella.ops.conv._ttnn
 import tessella.ops.copy._patterns
-import tessella.ops.copy._ttnn
 import tessella.ops.dataflow._op
 import tessella.ops.elementwise._patterns
-import tessella.ops.elementwise._ttnn
 import tessella.ops.gather._patterns
-import tessella.ops.gather._ttnn
 import tessella.ops.group_norm._patterns
-import tessella.ops.group_norm._ttnn
 import tessella.ops.heads._patterns
-import tessella.ops.heads._ttnn
-import tessella.ops.mask._ttnn
+import tessella.ops.mask._op
 import tessella.ops.matmul._patterns
-import tessella.ops.matmul._ttnn
 import tessella.ops.move._op
 import tessella.ops.norm._patterns
-import tessella.ops.norm.ttnn._call
 import tessella.ops.pool._patterns
-import tessella.ops.pool._ttnn
 import tessella.ops.quantize._op
 import tessella.ops.reduce._patterns
-import tessella.ops.reduce._ttnn
 import tessella.ops.reshard._op
-import tessella.ops.reshard._ttnn
 import tessella.ops.rope._patterns
-import tessella.ops.rope._ttnn
 import tessella.ops.row_kernel._op
-import tessella.ops.row_kernel._ttnn
 import tessella.ops.sampling._patterns
-import tessella.ops.sampling._ttnn
 import tessella.ops.scan._patterns
-import tessella.ops.scan._ttnn
 import tessella.ops.softmax._patterns
-import tessella.ops.softmax._ttnn
 import tessella.ops.tile_map._op
 import tessella.ops.transpose._patterns
-import tessella.ops.transpose._ttnn
-import tessella.ops.upsample._patterns
-import tessella.ops.upsample._ttnn  # noqa: F401
+import tessella.ops.upsample._patterns  # noqa: F401

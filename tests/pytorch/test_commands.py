@@ -52,7 +52,9 @@ def with_config(folder, source, **changes):
 
 
 def call_of(*words, **options):
-    with _targets.target_of(_main._parser().parse_args(["profile", *words]), None, **options) as x:
+    with _targets.target_of(
+        _main._parser("profile").parse_args(["profile", *words]), None, **options
+    ) as x:
         return x.call()
 
 
@@ -85,7 +87,9 @@ def test_tune_holds_a_sample_out_and_port_takes_its_policy(bert, tmp_path, capsy
 
 
 def test_a_text_that_is_cut_gives_a_warning(bert):
-    arguments = _main._parser().parse_args(["profile", bert[0], "--text", *TEXTS, "--tokens", "4"])
+    arguments = _main._parser("profile").parse_args(
+        ["profile", bert[0], "--text", *TEXTS, "--tokens", "4"]
+    )
     with pytest.warns(UserWarning, match="7 tokens is cut to 4"):
         _targets.target_of(arguments, None)
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import tessella.ops._ttnn  # noqa: F401
 from tessella._frozen import Frozen
 from tessella.chips._description import Device
 from tessella.compiler.plan._filling import fills_of
