@@ -70,6 +70,7 @@ benchmark: $(VENV)/installed $(TORCH_VENV)/installed
 	$(VENV)/bin/python benchmarks/tile_map_speed.py
 	$(TORCH_VENV)/bin/python benchmarks/chip_values_speed.py
 	$(VENV)/bin/python benchmarks/against_release.py
+	$(TORCH_VENV)/bin/python benchmarks/interfaces.py
 	$(TORCH_VENV)/bin/python benchmarks/hub_models.py
 	$(VENV)/bin/python benchmarks/decode_speed.py
 	$(VENV)/bin/python benchmarks/language_models.py

@@ -1,5 +1,7 @@
 """`compare`, `tune` and `assert_pcc` vouch for no bad port, and blame no good one."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jax import lax
 
 import tessella as ts
 from tessella.cli._policies import read_policy
+from tessella.profiling.accuracy._search import Search, Trial
 from tessella.testing import assert_pcc
 
 from support import halved, normal, pcc
@@ -219,3 +222,17 @@ def test_an_override_that_gains_little_is_left_out_and_rows_can_be_typed_back():
     rows = [line[line.index("Policy(") :] for line in str(tuned).splitlines()[2:]]
     assert list(map(read_policy, rows)) == [each.policy for each in tuned.frontier]
     assert [eval(row, vars(ts)) for row in rows] == [each.policy for each in tuned.frontier]
+
+
+@pytest.mark.parametrize(("min_pcc", "cycles"), [(0.999, 445), (0.998, 450), (0.9995, 505)])
+def test_a_simple_policy_that_misses_the_target_hides_none_that_holds_it(min_pcc, cycles):
+    narrow = ts.Policy(weights=ts.bfloat8_b)
+    trials = [
+        Trial(505, 0.9996, ts.Policy()),
+        Trial(445, 0.9992, ts.Policy(overrides={"a": narrow})),
+        Trial(450, 0.9987, narrow),
+    ]
+    search = Search(None, None, ts.device("n150"), min_pcc, 3, print)
+    search.trials = {each.policy: each for each in trials}
+    search.reports = dict.fromkeys(search.trials, types.SimpleNamespace(fits=True, ops=()))
+    assert search.best().cycles == cycles

@@ -93,8 +93,12 @@ class Search:
         """Returns those that gain enough on all that are more accurate, the fastest first."""
         kept: list[Trial] = []
         for trial in sorted(trials, key=lambda each: (-each.pcc, self._cost(each))):
-            if not kept or self._cost(trial) < (1 - _WORTHWHILE) * self._cost(kept[-1]):
-                kept = [*(each for each in kept if each.cycles > trial.cycles), trial]
+            if kept and self._cost(trial) >= (1 - _WORTHWHILE) * self._cost(kept[-1]):
+                continue
+            # A simpler policy takes the place of faster ones, unless it loses the target.
+            faster = [each for each in kept if each.cycles <= trial.cycles]
+            if not any(each.pcc >= self.min_pcc > trial.pcc for each in faster):
+                kept = [*(each for each in kept if each not in faster), trial]
         return [each for each in reversed(kept) if not self._has_simple_twin(each, kept)]
 
     def _has_simple_twin(self, trial: Trial, others: Sequence[Trial]) -> bool:
