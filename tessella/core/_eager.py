@@ -42,7 +42,10 @@ def jitted_if_eager(fn: _Function) -> _Function:
             return fn(*args, **kwargs)
         if type(kwargs.get("gate")) is float:  # so that each value is not compiled anew
             kwargs["gate"] = np.float32(kwargs["gate"])
-        return jitted(Arguments(args, kwargs), _catalog.device(kwargs.get("device")))
+        results = jitted(Arguments(args, kwargs), _catalog.device(kwargs.get("device")))
+        # A jit reads a NumPy array in place, and the caller may write to it next.
+        is_borrowed = any(isinstance(x, np.ndarray) for x in operands)
+        return jax.block_until_ready(results) if is_borrowed else results
 
     return cast(_Function, called)
 

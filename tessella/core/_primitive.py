@@ -3,11 +3,13 @@
 import abc
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -16,6 +18,9 @@ from tessella._jax_versions import register_dce
 from tessella.core._checks import CheckedPrimitive
 from tessella.core._emit import lower_tagged
 from tessella.core._tags import Tag
+
+# Locations then start at the caller's line, even in a program that is exported before any profile.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 Batched = tuple[Sequence[Any], Sequence[int | None]]
 """A batch's results, and the axis that it has in each."""

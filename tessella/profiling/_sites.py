@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
-
-from jax.extend import source_info_util
 
 from tessella.clock._steps import FlowStep, LaunchStep, Schedule
 from tessella.compiler import _hlo
@@ -15,9 +12,6 @@ from tessella.compiler._hlo import Operation
 from tessella.core._module_scopes import shown
 from tessella.core._op import Op
 from tessella.core.graph._graph import Site
-
-# Locations then start at the caller's line.
-source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:flax|equinox|haiku|optax|chex)[/\\]")
 _TRANSFORMATION = re.compile(r"(?:jvp|transpose|vmap)\((.*)\)", re.DOTALL)

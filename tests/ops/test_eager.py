@@ -1,9 +1,12 @@
 """An eager call that is repeated compiles nothing, and still sees what has changed."""
 
 import contextlib
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import tessella as ts
@@ -50,3 +53,26 @@ def test_a_second_call_follows_the_environments_device(monkeypatch):
     for device in ("p150", "bow"):
         monkeypatch.setenv("TESSELLA_DEVICE", device)
         assert_same_bits(ts.layer_norm(x), ts.layer_norm(x, device=device, interpret=True))
+
+
+def test_a_numpy_operand_may_be_overwritten_once_the_call_returns():
+    x, w = normal(256, 512), jnp.asarray(normal(512, 64, seed=1))
+    wanted = np.asarray(ts.matmul(x, w))
+    memory = np.empty(x.size + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # JAX copies an array that is not aligned
+    buffer = memory[start : start + x.size].reshape(x.shape)
+    for _ in range(5):
+        buffer[:] = x
+        y = ts.matmul(buffer, w)
+        buffer[:] = 0
+        assert_same_bits(y, wanted)
+
+
+def test_an_export_from_before_the_profiler_is_loaded_names_the_users_line():
+    script = """import jax, tessella as ts
+x = jax.ShapeDtypeStruct((32, 32), "float32")
+exported = jax.export.export(jax.jit(lambda x: ts.rms_norm(x)))(x)
+(op,) = ts.profile(exported.call)(x).ops
+assert op.source == "<string>:3", op.source
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

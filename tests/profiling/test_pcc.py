@@ -11,7 +11,9 @@ from jax import lax
 
 import tessella as ts
 from tessella.cli._policies import read_policy
+from tessella.core._arguments import Arguments
 from tessella.profiling.accuracy._search import Search, Trial
+from tessella.profiling.accuracy._walk import Loops, Traced
 from tessella.testing import assert_pcc
 
 from support import halved, normal, pcc
@@ -236,3 +238,17 @@ def test_a_simple_policy_that_misses_the_target_hides_none_that_holds_it(min_pcc
     search.trials = {each.policy: each for each in trials}
     search.reports = dict.fromkeys(search.trials, types.SimpleNamespace(fits=True, ops=()))
     assert search.best().cycles == cycles
+
+
+def test_a_scopes_measurement_reads_a_ref_afresh():
+    def twice_halved(x):
+        trips = jax.new_ref(jnp.float32(0))
+
+        def body(x):
+            trips[...] += 1
+            return x / 2
+
+        return lax.while_loop(lambda _: trips[...] < 2, body, x)
+
+    run = Traced(twice_halved, Arguments([X], {})).partly_on_chip(lambda: Loops(2))
+    np.testing.assert_array_equal(run(lambda _: False)[0], X / 4)

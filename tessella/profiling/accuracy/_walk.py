@@ -28,6 +28,7 @@ Scope = tuple[str, ...]
 
 _PATIENCE, _SPARE_TRIPS = 3, 50
 _NUDGE = 2.0**-21
+_MOST_REMEMBERED_BYTES = 2**31
 
 _rounded = jax.jit(lambda x, name: on_host(widened(x), name), static_argnums=1)
 
@@ -123,13 +124,16 @@ class Traced:
         What no chosen kernel comes before is worked out only once, for all its calls.
         """
         known: dict[tuple[int, ...], tuple[Arrays, Arrays]] = {}
+        room = _MOST_REMEMBERED_BYTES
 
         def walked(is_chosen: _Choice, *, remembers: bool = False) -> Arrays:
             def bound(eqn: Any, *operands: Any) -> Arrays:
+                nonlocal room
                 key = id(eqn), *map(id, operands)
                 made = known[key][1] if key in known else _widened.bound_wide(eqn, *operands)
-                if remembers:
+                if remembers and room > 0 and not eqn.effects:  # a ref changes under its identity
                     known[key] = operands, made  # which keeps the operands' identities in use
+                    room -= sum(getattr(each, "nbytes", 0) for each in made)
                 return made
 
             def visit(step: KernelCall, operands: Arrays) -> Arrays:
