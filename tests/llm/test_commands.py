@@ -64,7 +64,7 @@ def test_chat_stops_at_the_tokenizers_last_token_too(capsys, tmp_path):
     assert (result["tokens"], result["finish_reason"]) == ([first, second], "stop")
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_smollm_with_the_chips_values(capsys):
     require_model(SMOL)
     words = "--prompt", "The capital of France is", "--max-tokens", "2", "--formats", "bfloat8_b"
