@@ -22,6 +22,7 @@ _FUNCTIONS = {
     **dict.fromkeys(("gt", "lt", "ge", "le", "gte", "lte", "eq", "ne"), "compare"),
 }
 """ttnn's names that are not those of a row."""
+_IS_TRANSPOSED = "Tessella has no kernel for ttnn's transposed convolution"
 _PROGRAMS = {
     "MultiCastDRAMSharded": "dram_sharded",
     "MultiCast1D": "mcast_1d",
@@ -283,7 +284,7 @@ def _decode_attention(launch: _Launch) -> str:
 def _window(launch: _Launch) -> tuple[int, ...]:
     """Sets the window, and returns the images' count, height and width."""
     if launch.flag("is_transpose") == "1":
-        raise UnsupportedError("Tessella has no kernel for ttnn's transposed convolution")
+        raise UnsupportedError(_IS_TRANSPOSED)
     sides = launch.numbers("padding") or [side for side in launch.numbers("pad_hw") for _ in "ab"]
     launch.set(
         kernel=_text(launch.numbers("window_hw")),
@@ -313,7 +314,7 @@ def _convolution(launch: _Launch) -> str:
     _windowed(launch, (launch.numbers("input_tensor_shape") or launch.x.logical)[-1])
     # An older file does not say whether it is transposed, but then its result is larger.
     if _pixels_made(launch) < math.prod(launch.result.logical[:-1]) / 2:
-        raise UnsupportedError("Tessella has no kernel for ttnn's transposed convolution")
+        raise UnsupportedError(_IS_TRANSPOSED)
     launch.takes(launch.inputs[1])
     groups, made = launch.number("groups") or 1, launch.number("output_channels")
     launch.set(

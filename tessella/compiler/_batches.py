@@ -5,7 +5,6 @@ the batch's size. So it is traced for the whole batch and for one part, and the 
 """
 
 import functools
-import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -44,22 +43,19 @@ def is_sharded(arguments: Arguments) -> bool:
     return any(map(_cutting, avals)) and _meshes.mesh_of(avals).are_all_axes_explicit
 
 
-def check_mesh(arguments: Arguments, chip: Device) -> None:
-    """Raises if their mesh has more devices than the chip's system has chips."""
-    arrays = (x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Ref))
-    devices = max(math.prod(jax.typeof(x).sharding.mesh.axis_sizes) for x in arrays)
-    if 0 < chip._system_chips < devices:
-        raise UnsupportedError(
-            f"the arguments are sharded over {devices} devices, and {chip._system} has "
-            f"{chip._system_chips} chips; use a smaller mesh, or a larger system"
-        )
-
-
 def on_each_part(
-    offloaded: Callable[[Arguments], Any], plain: Callable[[Arguments], Any], arguments: Arguments
+    chip: Device,
+    offloaded: Callable[[Arguments], Any],
+    plain: Callable[[Arguments], Any],
+    arguments: Arguments,
 ) -> Any:
     """Calls `offloaded` on each chip's part if that is right for `plain`, and else on the whole."""
     mesh = _meshes.mesh_of(map(jax.typeof, jax.tree.leaves(arguments)))
+    if 0 < chip._system_chips < mesh.size:
+        raise UnsupportedError(
+            f"the arguments are sharded over {mesh.size} devices, and {chip._system} has "
+            f"{chip._system_chips} chips; use a smaller mesh, or a larger system"
+        )
     with jax.sharding.use_abstract_mesh(mesh):
         whole, shapes = jax.make_jaxpr(plain, return_shape=True)(arguments)
     in_specs = (jax.tree.map(lambda x: jax.typeof(x).sharding.spec, arguments),)

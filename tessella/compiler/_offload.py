@@ -136,7 +136,7 @@ def offload(
             with _catalog.default_device(chip):
                 return arguments.apply(tracked(fn))
 
-        return jax.jit(functools.partial(_batches.on_each_part, jitted(chip), plain))
+        return jax.jit(functools.partial(_batches.on_each_part, chip, jitted(chip), plain))
 
     @functools.wraps(fn, updated=())
     def offloaded(*args: Any, **kwargs: Any) -> Any:
@@ -144,8 +144,6 @@ def offload(
         chip, arguments = device_of(given, device), Arguments(*given)
         places_arrays = places_results or any(map(is_placed, jax.tree.leaves(given, is_placed)))
         may_split = not places_arrays and _batches.is_sharded(arguments)
-        if may_split:
-            _batches.check_mesh(arguments, chip)
         with jax.disable_jit(False):
             results, changes = (for_sharded if may_split else jitted)(chip)(arguments)
         if arguments.is_checked:

@@ -12,8 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 from jax.lax import DotAlgorithm, DotAlgorithmPreset
 
 _MOST_COMPARED = 2**16
-NO_NAMES = jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-"""The debugging information of a jaxpr that is put together from another's parts."""
+"""The elements of an array that is known by its contents. A table of a bfloat16 function fits."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

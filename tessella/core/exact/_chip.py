@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from tessella._frozen import Frozen
 from tessella.chips._formats import BLOCK_FLOATS
-from tessella.core._body import NO_NAMES, Body
+from tessella.core._body import Body
 from tessella.core._conversions import converted
 from tessella.core.exact._products import ALU, compute_of
 from tessella.numerics._block_float import round_on_host
@@ -129,8 +128,7 @@ class BoundKernel(Frozen):
 
     def run(self, avals: tuple[Any, ...], operands: Sequence[Any]) -> list[jax.Array]:
         """Outside jit. Kernels whose options differ, but not their arithmetic, share a program."""
-        body, constants = _arithmetic(self, avals)
-        return list(_run(body, *constants, *operands))
+        return list(_run(_arithmetic(self, avals), *operands))
 
     def values(self, *operands: jax.Array) -> list[jax.Array]:
         with jax.numpy_rank_promotion("allow"):
@@ -150,14 +148,8 @@ class BoundKernel(Frozen):
 
 
 @functools.lru_cache(maxsize=4096)
-def _arithmetic(kernel: BoundKernel, avals: tuple[Any, ...]) -> tuple[Body, list[jax.Array]]:
-    """Its constants become operands, since a body knows an array only by its identity."""
-    closed = jax.make_jaxpr(kernel.values)(*avals)
-    jaxpr = closed.jaxpr
-    body = Jaxpr(
-        [], [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, debug_info=NO_NAMES
-    )
-    return Body(ClosedJaxpr(body, [])).for_values(), list(map(jnp.asarray, closed.consts))
+def _arithmetic(kernel: BoundKernel, avals: tuple[Any, ...]) -> Body:
+    return Body(jax.make_jaxpr(kernel.values)(*avals)).for_values()
 
 
 @functools.partial(jax.jit, static_argnums=0)

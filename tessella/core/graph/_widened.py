@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, jaxprs_in_params
 
-from tessella.core._body import NO_NAMES, Body
+from tessella.core._body import Body
 from tessella.core.graph._graph import Value
 from tessella.core.graph._jaxprs import callee
 
@@ -39,8 +39,11 @@ def as_declared(values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
 def bound(eqn: Any, *operands: Any) -> list[Any]:
     """Runs the equation as it is written, in its own dtypes."""
     invars = [Var(each.aval) for each in eqn.invars]
-    alone = Jaxpr([], invars, eqn.outvars, [eqn.replace(invars=invars)], eqn.effects, NO_NAMES)
+    alone = Jaxpr([], invars, eqn.outvars, [eqn.replace(invars=invars)], eqn.effects, _ABOUT)
     return list(jaxpr_as_fun(ClosedJaxpr(alone, []))(*operands))
+
+
+_ABOUT = jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
 
 
 def bound_wide(eqn: Any, *operands: Any) -> list[Any]:

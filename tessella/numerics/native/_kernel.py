@@ -242,9 +242,10 @@ class _Writer:
         The last pass asks for the next block's inputs, and the one before it for its results.
         """
         code, working = self.code, [each for each in self.passes.over_rows if each.needed]
-        if which in working[-2:-1]:
+        passes_left = len(working) - 1 - working.index(which)
+        if passes_left == 1:
             return [self._of_row(*self.results[place], row) for place in working[-1].stored]
-        if which not in working[1:][-1:]:
+        if passes_left or len(working) == 1:
             return []
         last = code.integer("sub", code.integer("sub", "%rows", 1), self.first_row)
         step = self.passes.lanes if self.passes.column_sums else self.passes.block

@@ -70,9 +70,8 @@ def _in_steps(chip: OnChip[GroupNorm], x: jax.Array, parameters: _Rows) -> jax.A
     def mean(terms: jax.Array) -> jax.Array:
         (by_channel,) = Sum((1,), 1 / op.shape[1])(OnChip(reduce), terms)
         matrix = jnp.asarray(averaging_matrix(op))
-        return MatrixProduct()(OnChip(averaging(op)), by_channel[None], matrix[None])[0].swapaxes(
-            0, 1
-        )
+        (by_group,) = MatrixProduct()(OnChip(averaging(op)), by_channel[None], matrix[None])
+        return by_group.swapaxes(0, 1)
 
     centred = step("sub", x, mean(x))
     variance = mean(step("mul", centred, centred))
