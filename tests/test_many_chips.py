@@ -42,6 +42,7 @@ import sys
 import jax, numpy as np
 import tessella as ts
 jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_enable_compilation_cache", False)  # with a warm one, the two hang
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(
     address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
